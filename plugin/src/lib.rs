@@ -1,0 +1,1 @@
+//! What Podman runs: the netavark plugin, the precreate hook and the port helper.

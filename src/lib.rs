@@ -1,0 +1,6 @@
+//! Host-speed TCP for rootless Podman containers. `docs/architecture.md` is the map.
+
+pub mod policy;
+pub mod protocol;
+pub mod state;
+pub mod sys;

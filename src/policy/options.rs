@@ -1,0 +1,176 @@
+//! The options of a bypass network (`podman network create -o`), taken as people type them.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use ipnet::{IpNet, Ipv4Net};
+use serde::{Deserialize, Serialize};
+
+/// How much is switched. A later mode includes the earlier ones.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    Off,
+    Egress,
+    #[default]
+    Full,
+}
+
+/// What happens to clients of a published port that run on the host itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Loopback {
+    #[default]
+    Relay,
+    Switch,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Options {
+    pub mode: Mode,
+    pub exclude: Vec<IpNet>,
+    pub outbound_interface: Option<String>,
+    pub loopback: Loopback,
+}
+
+/// A wrong option or value, in words that name it and the choices.
+#[derive(Debug, PartialEq, Eq)]
+pub struct BadOption(pub String);
+
+impl fmt::Display for BadOption {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for BadOption {}
+
+fn choose<T: Copy>(option: &str, text: &str, choices: &[T], name: fn(T) -> &'static str) -> Result<T, BadOption> {
+    choices.iter().copied().find(|&choice| name(choice).eq_ignore_ascii_case(text.trim())).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|&choice| name(choice)).collect();
+        BadOption(format!("{option} {text:?} is not one of {}", names.join(", ")))
+    })
+}
+
+impl Mode {
+    pub const ALL: [Self; 3] = [Self::Off, Self::Egress, Self::Full];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Off => "off",
+            Self::Egress => "egress",
+            Self::Full => "full",
+        }
+    }
+}
+
+impl FromStr for Mode {
+    type Err = BadOption;
+
+    fn from_str(text: &str) -> Result<Self, BadOption> {
+        choose("mode", text, &Self::ALL, Self::name)
+    }
+}
+
+impl Loopback {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Relay => "relay",
+            Self::Switch => "switch",
+        }
+    }
+}
+
+impl FromStr for Loopback {
+    type Err = BadOption;
+
+    fn from_str(text: &str) -> Result<Self, BadOption> {
+        choose("loopback", text, &[Self::Relay, Self::Switch], Self::name)
+    }
+}
+
+fn range(word: &str) -> Result<IpNet, BadOption> {
+    let bare = word.replace(['[', ']'], "");
+    let net = bare.parse::<IpNet>().or_else(|_| bare.parse::<IpAddr>().map(IpNet::from)).map_err(|_| {
+        BadOption(format!("exclude {word:?} is not an address or a range such as 192.0.2.7, 10.0.0.0/8 or fd00::/8"))
+    })?;
+    // Destinations are compared in their IPv4 form, so a mapped range has to take that form too.
+    Ok(match (net.addr().to_canonical(), net) {
+        (IpAddr::V4(address), IpNet::V6(mapped)) if mapped.prefix_len() >= 96 => {
+            Ipv4Net::new_assert(address, mapped.prefix_len() - 96).trunc().into()
+        }
+        _ => net.trunc(),
+    })
+}
+
+fn interface(text: &str) -> Result<Option<String>, BadOption> {
+    let name = text.trim();
+    if name.len() > 15 || name.contains(|c: char| c.is_whitespace() || c.is_control() || "/:,".contains(c)) {
+        return Err(BadOption(format!("outbound_interface {text:?} is not one interface name; `ip link` lists them")));
+    }
+    if name == "lo" {
+        return Err(BadOption("outbound_interface \"lo\" would open the host's loopback; name another".into()));
+    }
+    Ok((!name.is_empty()).then(|| name.to_owned()))
+}
+
+impl Options {
+    pub const NAMES: [&str; 4] = ["mode", "exclude", "outbound_interface", "loopback"];
+
+    /// Sets one option. Gives `false` if the name is not one of [`Self::NAMES`].
+    pub fn set(&mut self, name: &str, value: &str) -> Result<bool, BadOption> {
+        match name {
+            "mode" => self.mode = value.parse()?,
+            "loopback" => self.loopback = value.parse()?,
+            "outbound_interface" => self.outbound_interface = interface(value)?,
+            "exclude" => {
+                let words = value.split(|c: char| c == ',' || c == ';' || c.is_whitespace());
+                self.exclude = words.filter(|word| !word.is_empty()).map(range).collect::<Result<_, _>>()?;
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    /// The value of one option in its stored spelling, which [`Self::set`] reads back.
+    pub fn get(&self, name: &str) -> Option<String> {
+        Some(match name {
+            "mode" => self.mode.name().to_owned(),
+            "loopback" => self.loopback.name().to_owned(),
+            "outbound_interface" => self.outbound_interface.clone().unwrap_or_default(),
+            "exclude" => self.exclude.iter().map(IpNet::to_string).collect::<Vec<_>>().join(","),
+            _ => return None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stored(name: &str, value: &str) -> Result<String, String> {
+        let mut options = Options::default();
+        assert!(options.set(name, value).map_err(|error| error.0)?);
+        Ok(options.get(name).unwrap())
+    }
+
+    #[test]
+    fn values_are_taken_as_people_type_them() {
+        assert_eq!(stored("mode", " Egress ").unwrap(), "egress");
+        assert_eq!(stored("loopback", "SWITCH").unwrap(), "switch");
+        assert_eq!(
+            stored("exclude", "10.1.2.3/8, 192.0.2.7  [FD00::1],::ffff:198.51.100.0/120,").unwrap(),
+            "10.0.0.0/8,192.0.2.7/32,fd00::1/128,198.51.100.0/24"
+        );
+    }
+
+    #[test]
+    fn a_wrong_value_is_named_with_the_choices() {
+        assert_eq!(stored("mode", "fats").unwrap_err(), "mode \"fats\" is not one of off, egress, full");
+        assert!(stored("exclude", "10.0.0.0/8,10.0.0.0/33").unwrap_err().contains("\"10.0.0.0/33\""));
+        assert!(stored("outbound_interface", "lo").unwrap_err().contains("loopback"));
+        assert!(stored("outbound_interface", "eth0 eth1").unwrap_err().contains("ip link"));
+    }
+}

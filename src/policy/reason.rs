@@ -1,0 +1,72 @@
+//! Why something was not switched. These two lists feed logs, counters, `bypassctl` and the manual.
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! reasons {
+    ($(#[$doc:meta])* $kind:ident { $($variant:ident $name:literal $text:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub enum $kind {
+            $(#[doc = $text] #[serde(rename = $name)] $variant,)*
+        }
+
+        impl $kind {
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            /// The stable name, for programs.
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+
+            /// A clause for people.
+            pub fn text(self) -> &'static str {
+                match self { $(Self::$variant => $text,)* }
+            }
+        }
+    };
+}
+
+reasons! {
+    /// Why one connection stays on the bridge, is relayed or is refused.
+    /// Saved counters are indexed by position: add new reasons at the end.
+    Reason {
+        Mode "mode" "the mode does not switch this direction",
+        Loopback "loopback" "the destination is inside the container",
+        LinkLocal "link-local" "the address is link-local",
+        NotUnicast "not-unicast" "the address is not that of one host",
+        PodmanNetwork "podman-network" "the address is on a Podman network",
+        HostAddress "host-address" "the address is the host's own",
+        Internal "internal" "the network has no way out",
+        Excluded "excluded" "the address is in the network's exclude option",
+        OwnRoute "own-route" "the container's routes do not send it through a bypass network",
+        OwnFirewall "own-firewall" "the container has firewall, IPsec or traffic control rules of its own",
+        PodmanRoute "podman-route" "the routes in Podman's rootless namespace do not send it to the host",
+        PodmanFirewall "podman-firewall" "Podman's rootless namespace has rules that are not netavark's",
+        HostRoute "host-route" "the host has no single interface that leads there",
+        NestedNamespace "nested-namespace" "the socket belongs to another network namespace",
+        SocketOption "socket-option" "the socket has an option that cannot be carried over",
+        SharedSocket "shared-socket" "another process holds the same socket",
+        Epoll "epoll" "the socket's epoll registration cannot be carried over",
+        LocalClient "local-client" "the client runs on the host itself",
+        Family "family" "the container does not listen for the client's address family",
+        Unsupervised "unsupervised" "the server's accept calls are not supervised",
+        NoListener "no-listener" "nothing in the container listens on the port",
+        Restart "restart" "the daemon was restarting",
+        Limit "limit" "a limit was reached, or the host ran out of descriptors or ports",
+        Unreadable "unreadable" "the kernel did not let the daemon inspect the program or its network",
+    }
+}
+
+reasons! {
+    /// Why a whole container runs unswitched.
+    Unsupervised {
+        OptedOut "opted-out" "it has the annotation io.bypassd.mode=off",
+        ModeOff "mode-off" "its networks had mode=off when it started; restart it to apply another mode",
+        Internal "internal" "its networks have no way out",
+        OwnListener "own-listener" "its seccomp profile has a listener of its own",
+        Profile "profile" "its seccomp profile cannot be extended without weakening it",
+        Kernel "kernel" "the kernel lacks a feature; the daemon's log names it",
+        NoHook "no-hook" "it joined the network after it started, or Podman did not run the hook; restart it",
+        Limit "limit" "the daemon holds as many containers as it can",
+    }
+}

@@ -1,0 +1,103 @@
+//! What the plugin, the hook and the port helper say to the daemon.
+//!
+//! A port helper outlives an upgrade, so messages only ever gain variants, and fields that have a default.
+
+mod channel;
+mod client;
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+pub use channel::Channel;
+pub use client::{ask, connect};
+
+use crate::policy::{Mode, Unsupervised};
+use crate::state::{Attachment, Network, Traps};
+
+/// The first message on a connection to [`crate::state::Paths::podman_socket`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// From the plugin, with two descriptors: the container's network namespace, then Podman's rootless one.
+    Attach(Attach),
+    /// From the plugin. `cut` ends the connections that were switched through this network.
+    Detach { owner: String, network_id: String, cut: bool },
+    /// From the hook. The answer is [`Answer::Supervise`] or [`Answer::Leave`].
+    Announce(Announce),
+    /// From the port helper. There is no answer: [`FromHelper`] and [`ToHelper`] messages follow.
+    Publish { owner: String },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attach {
+    pub owner: String,
+    pub name: String,
+    pub netns_path: PathBuf,
+    pub publishes_tcp: bool,
+    pub attachment: Attachment,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Announce {
+    /// The owner of the namespace. The hook also writes it, bare, into the profile's `listenerMetadata`.
+    pub owner: String,
+    pub id: String,
+    /// Empty if the hook cannot tell.
+    pub name: String,
+    /// From the annotation `io.bypassd.mode`.
+    pub mode: Option<Mode>,
+    /// Set if the hook will not add its rules, whatever the answer.
+    pub obstacle: Option<Unsupervised>,
+    pub net_admin: bool,
+    /// Set if the plugin is yet to run, as with `--userns=keep-id`.
+    pub expected: Option<Expected>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Expected {
+    pub networks: Vec<Network>,
+    pub publishes_tcp: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    Done,
+    Supervise(Traps),
+    Leave(Unsupervised),
+    Error(String),
+}
+
+/// One published port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mapping {
+    /// As the user gave it: IPv4 is not mapped, and no address is `0.0.0.0`.
+    pub host: SocketAddr,
+    pub container_port: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FromHelper {
+    /// The container's address, first and at each change. `None` while it is on no network.
+    Target(Option<IpAddr>),
+    /// With the host's listening socket: non-blocking, and `AF_INET6` wherever the host has IPv6.
+    Tcp(Mapping),
+    /// For the status alone: the helper forwards UDP by itself.
+    Udp(Mapping),
+    /// All ports are sent. The answer is [`ToHelper::Taken`].
+    Ready,
+    /// The helper has dropped this many more clients at one of its limits.
+    Refused(u64),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ToHelper {
+    /// The daemon accepts on the TCP ports for as long as this connection lasts.
+    Taken,
+    /// With a client's socket, and then the connection into the container if there is one already.
+    Relay { container_port: u16 },
+}

@@ -1,0 +1,122 @@
+//! What is known of one network namespace. The daemon writes it; the hook and the port helper read it.
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::Paths;
+use crate::policy::{Mode, Options, Unsupervised};
+
+/// The format of the file. New fields get a default, so that it stays the same.
+const VERSION: u32 = 1;
+
+/// Whether this can be a container's or a network's ID, and so a part of a file name.
+pub fn is_id(text: &str) -> bool {
+    (1..=64).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Network {
+    pub id: String,
+    pub name: String,
+    pub options: Options,
+    /// The bridge leads nowhere: `--internal`, a VLAN, or a bridge that netavark does not manage.
+    pub internal: bool,
+    /// The bridge's name in Podman's rootless namespace.
+    pub bridge: String,
+}
+
+/// One interface of a container, on one bypass network.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attachment {
+    pub network: Network,
+    /// Its name inside the container.
+    pub interface: String,
+    pub addresses: Vec<IpNet>,
+    pub gateways: Vec<IpAddr>,
+}
+
+/// The calls that a container traps beyond those that every supervised container does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traps {
+    /// `accept` and `accept4`, for published TCP ports.
+    pub accept: bool,
+    /// `getpeername`, to hide the loopback address of clients under `loopback=switch`.
+    pub peer_name: bool,
+}
+
+/// A container that the hook has seen.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Container {
+    pub id: String,
+    pub name: String,
+    pub unsupervised: Option<Unsupervised>,
+    pub traps: Traps,
+    /// Whether it may change its own network.
+    pub net_admin: bool,
+    /// Its own mode, which caps that of its networks.
+    pub mode: Option<Mode>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    pub version: u32,
+    /// The ID of the container for which Podman made the namespace. In a pod, that is the infra container.
+    pub owner: String,
+    pub name: String,
+    /// Empty until the plugin has run.
+    pub netns_path: PathBuf,
+    pub netns_inode: u64,
+    pub publishes_tcp: bool,
+    pub attachments: Vec<Attachment>,
+    pub containers: Vec<Container>,
+}
+
+impl Record {
+    pub fn new(owner: &str) -> Self {
+        Self { version: VERSION, owner: owner.to_owned(), ..Self::default() }
+    }
+
+    pub fn load(paths: &Paths, owner: &str) -> io::Result<Self> {
+        if !is_id(owner) {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        Self::read(&paths.record(owner))
+    }
+
+    /// Every record that can be read.
+    pub fn all(paths: &Paths) -> impl Iterator<Item = Self> {
+        let files = fs::read_dir(paths.records()).into_iter().flatten().flatten().map(|entry| entry.path());
+        files.filter(|path| path.extension().is_some_and(|end| end == "json")).flat_map(|path| Self::read(&path))
+    }
+
+    fn read(path: &Path) -> io::Result<Self> {
+        let record: Self = serde_json::from_slice(&fs::read(path)?)?;
+        if record.version != VERSION {
+            return Err(io::Error::other(format!("{} has format {}, not {VERSION}", path.display(), record.version)));
+        }
+        Ok(record)
+    }
+
+    /// Replaces the file in one step, so that a reader or a crash never meets half of it.
+    pub fn save(&self, paths: &Paths) -> io::Result<()> {
+        let path = paths.record(&self.owner);
+        let draft = path.with_extension("new");
+        fs::create_dir_all(paths.records())?;
+        fs::write(&draft, serde_json::to_vec(self)?)?;
+        fs::rename(draft, path)
+    }
+
+    pub fn container(&self, id: &str) -> Option<&Container> {
+        self.containers.iter().find(|container| container.id == id)
+    }
+
+    /// The highest mode among its networks.
+    pub fn mode(&self) -> Mode {
+        self.attachments.iter().map(|attachment| attachment.network.options.mode).max().unwrap_or(Mode::Off)
+    }
+}
