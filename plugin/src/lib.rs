@@ -1,1 +1,3 @@
 //! What Podman runs: the netavark plugin, the precreate hook and the port helper.
+
+pub mod podman;

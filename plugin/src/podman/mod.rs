@@ -1,0 +1,50 @@
+//! What can be learnt of the Podman that runs us, without calling it: it holds its locks while it waits for us.
+
+pub mod conf;
+pub mod process;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use bypassd::state::Paths;
+
+/// Where the user's daemon is. `None` under rootful Podman, which has none.
+pub fn runtime_paths() -> Option<Paths> {
+    let uid = host_uid()?;
+    let runtime = process::variable("XDG_RUNTIME_DIR").map(PathBuf::from).filter(|dir| dir.is_absolute());
+    Some(Paths::new(runtime.unwrap_or_else(|| format!("/run/user/{uid}").into())))
+}
+
+/// The user behind rootless Podman.
+fn host_uid() -> Option<u32> {
+    match nix::unistd::geteuid().as_raw() {
+        0 => rootless_uid(&fs::read_to_string("/proc/self/uid_map").ok()?),
+        uid => Some(uid),
+    }
+}
+
+/// Rootless Podman maps root to its user alone. A system container maps root as the start of a whole range.
+fn rootless_uid(uid_map: &str) -> Option<u32> {
+    uid_map.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        ["0", outside, "1"] => outside.parse().ok().filter(|&uid| uid != 0),
+        _ => None,
+    })
+}
+
+fn files_in(dir: &Path, extension: &str) -> Vec<PathBuf> {
+    let files = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
+    files.filter(|path| path.extension().is_some_and(|end| end == extension)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_podmans_own_user_namespace_counts_as_rootless() {
+        assert_eq!(rootless_uid("         0       1000          1\n         1     100000      65536\n"), Some(1000));
+        assert_eq!(rootless_uid("         0          0 4294967295\n"), None);
+        assert_eq!(rootless_uid("         0     100000      65536\n"), None);
+        assert_eq!(rootless_uid("         0          0          1\n"), None);
+    }
+}
