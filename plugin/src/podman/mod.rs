@@ -1,6 +1,8 @@
 //! What can be learnt of the Podman that runs us, without calling it: it holds its locks while it waits for us.
 
 pub mod conf;
+pub mod database;
+pub mod networks;
 pub mod process;
 
 use std::fs;
@@ -29,6 +31,15 @@ fn rootless_uid(uid_map: &str) -> Option<u32> {
         ["0", outside, "1"] => outside.parse().ok().filter(|&uid| uid != 0),
         _ => None,
     })
+}
+
+/// A guess, for when Podman's open files do not tell.
+fn storage_root() -> Option<PathBuf> {
+    let default = || match host_uid() {
+        Some(_) => Some(conf::user_dir("XDG_DATA_HOME", ".local/share")?.join("containers/storage")),
+        None => Some("/var/lib/containers/storage".into()),
+    };
+    process::option("--root").pop().map(PathBuf::from).or_else(default)
 }
 
 fn files_in(dir: &Path, extension: &str) -> Vec<PathBuf> {

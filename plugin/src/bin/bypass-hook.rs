@@ -1,0 +1,15 @@
+//! The precreate hook. It runs for every container, and its failure would stop each, so it never fails.
+
+use std::io::{self, Read, Write};
+use std::panic;
+
+use bypassd_plugin::hook;
+
+fn main() -> io::Result<()> {
+    let mut input = Vec::new();
+    io::stdin().read_to_end(&mut input)?;
+    let changed = panic::catch_unwind(|| hook::run(&input)).ok().flatten();
+    let mut stdout = io::stdout();
+    stdout.write_all(changed.as_ref().unwrap_or(&input))?;
+    stdout.flush()
+}

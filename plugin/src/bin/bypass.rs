@@ -1,0 +1,37 @@
+//! The netavark plugin. Podman runs `create`; netavark runs `setup` and `teardown`.
+
+use std::io::{self, Read, Write};
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use bypassd_plugin::driver::{self, Host};
+use serde_json::{Value, json};
+
+fn input() -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    io::stdin().read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn run() -> Result<Option<Value>> {
+    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
+    Ok(match (arguments.first().and_then(|verb| verb.to_str()), arguments.get(1)) {
+        (Some("info"), None) => Some(driver::info()),
+        (Some("create"), None) => Some(serde_json::to_value(driver::create(&input()?, &Host::survey()?)?)?),
+        (Some("setup"), Some(netns)) => Some(driver::setup(&input()?, Path::new(netns))?),
+        (Some("teardown"), Some(_)) => driver::teardown(&input()?).map(|()| None)?,
+        _ => bail!(
+            "this is a netavark plugin (info, create, setup NETNS, teardown NETNS); \
+             use it with `podman network create -d bypass NAME`"
+        ),
+    })
+}
+
+fn main() -> ExitCode {
+    let (answer, code) = match run() {
+        Ok(answer) => (answer, ExitCode::SUCCESS),
+        Err(error) => (Some(json!({"error": format!("{error:#}")})), ExitCode::FAILURE),
+    };
+    answer.map_or(Ok(()), |answer| writeln!(io::stdout(), "{answer}")).map_or(ExitCode::FAILURE, |()| code)
+}

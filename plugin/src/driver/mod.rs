@@ -1,0 +1,97 @@
+//! The netavark plugin `bypass`: a bridge network, of which the daemon is told.
+
+mod create;
+mod host;
+mod job;
+mod netavark;
+pub mod options;
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use bypassd::protocol::{self, Answer, Attach, Request};
+use bypassd::state::{Paths, Record};
+use serde_json::{Value, json};
+
+pub use create::create;
+pub use host::Host;
+pub use job::Job;
+use netavark::Netavark;
+
+use crate::podman::conf::Conf;
+use crate::podman::database::{Container, Database};
+use crate::podman::runtime_paths;
+
+/// The driver's name, which is that of the plugin's file.
+pub const NAME: &str = "bypass";
+
+pub fn info() -> Value {
+    json!({"version": env!("CARGO_PKG_VERSION"), "api_version": "1.0.0"})
+}
+
+/// Gives the bridge driver's status block. The daemon's absence only leaves the container unswitched.
+pub fn setup(input: &[u8], netns: &Path) -> Result<Value> {
+    let job = Job::parse(input)?;
+    let network = options::network(&job.network).with_context(|| format!("network {}", job.network.name))?;
+    let bridge = Netavark::start()?;
+    let paths = runtime_paths();
+    // A first connection has systemd start the daemon while the bridge is being made.
+    drop(paths.as_ref().map(protocol::connect));
+    let mut answer = bridge.finish(&job.for_bridge(&dns_servers(&job)))?;
+    let status = answer.get_mut(&job.network.name).map(Value::take).context("the bridge driver reported nothing")?;
+    if let Some(paths) = paths
+        && let Err(error) = attach(&paths, job.for_daemon(network, netns, &status))
+    {
+        warn(&format!("{} runs at the speed of a stock bridge", job.container_name), &error);
+    }
+    Ok(status)
+}
+
+/// Reads none of our options, so that a network that can no longer be set up can still be taken down.
+pub fn teardown(input: &[u8]) -> Result<()> {
+    let job = Job::parse(input)?;
+    let bridge = Netavark::start()?;
+    // The daemon hears first, or it would take the vanishing routes for the container's own doing.
+    if let Some(paths) = runtime_paths().filter(|paths| Record::load(paths, &job.container_id).is_ok()) {
+        // `network disconnect` changes the database before it tears down; a stop and `network reload` never do.
+        let stays = container(&job).is_some_and(|container| container.networks().contains(&job.network.name.as_str()));
+        let detach =
+            Request::Detach { owner: job.container_id.clone(), network_id: job.network.id.clone(), cut: !stays };
+        if let Err(error) = tell(&paths, &detach, &[]) {
+            warn(&format!("switched connections of {} may stay open", job.container_name), &error);
+        }
+    }
+    bridge.finish(&job.for_bridge(&[])).map(drop)
+}
+
+fn container(job: &Job) -> Option<Container> {
+    Database::find()?.container(&job.container_id)
+}
+
+/// The list that Podman gave to netavark, and that netavark keeps from its plugins.
+fn dns_servers(job: &Job) -> Vec<IpAddr> {
+    let mut servers: Vec<IpAddr> = Conf::load().dns_servers().iter().flat_map(|server| server.parse()).collect();
+    servers.extend(container(job).into_iter().flat_map(|container| container.dns_server));
+    servers
+}
+
+fn attach(paths: &Paths, attach: Attach) -> Result<()> {
+    let (container, rootless) = (File::open(&attach.netns_path)?, File::open("/proc/self/ns/net")?);
+    tell(paths, &Request::Attach(attach), &[container.as_fd(), rootless.as_fd()])
+}
+
+fn tell(paths: &Paths, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<()> {
+    match protocol::ask(paths, request, fds).context("the daemon does not answer")? {
+        Answer::Error(message) => bail!("{message}"),
+        _ => Ok(()),
+    }
+}
+
+/// Our stderr is Podman's, which may be closed; `eprintln!` would then panic.
+fn warn(effect: &str, cause: &anyhow::Error) {
+    let _ = writeln!(io::stderr(), "bypassd: {effect}: {cause:#}; see `systemctl --user status bypassd`");
+}

@@ -1,0 +1,75 @@
+//! A second run of the netavark that runs us, which does the bridge driver's work.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::Write;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+use crate::podman::process;
+
+/// Started, and waiting for its input.
+pub struct Netavark(Child);
+
+impl Netavark {
+    pub fn start() -> Result<Self> {
+        let executable = process::parent().join("exe");
+        let name =
+            fs::read_link(&executable).ok().and_then(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
+        ensure!(name.is_some_and(|name| name.contains("netavark")), "setup and teardown are for netavark to run");
+        let mut words = process::words(&process::parent().join("cmdline")).into_iter();
+        let child = Command::new(executable)
+            .arg0(words.next().unwrap_or_default())
+            .args(without_input_file(words))
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn();
+        Ok(Self(child.context("cannot run netavark's bridge driver")?))
+    }
+
+    /// Gives netavark's answer, which is `null` after a teardown.
+    pub fn finish(mut self, input: &Value) -> Result<Value> {
+        // If netavark has gone already, its own error says more than the broken pipe.
+        let written = self.0.stdin.take().context("netavark has no input")?.write_all(input.to_string().as_bytes());
+        let output = self.0.wait_with_output()?;
+        let answer: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
+        match answer["error"].as_str() {
+            _ if output.status.success() => Ok(written.map(|()| answer)?),
+            Some(message) => bail!("{message}"),
+            None => bail!("netavark's bridge driver failed ({})", output.status),
+        }
+    }
+}
+
+/// With `--file`, the second netavark would read the first one's input, and run us again without end.
+fn without_input_file(mut words: impl Iterator<Item = OsString>) -> Vec<OsString> {
+    let mut kept = Vec::new();
+    while let Some(word) = words.next() {
+        match word.to_string_lossy().as_ref() {
+            "-f" | "--file" => drop(words.next()),
+            joined if joined.starts_with("--file=") || joined.starts_with("-f") => {}
+            _ => kept.push(word.clone()),
+        }
+    }
+    kept
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_input_file_is_dropped_in_every_spelling() {
+        let words = "-f a --config c --file b --file=c -fd --firewall-driver none setup ns".split(' ');
+        let kept = without_input_file(words.map(OsString::from));
+        assert_eq!(kept, ["--config", "c", "--firewall-driver", "none", "setup", "ns"]);
+    }
+
+    #[test]
+    fn no_other_parent_is_run_again() {
+        assert!(Netavark::start().is_err_and(|error| error.to_string().contains("for netavark to run")));
+    }
+}

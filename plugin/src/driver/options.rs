@@ -1,0 +1,203 @@
+//! A network's `-o` options: ours and the bridge driver's, which share one map.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use bypassd::policy::Options;
+use bypassd::state::Network;
+
+use crate::podman::networks::Definition;
+
+/// The version of a stored definition. It is an option because netavark hands no labels to a plugin.
+const FORMAT: &str = "io.bypassd.format";
+const VERSION: u32 = 1;
+
+const BRIDGE_NAMES: [&str; 6] = ["mtu", "isolate", "metric", "no_default_route", "vlan", "vrf"];
+const DOCKER_MTU: &str = "com.docker.network.driver.mtu";
+const DOCKER_BRIDGE: &str = "com.docker.network.bridge.name";
+
+/// Checks the options as typed, and puts them into the one spelling that netavark and [`network`] read.
+pub fn normalise(definition: &mut Definition) -> Result<()> {
+    let mut stored = BTreeMap::new();
+    for (typed, value) in &definition.options {
+        let name = typed.trim().to_ascii_lowercase().replace('-', "_");
+        let name = if name == DOCKER_MTU { "mtu" } else { &name };
+        let Some(value) = spelling(name, value.trim())? else { continue };
+        if let Some(other) = stored.insert(name.to_owned(), value.clone()).filter(|other| *other != value) {
+            bail!("{name} is given twice, as {other:?} and {value:?}; keep one");
+        }
+    }
+    if let Some(bridge) = stored.remove(DOCKER_BRIDGE) {
+        definition.network_interface = bridge;
+    }
+    stored.insert(FORMAT.to_owned(), VERSION.to_string());
+    definition.options = stored;
+    Ok(())
+}
+
+/// `None` for a value that means "not set".
+fn spelling(name: &str, value: &str) -> Result<Option<String>> {
+    let lower = value.to_ascii_lowercase();
+    Ok(Some(match name {
+        "mode" if is_bridge_mode(&lower) => lower,
+        "mtu" | "vlan" if matches!(value, "" | "0") => return Ok(None),
+        "mtu" => number(name, value, 68..=65535)?,
+        "vlan" => number(name, value, 1..=4094)?,
+        "metric" => number(name, value, 0..=u32::MAX)?,
+        "isolate" if lower == "strict" => lower,
+        "isolate" if value.is_empty() => false.to_string(),
+        "isolate" => boolean(&lower).ok_or_else(|| anyhow!("isolate {value:?} is not one of true, false, strict"))?,
+        "no_default_route" => boolean(&lower).ok_or_else(|| anyhow!("{name} {value:?} is not one of true, false"))?,
+        "vrf" => interface_name(name, value)?.to_owned(),
+        DOCKER_BRIDGE => value.to_owned(),
+        FORMAT => return check_format(value).map(|()| None),
+        _ => {
+            let mut ours = Options::default();
+            let names = [&Options::NAMES[..], &BRIDGE_NAMES].concat().join(", ");
+            ensure!(ours.set(name, value)?, "option {name:?} is not one of {names}");
+            return Ok(ours.get(name).filter(|value| !value.is_empty()));
+        }
+    }))
+}
+
+fn is_bridge_mode(value: &str) -> bool {
+    matches!(value, "managed" | "unmanaged")
+}
+
+fn number(name: &str, value: &str, range: RangeInclusive<u32>) -> Result<String> {
+    let number = value.parse().ok().filter(|number| range.contains(number)).map(|number: u32| number.to_string());
+    number.ok_or_else(|| anyhow!("{name} {value:?} is not a number from {} to {}", range.start(), range.end()))
+}
+
+fn boolean(lower: &str) -> Option<String> {
+    match lower {
+        "true" | "t" | "1" | "yes" | "on" => Some(true.to_string()),
+        "false" | "f" | "0" | "no" | "off" => Some(false.to_string()),
+        _ => None,
+    }
+}
+
+/// A name that both Podman and the kernel take.
+pub fn interface_name<'a>(what: &str, name: &'a str) -> Result<&'a str> {
+    let fits = name.len() <= 15
+        && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
+    ensure!(fits, "{what} {name:?} is not an interface name: 1 to 15 letters or digits, with _ . - after the first");
+    Ok(name)
+}
+
+fn check_format(value: &str) -> Result<()> {
+    ensure!(
+        value.parse().is_ok_and(|version: u32| version <= VERSION),
+        "the network has format {value:?}, and this bypassd reads format {VERSION}; \
+         upgrade bypassd, or remove the network and create it again"
+    );
+    Ok(())
+}
+
+fn is_ours(name: &str, value: &str) -> bool {
+    Options::NAMES.contains(&name) && !(name == "mode" && is_bridge_mode(value))
+}
+
+pub fn is_unmanaged(definition: &Definition) -> bool {
+    definition.options.get("mode").is_some_and(|mode| mode == "unmanaged")
+}
+
+/// Whether the bridge may serve other networks too, and carry addresses that the host also has.
+pub fn shares_bridge(definition: &Definition) -> bool {
+    is_unmanaged(definition) || definition.options.contains_key("vlan")
+}
+
+/// What the daemon needs to know of a stored bypass network.
+pub fn network(definition: &Definition) -> Result<Network> {
+    definition.options.get(FORMAT).map_or(Ok(()), |version| check_format(version))?;
+    let mut options = Options::default();
+    for (name, value) in definition.options.iter().filter(|(name, value)| is_ours(name, value)) {
+        options.set(name, value)?;
+    }
+    Ok(Network {
+        id: definition.id.clone(),
+        name: definition.name.clone(),
+        options,
+        // A VRF has a routing table of its own, without the way to the host.
+        internal: definition.internal || shares_bridge(definition) || definition.options.contains_key("vrf"),
+        bridge: definition.network_interface.clone(),
+    })
+}
+
+/// The same network as the bridge driver's.
+pub fn as_bridge(definition: &Definition) -> Definition {
+    let mut bridge = Definition { driver: "bridge".into(), ..definition.clone() };
+    bridge.options.retain(|name, value| name != FORMAT && !is_ours(name, value));
+    bridge
+}
+
+#[cfg(test)]
+mod tests {
+    use bypassd::policy::Mode;
+
+    use super::*;
+
+    fn with(options: &str) -> Definition {
+        let pairs = options.split(' ').flat_map(|pair| pair.split_once('='));
+        Definition { options: pairs.map(|(name, value)| (name.into(), value.into())).collect(), ..Default::default() }
+    }
+
+    fn normalised(options: &str) -> Result<Definition, String> {
+        let mut definition = with(options);
+        normalise(&mut definition).map_err(|error| error.to_string())?;
+        Ok(definition)
+    }
+
+    #[test]
+    fn names_and_values_are_stored_in_one_spelling() {
+        let typed = "MODE=Egress Outbound-Interface=eth0 Isolate=1 no_default_route=F vlan=0 metric=+7 \
+                     com.docker.network.driver.mtu=9000 com.docker.network.bridge.name=br7";
+        let stored = "mode=egress outbound_interface=eth0 isolate=true no_default_route=false metric=7 mtu=9000 \
+                      io.bypassd.format=1";
+        assert_eq!(normalised(typed).unwrap(), Definition { network_interface: "br7".into(), ..with(stored) });
+    }
+
+    #[test]
+    fn a_wrong_option_is_named_with_the_choices() {
+        for (options, message) in [
+            ("consul=x", "option \"consul\" is not one of mode, exclude, outbound_interface, loopback, mtu,"),
+            ("mode=multinode", "mode \"multinode\" is not one of off, egress, full"),
+            ("mtu=big", "mtu \"big\" is not a number from 68 to 65535"),
+            ("vlan=4095", "vlan \"4095\" is not a number from 1 to 4094"),
+            ("isolate=very", "isolate \"very\" is not one of true, false, strict"),
+            ("vrf=", "vrf \"\" is not an interface name"),
+            ("MODE=off mode=full", "mode is given twice"),
+        ] {
+            let error = normalised(options).unwrap_err();
+            assert!(error.starts_with(message), "{error}");
+        }
+    }
+
+    #[test]
+    fn each_driver_gets_its_own_options() {
+        let definition = normalised("mode=egress exclude=192.0.2.1 mtu=9000").unwrap();
+        assert_eq!(as_bridge(&definition), Definition { driver: "bridge".into(), ..with("mtu=9000") });
+        assert_eq!(network(&definition).unwrap().options.mode, Mode::Egress);
+
+        let definition = normalised("mode=Unmanaged").unwrap();
+        assert_eq!(as_bridge(&definition).options, with("mode=unmanaged").options);
+        assert_eq!(network(&definition).unwrap().options.mode, Mode::Full);
+    }
+
+    #[test]
+    fn a_bridge_that_leads_elsewhere_counts_as_internal() {
+        for (options, internal) in
+            [("mode=managed", false), ("mode=unmanaged", true), ("vlan=5", true), ("vrf=v", true)]
+        {
+            assert_eq!(network(&with(options)).unwrap().internal, internal, "{options}");
+        }
+    }
+
+    #[test]
+    fn a_definition_without_a_format_is_read_and_a_newer_one_is_not() {
+        assert!(network(&with("mode=off")).is_ok());
+        assert!(network(&with("io.bypassd.format=2")).unwrap_err().to_string().contains("upgrade bypassd"));
+    }
+}

@@ -1,0 +1,74 @@
+//! The precreate hook: adds the daemon's traps to the seccomp profile of a container on a bypass network.
+
+mod owner;
+mod profile;
+mod rule;
+mod spec;
+
+use std::env;
+use std::path::Path;
+
+use bypassd::policy::{Mode, Unsupervised};
+use bypassd::protocol::{self, Announce, Answer, Request};
+use bypassd::state::is_id;
+
+pub use spec::Spec;
+
+use crate::podman::database::Database;
+use crate::podman::runtime_paths;
+
+/// Runtimes under which a program's calls never reach the host's kernel.
+const OWN_KERNEL: [&str; 5] = ["krun", "kata", "runsc", "gvisor", "crun-vm"];
+
+/// Gives the changed OCI spec, or `None` to leave it as it is.
+pub fn run(input: &[u8]) -> Option<Vec<u8>> {
+    let paths = runtime_paths()?;
+    let spec = Spec::parse(input)?;
+    let id = container_id(&env::current_dir().ok()?)?;
+    let stored = || Database::find()?.container(&id);
+    let (owner, expected, container) = match spec.network_namespace()? {
+        Some(path) => (owner::of_namespace(&paths, &id, path)?, None, stored().unwrap_or_default()),
+        None => {
+            let container = stored()?;
+            (id.clone(), Some(owner::expected(&container)?), container)
+        }
+    };
+    let foreign = has_own_kernel(&container.runtime) || spec.handler().is_some_and(has_own_kernel);
+    let (mode, obstacle) = (spec.mode(), foreign.then_some(Unsupervised::Kernel).or_else(|| spec.obstacle()));
+    let net_admin = spec.net_admin();
+    let announce = Announce { owner: owner.clone(), id, name: container.name, mode, obstacle, net_admin, expected };
+    match protocol::ask(&paths, &Request::Announce(announce), &[]).ok()? {
+        Answer::Supervise(traps) if obstacle.is_none() && mode != Some(Mode::Off) => {
+            spec.supervised(traps, &paths.seccomp_socket(), &owner)
+        }
+        _ => None,
+    }
+}
+
+/// Podman runs the hook in the container's bundle, `…/ID/userdata`.
+fn container_id(bundle: &Path) -> Option<String> {
+    let id = bundle.parent()?.file_name()?.to_str()?;
+    (bundle.ends_with("userdata") && is_id(id)).then(|| id.to_owned())
+}
+
+fn has_own_kernel(runtime: &str) -> bool {
+    let name = runtime.rsplit('/').next().unwrap_or(runtime);
+    OWN_KERNEL.iter().any(|known| name.contains(known))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_id_is_taken_from_a_bundle_and_from_nothing_else() {
+        assert_eq!(container_id(Path::new("/s/overlay-containers/ab12/userdata")).unwrap(), "ab12");
+        assert_eq!(container_id(Path::new("/home/user")), None);
+    }
+
+    #[test]
+    fn a_runtime_is_known_by_its_file_name() {
+        assert!(has_own_kernel("krun") && has_own_kernel("/opt/bin/kata-runtime"));
+        assert!(!has_own_kernel("crun") && !has_own_kernel("/home/katarina/runc") && !has_own_kernel(""));
+    }
+}

@@ -1,0 +1,55 @@
+//! Whether a container is on a bypass network. Its spec does not say: it names a namespace at most.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use bypassd::protocol::Expected;
+use bypassd::state::{Paths, Record};
+
+use crate::driver::{self, options};
+use crate::podman::conf::Conf;
+use crate::podman::database::{Container, PortMapping};
+use crate::podman::networks;
+
+/// The container for which the plugin set this namespace up: `id` itself, its pod's infra, or one that it joins.
+pub fn of_namespace(paths: &Paths, id: &str, namespace: &Path) -> Option<String> {
+    let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+    let wanted = identity(namespace)?;
+    // Inode numbers are reused, so a record counts only while its own path still leads to that namespace.
+    let matches = |record: &Record| record.netns_inode == wanted.1 && identity(&record.netns_path) == Some(wanted);
+    let own = Record::load(paths, id).ok().filter(matches);
+    own.or_else(|| Record::all(paths).find(matches)).map(|record| record.owner)
+}
+
+/// What the plugin is going to report of a container whose namespace the runtime has yet to make.
+pub fn expected(container: &Container) -> Option<Expected> {
+    let names = Some(container.networks()).filter(|names| !names.is_empty())?;
+    let stored = networks::stored(&Conf::load());
+    let ours = stored.iter().filter(|network| network.driver == driver::NAME && names.contains(&network.name.as_str()));
+    let networks: Vec<_> = ours.flat_map(options::network).collect();
+    let publishes_tcp = container.new_port_mappings.iter().any(PortMapping::is_tcp);
+    (!networks.is_empty()).then_some(Expected { networks, publishes_tcp })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_namespace_is_found_by_any_path_but_not_by_a_stale_record() {
+        let dir = tempfile::tempdir().unwrap();
+        let paths = Paths::new(dir.path());
+        let [first, second] = ["first", "second"].map(|name| dir.path().join(name));
+        fs::write(&first, "").unwrap();
+        fs::hard_link(&first, &second).unwrap();
+        let netns_inode = fs::metadata(&first).unwrap().ino();
+        Record { netns_path: first.clone(), netns_inode, ..Record::new("infra") }.save(&paths).unwrap();
+
+        assert_eq!(of_namespace(&paths, "infra", &first).unwrap(), "infra");
+        assert_eq!(of_namespace(&paths, "member", &second).unwrap(), "infra");
+        assert_eq!(of_namespace(&paths, "infra", dir.path()), None);
+        fs::remove_file(&first).unwrap();
+        assert_eq!(of_namespace(&paths, "member", &second), None);
+    }
+}

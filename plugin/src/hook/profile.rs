@@ -1,0 +1,214 @@
+//! Adding traps to a seccomp profile, so that it allows nothing that it denied before.
+//!
+//! The rules end in libseccomp, whose ways shape this file:
+//! - A rule with fewer conditions hides one that only adds to them, so an allowing rule is replaced, not joined.
+//! - Where a machine has `socketcall`, each rule for a socket call is also added as one for `socketcall`, with the
+//!   operation in place of its condition on the first argument.
+//! - Two rules with the same conditions and different actions are an error, which would stop the container.
+
+use bypassd::policy::Unsupervised;
+use bypassd::state::Traps;
+use nix::libc;
+use serde::{Deserialize, Serialize};
+
+use super::rule::{ALLOW, Condition, LOG, NOTIFY, Rule};
+use crate::podman::networks::{Rest, nullable};
+
+const SOCKETCALL: &str = "socketcall";
+/// Its operations, which count from 1.
+#[rustfmt::skip]
+const OPERATIONS: [&str; 20] = [
+    "socket", "bind", "connect", "listen", "accept", "getsockname", "getpeername", "socketpair", "send", "recv",
+    "sendto", "recvfrom", "shutdown", "setsockopt", "getsockopt", "sendmsg", "recvmsg", "accept4", "recvmmsg", "sendmmsg",
+];
+/// The calls that connect when given `MSG_FASTOPEN`, and which argument holds their flags.
+const SENDS: [(&str, u32); 3] = [("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)];
+const FASTOPEN: u64 = libc::MSG_FASTOPEN as u64;
+
+/// The first would make a parked `accept` deaf to signals. The kernel refuses the second beside a listener, and it
+/// protects nothing: the `exec` that follows leaves one thread.
+const UNWANTED_FLAGS: [&str; 2] = ["SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV", "SECCOMP_FILTER_FLAG_TSYNC"];
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Profile {
+    default_action: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    default_errno_ret: Option<u32>,
+    #[serde(default, deserialize_with = "nullable", skip_serializing_if = "Vec::is_empty")]
+    flags: Vec<String>,
+    #[serde(default)]
+    pub listener_path: String,
+    #[serde(default)]
+    pub listener_metadata: String,
+    #[serde(default, deserialize_with = "nullable")]
+    syscalls: Vec<Rule>,
+    #[serde(flatten)]
+    rest: Rest,
+}
+
+fn trapped_calls(traps: Traps) -> Vec<&'static str> {
+    let mut calls = vec!["connect", "bind", "listen", "getsockname", "epoll_create", "epoll_create1"];
+    calls.extend(SENDS.map(|(name, _)| name));
+    calls.extend(["accept", "accept4"].into_iter().filter(|_| traps.accept));
+    calls.extend(traps.peer_name.then_some("getpeername"));
+    calls
+}
+
+fn flags_argument(call: &str) -> Option<u32> {
+    SENDS.iter().find(|(name, _)| *name == call).map(|&(_, index)| index)
+}
+
+/// What a profile does with one call.
+enum Treatment {
+    Allowed,
+    /// By these rules, each of which has conditions.
+    AllowedIf(Vec<Rule>),
+    DeniedByDefault,
+    DeniedByRule,
+}
+
+impl Profile {
+    /// Allows everything. A filter kills the programs of an architecture that it does not name.
+    pub fn unconfined() -> Self {
+        let architectures: &[&str] = match std::env::consts::ARCH {
+            "x86_64" => &["SCMP_ARCH_X86_64", "SCMP_ARCH_X86", "SCMP_ARCH_X32"],
+            "aarch64" => &["SCMP_ARCH_AARCH64", "SCMP_ARCH_ARM"],
+            "s390x" => &["SCMP_ARCH_S390X", "SCMP_ARCH_S390"],
+            _ => &[],
+        };
+        let rest = Rest::from_iter([("architectures".to_owned(), architectures.into())]);
+        Self { default_action: ALLOW.into(), rest, ..Self::default() }
+    }
+
+    pub fn trapping(mut self, traps: Traps) -> Result<Self, Unsupervised> {
+        let notifies = |rule: &Rule| rule.action == NOTIFY;
+        if !self.listener_path.is_empty() || self.default_action == NOTIFY || self.syscalls.iter().any(notifies) {
+            return Err(Unsupervised::OwnListener);
+        }
+        let rules = self.rewritten(&trapped_calls(traps)).filter(|rules| rules.iter().any(notifies));
+        self.syscalls = rules.ok_or(Unsupervised::Profile)?;
+        self.flags.retain(|flag| !UNWANTED_FLAGS.contains(&flag.as_str()));
+        Ok(self)
+    }
+
+    fn rewritten(&self, trapped: &[&str]) -> Option<Vec<Rule>> {
+        // These go first, to hide what libseccomp derives from the later rules.
+        let mut rules = self.socketcall_rules(trapped)?;
+        let mut replaced = Vec::from_iter((!rules.is_empty()).then_some(SOCKETCALL));
+        let mut added = Vec::new();
+        for &call in trapped {
+            let allowing = match self.treatment(call)? {
+                Treatment::Allowed => vec![Rule::new(call, ALLOW, Vec::new())],
+                Treatment::AllowedIf(rules) => rules,
+                Treatment::DeniedByDefault | Treatment::DeniedByRule => continue,
+            };
+            replaced.push(call);
+            added.extend(notifying(call, allowing)?);
+        }
+        if self.default_action != ALLOW && matches!(self.treatment(SOCKETCALL)?, Treatment::Allowed) {
+            for call in OPERATIONS.into_iter().filter(|call| !trapped.contains(call)) {
+                if let Some(rules) = self.kept_hidden(call)? {
+                    replaced.push(call);
+                    added.extend(rules);
+                }
+            }
+        }
+        rules.extend(self.syscalls.iter().cloned().filter_map(|mut rule| {
+            rule.names.retain(|name| !replaced.contains(&name.as_str()));
+            (!rule.names.is_empty()).then_some(rule)
+        }));
+        rules.extend(added);
+        Some(rules)
+    }
+
+    /// The rules for one call, without those that repeat the default, which the runtimes skip.
+    fn rules_for(&self, call: &str) -> Vec<Rule> {
+        let errno = |errno: Option<u32>| errno.unwrap_or(libc::EPERM as u32);
+        let counts = |rule: &&Rule| {
+            rule.names.iter().any(|name| name == call)
+                && (rule.action != self.default_action || errno(rule.errno_ret) != errno(self.default_errno_ret))
+        };
+        self.syscalls.iter().filter(counts).flat_map(|rule| rule.only(call)).collect()
+    }
+
+    /// `None` if a trap could cost a denial or a log entry.
+    fn treatment(&self, call: &str) -> Option<Treatment> {
+        let rules = self.rules_for(call);
+        let open = self.default_action == ALLOW;
+        let unconditional = rules.iter().any(|rule| !rule.is_conditional());
+        let allowing = rules.iter().filter(|rule| rule.allows()).count();
+        if rules.iter().any(|rule| rule.action == LOG) || (self.default_action == LOG && !unconditional) {
+            return None;
+        }
+        match (allowing, rules.len() - allowing) {
+            (0, 0) if open => Some(Treatment::Allowed),
+            (0, 0) => Some(Treatment::DeniedByDefault),
+            (0, _) if unconditional => Some(Treatment::DeniedByRule),
+            (_, 0) if unconditional => Some(Treatment::Allowed),
+            (_, 0) => Some(Treatment::AllowedIf(rules)),
+            _ => None,
+        }
+    }
+
+    /// One rule for each operation of `socketcall` that needs one. Its send flags are in memory, out of a filter's
+    /// sight, so those operations are always trapped.
+    fn socketcall_rules(&self, trapped: &[&str]) -> Option<Vec<Rule>> {
+        let open = self.default_action == ALLOW;
+        let (all, listed) = match self.treatment(SOCKETCALL)? {
+            Treatment::DeniedByRule => return Some(Vec::new()),
+            Treatment::Allowed => (true, Vec::new()),
+            Treatment::DeniedByDefault => (false, Vec::new()),
+            Treatment::AllowedIf(rules) => (false, rules.iter().map(Rule::first_argument).collect::<Option<_>>()?),
+        };
+        let mut rules = Vec::new();
+        for (number, call) in (1..).zip(OPERATIONS) {
+            let allowed = all || listed.contains(&number);
+            let action = if trapped.contains(&call) {
+                match self.treatment(call)? {
+                    Treatment::DeniedByRule => continue,
+                    Treatment::Allowed => NOTIFY,
+                    _ if allowed => NOTIFY,
+                    // What libseccomp derives from these would let a send with `MSG_FASTOPEN` past the trap.
+                    Treatment::AllowedIf(_) if flags_argument(call).is_some() => return None,
+                    _ => continue,
+                }
+            } else if allowed && !open && self.rules_for(call).iter().all(|rule| rule.allows() || rule.is_conditional())
+            {
+                ALLOW
+            } else {
+                continue;
+            };
+            rules.push(Rule::new(SOCKETCALL, action, vec![Condition::equal(0, number)]));
+        }
+        Some(rules)
+    }
+
+    /// A plain allow of `socketcall` hid what libseccomp derives from a denial of one address family, say. Our rule
+    /// for that one operation would clash with it instead, so the denial gains a condition that always holds.
+    /// Gives `Some(None)` if the call's rules can stay as they are.
+    fn kept_hidden(&self, call: &str) -> Option<Option<Vec<Rule>>> {
+        let mut rules = self.rules_for(call);
+        if rules.iter().any(|rule| !rule.allows() && !rule.is_conditional()) {
+            return (rules.len() == 1).then_some(None);
+        }
+        let mut changed = false;
+        for rule in rules.iter_mut().filter(|rule| !rule.allows() && rule.args.iter().all(|only| only.index == 0)) {
+            rule.args.push(Condition::always(1));
+            changed = true;
+        }
+        Some(changed.then_some(rules))
+    }
+}
+
+/// The rules that take the place of those that allow a trapped call.
+fn notifying(call: &str, allowing: Vec<Rule>) -> Option<Vec<Rule>> {
+    let parts = allowing.into_iter().map(|mut rule| match flags_argument(call) {
+        Some(index) => rule.split(index, FASTOPEN),
+        None => {
+            rule.action = NOTIFY.into();
+            Some(vec![rule])
+        }
+    });
+    Some(parts.collect::<Option<Vec<_>>>()?.concat())
+}

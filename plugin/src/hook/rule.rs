@@ -1,0 +1,106 @@
+//! One rule of an OCI seccomp profile.
+
+use serde::{Deserialize, Serialize};
+
+use crate::podman::networks::{Rest, nullable};
+
+pub const ALLOW: &str = "SCMP_ACT_ALLOW";
+pub const NOTIFY: &str = "SCMP_ACT_NOTIFY";
+pub const LOG: &str = "SCMP_ACT_LOG";
+
+const EQUAL: &str = "SCMP_CMP_EQ";
+const MASKED: &str = "SCMP_CMP_MASKED_EQ";
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Rule {
+    #[serde(deserialize_with = "nullable")]
+    pub names: Vec<String>,
+    pub action: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub errno_ret: Option<u32>,
+    #[serde(default, deserialize_with = "nullable", skip_serializing_if = "Vec::is_empty")]
+    pub args: Vec<Condition>,
+    #[serde(flatten)]
+    rest: Rest,
+}
+
+/// For a masked comparison, `value` is the mask and `value_two` what the masked argument must be.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Condition {
+    pub index: u32,
+    value: u64,
+    #[serde(default)]
+    value_two: u64,
+    op: String,
+}
+
+impl Condition {
+    pub fn equal(index: u32, value: u64) -> Self {
+        Self { index, value, value_two: 0, op: EQUAL.into() }
+    }
+
+    pub fn always(index: u32) -> Self {
+        Self { index, value: 0, value_two: 0, op: "SCMP_CMP_GE".into() }
+    }
+}
+
+impl Rule {
+    pub fn new(name: &str, action: &str, args: Vec<Condition>) -> Self {
+        Self { names: vec![name.into()], action: action.into(), args, ..Self::default() }
+    }
+
+    pub fn allows(&self) -> bool {
+        self.action == ALLOW
+    }
+
+    pub fn is_conditional(&self) -> bool {
+        !self.args.is_empty()
+    }
+
+    /// The value that the first argument must have, if that is the only condition.
+    pub fn first_argument(&self) -> Option<u64> {
+        match &self.args[..] {
+            [only] if *only == Condition::equal(0, only.value) => Some(only.value),
+            _ => None,
+        }
+    }
+
+    /// This rule for one of its names, as rules whose conditions must all hold.
+    /// Once two conditions are on the same argument, crun and runc make a rule of each.
+    pub fn only(&self, name: &str) -> Vec<Self> {
+        let with = |args| Self {
+            names: vec![name.into()],
+            action: self.action.clone(),
+            errno_ret: self.errno_ret,
+            args,
+            rest: self.rest.clone(),
+        };
+        let repeats = |(at, one): (usize, &Condition)| self.args[..at].iter().any(|other| other.index == one.index);
+        match self.args.iter().enumerate().any(repeats) {
+            true => self.args.iter().map(|condition| with(vec![condition.clone()])).collect(),
+            false => vec![with(self.args.clone())],
+        }
+    }
+
+    /// The parts of this rule in which an argument has a bit, which notify, and lacks it, which stay as they are.
+    /// `None` if the rule has a condition on that argument that one mask cannot express together with ours.
+    pub fn split(&self, index: u32, bit: u64) -> Option<Vec<Self>> {
+        let (mask, wanted) = match self.args.iter().find(|condition| condition.index == index) {
+            None => (0, 0),
+            Some(own) if own.op == MASKED => (own.value, own.value_two & own.value),
+            Some(own) if own.op == EQUAL => (u64::MAX, own.value),
+            Some(_) => return None,
+        };
+        let parts = [(bit, NOTIFY), (0, self.action.as_str())];
+        let possible = parts.into_iter().filter(|(state, _)| state & mask == wanted & bit);
+        let part = |(state, action): (u64, &str)| {
+            let mut part = Self { action: action.into(), ..self.clone() };
+            part.args.retain(|condition| condition.index != index);
+            part.args.push(Condition { index, value: mask | bit, value_two: wanted | state, op: MASKED.into() });
+            part
+        };
+        Some(possible.map(part).collect())
+    }
+}

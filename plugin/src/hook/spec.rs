@@ -1,0 +1,116 @@
+//! The parts of an OCI runtime spec that the hook reads and writes. All else passes through.
+
+use std::path::Path;
+
+use bypassd::policy::{Mode, Unsupervised};
+use bypassd::state::Traps;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::profile::Profile;
+
+const MODE: &str = "io.bypassd.mode";
+
+pub struct Spec(Value);
+
+impl Spec {
+    pub fn parse(input: &[u8]) -> Option<Self> {
+        serde_json::from_slice(input).ok().filter(|spec: &Value| spec["linux"].is_object()).map(Self)
+    }
+
+    /// `None` on the host's network, and `Some(None)` if the runtime is to make the namespace.
+    pub fn network_namespace(&self) -> Option<Option<&Path>> {
+        let entry = self.0["linux"]["namespaces"].as_array()?.iter().find(|entry| entry["type"] == "network")?;
+        Some(entry["path"].as_str().filter(|path| !path.is_empty()).map(Path::new))
+    }
+
+    fn annotation(&self, name: &str) -> Option<&str> {
+        self.0["annotations"][name].as_str()
+    }
+
+    /// A hook cannot report a mistyped value, and whoever sets this most likely wants out.
+    pub fn mode(&self) -> Option<Mode> {
+        self.annotation(MODE).map(|value| value.parse().unwrap_or(Mode::Off))
+    }
+
+    /// What crun runs the container with, in place of an `exec`.
+    pub fn handler(&self) -> Option<&str> {
+        self.annotation("run.oci.handler")
+    }
+
+    pub fn net_admin(&self) -> bool {
+        let bounding = self.0["process"]["capabilities"]["bounding"].as_array();
+        bounding.is_some_and(|capabilities| capabilities.iter().any(|capability| capability == "CAP_NET_ADMIN"))
+    }
+
+    /// Why the traps cannot be added, whichever the daemon asks for.
+    pub fn obstacle(&self) -> Option<Unsupervised> {
+        [Traps::default(), Traps { accept: true, peer_name: true }].iter().find_map(|&traps| self.profile(traps).err())
+    }
+
+    fn profile(&self, traps: Traps) -> Result<Profile, Unsupervised> {
+        let mut annotations = self.0["annotations"].as_object().into_iter().flat_map(|all| all.keys());
+        if annotations.any(|name| name.starts_with("run.oci.seccomp.")) {
+            return Err(Unsupervised::OwnListener);
+        }
+        // crun loads this ready-made filter, and ignores the profile.
+        if self.annotation("run.oci.seccomp_bpf_data").is_some() {
+            return Err(Unsupervised::Profile);
+        }
+        let own = Option::<Profile>::deserialize(&self.0["linux"]["seccomp"]).map_err(|_| Unsupervised::Profile)?;
+        own.unwrap_or_else(Profile::unconfined).trapping(traps)
+    }
+
+    /// The spec with its traps, which the runtime is to bring to `socket`.
+    pub fn supervised(mut self, traps: Traps, socket: &Path, owner: &str) -> Option<Vec<u8>> {
+        let mut profile = self.profile(traps).ok()?;
+        profile.listener_path = socket.to_str()?.to_owned();
+        profile.listener_metadata = owner.to_owned();
+        self.0["linux"]["seccomp"] = serde_json::to_value(profile).ok()?;
+        serde_json::to_vec(&self.0).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn annotated(name: &str, value: &str) -> Spec {
+        Spec(json!({"linux": {}, "annotations": {name: value}}))
+    }
+
+    #[test]
+    fn the_annotation_is_taken_in_any_case_and_nonsense_means_off() {
+        assert_eq!(annotated(MODE, "Egress").mode(), Some(Mode::Egress));
+        assert_eq!(annotated(MODE, "OFF").mode(), Some(Mode::Off));
+        assert_eq!(annotated(MODE, "false").mode(), Some(Mode::Off));
+        assert_eq!(annotated("other", "off").mode(), None);
+    }
+
+    #[test]
+    fn cruns_own_ways_to_a_listener_or_a_filter_are_obstacles() {
+        assert_eq!(annotated("run.oci.seccomp.receiver", "/s").obstacle(), Some(Unsupervised::OwnListener));
+        assert_eq!(annotated("run.oci.seccomp_bpf_data", "AA==").obstacle(), Some(Unsupervised::Profile));
+        assert_eq!(annotated("run.oci.keep_original_groups", "1").obstacle(), None);
+    }
+
+    #[test]
+    fn the_three_kinds_of_network_namespace_are_told_apart() {
+        let with = |entry| Spec(json!({"linux": {"namespaces": [{"type": "pid"}, entry]}}));
+        assert_eq!(with(json!({"type": "ipc"})).network_namespace(), None);
+        assert_eq!(with(json!({"type": "network"})).network_namespace(), Some(None));
+        assert_eq!(with(json!({"type": "network", "path": "/n"})).network_namespace(), Some(Some(Path::new("/n"))));
+    }
+
+    #[test]
+    fn only_the_profile_changes() {
+        let spec = json!({"linux": {"future": -1}, "process": {"rlimits": [{"hard": u64::MAX}]}});
+        let output = Spec(spec.clone()).supervised(Traps::default(), Path::new("/s.sock"), "infra").unwrap();
+        let mut output: Value = serde_json::from_slice(&output).unwrap();
+        let profile = output["linux"].as_object_mut().unwrap().remove("seccomp").unwrap();
+        assert_eq!([&profile["listenerPath"], &profile["listenerMetadata"]], ["/s.sock", "infra"]);
+        assert_eq!(output, spec);
+    }
+}

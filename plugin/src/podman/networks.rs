@@ -1,0 +1,66 @@
+//! A network as Podman stores it, and where the stored ones are.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Map, Value};
+
+use super::conf::Conf;
+use super::database::Database;
+use super::process;
+
+/// Fields that we do not know, kept to be passed on.
+pub type Rest = Map<String, Value>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Definition {
+    pub name: String,
+    pub id: String,
+    pub driver: String,
+    #[serde(deserialize_with = "nullable")]
+    pub network_interface: String,
+    #[serde(deserialize_with = "nullable")]
+    pub subnets: Vec<Subnet>,
+    pub ipv6_enabled: bool,
+    pub internal: bool,
+    #[serde(deserialize_with = "nullable")]
+    pub options: BTreeMap<String, String>,
+    #[serde(deserialize_with = "nullable")]
+    pub ipam_options: BTreeMap<String, String>,
+    #[serde(flatten)]
+    pub rest: Rest,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Subnet {
+    pub subnet: IpNet,
+    #[serde(flatten)]
+    pub rest: Rest,
+}
+
+/// Podman leaves out what is empty, and netavark writes `null` for it.
+pub fn nullable<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(deserializer: D) -> Result<T, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
+/// The networks of the Podman above us, of every driver. Its default network has no file.
+pub fn stored(conf: &Conf) -> Vec<Definition> {
+    let files = directory(conf).map(|dir| super::files_in(&dir, "json")).unwrap_or_default();
+    files.iter().flat_map(fs::read).flat_map(|json| serde_json::from_slice(&json)).collect()
+}
+
+fn directory(conf: &Conf) -> Option<PathBuf> {
+    let configured =
+        || process::option("--network-config-dir").pop().map(PathBuf::from).or(conf.network_config_dir.clone());
+    if super::host_uid().is_none() {
+        return Some(configured().unwrap_or_else(|| "/etc/containers/networks".into()));
+    }
+    // Rootless Podman keeps its lock among the files, and holds it open while it creates a network.
+    let locked = process::open_file("netavark.lock").and_then(|lock| Some(lock.parent()?.to_owned()));
+    let storage = || Database::find().and_then(|database| database.storage_root()).or_else(super::storage_root);
+    locked.or_else(configured).or_else(|| Some(storage()?.join("networks")))
+}
