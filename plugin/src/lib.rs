@@ -3,3 +3,4 @@
 pub mod driver;
 pub mod hook;
 pub mod podman;
+pub mod port_helper;

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod passing;
+pub mod unsent;
 
 use std::io;
 

@@ -1,0 +1,117 @@
+//! The table of UDP clients. Each has a socket of its own in the container, by which replies find their way back.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::time::{Duration, Instant};
+
+use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
+use socket2::{Domain, Socket, Type};
+
+use super::outer::Client;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub flows: usize,
+    /// A flow is forgotten after this long without a datagram in either direction.
+    pub idle: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { flows: 4096, idle: Duration::from_secs(90) }
+    }
+}
+
+/// The index of a published port, and a client of it.
+pub type Key = (usize, Client);
+
+pub struct Flow {
+    pub key: Key,
+    pub socket: UdpSocket,
+    used: Instant,
+}
+
+pub struct Flows {
+    limits: Limits,
+    by_token: HashMap<u64, Flow>,
+    tokens: HashMap<Key, u64>,
+    next_token: u64,
+    next_sweep: Option<Instant>,
+}
+
+impl Flows {
+    /// Epoll tokens from `first_token` up are this table's.
+    pub fn new(limits: Limits, first_token: u64) -> Self {
+        Self { limits, by_token: HashMap::new(), tokens: HashMap::new(), next_token: first_token, next_sweep: None }
+    }
+
+    pub fn touch(&mut self, token: u64, now: Instant) -> Option<&Flow> {
+        let flow = self.by_token.get_mut(&token)?;
+        flow.used = now;
+        Some(flow)
+    }
+
+    pub fn find_or_open(&mut self, epoll: &Epoll, key: Key, server: SocketAddr, now: Instant) -> Option<&Flow> {
+        let token = self.tokens.get(&key).copied().or_else(|| self.open(epoll, key, server, now).ok())?;
+        self.touch(token, now)
+    }
+
+    /// Forgets idle flows, and returns when to call again.
+    pub fn expire(&mut self, now: Instant) -> Option<Instant> {
+        let idle = self.limits.idle;
+        if self.next_sweep.take_if(|sweep| *sweep <= now).is_some() {
+            self.retain(|flow| now.duration_since(flow.used) < idle);
+        }
+        if !self.by_token.is_empty() {
+            self.next_sweep.get_or_insert(now + idle / 8);
+        }
+        self.next_sweep
+    }
+
+    pub fn clear(&mut self) {
+        self.retain(|_| false);
+    }
+
+    fn open(&mut self, epoll: &Epoll, key: Key, server: SocketAddr, now: Instant) -> io::Result<u64> {
+        if self.by_token.len() >= self.limits.flows {
+            self.evict();
+        }
+        let socket = connect(server).or_else(|error| {
+            // Out of descriptors, or of the container's ports.
+            if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN)) {
+                self.evict();
+            }
+            connect(server)
+        })?;
+        let token = self.next_token;
+        self.next_token += 1;
+        epoll.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, token))?;
+        self.tokens.insert(key, token);
+        self.by_token.insert(token, Flow { key, socket, used: now });
+        Ok(token)
+    }
+
+    /// Drops the eighth that has been quiet longest. One at a time would search the table for each DNS query.
+    fn evict(&mut self) {
+        let mut ages: Vec<_> = self.by_token.iter().map(|(&token, flow)| (flow.used, token)).collect();
+        ages.sort_unstable();
+        for (_, token) in &ages[..ages.len().div_ceil(8)] {
+            if let Some(flow) = self.by_token.remove(token) {
+                self.tokens.remove(&flow.key);
+            }
+        }
+    }
+
+    fn retain(&mut self, keep: impl Fn(&Flow) -> bool) {
+        self.by_token.retain(|_, flow| keep(flow));
+        self.tokens.retain(|_, token| self.by_token.contains_key(token));
+    }
+}
+
+fn connect(server: SocketAddr) -> io::Result<UdpSocket> {
+    let socket = UdpSocket::from(Socket::new(Domain::for_address(server), Type::DGRAM.nonblocking(), None)?);
+    socket.connect(server)?;
+    // With no server yet, the kernel may pick its port as ours: we would echo, and keep the server from binding.
+    if socket.local_addr()? == server { Err(io::ErrorKind::ConnectionRefused.into()) } else { Ok(socket) }
+}

@@ -1,0 +1,123 @@
+//! Forwards published UDP ports, on a thread of its own so that bulk TCP does not delay datagrams.
+
+mod flows;
+mod outer;
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Instant;
+
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+
+use super::bind::Port;
+use super::timeout_until;
+use flows::Flows;
+pub use flows::Limits;
+
+/// Tokens below this are indexes of ports, and those above are flows.
+const STOP: u64 = 1 << 32;
+
+/// Datagrams from one socket before the others get their turn.
+const TURN: usize = 32;
+
+/// Dropping it closes the ports.
+pub struct Forwarder {
+    target: Arc<Mutex<Option<IpAddr>>>,
+    running: Option<(io::PipeWriter, JoinHandle<()>)>,
+}
+
+impl Forwarder {
+    /// The caller must be in the container's network namespace, which the thread inherits.
+    pub fn start(ports: Vec<Port>, target: Option<IpAddr>, limits: Limits) -> io::Result<Self> {
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        for (port, token) in ports.iter().zip(0..) {
+            outer::prepare(&port.socket)?;
+            epoll.add(&port.socket, EpollEvent::new(EpollFlags::EPOLLIN, token))?;
+        }
+        let (stopped, stop) = io::pipe()?;
+        epoll.add(&stopped, EpollEvent::new(EpollFlags::EPOLLIN, STOP))?;
+        let flows = Flows::new(limits, STOP + 1);
+        let worker = Worker { epoll, _stopped: stopped, ports, flows, target, buffer: vec![0; 1 << 16] };
+        let target = Arc::new(Mutex::new(target));
+        let latest = Arc::clone(&target);
+        let thread = thread::Builder::new().name("udp".into()).spawn(move || worker.run(&latest))?;
+        Ok(Self { target, running: Some((stop, thread)) })
+    }
+
+    /// Datagrams go to this address from now on, or nowhere.
+    pub fn retarget(&self, target: Option<IpAddr>) {
+        *self.target.lock().unwrap_or_else(PoisonError::into_inner) = target;
+    }
+}
+
+impl Drop for Forwarder {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.running.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+struct Worker {
+    epoll: Epoll,
+    _stopped: io::PipeReader,
+    ports: Vec<Port>,
+    flows: Flows,
+    target: Option<IpAddr>,
+    buffer: Vec<u8>,
+}
+
+impl Worker {
+    fn run(mut self, latest: &Mutex<Option<IpAddr>>) {
+        let mut events = [EpollEvent::empty(); 64];
+        let mut deadline = None;
+        loop {
+            let count = match self.epoll.wait(&mut events, timeout_until(deadline)) {
+                Ok(count) => count,
+                Err(Errno::EINTR) => 0,
+                Err(_) => return,
+            };
+            let now = Instant::now();
+            for event in &events[..count] {
+                match event.data() {
+                    STOP => return,
+                    port @ ..STOP => self.inward(port as usize, latest, now),
+                    flow => self.outward(flow, now),
+                }
+            }
+            deadline = self.flows.expire(now);
+        }
+    }
+
+    fn inward(&mut self, index: usize, latest: &Mutex<Option<IpAddr>>, now: Instant) {
+        let port = &self.ports[index];
+        for _ in 0..TURN {
+            let Ok((size, client)) = outer::receive(&port.socket, &mut self.buffer) else { return };
+            let target = *latest.lock().unwrap_or_else(PoisonError::into_inner);
+            if std::mem::replace(&mut self.target, target) != target {
+                self.flows.clear();
+            }
+            let server = target.map(|address| SocketAddr::new(address, port.mapping.container_port));
+            if let Some(flow) = server.and_then(|to| self.flows.find_or_open(&self.epoll, (index, client), to, now)) {
+                let send = || flow.socket.send(&self.buffer[..size]);
+                // A refusal is about an earlier datagram. On any other error this one is lost, as UDP allows.
+                if send().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused) {
+                    let _ = send();
+                }
+            }
+        }
+    }
+
+    fn outward(&mut self, token: u64, now: Instant) {
+        let Some(flow) = self.flows.touch(token, now) else { return };
+        let (index, client) = &flow.key;
+        for _ in 0..TURN {
+            let Ok(size) = flow.socket.recv(&mut self.buffer) else { return };
+            let _ = outer::reply(&self.ports[*index].socket, client, &self.buffer[..size]);
+        }
+    }
+}
