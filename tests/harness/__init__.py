@@ -1,0 +1,39 @@
+"""The harness of the end-to-end tests: real rootless Podman on throwaway hosts from contrib/testbed. Run as root.
+
+    from harness.net import HOST, new_port, switches, visit
+    from harness.servers import reporting
+
+    def test_a_published_port(host, far):
+        port = new_port()
+        box = host.container(f"-p{port}:8000")            # on the network `fast`; removed when the test ends
+        box.serve(reporting, 8000)                        # a generator, left running after its first `yield`
+        assert far(visit, HOST, port) == "switched 198.18.0.2"
+        assert box(switches)
+        assert "ok" in host.podman("exec", box.name, "echo", "ok")
+
+Fixtures (tests/conftest.py)
+    host        host `a`, shared by all tests, with this checkout installed and the networks `stock` and `fast`
+    fresh_host  the same on a new host `b`, for one test that breaks things
+    bare_host   a new host `b` with nothing installed
+    far         the machine across the wire, with the standing servers of servers.py
+    network     runs the test twice, with "stock" and with "fast"
+    testbed     the instance: `testbed.boot("c")` gives one more host, until the test (or module) ends
+
+`host.user`, `host.root`, `far` and each container are places (place.py). A place runs commands (`run`, `out`, `sh`,
+`spawn`) and functions (`place(f, x)`, `start`, `serve`). A function must stand at the top level of a file under
+tests/, and that file's top-level imports must be pytest, the standard library or other files under tests/. It runs in
+a process of its own, and reaches other places as `on_far`, `on_host` and `on_host_as_root`.
+
+    host.py     containers, networks, the daemon's pid and journal, reboot
+    net.py      addresses, `new_port`, `dial`, `visit`, `switched`
+    servers.py  ready-made servers
+    commands.py programs, for use inside a place
+    wait.py     `wait_for`, `eventually`
+    scope.py    `defer`, for clean-up of your own
+
+Environment
+    PROFILE=dev        install the debug build
+    TESTBED_NAME       the testbed instance; under `pytest -n 2` each worker adds its own suffix
+    TESTBED_KEEP=1     leave host `a` up for the next run (end it with `testbed down`)
+    TESTBED_INSTALL=0  with a kept host: do not install again
+"""
