@@ -125,3 +125,70 @@ impl std::error::Error for BindError {}
 fn first_unprivileged_port() -> Option<u16> {
     fs::read_to_string("/proc/sys/net/ipv4/ip_unprivileged_port_start").ok()?.trim().parse().ok()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    fn open_at(transport: Transport, addresses: &[&str], port: u16) -> Result<Vec<Port>, BindError> {
+        let mapping =
+            |address: &&str| Mapping { host: SocketAddr::new(address.parse().unwrap(), port), container_port: 80 };
+        open(transport, &addresses.iter().map(mapping).collect::<Vec<_>>())
+    }
+
+    fn number(port: &Port) -> u16 {
+        port.socket.local_addr().unwrap().as_socket().unwrap().port()
+    }
+
+    /// Which of the ports gets a client of each of three loopback addresses.
+    fn takers(addresses: &[&str]) -> [Option<usize>; 3] {
+        // While this lives no other test is given the number, yet a listener can share it.
+        let reserved = Socket::new(Domain::IPV6, Type::STREAM, None).unwrap();
+        reserved.set_reuse_address(true).unwrap();
+        reserved.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0)).into()).unwrap();
+        let number = reserved.local_addr().unwrap().as_socket().unwrap().port();
+        let ports = open_at(Transport::Tcp, addresses, number).unwrap();
+        assert!(ports.iter().all(|port| port.socket.domain().unwrap() == Domain::IPV6));
+        ["127.0.0.1", "127.0.0.2", "::1"].map(|address| {
+            let _client = TcpStream::connect((address, number)).ok()?;
+            (0..ports.len()).cycle().take(1_000_000).find(|&index| ports[index].socket.accept().is_ok())
+        })
+    }
+
+    #[test]
+    fn either_wildcard_serves_both_families() {
+        assert_eq!([takers(&["0.0.0.0"]), takers(&["::"])], [[Some(0); 3]; 2]);
+    }
+
+    #[test]
+    fn an_address_serves_only_itself() {
+        assert_eq!(takers(&["127.0.0.2"]), [None, Some(0), None]);
+        assert_eq!(takers(&["::1", "127.0.0.1"]), [Some(1), None, Some(0)]);
+    }
+
+    #[test]
+    fn a_wildcard_leaves_the_other_family_to_its_own_mapping() {
+        assert_eq!(takers(&["0.0.0.0", "::"]), [Some(0), Some(0), Some(1)]);
+        assert_eq!(takers(&["::", "127.0.0.2"]), [None, Some(1), Some(0)]);
+    }
+
+    #[test]
+    fn a_port_in_use_names_the_process() {
+        let tcp = TcpListener::bind("127.0.0.1:0").unwrap();
+        let udp = open_at(Transport::Udp, &["127.0.0.1"], 0).unwrap();
+        for (transport, port) in [(Transport::Tcp, tcp.local_addr().unwrap().port()), (Transport::Udp, number(&udp[0]))]
+        {
+            let text = open_at(transport, &["0.0.0.0"], port).unwrap_err().to_string();
+            let start = format!("listen {} 0.0.0.0:{port}: bind: address already in use", transport.name());
+            assert!(text.starts_with(&start) && text.contains(&format!(", pid {})", std::process::id())), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_foreign_address_is_named() {
+        let text = open_at(Transport::Tcp, &["192.0.2.77"], 0).unwrap_err().to_string();
+        assert!(text.contains("cannot assign requested address: 192.0.2.77 is not an address of this host"), "{text}");
+    }
+}

@@ -111,3 +111,94 @@ impl Config {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn input(mappings: Value) -> Value {
+        json!({
+            "Mappings": mappings, "NetNSPath": "/run/netns/one", "ExitFD": 3, "ReadyFD": 4, "TmpDir": "/run/tmp",
+            "ChildIP": "10.89.0.2", "ContainerID": "c0ffee", "RootlessCNI": true, "AddedByALaterPodman": 1,
+        })
+    }
+
+    fn range(host_ip: &str, host_port: u16, container_port: u16, range: u16, protocol: &str) -> Value {
+        json!({
+            "host_ip": host_ip, "host_port": host_port, "container_port": container_port, "range": range,
+            "protocol": protocol,
+        })
+    }
+
+    fn parse(input: &Value) -> Result<Config> {
+        Config::parse(input.to_string().as_bytes())
+    }
+
+    fn mapping(host: &str, container_port: u16) -> Mapping {
+        Mapping { host: host.parse().unwrap(), container_port }
+    }
+
+    #[test]
+    fn ranges_and_protocol_lists_become_single_ports() {
+        let ranges = [
+            range("", 65534, 80, 2, "tcp"),
+            range("::1", 53, 54, 1, "udp,tcp"),
+            range("::ffff:127.0.0.1", 9, 9, 1, "udp,sctp"),
+        ];
+        let config = parse(&input(json!(ranges))).unwrap();
+        assert_eq!(config.tcp, [mapping("0.0.0.0:65534", 80), mapping("0.0.0.0:65535", 81), mapping("[::1]:53", 54)]);
+        assert_eq!(config.udp, [mapping("[::1]:53", 54), mapping("127.0.0.1:9", 9)]);
+        assert_eq!(config.unsupported.as_deref(), Some("sctp"));
+        assert_eq!((config.reload_dir, config.target), (Some("/run/tmp/rp".into()), "10.89.0.2".parse().ok()));
+    }
+
+    #[test]
+    fn bad_fields_are_refused() {
+        let endless = json!(vec![range("", 1, 1, 65535, "tcp,udp"); 3]);
+        let fields =
+            [("ContainerID", json!("../x")), ("ExitFD", json!(4)), ("ReadyFD", json!(1)), ("ChildIP", json!("x"))];
+        for (name, value) in fields.into_iter().chain([("Mappings", endless)]) {
+            let mut input = input(Value::Null);
+            assert!(parse(&input).is_ok());
+            input[name] = value;
+            assert!(parse(&input).is_err(), "{name}");
+        }
+    }
+
+    fn port() -> impl Strategy<Value = u16> {
+        prop_oneof![0..3u16, 65500..=65535u16, any::<u16>()]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_range_is_taken_whole_or_refused(address: IpAddr, host in port(), inner in port(), count in 1..40u16) {
+            let config = parse(&input(json!([range(&address.to_string(), host, inner, count, "tcp")])));
+            let fits = host.min(inner) > 0 && u32::from(host.max(inner)) + u32::from(count) <= 65536;
+            prop_assert_eq!(config.is_ok(), fits);
+            if let Ok(Config { tcp, .. }) = config {
+                let host = SocketAddr::new(address.to_canonical(), host + (count - 1));
+                prop_assert_eq!(tcp.len(), usize::from(count));
+                prop_assert_eq!(tcp.last(), Some(&Mapping { host, container_port: inner + (count - 1) }));
+            }
+        }
+
+        #[test]
+        fn damaged_input_is_refused_or_still_sound(edits in prop::collection::vec((any::<usize>(), b' '..=b'~'), 1..4)) {
+            let mut bytes = input(json!([range("127.0.0.1", 60000, 10000, 1000, "tcp,udp")])).to_string().into_bytes();
+            let size = bytes.len();
+            for (place, byte) in edits {
+                bytes[place % size] = byte;
+            }
+            if let Ok(config) = Config::parse(&bytes) {
+                prop_assert!(is_id(&config.container_id) && config.exit_fd > 2 && config.ready_fd > 2);
+                prop_assert!(config.tcp.iter().chain(&config.udp).all(|it| it.host.port() > 0 && it.container_port > 0));
+            }
+        }
+    }
+}

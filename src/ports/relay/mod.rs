@@ -5,6 +5,8 @@
 mod connection;
 mod pipes;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::io;

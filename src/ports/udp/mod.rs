@@ -2,6 +2,8 @@
 
 mod flows;
 mod outer;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
