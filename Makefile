@@ -1,8 +1,17 @@
 # make              build
 # make install      install under PREFIX (default /usr/local), staged in DESTDIR if that is set
 # make uninstall    remove what `make install` put there
+# make demo         compare a stock network, a bypass network and the host's, on a throwaway host
+# make test         run the unit and end-to-end tests; ARGS go to pytest
+# make bench        run the benchmark; ARGS=--help lists its parts
+# make lint         run the formatters' checks and the linters
 #
+# Each says which tools it lacks, and installs them.
 # PROFILE=dev takes the debug build in place of the optimised one.
+
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
+MAKEFLAGS += --no-print-directory
 
 PREFIX ?= /usr/local
 PROFILE ?= release
@@ -27,7 +36,13 @@ export FILES PREFIX DESTDIR PROFILE CARGO_TARGET_DIR
 
 SOURCES := Cargo.toml Cargo.lock $(shell find $(wildcard src plugin dbus) -type f)
 
-.PHONY: all install uninstall clean
+VENV = $(CARGO_TARGET_DIR)/venv
+tracked = git ls-files -z --cached --others --exclude-standard $(1) | xargs -0
+
+# Runs a command while the testbed's images are built. In a pipe, both stay in the foreground and take a Ctrl-C.
+beside_images = contrib/as-root true && contrib/as-root contrib/testbed/testbed images | $(1)
+
+.PHONY: all install uninstall demo bench test lint clean
 
 all: $(OUT)/.built
 
@@ -42,6 +57,26 @@ install: all
 
 uninstall:
 	@contrib/install uninstall
+
+demo bench: export TESTBED_APPS = tools
+demo bench:
+	@contrib/setup build testbed bench
+	@$(call beside_images,$(MAKE) -s all)
+	@contrib/as-root python3 -B contrib/bench/$@.py $(ARGS)
+
+test:
+	@contrib/setup build testbed test
+	@$(call beside_images,$(MAKE) -s all)
+	@contrib/run-tests $(ARGS)
+
+lint:
+	@contrib/setup build lint
+	contrib/as-builder cargo fmt --all --check
+	$(call tracked) grep -lsE '^#!.*\b(ba)?sh$$' | xargs shellcheck --external-sources --check-sourced
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(call tracked,'*.py' ':!tests') $(VENV)/bin/mypy
+	contrib/as-builder cargo clippy --workspace --all-targets -- -D warnings
 
 clean:
 	@contrib/as-builder cargo clean
