@@ -7,7 +7,9 @@ fetch_podman58() {
   local downloads=$1.downloads
   micromamba create --yes --no-rc --root-prefix "$downloads" --prefix "$1" --relocate-prefix /opt/podman \
     --override-channels --channel conda-forge "${NEW_PODMAN_PACKAGES[@]}"
-  rm -rf "$downloads" "$1"/{include,share,lib/cni,bin/podman-remote}
+  rm -rf "$downloads" "$1"/{etc/containers,include,share,lib/cni,bin/podman-remote}
+  # conda-forge's Podman looks for its configuration below its own prefix.
+  ln -s /etc/containers "$1/etc/containers"
 }
 
 # use_podman58 ROOT: replaces Debian's programs in place, so that units, Quadlet and Podman itself all find the new ones.
