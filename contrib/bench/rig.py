@@ -117,6 +117,7 @@ def rig(name: str) -> Iterator[None]:
     if os.geteuid():
         sys.exit(f"Error: booting a host needs root; run `make {name}`, which uses sudo")
     os.environ["TESTBED_NAME"] = f"{name}-{os.getpid()}"
+    os.umask(0o022)
     for ending in signal.SIGTERM, signal.SIGHUP:
         signal.signal(ending, signal.default_int_handler)
     try:
