@@ -37,7 +37,7 @@ pub fn info() -> Value {
 pub fn setup(input: &[u8], netns: &Path) -> Result<Value> {
     let job = Job::parse(input)?;
     let network = options::network(&job.network).with_context(|| format!("network {}", job.network.name))?;
-    let bridge = Netavark::start()?;
+    let bridge = Netavark::start("setup")?;
     let paths = runtime_paths();
     // A first connection has systemd start the daemon while the bridge is being made.
     drop(paths.as_ref().map(protocol::connect));
@@ -54,7 +54,7 @@ pub fn setup(input: &[u8], netns: &Path) -> Result<Value> {
 /// Reads none of our options, so that a network that can no longer be set up can still be taken down.
 pub fn teardown(input: &[u8]) -> Result<()> {
     let job = Job::parse(input)?;
-    let bridge = Netavark::start()?;
+    let bridge = Netavark::start("teardown")?;
     // The daemon hears first, or it would take the vanishing routes for the container's own doing.
     if let Some(paths) = runtime_paths().filter(|paths| Record::load(paths, &job.container_id).is_ok()) {
         // `network disconnect` changes the database before it tears down; a stop and `network reload` never do.

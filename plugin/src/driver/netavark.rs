@@ -15,7 +15,8 @@ use crate::podman::process;
 pub struct Netavark(Child);
 
 impl Netavark {
-    pub fn start() -> Result<Self> {
+    /// `verb` is `setup` or `teardown`.
+    pub fn start(verb: &str) -> Result<Self> {
         let executable = process::parent().join("exe");
         let name =
             fs::read_link(&executable).ok().and_then(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
@@ -23,7 +24,7 @@ impl Netavark {
         let mut words = process::words(&process::parent().join("cmdline")).into_iter();
         let child = Command::new(executable)
             .arg0(words.next().unwrap_or_default())
-            .args(without_input_file(words))
+            .args(arguments(words, verb))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn();
@@ -44,11 +45,14 @@ impl Netavark {
     }
 }
 
-/// With `--file`, the second netavark would read the first one's input, and run us again without end.
-fn without_input_file(mut words: impl Iterator<Item = OsString>) -> Vec<OsString> {
+/// The first netavark's arguments, made fit for the second.
+fn arguments(mut words: impl Iterator<Item = OsString>, verb: &str) -> Vec<OsString> {
     let mut kept = Vec::new();
     while let Some(word) = words.next() {
         match word.to_string_lossy().as_ref() {
+            // A netavark whose `setup` fails on one network tears down the others.
+            "setup" | "teardown" => kept.push(verb.into()),
+            // The second would read the first one's input, and run us again without end.
             "-f" | "--file" => drop(words.next()),
             joined if joined.starts_with("--file=") || joined.starts_with("-f") => {}
             _ => kept.push(word.clone()),
@@ -62,14 +66,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_input_file_is_dropped_in_every_spelling() {
+    fn the_verb_is_ours_and_the_input_file_is_dropped_in_every_spelling() {
         let words = "-f a --config c --file b --file=c -fd --firewall-driver none setup ns".split(' ');
-        let kept = without_input_file(words.map(OsString::from));
-        assert_eq!(kept, ["--config", "c", "--firewall-driver", "none", "setup", "ns"]);
+        let kept = arguments(words.map(OsString::from), "teardown");
+        assert_eq!(kept, ["--config", "c", "--firewall-driver", "none", "teardown", "ns"]);
     }
 
     #[test]
     fn no_other_parent_is_run_again() {
-        assert!(Netavark::start().is_err_and(|error| error.to_string().contains("for netavark to run")));
+        assert!(Netavark::start("setup").is_err_and(|error| error.to_string().contains("for netavark to run")));
     }
 }

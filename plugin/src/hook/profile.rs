@@ -108,10 +108,9 @@ impl Profile {
         }
         if self.default_action != ALLOW && matches!(self.treatment(SOCKETCALL)?, Treatment::Allowed) {
             for call in OPERATIONS.into_iter().filter(|call| !trapped.contains(call)) {
-                if let Some(rules) = self.kept_hidden(call)? {
-                    replaced.push(call);
-                    added.extend(rules);
-                }
+                let rules = self.kept_hidden(call)?;
+                replaced.extend((!rules.is_empty()).then_some(call));
+                added.extend(rules);
             }
         }
         rules.extend(self.syscalls.iter().cloned().filter_map(|mut rule| {
@@ -144,7 +143,7 @@ impl Profile {
         match (allowing, rules.len() - allowing) {
             (0, 0) if open => Some(Treatment::Allowed),
             (0, 0) => Some(Treatment::DeniedByDefault),
-            (0, _) if unconditional => Some(Treatment::DeniedByRule),
+            (0, 1) if unconditional => Some(Treatment::DeniedByRule),
             (_, 0) if unconditional => Some(Treatment::Allowed),
             (_, 0) => Some(Treatment::AllowedIf(rules)),
             _ => None,
@@ -186,18 +185,18 @@ impl Profile {
 
     /// A plain allow of `socketcall` hid what libseccomp derives from a denial of one address family, say. Our rule
     /// for that one operation would clash with it instead, so the denial gains a condition that always holds.
-    /// Gives `Some(None)` if the call's rules can stay as they are.
-    fn kept_hidden(&self, call: &str) -> Option<Option<Vec<Rule>>> {
+    /// Gives no rules if the call's own can stay as they are.
+    fn kept_hidden(&self, call: &str) -> Option<Vec<Rule>> {
         let mut rules = self.rules_for(call);
         if rules.iter().any(|rule| !rule.allows() && !rule.is_conditional()) {
-            return (rules.len() == 1).then_some(None);
+            return (rules.len() == 1).then(Vec::new);
         }
         let mut changed = false;
         for rule in rules.iter_mut().filter(|rule| !rule.allows() && rule.args.iter().all(|only| only.index == 0)) {
             rule.args.push(Condition::always(1));
             changed = true;
         }
-        Some(changed.then_some(rules))
+        Some(if changed { rules } else { Vec::new() })
     }
 }
 

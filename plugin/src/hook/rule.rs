@@ -70,11 +70,13 @@ impl Rule {
     /// This rule for one of its names, as rules whose conditions must all hold.
     /// Once two conditions are on the same argument, crun and runc make a rule of each.
     pub fn only(&self, name: &str) -> Vec<Self> {
-        let with = |args| Self {
+        // libseccomp drops a comparison under an empty mask.
+        let counts = |condition: &Condition| condition.op != MASKED || condition.value != 0;
+        let with = |args: Vec<Condition>| Self {
             names: vec![name.into()],
             action: self.action.clone(),
             errno_ret: self.errno_ret,
-            args,
+            args: args.into_iter().filter(counts).collect(),
             rest: self.rest.clone(),
         };
         let repeats = |(at, one): (usize, &Condition)| self.args[..at].iter().any(|other| other.index == one.index);

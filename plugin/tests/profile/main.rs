@@ -176,6 +176,8 @@ fn any_profile() -> impl Strategy<Value = Value> {
         left_out.extend(rules.iter().filter(|_| apart).flat_map(|(names, ..)| names));
         let mut rules: Vec<_> = rules.iter().map(|(names, action, args)| rule(names, action, args)).collect();
         rules.insert(if first { 0 } else { rules.len() }, rule(&names_without(&left_out), "ALLOW", &[]));
+        // libseccomp's filter for x86 ignores the call's number if the only plain rule is for a call that x86 lacks.
+        rules.push(rule(&["acct"], "TRAP", &[]));
         profile(default, rules)
     })
 }
