@@ -63,7 +63,7 @@ def main() -> None:
         print(", ".join(f"{name}: {value}" for name, value in about.items()), flush=True)
         for part in parts:
             tables = PARTS[part](settings)
-            print("", *tables, sep="\n\n", end="\n\n", flush=True)
+            print("".join(f"\n{table}\n" for table in tables), flush=True)
             # After each part, so that a later failure loses nothing.
             results[part] = [table.as_json() for table in tables]
             output.write_text(json.dumps({"machine": about, "settings": asdict(settings), "parts": results}, indent=1))

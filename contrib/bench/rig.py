@@ -105,6 +105,8 @@ def boot() -> None:
     subprocess.run(["cc", "-O2", "-static", "-o", f"{testbed.run('share')}/load", HERE / "load.c"], check=True)
     for place in root, far:
         place.run("sysctl", RENO)
+    # pasta drops what does not fit its own socket, and the sender then waits for a timeout.
+    root.run("sysctl", "net.ipv4.tcp_wmem=4096 4194304 4194304")
     # Each container would take a kernel keyring, from a quota that the host shares with a user of this machine.
     root.sh(r"printf '[containers]\nkeyring = false\n' >/etc/containers/containers.conf.d/10-bench.conf")
     user.run("podman", "network", "create", "--opt=mtu=65520", "stock")

@@ -53,7 +53,11 @@ class Client:
         return report
 
     def gigabits(self, seconds: float, reverse: bool = False) -> float:
-        return float(self.iperf(seconds, reverse=reverse)["end"]["sum_received"]["bits_per_second"]) / 1e9
+        report = self.iperf(seconds, "--interval=0.1", reverse=reverse)
+        moved = [interval["sum"]["bytes"] for interval in report["intervals"]]
+        if moved.count(0) > len(moved) / 2:
+            raise Failure("iperf3 stalled for most of its time")
+        return float(report["end"]["sum_received"]["bits_per_second"]) / 1e9
 
 
 Figures = dict[str, Callable[[Client, float], float]]
