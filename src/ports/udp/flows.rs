@@ -1,11 +1,14 @@
 //! The table of UDP clients. Each has a socket of its own in the container, by which replies find their way back.
 
 use std::collections::HashMap;
-use std::io;
+use std::io::{self, IoSlice};
 use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
+use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use socket2::{Domain, Socket, Type};
 
 use super::outer::Client;
@@ -32,6 +35,17 @@ pub struct Flow {
     used: Instant,
 }
 
+impl Flow {
+    pub fn send(&self, bytes: &[u8], segment: Option<u16>) -> io::Result<()> {
+        let control = segment.as_ref().map(ControlMessage::UdpGsoSegments);
+        let parts = [IoSlice::new(bytes)];
+        let send = || sendmsg::<()>(self.socket.as_raw_fd(), &parts, control.as_slice(), MsgFlags::empty(), None);
+        // A refusal is about an earlier datagram.
+        send().or_else(|error| if error == Errno::ECONNREFUSED { send() } else { Err(error) })?;
+        Ok(())
+    }
+}
+
 pub struct Flows {
     limits: Limits,
     by_token: HashMap<u64, Flow>,
@@ -52,9 +66,9 @@ impl Flows {
         Some(flow)
     }
 
-    pub fn find_or_open(&mut self, epoll: &Epoll, key: Key, server: SocketAddr, now: Instant) -> Option<&Flow> {
-        let token = self.tokens.get(&key).copied().or_else(|| self.open(epoll, key, server, now).ok())?;
-        self.touch(token, now)
+    pub fn find_or_open(&mut self, epoll: &Epoll, key: Key, server: SocketAddr, now: Instant) -> io::Result<&Flow> {
+        let token = self.tokens.get(&key).copied().map_or_else(|| self.open(epoll, key, server, now), Ok)?;
+        Ok(self.touch(token, now).ok_or(io::ErrorKind::NotFound)?)
     }
 
     /// Forgets idle flows, and returns when to call again.

@@ -1,5 +1,6 @@
 //! Forwards published UDP ports, on a thread of its own so that bulk TCP does not delay datagrams.
 
+mod batch;
 mod flows;
 mod outer;
 #[cfg(test)]
@@ -16,14 +17,12 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
 use super::bind::Port;
 use super::timeout_until;
+use batch::Batch;
 use flows::Flows;
 pub use flows::Limits;
 
 /// Tokens below this are indexes of ports, and those above are flows.
 const STOP: u64 = 1 << 32;
-
-/// Datagrams from one socket before the others get their turn.
-const TURN: usize = 32;
 
 /// Dropping it closes the ports.
 pub struct Forwarder {
@@ -42,7 +41,7 @@ impl Forwarder {
         let (stopped, stop) = io::pipe()?;
         epoll.add(&stopped, EpollEvent::new(EpollFlags::EPOLLIN, STOP))?;
         let flows = Flows::new(limits, STOP + 1);
-        let worker = Worker { epoll, _stopped: stopped, ports, flows, target, buffer: vec![0; 1 << 16] };
+        let worker = Worker { epoll, _stopped: stopped, ports, flows, target, batch: Batch::default() };
         let target = Arc::new(Mutex::new(target));
         let latest = Arc::clone(&target);
         let thread = thread::Builder::new().name("udp".into()).spawn(move || worker.run(&latest))?;
@@ -70,7 +69,7 @@ struct Worker {
     ports: Vec<Port>,
     flows: Flows,
     target: Option<IpAddr>,
-    buffer: Vec<u8>,
+    batch: Batch,
 }
 
 impl Worker {
@@ -97,29 +96,25 @@ impl Worker {
 
     fn inward(&mut self, index: usize, latest: &Mutex<Option<IpAddr>>, now: Instant) {
         let port = &self.ports[index];
-        for _ in 0..TURN {
-            let Ok((size, client)) = outer::receive(&port.socket, &mut self.buffer) else { return };
-            let target = *latest.lock().unwrap_or_else(PoisonError::into_inner);
-            if std::mem::replace(&mut self.target, target) != target {
-                self.flows.clear();
-            }
-            let server = target.map(|address| SocketAddr::new(address, port.mapping.container_port));
-            if let Some(flow) = server.and_then(|to| self.flows.find_or_open(&self.epoll, (index, client), to, now)) {
-                let send = || flow.socket.send(&self.buffer[..size]);
-                // A refusal is about an earlier datagram. On any other error this one is lost, as UDP allows.
-                if send().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused) {
-                    let _ = send();
+        self.batch.pump(
+            |buffer| outer::receive(&port.socket, buffer),
+            |&client, bytes, segment| {
+                let target = *latest.lock().unwrap_or_else(PoisonError::into_inner);
+                if std::mem::replace(&mut self.target, target) != target {
+                    self.flows.clear();
                 }
-            }
-        }
+                let server = SocketAddr::new(target.ok_or(io::ErrorKind::NotConnected)?, port.mapping.container_port);
+                self.flows.find_or_open(&self.epoll, (index, client), server, now)?.send(bytes, segment)
+            },
+        );
     }
 
     fn outward(&mut self, token: u64, now: Instant) {
         let Some(flow) = self.flows.touch(token, now) else { return };
         let (index, client) = &flow.key;
-        for _ in 0..TURN {
-            let Ok(size) = flow.socket.recv(&mut self.buffer) else { return };
-            let _ = outer::reply(&self.ports[*index].socket, client, &self.buffer[..size]);
-        }
+        self.batch.pump(
+            |buffer| Ok((flow.socket.recv(buffer)?, ())),
+            |(), bytes, segment| outer::reply(&self.ports[*index].socket, client, bytes, segment),
+        );
     }
 }

@@ -41,21 +41,23 @@ pub fn receive(socket: &Socket, buffer: &mut [u8]) -> io::Result<(usize, Client)
     Ok((message.bytes, Client { address: message.address.ok_or(io::ErrorKind::InvalidData)?, local }))
 }
 
-pub fn reply(socket: &Socket, client: &Client, bytes: &[u8]) -> io::Result<usize> {
-    let send = |control: &[ControlMessage<'_>]| {
-        sendmsg(socket.as_raw_fd(), &[IoSlice::new(bytes)], control, MsgFlags::empty(), Some(&client.address))
+pub fn reply(socket: &Socket, client: &Client, bytes: &[u8], segment: Option<u16>) -> io::Result<()> {
+    let send = |source: Option<ControlMessage<'_>>| {
+        let control: Vec<_> = source.into_iter().chain(segment.as_ref().map(ControlMessage::UdpGsoSegments)).collect();
+        sendmsg(socket.as_raw_fd(), &[IoSlice::new(bytes)], &control, MsgFlags::empty(), Some(&client.address))
+            .map(drop)
     };
     Ok(match client.local {
         Some(IpAddr::V4(local)) => {
             let source = libc::in_addr { s_addr: u32::from_ne_bytes(local.octets()) };
             let info = libc::in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: source, ipi_addr: source };
-            send(&[ControlMessage::Ipv4PacketInfo(&info)])
+            send(Some(ControlMessage::Ipv4PacketInfo(&info)))
         }
         Some(IpAddr::V6(local)) => {
             let ipi6_ifindex = client.address.as_sockaddr_in6().map_or(0, |address| address.scope_id());
             let info = libc::in6_pktinfo { ipi6_addr: libc::in6_addr { s6_addr: local.octets() }, ipi6_ifindex };
-            send(&[ControlMessage::Ipv6PacketInfo(&info)])
+            send(Some(ControlMessage::Ipv6PacketInfo(&info)))
         }
-        None => send(&[]),
+        None => send(None),
     }?)
 }

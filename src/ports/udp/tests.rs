@@ -132,3 +132,20 @@ fn dropping_the_forwarder_frees_the_port() {
     drop(forwarder);
     assert!(!is_open(address));
 }
+
+#[test]
+fn a_burst_arrives_as_it_was_sent_in_both_directions() {
+    let rig = Rig::new(Limits::default());
+    let burst: Vec<_> = (0..40).map(|index| vec![index; if index % 16 == 9 { 30 } else { 100 }]).collect();
+    for host in ["127.0.0.9", "::1"] {
+        let client = rig.client(host);
+        let flow = rig.echo(&client, b"hello");
+        for (from, address, to) in [(&client, client.peer_addr().unwrap(), &rig.server), (&rig.server, flow, &client)] {
+            // Holding this stalls the forwarder on the way in, so that datagrams queue up.
+            let stall = rig.forwarder.target.lock().unwrap();
+            burst.iter().for_each(|bytes| assert_eq!(from.send_to(bytes, address).unwrap(), bytes.len()));
+            drop(stall);
+            assert_eq!(burst.iter().map(|_| receive(to).0).collect::<Vec<_>>(), burst);
+        }
+    }
+}
