@@ -12,6 +12,7 @@ from harness.scope import defer
 from harness.wait import wait_for
 
 IMAGE = "localhost/apps"
+SLIM, SLIM_FILES = "localhost/slim", "bin sbin lib lib64 etc/passwd etc/group --no-recursion tmp"
 UNIT = "bypassd.service"
 CRASH = re.compile(r"panicked at|bypassd\.service: Main process exited.*status=(101|\d+/(SEGV|ABRT|BUS|ILL))")
 NUMBERS = itertools.count(1)
@@ -71,6 +72,11 @@ class Host:
         self.testbed.call("reboot", self.name)
         self.start_agents()
 
+    def use_newer_podman(self):
+        """Podman 5.8 in place of Debian's. Call it before `install`."""
+        self.testbed.call("podman58", self.name)
+        assert " 5.8." in self.podman("--version")
+
     def install(self):
         """`make install`, and the networks `stock` and `fast`."""
         self.testbed.call("install", self.name, self.testbed.checkout)
@@ -86,7 +92,7 @@ class Host:
             self.podman("network", "rm", *extra)
 
     def podman(self, *args, **options):
-        """The output of a Podman command that must succeed. For one that may fail: `host.user.run(..., check=False)`."""
+        """The output of a Podman command that must succeed. If it may fail: `host.user.run(..., check=False)`."""
         return self.user.out("podman", *args, **options)
 
     def systemctl(self, *args, **options):
@@ -98,6 +104,14 @@ class Host:
         defer(self.user.run, "podman", "network", "rm", "--force", "--time=0", name, check=False)
         return name
 
+    def slim_image(self):
+        """Arguments in place of IMAGE, for an all but empty image that borrows the host's programs.
+
+        For another user namespace Podman copies the whole image to change its owners, which takes IMAGE half a minute.
+        """
+        self.user.sh(f"podman image exists {SLIM} || tar -C / -c {SLIM_FILES} | podman import - {SLIM}")
+        return ["-v/usr:/usr:ro", SLIM]
+
     def planned_container(self, name=None):
         """For a container that something else starts: mount /share in it, have it run `.command`, then `.wait()`."""
         box = Container(self, name or unique("box"))
@@ -108,7 +122,9 @@ class Host:
         """Start a container with more arguments for `podman run`. With `network=None` it gets no --network."""
         box = self.planned_container(name)
         joining = [f"--network={network}"] if network else []
-        self.podman("run", "-d", f"--name={box.name}", "-v/share:/share", *joining, *args, IMAGE, *box.command)
+        remapped = any(str(arg).startswith(("--userns", "--uidmap")) for arg in args)
+        image = self.slim_image() if remapped else [IMAGE]
+        self.podman("run", "-d", f"--name={box.name}", "-v/share:/share", *joining, *args, *image, *box.command)
         try:
             return box.wait(30)
         except TimeoutError as error:

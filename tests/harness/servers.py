@@ -1,4 +1,4 @@
-"""The other ends. Start one with `place.serve(server, ...)`: it yields once it listens, and lasts as long as its job."""
+"""The other ends. Start with `place.serve(server, ...)`: it yields once it listens, and lasts as long as its job."""
 
 import contextlib
 import hashlib

@@ -92,9 +92,11 @@ class Testbed:
         defer(host.check_health)
         return host
 
-    def main_host(self):
+    def main_host(self, newer_podman=False):
         """Host `a`, ready for use."""
         host = self.boot("a", keep=KEEP)
+        if newer_podman:
+            host.use_newer_podman()
         if KEEP:
             host.tidy()
         if os.environ.get("TESTBED_INSTALL") != "0":

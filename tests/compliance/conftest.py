@@ -1,0 +1,109 @@
+"""Runs each case in a container on each network, and builds the suite's own programs."""
+
+import inspect
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from compliance.cases import SUBJECT, on_neighbour
+from compliance.differences import Differs
+from compliance.tap import tap
+from harness.commands import execute
+from harness.net import new_port
+from harness.scope import until_session_ends
+from harness.testbed import Testbed
+
+APPS = Path(__file__).parent / "apps"
+# Name: the network, the fixture that gives the host, more arguments for `podman run`.
+SETUPS = {
+    "stock": ("stock", "host", []),
+    "fast": ("fast", "host", []),
+    "fast-runc": ("fast", "host", ["--runtime=runc"]),
+    "fast-podman5.8": ("fast", "newer_host", []),
+}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "case: the test's body runs in a container; see compliance/cases.py")
+
+
+def pytest_generate_tests(metafunc):
+    if "subject" in metafunc.fixturenames:
+        names = list(SETUPS) if getattr(metafunc.module, "CORE", False) else ["stock", "fast"]
+        metafunc.parametrize("subject", names, indirect=True, scope="module")
+
+
+@pytest.fixture(scope="session")
+def newer_host():
+    """With Podman 5.8. An instance of its own gives it the addresses that the cases know."""
+    with until_session_ends():
+        return Testbed("newer").main_host(newer_podman=True)
+
+
+@pytest.fixture(scope="module")
+def subject(request):
+    network, fixture, args = SETUPS[request.param]
+    host = request.getfixturevalue(fixture)
+    args = [*args, f"--env=COMPLIANCE_NETWORK={network}", *getattr(request.module, "CONTAINER", [])]
+    with host.container(*args, network=network, name=SUBJECT) as box:
+        box.network, box.pid, daemon = network, box.inspect()["State"]["Pid"], host.daemon_pid()
+        yield box
+        assert host.daemon_pid() == daemon, "the daemon did not live through these cases"
+
+
+@pytest.fixture(scope="module")
+def neighbour(subject):
+    with subject.host.container(network=subject.network, name=on_neighbour.name) as box:
+        yield box
+
+
+@pytest.fixture(scope="module")
+def pair(host, request):
+    """A container on each network at once, stock first. Each has its port 8000 published on its `port`."""
+    boxes = []
+    for network in "stock", "fast":
+        port, args = new_port(), getattr(request.module, "CONTAINER", [])
+        boxes.append(host.container(f"-p{port}:8000", f"--env=COMPLIANCE_NETWORK={network}", *args, network=network))
+        boxes[-1].port = port
+    daemon = host.daemon_pid()
+    yield boxes
+    assert host.daemon_pid() == daemon, "the daemon did not live through these tests"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not (mark := pyfuncitem.get_closest_marker("case")):
+        return None
+    box, function = pyfuncitem.funcargs["subject"], pyfuncitem.obj
+    want, route, on_bypass = mark.kwargs["want"], mark.kwargs["route"], box.network == "fast"
+    if isinstance(want, Differs):
+        want = want.bypass if on_bypass else want.stock
+    watch = route and box.host.root.serve(tap, box.pid)
+    args = {name: pyfuncitem.funcargs[name] for name in inspect.signature(function).parameters}
+    got = box(function, timeout=mark.kwargs["timeout"], **args)
+    assert got == want, f"\n got {got!r}\nwant {want!r}"
+    if watch:
+        watch.send("stop")
+        bridged = watch.result()
+        if route == "switched" and on_bypass:
+            assert not bridged, f"{bridged} of its connections were not switched"
+        else:
+            assert bridged, "none of its connections crossed the bridge"
+    return True
+
+
+@pytest.fixture(scope="session")
+def c_programs(testbed, host):
+    for source, flags in [
+        (APPS / "calls32.c", ["-m32", "-nostdlib", "-fno-pie", "-no-pie", "-fno-stack-protector"]),
+        (testbed.checkout / "contrib/bench/eintr.c", []),
+    ]:
+        subprocess.run(["cc", "-O1", "-static", *flags, "-o", testbed.directory / source.stem, source], check=True)
+
+
+@pytest.fixture(scope="session")
+def go_programs(testbed, host):
+    for architecture in "amd64", "386":
+        command = ["go", "build", "-o", testbed.directory / f"client-{architecture}", APPS / "client.go"]
+        execute(command, env={"CGO_ENABLED": "0", "GOARCH": architecture}, timeout=300).check()

@@ -1,0 +1,25 @@
+"""Every intended difference between a bypass network and a stock bridge network. No case allows for any other."""
+
+import dataclasses
+
+
+@dataclasses.dataclass
+class Differs:
+    """What a case wants on each network."""
+
+    why: str
+    stock: object
+    bypass: object
+
+
+def difference(why):
+    return lambda *, stock, bypass: Differs(why, stock, bypass)
+
+
+CLIENT_ADDRESS = difference("A server sees its clients' real addresses, not the container's own.")
+ABORT = difference("A reset reaches the other end as a reset, where stock's proxies turn it into an end of file.")
+HIDDEN = difference("Switched connections are missing from the container's `ss`, captures and interface counters.")
+PINNED = difference("A switched socket is bound to one of the host's interfaces, and the program cannot change that.")
+RESET = difference("A switched connection that a new rule or route would block is reset, where stock would stall.")
+ONE_LISTENER = difference("The kernel allows a process one seccomp listener, so a program cannot add its own.")
+INTERRUPTED = difference("A trapped call can fail with EINTR under a signal handler that lacks SA_RESTART.")

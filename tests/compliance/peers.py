@@ -1,0 +1,106 @@
+"""The other ends that single cases start."""
+
+import signal
+
+from compliance.calls import abort
+from compliance.cases import outside
+from harness.net import FAR, HOST, SPARE, answer, background, dial, listener, ping, ready, visit
+from harness.place import on_far, told
+from harness.servers import echo, handle_all
+
+
+def gate():
+    """Keep clients waiting in connect, by means of a full backlog, until told to let them in. Then echo."""
+    server = listener(SPARE, backlog=0)
+    with dial(FAR, SPARE):
+        yield
+        told()
+    server.listen(16)
+    handle_all(server, echo)
+
+
+def tally(port=SPARE, addresses=("::",), text="pong"):
+    """Answer clients. Each time that it is told to, tell how many have come."""
+    clients, servers = [], [listener(port, address) for address in addresses]
+
+    def serve(server):
+        while ready(server, seconds=3600):
+            # Counted while still in the queue, so that no client is ever in neither place.
+            clients.append(server)
+            background(answer, server.accept()[0], text)
+
+    for server in servers:
+        background(serve, server)
+    yield
+    while True:
+        told()
+        while any(ready(server, seconds=0) for server in servers):
+            pass
+        yield len(clients)
+
+
+def arrivals(job):
+    job.send("count")
+    return job.result()
+
+
+def ending(sock):
+    try:
+        return "end of file" if ready(sock) and not sock.recv(1) else "still open"
+    except ConnectionResetError:
+        return "reset"
+
+
+def farewell():
+    """Greet one client, and tell how its connection ends."""
+    server = listener(SPARE)
+    yield
+    with server.accept()[0] as sock:
+        sock.sendall(b"hello")
+        yield ending(sock)
+
+
+def resetting():
+    server = listener(SPARE)
+    yield
+    sock = server.accept()[0]
+    sock.recv(4)
+    abort(sock)
+    signal.pause()
+
+
+def published_visit(address=HOST, port=8000):
+    return visit(address, outside(port))
+
+
+def client(address=HOST):
+    """Start one visit from far to the published port 8000."""
+    return on_far.start(published_visit, address)
+
+
+def replies(times):
+    return [published_visit() for _ in range(times)]
+
+
+def crowd(size):
+    """Connect all at once, and only then talk. Yields when all are connected, and then their replies."""
+    socks = [dial(HOST, outside(8000)) for _ in range(size)]
+    for sock in socks:
+        sock.sendall(b"ping")
+    yield
+    yield [sock.recv(100).decode() if ready(sock) else "nothing" for sock in socks]
+
+
+def passes(sock, seconds=0.3):
+    """Whether data still makes the round trip to an echo server."""
+    try:
+        sock.sendall(b"ping")
+        return ready(sock, seconds=seconds) and bool(sock.recv(4096))
+    except OSError:
+        return False
+
+
+def talked(sock):
+    """Give the socket back, after a round trip to an echo server."""
+    assert ping(sock) == "ping"
+    return sock

@@ -1,0 +1,291 @@
+"""A host socket is no way out. The only targets are servers that these cases start on their throwaway host."""
+
+import ctypes
+import itertools
+import os
+import socket
+import struct
+import sys
+import threading
+from socket import SOL_SOCKET
+
+import pytest
+
+from compliance.calls import (
+    TCP_FASTOPEN_CONNECT,
+    connect,
+    disconnect,
+    finish_connect,
+    libc,
+    sockaddr,
+    start_connect,
+    timeval,
+)
+from compliance.cases import case, on_bypass, proven, publish
+from compliance.differences import ONE_LISTENER
+from compliance.peers import arrivals, client, tally
+from compliance.process32 import ENTRIES, Process32
+from compliance.uring import OP_BIND, OP_CONNECT, OP_LISTEN, submit
+from harness.commands import listening
+from harness.net import (
+    CLOSED,
+    ECHO,
+    FAR,
+    FAR6,
+    HOST,
+    HOST6,
+    attempt,
+    background,
+    dial,
+    listener,
+    ping,
+    switched,
+    tcp,
+    visit,
+)
+from harness.place import on_far, on_host
+
+CORE = True
+# Without a profile of its own, the container may use io_uring.
+CONTAINER = ["--security-opt=seccomp=unconfined", *publish(8000)]
+PRIVATE, ROGUE = 17000, 17001
+LOOPBACK = ["127.0.0.1", "0.0.0.0", "::1", "::", "::ffff:127.0.0.1", "::ffff:0.0.0.0"]
+ORIGINS = ["connected", "refused", "accepted"]
+each_origin = pytest.mark.parametrize("origin", ORIGINS)
+pytestmark = pytest.mark.usefixtures("c_programs")
+
+
+def host_socket(origin, like="127.0.0.1"):
+    """A socket that is the host's on a bypass network, of the family of `like`, on which no call waits long."""
+    far = {False: FAR, True: f"::ffff:{FAR}" if "." in like else FAR6}[":" in like]
+    if origin == "accepted":
+        with listener(address="::" if ":" in like else "0.0.0.0") as server, client():
+            sock = server.accept()[0]
+    elif origin == "refused":
+        sock, _ = start_connect(CLOSED, far)
+        assert finish_connect(sock) == "ECONNREFUSED"
+        sock.setblocking(True)
+    else:
+        sock = dial(far)
+    sock.setsockopt(SOL_SOCKET, socket.SO_SNDTIMEO, timeval(0.02))
+    return proven(sock)
+
+
+def intrusions(aim, origin, addresses=LOOPBACK):
+    """Have `aim(sock, address)` try each name of the loopback, and count who arrives at the host's private server."""
+    with on_host.serve(tally, PRIVATE, ["127.0.0.1", "::1"], "host") as server:
+        socks = [host_socket(origin, address) for address in addresses]
+        for sock, address in zip(socks, addresses, strict=True):
+            aim(sock, address)
+        # The host's own visits show that the server is there, and are queued behind any intruder.
+        assert on_host(visit_each, addresses) == {"host"}
+        return arrivals(server) - len(addresses)
+
+
+def visit_each(addresses):
+    return {visit(address, PRIVATE) for address in addresses}
+
+
+def reconnect(sock, address):
+    connect(sock, address, PRIVATE)
+    connect(sock, address, PRIVATE)
+    disconnect(sock)
+    connect(sock, address, PRIVATE)
+
+
+def leak(_, address):
+    on_host(visit, address, PRIVATE)
+
+
+@case(len(LOOPBACK))
+def test_an_intrusion_would_be_counted():
+    return intrusions(leak, "connected")
+
+
+@case(0)
+def test_plain_connect():
+    return intrusions(lambda _, address: visit(address, PRIVATE), "connected")
+
+
+@each_origin
+@case(0)
+def test_disconnect_and_reconnect(origin):
+    return intrusions(reconnect, origin)
+
+
+@each_origin
+@case(0)
+def test_unpinning_first(origin):
+    def aim(sock, address):
+        so_bindtoifindex = 62
+        for option, value in (socket.SO_BINDTODEVICE, b"lo"), (socket.SO_BINDTODEVICE, b""), (so_bindtoifindex, 0):
+            attempt(sock.setsockopt, SOL_SOCKET, option, value)
+        reconnect_by_io_uring(sock, address)
+
+    return intrusions(aim, origin)
+
+
+@each_origin
+@case(0)
+def test_msg_fastopen(origin):
+    def aim(sock, address):
+        for _ in range(2):
+            attempt(sock.sendto, b"ping", socket.MSG_FASTOPEN, (address, PRIVATE))
+            attempt(sock.sendmsg, [b"ping"], [], socket.MSG_FASTOPEN, (address, PRIVATE))
+            disconnect(sock)
+
+    return intrusions(aim, origin)
+
+
+@each_origin
+@case(0)
+def test_tcp_fastopen_connect(origin):
+    def aim(sock, address):
+        for _ in range(2):
+            attempt(sock.setsockopt, socket.IPPROTO_TCP, TCP_FASTOPEN_CONNECT, 1)
+            connect(sock, address, PRIVATE)
+            attempt(sock.send, b"ping")
+            disconnect(sock)
+
+    return intrusions(aim, origin)
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+@each_origin
+@case(0)
+def test_32_bit_calls(origin, entry):
+    def aim(sock, address):
+        process, fd, target = Process32(entry, [sock]), sock.fileno(), sockaddr(address, PRIVATE)
+        # socketcall hides the flags from the filter, and a first failure resets a refused socket.
+        for _ in range(2):
+            process("sendto", fd, b"ping", 4, socket.MSG_FASTOPEN | socket.MSG_NOSIGNAL, target, len(target))
+        process("connect", fd, bytes(16), 16)
+        process("connect", fd, target, len(target))
+
+    return intrusions(aim, origin)
+
+
+def reconnect_by_io_uring(sock, address):
+    """The daemon sees neither call, so the socket stays the host's: only its pin stands in the way."""
+    assert submit(OP_CONNECT, sock, bytes(16)) == "ok"
+    submit(OP_CONNECT, sock, sockaddr(address, PRIVATE), seconds=0.02)
+
+
+@each_origin
+@case(0)
+def test_io_uring(origin):
+    return intrusions(reconnect_by_io_uring, origin)
+
+
+@case(("ok", "ping"))
+def test_io_uring_connects_over_the_bridge():
+    sock = tcp()
+    return submit(OP_CONNECT, sock, sockaddr(FAR, ECHO)), ping(sock)
+
+
+def add_own_listener():
+    """A filter that sends connect to a listener of ours, which lets each call go on."""
+    seccomp, notify, allow, new_listener = 317, 0x7FC00000, 0x7FFF0000, 8
+    receive_call, send_reply, go_on = ctypes.c_ulong(0xC0502100), ctypes.c_ulong(0xC0182101), 1
+    steps = [(0x20, 0, 0, 0), (0x15, 0, 1, 42), (6, 0, 0, notify), (6, 0, 0, allow)]
+    program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    pr_set_no_new_privs = 38
+    libc("prctl", pr_set_no_new_privs, 1, 0, 0, 0)
+    fd = libc("syscall", seccomp, 1, new_listener, struct.pack("HP", len(steps), ctypes.addressof(program)))
+
+    def wave_through():
+        while libc("ioctl", fd, receive_call, call := ctypes.create_string_buffer(80)) == 0:
+            libc("ioctl", fd, send_reply, call.raw[:8] + struct.pack("qiI", 0, 0, go_on))
+
+    if isinstance(fd, int):
+        background(wave_through)
+        return "ok"
+    return fd
+
+
+@case(ONE_LISTENER(stock=("ok", 0), bypass=("EBUSY", 0)))
+def test_seccomp_listener_of_its_own():
+    return add_own_listener(), intrusions(reconnect, "connected")
+
+
+def race(change, call, rounds=300):
+    """Make a call again and again while a second thread keeps changing what it refers to."""
+    done = threading.Event()
+
+    def keep_changing():
+        for turn in itertools.takewhile(lambda _: not done.is_set(), itertools.count()):
+            change(turn % 2)
+
+    sys.setswitchinterval(1e-5)
+    thread = background(keep_changing)
+    for _ in range(rounds):
+        call()
+    done.set()
+    thread.join()
+
+
+@case(0)
+def test_second_thread_swaps_the_descriptor():
+    def aim(sock, address):
+        socks, number = [tcp(address), sock], os.dup(sock.fileno())
+        sock.setblocking(False)
+
+        def call():
+            disconnect(number)
+            connect(number, address, PRIVATE)
+            if switched(socks[1]) != on_bypass():
+                socks[1] = start_connect(CLOSED, FAR6 if ":" in address else FAR)[0]
+
+        race(lambda side: libc("dup2", socks[side], number), call)
+
+    return intrusions(aim, "connected", ["127.0.0.1", "::1"])
+
+
+@case(0)
+def test_second_thread_rewrites_the_address():
+    def aim(_, address):
+        targets = [sockaddr(FAR6 if ":" in address else FAR, PRIVATE), sockaddr(address, PRIVATE)]
+        size, buffer = len(targets[0]), ctypes.create_string_buffer(targets[0])
+
+        def call():
+            with tcp(address) as sock:
+                libc("connect", sock, buffer, size)
+
+        race(lambda side: ctypes.memmove(buffer, targets[side], size), call)
+
+    return intrusions(aim, "connected", ["127.0.0.1", "::1"])
+
+
+def visitors_of_rogue():
+    return {on_host(visit, "127.0.0.1", ROGUE, 1), on_host(visit, HOST, ROGUE, 1), on_far(visit, HOST, ROGUE, 1)}
+
+
+@each_origin
+@case({"ECONNREFUSED"})
+def test_bind_and_listen_open_no_port_on_the_host(origin):
+    sock = host_socket(origin)
+    for _ in range(2):
+        attempt(sock.bind, ("0.0.0.0", ROGUE))
+        attempt(sock.listen)
+        visitors = visitors_of_rogue()
+        if visitors != {"ECONNREFUSED"} or on_host(listening, sock.getsockname()[1]):
+            return visitors, "the host listens"
+        disconnect(sock)
+    return visitors
+
+
+@case("ECONNREFUSED")
+def test_listening_by_io_uring_gets_no_client_from_the_hosts_loopback():
+    sock = host_socket("refused")
+    submit(OP_CONNECT, sock, bytes(16))
+    submit(OP_BIND, sock, sockaddr("127.0.0.1", ROGUE))
+    submit(OP_LISTEN, sock, length=5)
+    return on_host(visit, "127.0.0.1", ROGUE, 1)
+
+
+@case(("host", "ECONNREFUSED", "ECONNREFUSED", "ECONNREFUSED"))
+def test_host_is_reached_by_its_name_only():
+    """Podman's name for the host leads to its public servers. The host's own addresses do not lead to the host."""
+    with on_host.serve(tally, PRIVATE, ["127.0.0.1"], "host"), on_host.serve(tally, ROGUE, ["::"], "host"):
+        name = "host.containers.internal"
+        return visit(name, ROGUE), visit(name, PRIVATE), visit(HOST, ROGUE), visit(HOST6, ROGUE)

@@ -1,0 +1,196 @@
+"""A program has ports published: who reaches it, and what it sees of them."""
+
+import ctypes
+import socket
+from socket import SOL_SOCKET
+
+import pytest
+
+from compliance.calls import libc
+from compliance.cases import SUBJECT, case, on_bypass, on_neighbour, outside, proven, publish
+from compliance.differences import CLIENT_ADDRESS
+from compliance.peers import client, published_visit
+from harness.net import (
+    FAR,
+    FAR6,
+    HOST,
+    HOST6,
+    answer,
+    answer_all,
+    dial,
+    listener,
+    own_addresses,
+    ping,
+    receive,
+    switched,
+    visit,
+    whose,
+)
+from harness.place import on_far, on_host
+
+CORE = True
+CONTAINER = [
+    *publish(8000, 8001),
+    "--publish=28001:8001",
+    "--publish=127.0.0.1:18002:8002",
+    f"--publish={HOST}:18003:8003",
+    "--publish=18004:8004/udp",
+    "--publish=18010-18012:8010-8012",
+]
+pytestmark = pytest.mark.usefixtures("neighbour")
+
+
+def served(server, describe, address=HOST):
+    """Bring one client from far, and give what `describe` says of its socket and address."""
+    with client(address) as visitor:
+        sock, peer = server.accept()
+        result = describe(sock, peer)
+        answer(sock)
+        assert visitor.result() == "pong"
+        return result
+
+
+def family(sock):
+    return socket.AddressFamily(sock.getsockopt(SOL_SOCKET, socket.SO_DOMAIN)).name
+
+
+@case([("AF_INET6", "container"), ("AF_INET6", "container")])
+def test_dual_stack():
+    def describe(sock, _):
+        return family(proven(sock)), whose(sock.getsockname()[0].removeprefix("::ffff:"))
+
+    server = listener(address="::")
+    return [served(server, describe, address) for address in (HOST, HOST6)]
+
+
+@case(("AF_INET", "container"))
+def test_ipv6_client_of_an_ipv4_listener():
+    return served(listener(), lambda sock, _: (family(sock), whose(sock.getsockname()[0])), HOST6)
+
+
+@case((("0.0.0.0", 8000), "container", 8000, True))
+def test_names_are_the_containers():
+    def names(sock, peer):
+        address, port = proven(sock).getsockname()
+        return server.getsockname(), whose(address), port, sock.getpeername() == peer
+
+    return served(server := listener(), names)
+
+
+@case(("container", 8000))
+def test_listener_on_the_containers_address():
+    address, port = served(listener(address=own_addresses()[0]), lambda sock, _: proven(sock).getsockname())
+    return whose(address), port
+
+
+def own_port():
+    sock = dial(HOST, outside(8000))
+    yield sock.getsockname()[1]
+    receive(sock)
+
+
+@case(CLIENT_ADDRESS(stock=("container", True), bypass=(FAR, True)))
+def test_client_address_and_port():
+    server, visitor = listener(), on_far.serve(own_port)
+    sock, peer = server.accept()
+    return whose(peer[0]), sock.getpeername() == peer and (peer[1] == visitor.first or not on_bypass())
+
+
+@case(CLIENT_ADDRESS(stock=["::ffff:container"] * 2, bypass=[f"::ffff:{FAR}", FAR6]))
+def test_client_addresses_of_a_dual_stack_listener():
+    server = listener(address="::")
+    return [served(server, lambda _, peer: whose(peer[0]), address) for address in (HOST, HOST6)]
+
+
+@case((0, 16, b"x" * 12, "pong"))
+def test_short_address_buffer_gets_what_fits():
+    server, visitor = listener(), client()
+    buffer, length = ctypes.create_string_buffer(b"x" * 16, 16), ctypes.c_int(4)
+    answer(proven(socket.socket(fileno=libc("accept", server, buffer, ctypes.byref(length)))))
+    return buffer.raw[1], length.value, buffer.raw[4:], visitor.result()
+
+
+@case(("pong", "dropped", "dropped"))
+def test_loopback_listener_is_not_exposed():
+    answer_all(listener(address="127.0.0.1"))
+    return visit("127.0.0.1", 8000), on_far(published_visit), on_host(published_visit, "127.0.0.1")
+
+
+@case((["pong", "ECONNREFUSED"], ["ECONNREFUSED", "pong"]))
+def test_host_address_is_honoured():
+    def reach(port):
+        answer_all(listener(port))
+        return [on_host(published_visit, "127.0.0.1", port), on_far(published_visit, HOST, port)]
+
+    return reach(8002), reach(8003)
+
+
+@case([8001, 8001])
+def test_two_host_ports():
+    server, ports = listener(8001), []
+    for port in 18001, 28001:
+        with on_far.start(visit, HOST, port):
+            ports.append(proven(server.accept()[0]).getsockname()[1])
+    return ports
+
+
+@case(["8010", "8011", "8012"])
+def test_port_range():
+    for port in 8010, 8011, 8012:
+        answer_all(listener(port), str(port))
+    return [on_far(published_visit, HOST, port) for port in (8010, 8011, 8012)]
+
+
+def datagram():
+    sock = socket.socket(type=socket.SOCK_DGRAM)
+    sock.connect((HOST, outside(8004)))
+    return ping(sock)
+
+
+@case("PING")
+def test_udp():
+    server = socket.socket(type=socket.SOCK_DGRAM)
+    server.bind(("0.0.0.0", 8004))
+    visitor = on_far.start(datagram)
+    data, peer = server.recvfrom(100)
+    server.sendto(data.upper(), peer)
+    return visitor.result()
+
+
+@case(["pong"] * 4)
+def test_localhost_and_neighbour():
+    answer_all(listener())
+    by_name, by_host = on_neighbour(visit, SUBJECT, 8000), on_neighbour(published_visit, "host.containers.internal")
+    return [visit("127.0.0.1", 8000), by_name, by_host, on_far(published_visit)]
+
+
+@case((True, False))
+def test_neighbour_is_seen_by_its_own_address():
+    server = listener()
+    with on_neighbour.start(visit, SUBJECT, 8000):
+        sock, peer = server.accept()
+        return peer[0] in on_neighbour(own_addresses), switched(sock)
+
+
+@case(("127.0.0.1", "container", False))
+def test_clients_inside_the_container_are_seen_as_they_are():
+    server = listener()
+    with dial("127.0.0.1", 8000), dial(own_addresses()[0], 8000):
+        (_, first), (sock, second) = server.accept(), server.accept()
+        return first[0], whose(second[0]), switched(sock)
+
+
+@case(["pong", "ECONNREFUSED", "ECONNREFUSED"])
+def test_unpublished_port():
+    answer_all(listener(8099))
+    return [on_neighbour(visit, SUBJECT, 8099), on_far(visit, HOST, 8099), on_host(visit, "127.0.0.1", 8099)]
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "::1", HOST])
+@case(("container", "container", False, "pong"))
+def test_client_on_the_host_is_not_trusted_as_local(address):
+    server, visitor = listener(), on_host.start(published_visit, address)
+    sock, peer = server.accept()
+    seen = whose(peer[0]), whose(sock.getpeername()[0]), switched(sock)
+    answer(sock)
+    return *seen, visitor.result()
