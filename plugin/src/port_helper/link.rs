@@ -183,3 +183,115 @@ impl Link {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use bypassd::ports::bind::{self, Transport};
+    use nix::sys::epoll::EpollCreateFlags;
+    use tempfile::TempDir;
+
+    use super::*;
+
+    /// A link on a clock that the test moves.
+    struct Rig {
+        link: Link,
+        epoll: Epoll,
+        now: Instant,
+        _directory: TempDir,
+    }
+
+    impl Rig {
+        fn new(udp_ports: usize) -> Self {
+            let (directory, now) = (TempDir::new().unwrap(), Instant::now());
+            let mapping = Mapping { host: ([127, 0, 0, 1], 0).into(), container_port: 80 };
+            let tcp = bind::open(Transport::Tcp, &[mapping]).unwrap();
+            let offer = Offer { owner: "box".into(), target: None, tcp, udp: vec![mapping; udp_ports] };
+            let link = Link::new(directory.path().join("daemon"), 0, offer, now);
+            Self { link, epoll: Epoll::new(EpollCreateFlags::empty()).unwrap(), now, _directory: directory }
+        }
+
+        fn listen(&self) -> Socket {
+            let socket = Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None).unwrap();
+            socket.bind(&SockAddr::unix(&self.link.path).unwrap()).unwrap();
+            socket.listen(1).unwrap();
+            socket
+        }
+
+        fn after(&mut self, time: Duration) -> Option<Instant> {
+            self.now += time;
+            assert!(self.link.receive(self.now).is_none());
+            self.link.advance(&self.epoll, self.now)
+        }
+
+        /// Plays the daemon up to `Taken`. Returns its end, and each message with the number of its descriptors.
+        fn take_over(&mut self, listener: &Socket) -> (Channel, Vec<(FromHelper, usize)>) {
+            let daemon = Channel::from(OwnedFd::from(listener.accept().unwrap().0));
+            daemon.socket().set_nonblocking(true).unwrap();
+            assert_eq!(daemon.receive::<Request>().unwrap().0, Request::Publish { owner: "box".into() });
+            let mut heard = Vec::new();
+            while heard.last() != Some(&(FromHelper::Ready, 0)) {
+                self.after(Duration::ZERO);
+                heard.push(daemon.receive().map(|(message, fds)| (message, fds.len())).unwrap());
+            }
+            daemon.send(&ToHelper::Taken, &[]).unwrap();
+            assert_eq!(self.after(Duration::ZERO), None);
+            (daemon, heard)
+        }
+    }
+
+    #[test]
+    fn a_daemon_that_never_reads_blocks_nothing_and_can_still_take_over() {
+        let mut rig = Rig::new(5000);
+        let listener = rig.listen();
+        assert_eq!(rig.after(Duration::ZERO), Some(rig.now + GRACE));
+        assert!(!rig.link.helper_accepts() && !rig.link.outbox.is_empty());
+        assert_eq!(rig.after(GRACE), None);
+        assert!(rig.link.helper_accepts());
+        let (_daemon, heard) = rig.take_over(&listener);
+        assert_eq!(heard[..2], [(FromHelper::Target(None), 0), (FromHelper::Tcp(rig.link.offer.udp[0]), 1)]);
+        assert_eq!((heard.len(), rig.link.helper_accepts()), (5003, false));
+    }
+
+    #[test]
+    fn an_absent_daemon_is_tried_less_and_less_often() {
+        let mut rig = Rig::new(0);
+        let mut pause = Duration::ZERO;
+        for _ in 0..12 {
+            pause = rig.after(pause).unwrap() - rig.now;
+        }
+        assert_eq!((pause, rig.link.helper_accepts()), (LONGEST_PAUSE, true));
+    }
+
+    #[test]
+    fn a_crash_loses_no_client_and_the_next_daemon_hears_the_latest_address() {
+        let mut rig = Rig::new(0);
+        let (listener, target) = (rig.listen(), Some([10, 0, 0, 7].into()));
+        rig.after(Duration::ZERO);
+        let (daemon, _) = rig.take_over(&listener);
+        // The daemon dies with this unread, which resets the connection.
+        rig.link.retarget(target);
+        rig.after(GRACE * 2);
+        daemon.send(&"from_the_future", &[]).unwrap();
+        daemon.send(&ToHelper::Relay { container_port: 80 }, &[listener.as_fd()]).unwrap();
+        drop(daemon);
+        assert_eq!(rig.link.receive(rig.now).map(|(port, sockets)| (port, sockets.len())), Some((80, 1)));
+        assert_eq!(rig.after(Duration::ZERO), Some(rig.now + GRACE));
+        assert!(!rig.link.helper_accepts());
+        assert_eq!(rig.take_over(&listener).1[0].0, FromHelper::Target(target));
+    }
+
+    #[test]
+    fn refusals_are_reported_in_batches() {
+        let mut rig = Rig::new(0);
+        let listener = rig.listen();
+        rig.after(Duration::ZERO);
+        let (daemon, _) = rig.take_over(&listener);
+        for _ in 0..100 {
+            rig.link.count_refused(1);
+            rig.after(Duration::ZERO);
+        }
+        rig.after(REPORT_EVERY);
+        let reports: Vec<FromHelper> = std::iter::from_fn(|| Some(daemon.receive().ok()?.0)).collect();
+        assert_eq!(reports, [FromHelper::Refused(1), FromHelper::Refused(99)]);
+    }
+}
