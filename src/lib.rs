@@ -1,7 +1,11 @@
 //! Host-speed TCP for rootless Podman containers. `docs/architecture.md` is the map.
 
+pub mod daemon;
 pub mod policy;
 pub mod ports;
 pub mod protocol;
 pub mod state;
+pub mod supervisor;
+pub mod switched;
 pub mod sys;
+pub mod view;

@@ -1,7 +1,11 @@
 //! What to do with a call, and why: plain values in, a verdict out, no I/O.
 
+mod barrier;
 pub mod options;
 mod reason;
+mod verdict;
 
+pub use barrier::{Barrier, Rules};
 pub use options::{Loopback, Mode, Options};
 pub use reason::{Reason, Unsupervised};
+pub use verdict::*;

@@ -1,6 +1,7 @@
 //! Published ports: the host's sockets, and the ways from them into a container.
 
 pub mod bind;
+pub mod doorbell;
 mod holder;
 pub mod relay;
 pub mod udp;

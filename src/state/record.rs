@@ -44,7 +44,7 @@ pub struct Attachment {
 pub struct Traps {
     /// `accept` and `accept4`, for published TCP ports.
     pub accept: bool,
-    /// `getpeername`, to hide the loopback address of clients under `loopback=switch`.
+    /// `getpeername`, for the few clients of published ports whose real address is not the one to show.
     pub peer_name: bool,
 }
 
@@ -59,6 +59,9 @@ pub struct Container {
     pub net_admin: bool,
     /// Its own mode, which caps that of its networks.
     pub mode: Option<Mode>,
+    /// Its row of counters in the [`super::Journal`]. The owner's is 0.
+    #[serde(default)]
+    pub row: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

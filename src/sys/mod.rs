@@ -1,7 +1,19 @@
 //! Kernel interfaces, one thin function for each call. The only place with `unsafe`.
 #![allow(unsafe_code)]
 
+pub mod alarm;
+pub mod diag;
+pub mod netlink;
+pub mod netns;
 pub mod passing;
+pub mod process;
+pub mod procfs;
+pub mod reactor;
+pub mod seccomp;
+pub mod shared;
+pub mod sockaddr;
+pub mod table;
+pub mod tcp;
 pub mod unsent;
 
 use std::io;

@@ -1,0 +1,34 @@
+//! The daemon. systemd starts it, through `bypassd.socket`.
+
+use std::process::ExitCode;
+
+const USAGE: &str = "bypassd: host-speed TCP for rootless Podman containers
+
+systemd starts this daemon when a container needs it. It takes no options but --help and --version.
+Its log is in `journalctl --user -u bypassd`.";
+
+fn main() -> ExitCode {
+    match std::env::args_os().nth(1).as_ref().map(|argument| argument.to_str()) {
+        None => {}
+        Some(Some("--version" | "-V")) => {
+            println!("bypassd {}", env!("CARGO_PKG_VERSION"));
+            return ExitCode::SUCCESS;
+        }
+        Some(Some("--help" | "-h")) => {
+            println!("{USAGE}");
+            return ExitCode::SUCCESS;
+        }
+        Some(_) => {
+            eprintln!("{USAGE}");
+            return ExitCode::from(2);
+        }
+    }
+    tracing_subscriber::fmt().with_writer(std::io::stderr).without_time().with_target(false).init();
+    match bypassd::daemon::run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! The main thread: it keeps the records, starts a supervisor for each namespace, and writes the log.
+
+pub mod handshake;
+mod kernel;
+mod namespace;
+mod recovery;
+mod registry;
+mod reports;
+mod requests;
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+pub use namespace::Namespace;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+pub use registry::Registry;
+use socket2::{SockRef, Socket};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{Notify, mpsc};
+use tokio::task::JoinSet;
+use tracing::{error, info, warn};
+
+use crate::state::Paths;
+use crate::state::store::{self, Stored};
+use crate::supervisor::Order;
+use crate::sys::{reactor, tcp};
+
+/// How long supervisors get to finish the call at hand. One that is stuck in a page fault never does.
+const FAREWELL: Duration = Duration::from_millis(500);
+
+struct Shared {
+    registry: Mutex<Registry>,
+    stopping: AtomicBool,
+    failed: Notify,
+}
+
+#[derive(Clone)]
+pub struct Daemon(Arc<Shared>);
+
+impl Daemon {
+    /// No supervisor ever takes this lock.
+    pub fn registry(&self) -> MutexGuard<'_, Registry> {
+        self.0.registry.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Its listeners are safe in systemd's store, and a new daemon is the way to get them back.
+    fn lost_supervisor(&self, owner: &str) {
+        if !self.0.stopping.load(Relaxed) {
+            error!("the supervisor of container {owner:.12} has ended; restarting");
+            self.0.failed.notify_one();
+        }
+    }
+}
+
+/// Takes the listening socket with this path out of those that systemd has passed.
+fn listening(passed: &mut Vec<OwnedFd>, path: &Path) -> Result<AsyncFd<Socket>> {
+    let is_it = |fd: &OwnedFd| SockRef::from(fd).local_addr().is_ok_and(|address| address.as_pathname() == Some(path));
+    let missing =
+        || format!("systemd did not pass {}; start the daemon with `systemctl --user start bypassd`", path.display());
+    let socket = Socket::from(passed.swap_remove(passed.iter().position(is_it).with_context(missing)?));
+    socket.set_nonblocking(true)?;
+    Ok(reactor::register(socket)?)
+}
+
+async fn accept(listener: &AsyncFd<Socket>) -> OwnedFd {
+    loop {
+        match listener
+            .async_io(Interest::READABLE, |socket| socket.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK))
+            .await
+        {
+            Ok((connection, _)) => return connection.into(),
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
+    }
+}
+
+/// Wakes only while there is a namespace that nothing uses.
+async fn sweep(daemon: Daemon) {
+    let mut changes = daemon.registry().changed.subscribe();
+    loop {
+        tokio::time::sleep(registry::GRACE).await;
+        changes.mark_unchanged();
+        let again = daemon.registry().sweep();
+        if !again && changes.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+pub fn run() -> Result<()> {
+    let passed = store::inherited().context("cannot take the descriptors that systemd has passed")?;
+    let limit = getrlimit(Resource::RLIMIT_NOFILE)?.1;
+    setrlimit(Resource::RLIMIT_NOFILE, limit, limit)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let served = runtime.block_on(serve(passed));
+    runtime.shutdown_background();
+    served
+}
+
+async fn serve(passed: Vec<(String, OwnedFd)>) -> Result<()> {
+    let paths = Paths::from_env().context("XDG_RUNTIME_DIR is not set; run the daemon as a systemd user service")?;
+    let (mut stored, mut sockets) = (Vec::new(), Vec::new());
+    for (name, fd) in passed {
+        match Stored::parse(&name) {
+            Some(name) => stored.push((name, fd)),
+            None => sockets.push(fd),
+        }
+    }
+    let runtimes = listening(&mut sockets, &paths.seccomp_socket())?;
+    let podman = listening(&mut sockets, &paths.podman_socket())?;
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+
+    let lack = kernel::lack().inspect(|lack| warn!("new containers will run unswitched: the kernel lacks {lack}"));
+    let (link_sender, mut new_links) = mpsc::unbounded_channel();
+    let registry = Mutex::new(Registry::new(paths.clone(), lack, link_sender));
+    let daemon = Daemon(Arc::new(Shared { registry, stopping: AtomicBool::new(false), failed: Notify::new() }));
+    for (connection, serial) in recovery::recover(&mut daemon.registry(), stored) {
+        tokio::spawn(handshake::serve(daemon.clone(), connection, serial));
+    }
+    tokio::spawn(sweep(daemon.clone()));
+    sd_notify::notify(false, &[sd_notify::NotifyState::Ready])?;
+    info!(
+        "version {} is ready, and has taken over {} containers",
+        env!("CARGO_PKG_VERSION"),
+        daemon.registry().namespaces.len()
+    );
+
+    let (mut supervisors, mut requests) = (JoinSet::new(), JoinSet::new());
+    let outcome = loop {
+        tokio::select! {
+            connection = accept(&runtimes) => if let Ok(serial) = tcp::cookie(&connection) {
+                Stored::Handshake { serial }.keep(connection.as_fd());
+                tokio::spawn(handshake::serve(daemon.clone(), connection, serial));
+            },
+            connection = accept(&podman) => drop(requests.spawn(requests::serve(daemon.clone(), connection))),
+            Some(link) = new_links.recv() => drop(supervisors.spawn(reports::follow(daemon.clone(), link))),
+            Some(_) = supervisors.join_next() => {}
+            Some(_) = requests.join_next() => {}
+            _ = terminate.recv() => break Ok(()),
+            _ = interrupt.recv() => break Ok(()),
+            () = daemon.0.failed.notified() => break Err(anyhow::anyhow!("a supervisor has failed")),
+        }
+    };
+    // Those who ask try again, and reach the next daemon.
+    requests.shutdown().await;
+    while let Ok(link) = new_links.try_recv() {
+        supervisors.spawn(reports::follow(daemon.clone(), link));
+    }
+    stop(&daemon, supervisors, &paths).await;
+    outcome
+}
+
+async fn stop(daemon: &Daemon, supervisors: JoinSet<()>, paths: &Paths) {
+    daemon.0.stopping.store(true, Relaxed);
+    daemon.registry().namespaces.values().for_each(|namespace| drop(namespace.order(&Order::Stop, &[])));
+    let _ = tokio::time::timeout(FAREWELL, supervisors.join_all()).await;
+    let needed = daemon.registry().namespaces.values().filter(|namespace| !namespace.listeners.is_empty()).count();
+    if needed > 0 {
+        warn!(
+            "stopping with {needed} containers running. Their socket calls wait for the next daemon, which starts \
+             at once unless bypassd.socket is stopped too; then run `systemctl --user start bypassd`"
+        );
+        // A connection that waits on the socket unit makes systemd start us again.
+        let _ = crate::protocol::connect(paths);
+    }
+}

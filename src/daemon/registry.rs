@@ -1,0 +1,239 @@
+//! All namespaces, and the changes that Podman's programs make to them.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{mpsc, watch};
+use tracing::info;
+
+use super::handshake::Greeting;
+use super::namespace::Namespace;
+use super::reports::Link;
+use crate::policy::{self, Mode, Unsupervised};
+use crate::protocol::{Announce, Answer, Attach, Channel};
+use crate::state::journal::ROWS;
+use crate::state::{Container, Network, Paths, Record, Traps, is_id};
+use crate::supervisor::Order;
+
+const MOST_NAMESPACES: usize = 2048;
+/// For one namespace. Each running `podman exec` and health check has a listener.
+const MOST_LISTENERS: usize = 1024;
+const MOST_CONTAINERS: usize = 256;
+/// How long Podman may take from one step of a start to the next.
+pub const GRACE: Duration = Duration::from_secs(30);
+
+pub struct Registry {
+    pub paths: Paths,
+    /// What the kernel lacks, if it does.
+    pub lack: Option<String>,
+    /// By owner.
+    pub namespaces: BTreeMap<String, Namespace>,
+    /// Marked at every change but that of a counter.
+    pub changed: watch::Sender<()>,
+    new_links: mpsc::UnboundedSender<Link>,
+}
+
+impl Registry {
+    pub(super) fn new(paths: Paths, lack: Option<String>, new_links: mpsc::UnboundedSender<Link>) -> Self {
+        Self { paths, lack, namespaces: BTreeMap::new(), changed: watch::Sender::new(()), new_links }
+    }
+
+    pub(super) fn insert(&mut self, namespace: Namespace) -> &mut Namespace {
+        let owner = namespace.record.owner.clone();
+        let _ = self.new_links.send((owner.clone(), Arc::clone(&namespace.link)));
+        self.namespaces.entry(owner).or_insert(namespace)
+    }
+
+    fn namespace(&mut self, owner: &str) -> io::Result<&mut Namespace> {
+        if !is_id(owner) {
+            return Err(io::Error::other(format!("{owner:?} is not a container ID")));
+        }
+        if !self.namespaces.contains_key(owner) {
+            if self.namespaces.len() >= MOST_NAMESPACES {
+                return Err(io::Error::other(format!("the daemon holds {MOST_NAMESPACES} containers already")));
+            }
+            self.insert(Namespace::start(Record::new(owner), None)?).order(&Order::Start { recovering: false }, &[])?;
+        }
+        let namespace = self.namespaces.get_mut(owner).ok_or(io::ErrorKind::NotFound)?;
+        namespace.touched = Instant::now();
+        Ok(namespace)
+    }
+
+    /// Saves a changed record, and tells its supervisor and whoever watches.
+    pub fn commit(&self, owner: &str) -> io::Result<()> {
+        self.changed.send_replace(());
+        self.namespaces.get(owner).map_or(Ok(()), |found| found.record.save(&self.paths).and_then(|()| found.brief()))
+    }
+
+    pub(super) fn attach(&mut self, request: Attach, descriptors: [OwnedFd; 2]) -> io::Result<()> {
+        let inode = nix::sys::stat::fstat(&descriptors[0])?.st_ino;
+        // We hold the old namespace open, so another inode means that the container has been started anew.
+        if self
+            .namespaces
+            .get(&request.owner)
+            .is_some_and(|old| old.descriptors.is_some() && old.record.netns_inode != inode)
+        {
+            self.remove(&request.owner);
+        }
+        let namespace = self.namespace(&request.owner)?;
+        if namespace.descriptors.is_none() {
+            namespace.stored_namespaces().iter().zip(&descriptors).for_each(|(name, fd)| name.keep(fd.as_fd()));
+            namespace.descriptors = Some(Arc::new(descriptors));
+        }
+        let record = &mut namespace.record;
+        (record.name, record.netns_path, record.netns_inode) = (request.name, request.netns_path, inode);
+        record.publishes_tcp |= request.publishes_tcp;
+        record.attachments.retain(|old| old.network.id != request.attachment.network.id);
+        record.attachments.push(request.attachment);
+        if let Some(owner) = record.containers.iter_mut().find(|container| container.id == record.owner) {
+            owner.name.clone_from(&record.name);
+        }
+        self.commit(&request.owner)
+    }
+
+    /// Answers on `plugin`, once the connections to be cut are.
+    pub(super) fn detach(&mut self, owner: &str, network_id: String, cut: bool, plugin: &Channel) -> io::Result<()> {
+        let Some(namespace) = self.namespaces.get_mut(owner) else { return plugin.send(&Answer::Done, &[]) };
+        namespace.record.attachments.retain(|attachment| attachment.network.id != network_id);
+        if namespace.record.attachments.is_empty() && namespace.listeners.is_empty() && !namespace.is_publishing() {
+            self.remove(owner);
+            return plugin.send(&Answer::Done, &[]);
+        }
+        if !cut {
+            namespace.order(&Order::Away { network_id }, &[])?;
+        }
+        self.commit(owner)?;
+        match self.namespaces.get(owner).filter(|_| cut) {
+            Some(namespace) => namespace.order(&Order::Cut, &[plugin.as_fd()]),
+            None => plugin.send(&Answer::Done, &[]),
+        }
+    }
+
+    pub(super) fn announce(&mut self, request: Announce) -> io::Result<Answer> {
+        if !is_id(&request.id) {
+            return Err(io::Error::other(format!("{:?} is not a container ID", request.id)));
+        }
+        // The plugin is yet to run, so whatever we hold under this ID is left from an earlier run.
+        if request.expected.is_some()
+            && self.namespaces.get(&request.owner).is_some_and(|old| old.descriptors.is_some())
+        {
+            self.remove(&request.owner);
+        }
+        let lack = self.lack.clone();
+        let namespace = self.namespace(&request.owner)?;
+        let record = &mut namespace.record;
+        record.publishes_tcp |= request.expected.as_ref().is_some_and(|expected| expected.publishes_tcp);
+        let networks: Vec<&Network> = match &request.expected {
+            Some(expected) => expected.networks.iter().collect(),
+            None => record.attachments.iter().map(|attachment| &attachment.network).collect(),
+        };
+        let ways_out = networks.iter().map(|network| (network.options.mode, network.internal));
+        let decided = match (request.obstacle, &lack) {
+            _ if request.mode == Some(Mode::Off) => Err(Unsupervised::OptedOut),
+            (Some(obstacle), _) => Err(obstacle),
+            (None, Some(_)) => Err(Unsupervised::Kernel),
+            (None, None) => policy::supervision(ways_out, request.mode),
+        };
+        let accept = decided == Ok(Mode::Full) && record.publishes_tcp;
+        let traps = Traps { accept, peer_name: accept };
+
+        record.containers.retain(|container| container.id != request.id);
+        if record.containers.len() >= MOST_CONTAINERS {
+            let running = |container: &Container| namespace.listeners.values().any(|id| *id == container.id);
+            let Some(ended) = record.containers.iter().position(|old| old.row != 0 && !running(old)) else {
+                return Ok(Answer::Leave(Unsupervised::Limit));
+            };
+            record.containers.remove(ended);
+        }
+        let is_free = |row: &usize| record.containers.iter().all(|container| container.row != *row);
+        let row = if request.id == request.owner { 0 } else { (1..ROWS).find(is_free).unwrap_or(ROWS - 1) };
+        if row != 0 && is_free(&row) {
+            namespace.journal.clear_row(row);
+        }
+        let name = if request.name.is_empty() && row == 0 { record.name.clone() } else { request.name };
+        let (unsupervised, net_admin) = (decided.err(), request.net_admin);
+        record.containers.push(Container {
+            id: request.id,
+            name,
+            unsupervised,
+            traps,
+            net_admin,
+            mode: request.mode,
+            row,
+        });
+        match (unsupervised, lack) {
+            (Some(Unsupervised::Kernel), Some(lack)) => {
+                tracing::warn!("{} runs unswitched: the kernel lacks {lack}", namespace.label(row))
+            }
+            (Some(why), _) => info!("{} runs unswitched: {}", namespace.label(row), why.text()),
+            (None, _) => {}
+        }
+        self.commit(&request.owner)?;
+        Ok(unsupervised.map_or(Answer::Supervise(traps), Answer::Leave))
+    }
+
+    pub(super) fn add_listener(&mut self, greeting: &Greeting, serial: u64, listener: OwnedFd) -> io::Result<()> {
+        // Even with no record, the calls have to be answered.
+        let namespace = self.namespace(&greeting.owner)?;
+        if namespace.listeners.contains_key(&serial) {
+            return Ok(());
+        }
+        if namespace.listeners.len() >= MOST_LISTENERS {
+            return Err(io::Error::other(format!("{} has {MOST_LISTENERS} of them already", namespace.label(0))));
+        }
+        let first = !namespace.is_supervising(&greeting.container);
+        namespace.stored_listener(serial, &greeting.container).keep(listener.as_fd());
+        namespace.listeners.insert(serial, greeting.container.clone());
+        namespace.order(&Order::Listener { serial, container: greeting.container.clone() }, &[listener.as_fd()])?;
+        if first {
+            self.commit(&greeting.owner)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn remove_listener(&mut self, owner: &str, serial: u64) -> io::Result<()> {
+        let Some(namespace) = self.namespaces.get_mut(owner) else { return Ok(()) };
+        let Some(id) = namespace.listeners.remove(&serial) else { return Ok(()) };
+        namespace.stored_listener(serial, &id).forget();
+        if !namespace.is_supervising(&id) {
+            namespace.record.containers.retain(|container| container.id != id || container.id == owner);
+            self.commit(owner)?;
+        }
+        self.remove_if_unused(owner);
+        Ok(())
+    }
+
+    pub(super) fn remove_if_unused(&mut self, owner: &str) {
+        let torn_down = |found: &Namespace| found.descriptors.is_some() && found.record.attachments.is_empty();
+        if self
+            .namespaces
+            .get(owner)
+            .is_some_and(|found| torn_down(found) && found.listeners.is_empty() && !found.is_publishing())
+        {
+            self.remove(owner);
+        }
+    }
+
+    /// Drops namespaces whose teardown never came, as when Podman was killed. Gives whether others may be next.
+    pub(super) fn sweep(&mut self) -> bool {
+        let idle = self.namespaces.values().filter(|found| found.listeners.is_empty() && !found.is_publishing());
+        let (stale, young): (Vec<_>, Vec<_>) = idle.partition(|found| found.touched.elapsed() >= GRACE);
+        let again = !young.is_empty();
+        let gone = stale.into_iter().filter(|found| found.record.attachments.is_empty() || !found.is_in_use());
+        for owner in gone.map(|found| found.record.owner.clone()).collect::<Vec<_>>() {
+            self.remove(&owner);
+        }
+        again
+    }
+
+    pub(super) fn remove(&mut self, owner: &str) {
+        if let Some(namespace) = self.namespaces.remove(owner) {
+            let _ = std::fs::remove_file(self.paths.record(owner));
+            namespace.end();
+            self.changed.send_replace(());
+        }
+    }
+}

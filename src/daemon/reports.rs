@@ -1,0 +1,57 @@
+//! Hearing from supervisors, and writing the log for them.
+
+use std::io;
+use std::sync::Arc;
+
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tracing::{info, warn};
+
+use super::Daemon;
+use super::registry::Registry;
+use crate::policy::Reason;
+use crate::protocol::Channel;
+use crate::state::Outcome;
+use crate::supervisor::Report;
+
+/// A namespace's owner, and the channel to its supervisor.
+pub type Link = (String, Arc<AsyncFd<Channel>>);
+
+pub async fn follow(daemon: Daemon, (owner, link): Link) {
+    let is_current =
+        |registry: &Registry| registry.namespaces.get(&owner).is_some_and(|found| Arc::ptr_eq(&found.link, &link));
+    while let Ok((report, _)) = link.async_io(Interest::READABLE, Channel::receive).await {
+        let mut registry = daemon.registry();
+        if is_current(&registry)
+            && let Err(error) = act(&mut registry, &owner, report)
+        {
+            warn!("container {owner:.12}: {error}");
+        }
+    }
+    if is_current(&daemon.registry()) {
+        daemon.lost_supervisor(&owner);
+    }
+}
+
+fn act(registry: &mut Registry, owner: &str, report: Report) -> io::Result<()> {
+    match report {
+        Report::Closed { serial } => registry.remove_listener(owner, serial)?,
+        Report::Trouble(text) => return Err(io::Error::other(text)),
+        Report::Ports => {
+            registry.changed.send_replace(());
+            registry.remove_if_unused(owner);
+        }
+        Report::First { row, outcome } => {
+            let name = registry.namespaces[owner].label(row);
+            match outcome {
+                Outcome::SwitchedOut
+                | Outcome::SwitchedIn
+                | Outcome::Left(Reason::Loopback | Reason::PodmanNetwork) => {}
+                Outcome::Left(why) => info!("{name}: a connection stays on the bridge: {}", why.text()),
+                Outcome::Relayed(why) => info!("{name}: a client is relayed: {}", why.text()),
+                Outcome::Refused(why) => info!("{name}: a connection is refused: {}", why.text()),
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,214 @@
+//! Which connections are switched.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::{Loopback, Mode, Options, Reason, Rules, Unsupervised};
+
+/// The index of `lo` in every namespace.
+pub const LOOPBACK_INTERFACE: u32 = 1;
+
+/// What one namespace's routes do with an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hop<T> {
+    Nowhere,
+    Local,
+    Out(T),
+}
+
+impl<T> Hop<T> {
+    /// A way out of which `describe` makes nothing leads nowhere.
+    pub fn and_then<U>(self, describe: impl FnOnce(T) -> Option<U>) -> Hop<U> {
+        match self {
+            Self::Nowhere => Hop::Nowhere,
+            Self::Local => Hop::Local,
+            Self::Out(way) => describe(way).map_or(Hop::Nowhere, Hop::Out),
+        }
+    }
+}
+
+/// The way out of the container.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OwnHop {
+    pub source: IpAddr,
+    pub direct: bool,
+    /// The bypass network whose interface, address and gateway it uses, if it uses all three.
+    pub attachment: Option<usize>,
+}
+
+/// The way out of Podman's rootless namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PodmanHop {
+    /// Through pasta or slirp4netns, rather than a bridge.
+    pub uplink: bool,
+    pub direct: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HostHop {
+    pub interface: u32,
+    pub direct: bool,
+}
+
+/// The three routing decisions that an unswitched packet would meet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Path {
+    pub own: Hop<OwnHop>,
+    pub podman: Hop<PodmanHop>,
+    pub host: Hop<HostHop>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// The container's address, as the program is to see it.
+    pub source: IpAddr,
+    /// The host's interface, to which the socket is pinned.
+    pub interface: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Switch(Route),
+    Leave(Reason),
+}
+
+impl From<Result<Route, Reason>> for Verdict {
+    fn from(result: Result<Route, Reason>) -> Self {
+        result.map_or_else(Self::Leave, Self::Switch)
+    }
+}
+
+/// Everything that a verdict rests on. Addresses here are never mapped.
+#[derive(Clone, Copy)]
+pub struct Facts<'a> {
+    pub path: Path,
+    pub own_rules: &'a Rules,
+    pub podman_rules: &'a Rules,
+    /// The options of the network in [`OwnHop::attachment`], and whether it is internal.
+    pub network: Option<(&'a Options, bool)>,
+}
+
+/// What can be told from the address alone, before any lookup.
+pub fn by_address(address: IpAddr) -> Option<Reason> {
+    let (link_local, special) = match address {
+        IpAddr::V4(v4) => (v4.is_link_local(), v4.is_broadcast() || v4.octets()[0] == 0),
+        IpAddr::V6(v6) => (v6.is_unicast_link_local(), v6.segments()[..6] == [0; 6]),
+    };
+    if address.is_loopback() || address.is_unspecified() {
+        Some(Reason::Loopback)
+    } else if link_local {
+        Some(Reason::LinkLocal)
+    } else {
+        (special || address.is_multicast()).then_some(Reason::NotUnicast)
+    }
+}
+
+impl<'a> Facts<'a> {
+    /// Whether the container's routes lead to a bypass network's gateway.
+    fn gateway(&self) -> Result<(IpAddr, &'a Options), Reason> {
+        match (self.path.own, self.network) {
+            (Hop::Local, _) => Err(Reason::Loopback),
+            (Hop::Out(OwnHop { direct: true, .. }), Some(_)) => Err(Reason::PodmanNetwork),
+            (Hop::Out(_), Some((_, true))) => Err(Reason::Internal),
+            (Hop::Out(hop), Some((options, false))) => Ok((hop.source, options)),
+            _ => Err(Reason::OwnRoute),
+        }
+    }
+
+    fn uplink(&self) -> Result<PodmanHop, Reason> {
+        match self.path.podman {
+            Hop::Out(hop) if hop.uplink => Ok(hop),
+            // pasta gives Podman's namespace the host's address.
+            Hop::Local if self.path.host == Hop::Local => Err(Reason::HostAddress),
+            Hop::Out(_) | Hop::Local => Err(Reason::PodmanNetwork),
+            Hop::Nowhere => Err(Reason::PodmanRoute),
+        }
+    }
+
+    fn no_rules(&self) -> Result<(), Reason> {
+        let found = [
+            (self.own_rules.filters, Reason::OwnFirewall),
+            (self.own_rules.selective_routing, Reason::OwnRoute),
+            (self.podman_rules.filters, Reason::PodmanFirewall),
+            (self.podman_rules.selective_routing, Reason::PodmanRoute),
+        ];
+        found.into_iter().find(|&(present, _)| present).map_or(Ok(()), |(_, reason)| Err(reason))
+    }
+
+    fn host(&self) -> Result<HostHop, Reason> {
+        match self.path.host {
+            Hop::Out(hop) if hop.interface != LOOPBACK_INTERFACE => Ok(hop),
+            Hop::Local => Err(Reason::HostAddress),
+            _ => Err(Reason::HostRoute),
+        }
+    }
+
+    fn way_out(&self, cap: Mode, needed: Mode) -> Result<(IpAddr, &'a Options), Reason> {
+        let (source, options) = self.gateway()?;
+        if options.mode.min(cap) < needed {
+            return Err(Reason::Mode);
+        }
+        self.no_rules().map(|()| (source, options))
+    }
+}
+
+/// A `connect`. `cap` is the container's own mode.
+pub fn outbound(facts: &Facts<'_>, cap: Mode, to: IpAddr) -> Verdict {
+    let decide = || {
+        by_address(to).map_or(Ok(()), Err)?;
+        let (source, options) = facts.way_out(cap, Mode::Egress)?;
+        if options.exclude.iter().any(|range| range.contains(&to)) {
+            return Err(Reason::Excluded);
+        }
+        let (uplink, host) = (facts.uplink()?, facts.host()?);
+        // A neighbour in Podman's namespace that is none of the host's is an address that slirp4netns made up.
+        if uplink.direct && !host.direct && options.outbound_interface.is_none() {
+            return Err(Reason::PodmanRoute);
+        }
+        Ok(Route { source, interface: host.interface })
+    };
+    decide().into()
+}
+
+/// A client from another machine, whose connection came in on the host's interface `arrived`.
+///
+/// A host socket is handed only to a container that could have dialled the client itself.
+pub fn inbound(facts: &Facts<'_>, cap: Mode, client: IpAddr, arrived: Option<u32>) -> Verdict {
+    let decide = || {
+        by_address(client).map_or(Ok(()), Err)?;
+        let (source, _) = facts.way_out(cap, Mode::Full)?;
+        facts.uplink()?;
+        // A pinned socket would neither hear nor answer a client whose packets take another interface.
+        let interface = facts.host()?.interface;
+        if arrived.is_some_and(|arrived| arrived != interface) {
+            return Err(Reason::HostRoute);
+        }
+        Ok(Route { source, interface })
+    };
+    decide().into()
+}
+
+/// A client on the host itself. `facts` are those of any address beyond the gateway.
+pub fn inbound_local(facts: &Facts<'_>, cap: Mode, arrived: Option<u32>) -> Verdict {
+    let decide = || match (facts.network, arrived) {
+        (Some((options, _)), Some(interface)) if options.loopback == Loopback::Switch => {
+            facts.way_out(cap, Mode::Full).map(|(source, _)| Route { source, interface })
+        }
+        _ => Err(Reason::LocalClient),
+    };
+    decide().into()
+}
+
+/// Whether a connection that was switched earlier has to end, because it would not get through unswitched.
+pub fn is_cut_off(facts: &Facts<'_>, ends: [SocketAddr; 2], local_client: bool) -> bool {
+    facts.gateway().is_err()
+        || (!local_client && facts.uplink().is_err())
+        || facts.own_rules.may_stop(ends)
+        || facts.podman_rules.may_stop(ends)
+}
+
+/// The most that a new container's networks, each with its mode and whether it is internal, could switch.
+pub fn supervision(networks: impl Iterator<Item = (Mode, bool)>, cap: Option<Mode>) -> Result<Mode, Unsupervised> {
+    let highest =
+        networks.filter(|(_, internal)| !internal).map(|(mode, _)| mode).max().ok_or(Unsupervised::Internal)?;
+    Some(highest.min(cap.unwrap_or(Mode::Full))).filter(|&mode| mode > Mode::Off).ok_or(Unsupervised::ModeOff)
+}

@@ -1,0 +1,119 @@
+//! A placeholder connection, which makes the program's listener readable as any client would.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use socket2::Socket;
+
+use crate::switched::{local_address, tcp_socket};
+use crate::sys::diag::Diag;
+use crate::sys::netns::NetNs;
+use crate::sys::sockaddr::canonical;
+use crate::sys::tcp;
+
+/// A bell's packets have this time to live, by which even a later daemon knows a placeholder that is left over.
+const MARK: i32 = 11;
+const MOST_IDLE: usize = 4;
+
+#[derive(Debug)]
+pub struct Bell {
+    socket: Socket,
+    pub from: SocketAddr,
+    pub to: SocketAddr,
+    /// It was rung for an earlier guest, so nobody has been woken for this one.
+    pub reused: bool,
+    knocked: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Waiting,
+    /// The listener holds it back until it has data (`TCP_DEFER_ACCEPT`).
+    Deferred,
+    /// Something that is not supervised has accepted it.
+    Taken,
+    Refused,
+    /// The listener has closed.
+    Reset,
+}
+
+impl Bell {
+    /// Urgent data is no part of the stream, so the connection can still serve as a relay's.
+    pub fn knock(&mut self) {
+        self.knocked = self.knocked || self.socket.send_with_flags(b"!", libc::MSG_OOB | libc::MSG_NOSIGNAL).is_ok();
+    }
+
+    pub fn is_refused(&self) -> bool {
+        self.socket
+            .take_error()
+            .is_ok_and(|error| error.is_some_and(|error| error.kind() != io::ErrorKind::ConnectionReset))
+    }
+
+    pub fn into_socket(self) -> Socket {
+        self.socket
+    }
+}
+
+/// Whether a connection from a listener's queue is a placeholder that nobody waits behind any more.
+pub fn is_spent(connection: &Socket, peer: SocketAddr) -> bool {
+    let (level, received_with) = match canonical(peer) {
+        SocketAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_MULTICAST_TTL),
+        SocketAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_MULTICAST_HOPS),
+    };
+    tcp::get_int(connection, level, received_with).is_ok_and(|hops| hops == MARK)
+        && tcp::Info::of(connection).is_ok_and(|info| info.state == tcp::CLOSE)
+}
+
+/// Making a socket in the container's namespace takes a child process, so they are used again.
+#[derive(Default)]
+pub struct Bells {
+    idle: [Vec<Socket>; 2],
+    diag: Option<Diag>,
+}
+
+fn make(ipv6: bool) -> io::Result<Socket> {
+    let socket = tcp_socket(ipv6)?;
+    let (level, hops) =
+        if ipv6 { (libc::IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS) } else { (libc::IPPROTO_IP, libc::IP_TTL) };
+    tcp::set_int(&socket, level, hops, MARK)?;
+    // If the daemon dies, the placeholder is reset, and so spent.
+    socket.set_linger(Some(Duration::ZERO))?;
+    Ok(socket)
+}
+
+impl Bells {
+    pub fn ring(&mut self, to: SocketAddr, namespace: &NetNs) -> io::Result<Bell> {
+        let socket =
+            self.idle[usize::from(to.is_ipv6())].pop().map_or_else(|| namespace.enter(|| make(to.is_ipv6())), Ok)?;
+        match socket.connect(&to.into()) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+            _ => Ok(Bell { from: local_address(&socket)?, socket, to, reused: false, knocked: false }),
+        }
+    }
+
+    /// Resets the placeholder, wherever it is.
+    pub fn silence(&mut self, bell: Bell) {
+        let idle = &mut self.idle[usize::from(bell.to.is_ipv6())];
+        if idle.len() < MOST_IDLE && tcp::disconnect(&bell.socket).is_ok() {
+            idle.push(bell.socket);
+        }
+    }
+
+    pub fn fate(&mut self, bell: &Bell, namespace: &NetNs) -> Fate {
+        match tcp::Info::of(&bell.socket) {
+            Ok(info) if info.state == tcp::SYN_SENT => return Fate::Waiting,
+            Ok(info) if info.state == tcp::CLOSE => return if bell.is_refused() { Fate::Refused } else { Fate::Reset },
+            Ok(info) if info.state != tcp::ESTABLISHED || info.bytes_received > 0 => return Fate::Taken,
+            _ => {}
+        }
+        if self.diag.is_none() {
+            self.diag = namespace.enter(Diag::open).ok();
+        }
+        match self.diag.as_mut().and_then(|diag| diag.find(bell.to, bell.from, 0).ok().flatten()) {
+            Some(found) if found.open => Fate::Taken,
+            Some(found) if found.state != tcp::SYN_RECV => Fate::Waiting,
+            _ => Fate::Deferred,
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! One namespace's calls in flight and its counters, in memory that systemd keeps through a crash.
+//!
+//! The kernel delivers a notification only once, so it is received straight into this memory.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use crate::policy::Reason;
+use crate::sys::seccomp::RawNotification;
+use crate::sys::shared::SharedWords;
+
+/// The layout: this word, then the rows of counters, then the slots.
+const VERSION: u64 = 1;
+/// Containers of a namespace beyond this many share the last row.
+pub const ROWS: usize = 64;
+/// Room for reasons that are yet to be added.
+const REASONS: usize = 42;
+const ROW: usize = 2 + 3 * REASONS;
+const _: () = assert!(Reason::ALL.len() <= REASONS);
+/// Slot 0 holds the call being handled, and the others hold parked calls.
+pub const SLOTS: usize = 4097;
+const SLOT: usize = 12;
+const FIRST_SLOT: usize = 1 + ROWS * ROW;
+
+/// What became of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub enum Outcome {
+    SwitchedOut,
+    SwitchedIn,
+    /// An outbound connection that stays on the bridge.
+    Left(Reason),
+    /// A client of a published port that is served through the relay.
+    Relayed(Reason),
+    Refused(Reason),
+}
+
+impl Outcome {
+    pub fn all() -> impl Iterator<Item = Self> {
+        let kinds = [Self::Left, Self::Relayed, Self::Refused];
+        let reasoned = kinds.into_iter().flat_map(|kind| Reason::ALL.iter().copied().map(kind));
+        [Self::SwitchedOut, Self::SwitchedIn].into_iter().chain(reasoned)
+    }
+
+    fn column(self) -> usize {
+        match self {
+            Self::SwitchedOut => 0,
+            Self::SwitchedIn => 1,
+            Self::Left(reason) => 2 + reason as usize,
+            Self::Relayed(reason) => 2 + REASONS + reason as usize,
+            Self::Refused(reason) => 2 + 2 * REASONS + reason as usize,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Slot<'a> {
+    pub notification: &'a RawNotification,
+    /// The serial number of the listener that it came from. 0 marks a free slot.
+    pub source: &'a AtomicU64,
+    /// What a handler has to undo if it dies halfway.
+    pub note: &'a AtomicU64,
+}
+
+impl Slot<'_> {
+    pub fn copy_from(self, other: Slot<'_>) {
+        let from = other.notification.iter().chain([other.note, other.source]);
+        for (to, from) in self.notification.iter().chain([self.note, self.source]).zip(from) {
+            to.store(from.load(Relaxed), Relaxed);
+        }
+    }
+
+    pub fn clear(self) {
+        self.source.store(0, Relaxed);
+    }
+}
+
+#[derive(Debug)]
+pub struct Journal(SharedWords);
+
+impl Journal {
+    pub fn create() -> io::Result<(Self, OwnedFd)> {
+        let file = memfd_create("bypassd-journal", MFdFlags::MFD_CLOEXEC)?;
+        Ok((Self::open(file.as_fd())?, file))
+    }
+
+    pub fn open(file: BorrowedFd<'_>) -> io::Result<Self> {
+        let memory = SharedWords::map(file, FIRST_SLOT + SLOTS * SLOT)?;
+        match memory.words()[0].compare_exchange(0, VERSION, Relaxed, Relaxed) {
+            Ok(_) | Err(VERSION) => Ok(Self(memory)),
+            Err(other) => Err(io::Error::other(format!("the journal has format {other}, not {VERSION}"))),
+        }
+    }
+
+    pub fn slot(&self, index: usize) -> Slot<'_> {
+        let words = &self.0.words()[FIRST_SLOT + index * SLOT..][..SLOT];
+        let (notification, rest) = words.split_first_chunk().expect("a slot is longer than a notification");
+        Slot { notification, source: &rest[0], note: &rest[1] }
+    }
+
+    /// The slots that are in use. Reading a page of shared memory allocates it, so this stops at the first slot
+    /// that was never used: slots are taken lowest first.
+    pub fn occupied(&self) -> Vec<usize> {
+        let used = |&index: &usize| index == 0 || self.slot(index).notification[0].load(Relaxed) != 0;
+        (0..SLOTS).take_while(used).filter(|&index| self.slot(index).source.load(Relaxed) != 0).collect()
+    }
+
+    fn counter(&self, row: usize, outcome: Outcome) -> &AtomicU64 {
+        &self.0.words()[1 + row.min(ROWS - 1) * ROW + outcome.column()]
+    }
+
+    /// Gives the count before.
+    pub fn add(&self, row: usize, outcome: Outcome, amount: u64) -> u64 {
+        self.counter(row, outcome).fetch_add(amount, Relaxed)
+    }
+
+    pub fn count(&self, row: usize, outcome: Outcome) -> u64 {
+        self.counter(row, outcome).load(Relaxed)
+    }
+
+    pub fn clear_row(&self, row: usize) {
+        Outcome::all().for_each(|outcome| self.counter(row, outcome).store(0, Relaxed));
+    }
+}

@@ -1,0 +1,88 @@
+//! Everything but trapped calls that wakes a supervisor.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+
+use crate::sys::process::Tid;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Token {
+    Inbox,
+    Helper,
+    /// One of the view's event sockets, by position.
+    Change(usize),
+    /// A host port, by position.
+    Client(usize),
+    Exit(Tid),
+    /// The socket that a parked call waits for, by cookie.
+    Ready(u64),
+}
+
+impl From<Token> for u64 {
+    fn from(token: Token) -> Self {
+        let (tag, value) = match token {
+            Token::Inbox => (0, 0),
+            Token::Helper => (1, 0),
+            Token::Change(index) => (2, index as u64),
+            Token::Client(index) => (3, index as u64),
+            Token::Exit(tid) => (4, tid.0 as u64),
+            Token::Ready(cookie) => (5, cookie),
+        };
+        value << 3 | tag
+    }
+}
+
+impl From<u64> for Token {
+    fn from(data: u64) -> Self {
+        match (data & 7, data >> 3) {
+            (0, _) => Self::Inbox,
+            (1, _) => Self::Helper,
+            (2, index) => Self::Change(index as usize),
+            (3, index) => Self::Client(index as usize),
+            (4, tid) => Self::Exit(Tid(tid as i32)),
+            (_, cookie) => Self::Ready(cookie),
+        }
+    }
+}
+
+pub struct Events(Epoll);
+
+impl Events {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?))
+    }
+
+    pub fn watch(&self, fd: impl AsFd, token: Token, flags: i32) -> io::Result<()> {
+        let mut event = EpollEvent::new(EpollFlags::from_bits_retain(flags), token.into());
+        match self.0.modify(&fd, &mut event) {
+            Err(Errno::ENOENT) => Ok(self.0.add(&fd, event)?),
+            changed => Ok(changed?),
+        }
+    }
+
+    /// Reports once. The entry does not keep the file open, so it can watch a program's socket after we close ours.
+    pub fn once(&self, fd: impl AsFd, token: Token, flags: i32) -> io::Result<()> {
+        self.watch(fd, token, flags | libc::EPOLLONESHOT)
+    }
+
+    /// Needed before closing a descriptor of which another process has a copy.
+    pub fn unwatch(&self, fd: impl AsFd) {
+        let _ = self.0.delete(fd);
+    }
+
+    /// What is ready now, and whether there may be more.
+    pub fn take(&self) -> (impl Iterator<Item = Token> + use<>, bool) {
+        let mut ready = [EpollEvent::empty(); 32];
+        let count = self.0.wait(&mut ready, EpollTimeout::ZERO).unwrap_or(0);
+        (ready.into_iter().take(count).map(|event| event.data().into()), count == ready.len())
+    }
+}
+
+impl AsFd for Events {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.0.as_fd()
+    }
+}

@@ -1,0 +1,194 @@
+//! The trap loop. Each network namespace has a thread of its own, so nothing that a container does, not even a
+//! page fault that never ends, can hold up another.
+
+mod accept;
+mod bound;
+mod call;
+mod connect;
+mod epolls;
+mod events;
+mod helper;
+mod messages;
+mod names;
+mod orders;
+mod parked;
+mod reuse;
+mod review;
+mod site;
+mod swap;
+mod tally;
+mod tasks;
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::Instant;
+
+use call::{Decoder, Source};
+use events::{Events, Token};
+pub use messages::{Order, Published, PublishedPort, Report};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::signal::{SigSet, Signal};
+use site::{Origin, Site};
+use tally::Tally;
+
+use crate::protocol::Channel;
+use crate::state::{Journal, Record};
+use crate::sys::seccomp::Notification;
+use crate::sys::table::{self, OwnTable};
+
+const STACK: usize = 512 << 10;
+
+/// Starts a supervisor, and gives the channel to it. The thread ends when the channel closes.
+pub fn spawn(name: String, journal: Arc<Journal>, published: Arc<Published>) -> io::Result<Channel> {
+    let (ours, theirs) = Channel::pair()?;
+    table::spawn(thread::Builder::new().name(name).stack_size(STACK), theirs.into(), move |table, link| {
+        // A signal in the middle of a hand-over would leave the program's `accept` without its descriptor.
+        let mut signals = SigSet::all();
+        signals.remove(Signal::SIGALRM);
+        let run = || {
+            signals.thread_block()?;
+            Supervisor::new(table, link, journal, published)?.run()
+        };
+        if let Err(error) = run() {
+            tracing::error!("a supervisor failed: {error}");
+        }
+    })?;
+    Ok(ours)
+}
+
+struct Supervisor {
+    link: Rc<Channel>,
+    table: Rc<OwnTable>,
+    events: Rc<Events>,
+    tally: Rc<Tally>,
+    journal: Arc<Journal>,
+    published: Arc<Published>,
+    record: Record,
+    sources: Vec<Rc<Source>>,
+    decoder: Decoder,
+    /// With `--userns=keep-id`, the runtime makes calls before there is a network.
+    site: Option<Site>,
+    started: bool,
+    stopped: bool,
+}
+
+impl Supervisor {
+    fn new(table: OwnTable, link: OwnedFd, journal: Arc<Journal>, published: Arc<Published>) -> io::Result<Self> {
+        let (link, events) = (Rc::new(Channel::from(link)), Rc::new(Events::new()?));
+        events.watch(&*link, Token::Inbox, libc::EPOLLIN)?;
+        let tally = Rc::new(Tally::new(Arc::clone(&journal), Rc::clone(&link)));
+        let (record, sources, decoder, site, started, stopped) = Default::default();
+        Ok(Self {
+            link,
+            table: Rc::new(table),
+            events,
+            tally,
+            journal,
+            published,
+            record,
+            sources,
+            decoder,
+            site,
+            started,
+            stopped,
+        })
+    }
+
+    fn run(mut self) -> io::Result<()> {
+        let mut ready = Vec::new();
+        while !self.stopped {
+            let deadline = self.site.as_mut().filter(|_| self.started).and_then(Site::tend);
+            // A change to the network comes first, so that a call made after it is decided by it.
+            if self.wait(deadline, &mut ready)? {
+                self.on_events();
+            }
+            for (source, flags) in ready.drain(..).filter(|_| !self.stopped).collect::<Vec<_>>() {
+                if flags.contains(PollFlags::POLLIN) {
+                    self.trap(&source);
+                } else {
+                    self.close(&source);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives whether there are other events. The listeners are not in the epoll instance: only a direct `poll`
+    /// lets the kernel hand the caller's CPU straight to this thread.
+    fn wait(&self, deadline: Option<Instant>, ready: &mut Vec<(Rc<Source>, PollFlags)>) -> io::Result<bool> {
+        let sources = if self.started { &self.sources[..] } else { &[] };
+        let fds = sources.iter().map(|source| source.listener.as_fd()).chain([self.events.as_fd()]);
+        let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
+        match ppoll(&mut fds, timeout, None) {
+            Ok(_) | Err(Errno::EINTR | Errno::ENOMEM) => {}
+            Err(error) => return Err(error.into()),
+        }
+        let flags =
+            |fd: &PollFd<'_>| fd.revents().filter(|flags| flags.intersects(PollFlags::POLLIN | PollFlags::POLLHUP));
+        ready.extend(sources.iter().zip(&fds).filter_map(|(source, fd)| Some((Rc::clone(source), flags(fd)?))));
+        Ok(fds.last().and_then(flags).is_some())
+    }
+
+    fn on_events(&mut self) {
+        let mut more = true;
+        while more && !self.stopped {
+            let tokens;
+            (tokens, more) = self.events.take();
+            for token in tokens {
+                match (token, &mut self.site) {
+                    (Token::Inbox, _) => self.obey(),
+                    (Token::Helper, Some(site)) => {
+                        if site.hear_helper(&self.published) {
+                            self.report(&Report::Ports);
+                        }
+                    }
+                    (_, Some(site)) => site.on_event(token),
+                    (_, None) => {}
+                }
+            }
+        }
+    }
+
+    fn trap(&mut self, source: &Rc<Source>) {
+        let slot = self.journal.slot(0);
+        slot.notification[0].store(0, Relaxed);
+        slot.note.store(0, Relaxed);
+        slot.source.store(source.serial, Relaxed);
+        // This fails if a signal has already taken the call back.
+        if let Ok(notification) = source.listener.receive(slot.notification) {
+            self.handle(source, notification, false);
+        }
+    }
+
+    fn handle(&mut self, source: &Rc<Source>, notification: Notification, recovered: bool) {
+        let _ = match (self.decoder.decode(source, notification, recovered), &mut self.site) {
+            (Ok(Some(call)), Some(site)) => return site.handle(call, None),
+            (Err(error), _) if error.raw_os_error() == Some(libc::EFAULT) => {
+                source.listener.finish(notification.id, libc::EFAULT)
+            }
+            _ => source.listener.resume(notification.id),
+        };
+    }
+
+    fn close(&mut self, source: &Rc<Source>) {
+        self.sources.retain(|other| !Rc::ptr_eq(other, source));
+        if let Some(site) = &mut self.site {
+            site.parked.discard(|entry| Rc::ptr_eq(&entry.call.source, source));
+        }
+        self.configure();
+        self.report(&Report::Closed { serial: source.serial });
+    }
+
+    /// The main thread reads these at once. If it is busy starting many supervisors, wait for it.
+    fn report(&self, report: &Report) {
+        while self.link.send(report, &[]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+            let _ = ppoll(&mut [PollFd::new(self.link.as_fd(), PollFlags::POLLOUT)], None, None);
+        }
+    }
+}

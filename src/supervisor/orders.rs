@@ -1,0 +1,126 @@
+//! Carrying out the main thread's orders.
+
+use std::cell::Cell;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::call::Source;
+use super::{Order, Report, Site, Supervisor};
+use crate::policy::Mode;
+use crate::protocol::{Answer, Channel};
+use crate::state::Record;
+use crate::sys::seccomp::{Listener, Notification};
+
+impl Supervisor {
+    pub(super) fn obey(&mut self) {
+        while !self.stopped {
+            let (order, fds) = match self.link.receive() {
+                Ok(received) => received,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                Err(_) => (Order::Stop, Vec::new()),
+            };
+            if let Err(error) = self.carry_out(order, fds) {
+                self.report(&Report::Trouble(error.to_string()));
+            }
+        }
+    }
+
+    fn carry_out(&mut self, order: Order, mut fds: Vec<OwnedFd>) -> io::Result<()> {
+        let mut attached = || fds.pop().ok_or_else(|| io::Error::from_raw_os_error(libc::EMFILE));
+        match order {
+            Order::Record(record) => return self.update(*record, fds),
+            Order::Listener { serial, container } => {
+                let listener =
+                    attached().and_then(Listener::new).inspect_err(|_| self.report(&Report::Closed { serial }))?;
+                self.sources.push(Rc::new(Source {
+                    serial,
+                    listener,
+                    container,
+                    row: Cell::new(0),
+                    cap: Cell::new(Mode::Full),
+                }));
+                self.configure();
+            }
+            Order::Start { recovering } => self.start(recovering),
+            Order::Helper => {
+                if let Some(site) = &mut self.site {
+                    site.adopt_helper(attached()?, &self.published)?;
+                }
+            }
+            Order::Away { network_id } => {
+                if let Some(site) = &mut self.site {
+                    site.review.excuse(network_id);
+                }
+            }
+            Order::Cut => {
+                if let Some(site) = &mut self.site {
+                    site.view.unsettled = true;
+                    site.review();
+                }
+                // The plugin gives up after a while, and that is no fault.
+                let _ = Channel::from(attached()?).send(&Answer::Done, &[]);
+            }
+            Order::Stop => {
+                self.stopped = true;
+                self.site.iter_mut().for_each(|site| site.ports.evacuate());
+            }
+        }
+        Ok(())
+    }
+
+    fn update(&mut self, record: Record, fds: Vec<OwnedFd>) -> io::Result<()> {
+        self.record = record;
+        if let (None, Ok(namespaces)) = (&self.site, fds.try_into()) {
+            self.site =
+                Some(Site::open(namespaces, Rc::clone(&self.table), Rc::clone(&self.events), Rc::clone(&self.tally))?);
+        }
+        if let Some(site) = &mut self.site {
+            let attachments = &self.record.attachments;
+            site.view.configure(attachments, self.record.containers.iter().any(|container| container.net_admin));
+            site.review.welcome(|id| attachments.iter().any(|attachment| attachment.network.id == id));
+        }
+        self.configure();
+        Ok(())
+    }
+
+    /// Applies the record to the listeners that there are now.
+    pub(super) fn configure(&mut self) {
+        let mut accepting = None;
+        for source in &self.sources {
+            if let Some(container) = self.record.container(&source.container) {
+                source.row.set(container.row);
+                source.cap.set(container.mode.unwrap_or(Mode::Full));
+                accepting = accepting.max(container.traps.accept.then(|| source.cap.get()));
+            }
+        }
+        if let Some(site) = &mut self.site {
+            site.ports.set_cap(accepting);
+            site.ports.reconsider(&mut site.view);
+        }
+    }
+
+    fn start(&mut self, recovering: bool) {
+        self.started = true;
+        let journal = Arc::clone(&self.journal);
+        for slot in journal.occupied() {
+            match &mut self.site {
+                Some(site) => site.parked.resume(slot),
+                None => journal.slot(0).copy_from(journal.slot(slot)),
+            }
+            let (serial, notification) =
+                (journal.slot(0).source.load(Relaxed), Notification::from(journal.slot(0).notification));
+            let waiting = |source: &&Rc<Source>| source.serial == serial && source.listener.is_waiting(notification.id);
+            if let Some(source) = self.sources.iter().find(waiting).cloned() {
+                self.handle(&source, notification, true);
+            }
+        }
+        if let Some(site) = self.site.as_mut().filter(|_| recovering) {
+            site.expose();
+            // Rules may have changed while no daemon was there to see it.
+            site.view.unsettled = true;
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Calls that wait for their answer. Each has a slot in the journal, so that the next daemon finds it.
+//!
+//! Nothing tells us when a signal cancels one. Such an entry stays until its thread calls again, or room runs out.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::call::Call;
+use crate::state::Journal;
+use crate::state::journal::SLOTS;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Wait {
+    /// The socket that it waits for.
+    pub cookie: u64,
+    /// From `SO_RCVTIMEO` or `SO_SNDTIMEO`.
+    pub deadline: Option<Instant>,
+    /// For an `accept` that can be given a client without a ring: its listener's address.
+    pub direct: Option<SocketAddr>,
+}
+
+pub struct Entry {
+    pub call: Call,
+    pub wait: Wait,
+    pub slot: usize,
+}
+
+pub struct Parked {
+    journal: Arc<Journal>,
+    entries: VecDeque<Entry>,
+    free: BTreeSet<usize>,
+    /// No slot from this one on is taken.
+    unused: usize,
+    /// No deadline is earlier.
+    earliest: Option<Instant>,
+}
+
+impl Parked {
+    pub fn new(journal: Arc<Journal>) -> Self {
+        let taken = journal.occupied();
+        let unused = taken.last().map_or(1, |last| last + 1);
+        let free = (1..unused).filter(|slot| taken.binary_search(slot).is_err()).collect();
+        Self { journal, entries: VecDeque::new(), free, unused, earliest: None }
+    }
+
+    /// Parks the call that is in the journal's first slot. Gives `false` if there is no room.
+    pub fn add(&mut self, call: Call, wait: Wait) -> bool {
+        self.discard(|entry| entry.call.tid == call.tid);
+        if self.free.is_empty() && self.unused == SLOTS {
+            self.discard(|entry| !entry.call.is_waiting());
+        }
+        let Some(slot) = self.free.pop_first().or(Some(self.unused).filter(|&slot| slot < SLOTS)) else { return false };
+        self.unused = self.unused.max(slot + 1);
+        self.journal.slot(slot).copy_from(self.journal.slot(0));
+        self.earliest = self.earliest.into_iter().chain(wait.deadline).min();
+        self.entries.push_back(Entry { call, wait, slot });
+        true
+    }
+
+    /// Moves a call back to the journal's first slot, to be handled again.
+    pub fn resume(&mut self, slot: usize) {
+        if slot != 0 {
+            self.journal.slot(0).copy_from(self.journal.slot(slot));
+            self.release(slot);
+        }
+    }
+
+    fn release(&mut self, slot: usize) {
+        self.journal.slot(slot).clear();
+        self.free.insert(slot);
+    }
+
+    /// The longest waiting call that is `wanted`, resumed.
+    pub fn take(&mut self, wanted: impl Fn(&Wait) -> bool) -> Option<Entry> {
+        let entry = self.entries.remove(self.entries.iter().position(|entry| wanted(&entry.wait))?)?;
+        self.resume(entry.slot);
+        Some(entry)
+    }
+
+    pub fn discard(&mut self, unwanted: impl Fn(&Entry) -> bool) {
+        while let Some(entry) = self.entries.iter().position(&unwanted).and_then(|index| self.entries.remove(index)) {
+            self.release(entry.slot);
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.earliest
+    }
+
+    pub fn take_overdue(&mut self, now: Instant) -> Option<Entry> {
+        self.earliest.filter(|&earliest| earliest <= now)?;
+        let overdue = self.take(|wait| wait.deadline.is_some_and(|deadline| deadline <= now));
+        if overdue.is_none() {
+            self.earliest = self.entries.iter().filter_map(|entry| entry.wait.deadline).min();
+        }
+        overdue
+    }
+}

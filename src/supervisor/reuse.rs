@@ -1,0 +1,77 @@
+//! `bind`, `listen` and sends with `MSG_FASTOPEN`: the calls that could give a host socket a new purpose.
+
+use std::io;
+use std::os::fd::AsFd;
+
+use nix::unistd::{Uid, setfsuid};
+use socket2::Socket;
+
+use super::call::{Call, Kind, Reply, errno};
+use super::swap::Shared;
+use super::tasks::Task;
+use super::{Origin, Site};
+use crate::switched::{self, Label, Purpose, Settings};
+use crate::sys::{procfs, sockaddr, tcp};
+
+impl Site {
+    pub(super) fn reuse(&mut self, call: &Call) -> io::Result<Reply> {
+        let (task, socket) = self.tasks.socket(call, &self.events)?;
+        match (self.origin(&socket), call.kind) {
+            (Origin::Switched, _) => {
+                let info = tcp::Info::of(&socket)?;
+                if info.is_unconnected() || (call.kind, info.state) == (Kind::Bind, tcp::CLOSE) {
+                    self.put_back(call, &task, socket)?;
+                } else if call.kind != Kind::Send {
+                    return Ok(Reply::Fail(libc::EINVAL));
+                }
+            }
+            (Origin::Own, Kind::Bind) if self.bound.conflicts(&socket, || call.address()) => {
+                return Ok(Reply::Fail(libc::EADDRINUSE));
+            }
+            (Origin::Own, Kind::Listen) => {
+                if let Ok(address) = switched::local_address(&socket) {
+                    self.ports.listener_changed(address.port());
+                }
+            }
+            _ => {}
+        }
+        Ok(Reply::Continue)
+    }
+
+    /// Replaces a closed host socket with one of the container's, and gives our copy of that.
+    pub(super) fn put_back(&mut self, call: &Call, task: &Task, host: Socket) -> io::Result<Socket> {
+        // Whatever goes wrong, the call must not go on with the host socket.
+        self.replace_host_socket(call, task, host).map_err(|_| errno(libc::ENOBUFS))
+    }
+
+    fn replace_host_socket(&mut self, call: &Call, task: &Task, host: Socket) -> io::Result<Socket> {
+        let place = self.place_anyway(task, call.fd(), host.as_fd())?;
+        let own = match task.displaced.take() {
+            Some((fd, original)) if fd == call.fd() && call.kind == Kind::Connect => original.into(),
+            _ => self.own_socket_like(task, &host, place.flags)?,
+        };
+        let places = self.swap(call, task, (place, host.into()), own.as_fd(), Shared::Part)?;
+        self.rewatch(&places.unwrap_or_default(), own.as_fd());
+        Ok(own)
+    }
+
+    fn own_socket_like(&mut self, task: &Task, host: &Socket, flags: i32) -> io::Result<Socket> {
+        let real = switched::local_address(host)?;
+        let own = self.view.namespace().enter(|| {
+            // Firewall and routing rules can go by a socket's owner. In here, `status` gives the container's numbers.
+            setfsuid(Uid::from_raw(procfs::status(task.tid, "Uid", 3)?));
+            switched::tcp_socket(real.is_ipv6())
+        })?;
+        own.set_nonblocking(flags & libc::O_NONBLOCK != 0)?;
+        Settings::read(host, real.is_ipv6(), Purpose::Connect, &mut self.defaults)?.apply(&own);
+        if let Some(label) =
+            Label::read(host).filter(|label| !label.inbound && (label.bound || label.address.port() != 0))
+        {
+            let any = if real.is_ipv6() { [0u8; 16].into() } else { [0u8; 4].into() };
+            let address = (if label.bound { label.address.ip() } else { any }, label.address.port());
+            // The port may have been taken since, and then the kernel picks another.
+            let _ = own.bind(&sockaddr::for_family(address.into(), real.is_ipv6()).into());
+        }
+        Ok(own)
+    }
+}

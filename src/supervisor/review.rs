@@ -1,0 +1,79 @@
+//! Ending switched connections that the container's network no longer allows.
+
+use std::time::{Duration, Instant};
+
+use super::Site;
+use crate::switched::census;
+use crate::sys::tcp;
+
+/// Each container start changes Podman's namespace many times. One look afterwards is enough.
+const SETTLE: Duration = Duration::from_millis(50);
+/// `iptables-legacy` announces nothing.
+const PATROL: Duration = Duration::from_secs(1);
+/// How long `podman network reload` may take to put a network back.
+const RELOAD: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Review {
+    /// The container may hold a switched connection.
+    exposed: bool,
+    due: Option<Instant>,
+    /// Networks that are down for a reload, and until when we wait for them.
+    away: Vec<(String, Instant)>,
+}
+
+impl Review {
+    fn schedule(&mut self, delay: Duration) {
+        if self.exposed {
+            self.due = self.due.into_iter().chain([Instant::now() + delay]).min();
+        }
+    }
+
+    pub fn after_change(&mut self, own: bool) {
+        self.schedule(if own { Duration::ZERO } else { SETTLE });
+    }
+
+    pub fn patrol(&mut self) {
+        if self.due.is_none() {
+            self.schedule(PATROL);
+        }
+    }
+
+    pub fn excuse(&mut self, network: String) {
+        self.away.push((network, Instant::now() + RELOAD));
+    }
+
+    pub fn welcome(&mut self, present: impl Fn(&str) -> bool) {
+        self.away.retain(|(network, _)| !present(network));
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.away.iter().map(|away| away.1).chain([self.due?]).max()
+    }
+}
+
+impl Site {
+    /// The container is about to hold a host socket. If it is the only one, no earlier change concerns it.
+    pub(super) fn expose(&mut self) {
+        if !std::mem::replace(&mut self.review.exposed, true) {
+            self.view.unsettled = false;
+        }
+    }
+
+    pub(super) fn review(&mut self) {
+        self.review.due = None;
+        if self.view.refresh().is_err() {
+            return self.review.schedule(PATROL);
+        }
+        if !std::mem::take(&mut self.view.unsettled) {
+            return;
+        }
+        let mut remaining = false;
+        let counted = census(self.netns_inode, |held| match self.view.is_cut_off(held.local, held.peer) {
+            // The program sees a reset. If that fails, the socket has closed by itself.
+            Ok(true) => drop(tcp::disconnect(&held.socket)),
+            _ => remaining = true,
+        });
+        self.review.exposed = remaining || counted.is_err();
+    }
+}

@@ -1,0 +1,233 @@
+//! One network namespace, once the plugin has set it up: the state that the handlers share, and their dispatch.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use socket2::Socket;
+
+use super::accept::Listening;
+use super::bound::Bound;
+use super::call::{Call, Kind, Reply};
+use super::events::{Events, Token};
+use super::parked::{Entry, Parked, Wait};
+use super::review::Review;
+use super::swap::Probe;
+use super::tally::Tally;
+use super::tasks::Tasks;
+use crate::policy::Reason;
+use crate::ports::doorbell::Ports;
+use crate::state::{Journal, Outcome};
+use crate::switched::{self, Defaults};
+use crate::sys::alarm::Alarm;
+use crate::sys::table::OwnTable;
+use crate::sys::tcp;
+use crate::view::View;
+
+/// Clients that one port admits before trapped calls get a turn.
+const BATCH: usize = 16;
+
+/// Whose socket it is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    Own,
+    Switched,
+    Nested,
+    /// No socket, or a host socket that the user passed in.
+    Other,
+}
+
+pub struct Site {
+    pub(super) netns_inode: u64,
+    pub(super) view: View,
+    pub(super) ports: Ports,
+    pub(super) parked: Parked,
+    pub(super) review: Review,
+    pub(super) tasks: Tasks,
+    pub(super) defaults: Defaults,
+    pub(super) bound: Bound,
+    pub(super) listening: Option<Rc<Listening>>,
+    pub(super) probe: Probe,
+    pub(super) alarm: Alarm,
+    pub(super) table: Rc<OwnTable>,
+    pub(super) events: Rc<Events>,
+    pub(super) journal: Arc<Journal>,
+    pub(super) tally: Rc<Tally>,
+    /// The view's event sockets that have reported, and are silent until it has read them.
+    disarmed: Vec<usize>,
+}
+
+impl Site {
+    pub fn open(
+        [own, podman]: [OwnedFd; 2],
+        table: Rc<OwnTable>,
+        events: Rc<Events>,
+        tally: Rc<Tally>,
+    ) -> io::Result<Self> {
+        let netns_inode = nix::sys::stat::fstat(&own)?.st_ino;
+        let view = View::open(own, podman)?;
+        let journal = Arc::clone(tally.journal());
+        let counter = Rc::clone(&tally);
+        Ok(Self {
+            netns_inode,
+            defaults: Defaults::new(&view.namespace().enter(|| switched::tcp_socket(false))?),
+            disarmed: (0..view.event_sockets().count()).collect(),
+            view,
+            ports: Ports::new(Box::new(move |outcome| counter.count(0, outcome))),
+            parked: Parked::new(Arc::clone(&journal)),
+            review: Review::default(),
+            tasks: Tasks::default(),
+            bound: Bound::default(),
+            listening: None,
+            probe: Probe::new()?,
+            alarm: Alarm::new()?,
+            table,
+            events,
+            journal,
+            tally,
+        })
+    }
+
+    pub(super) fn origin(&self, socket: &Socket) -> Origin {
+        match tcp::namespace(socket) {
+            Ok(namespace) if namespace == self.view.cookie() => Origin::Own,
+            Ok(namespace) if namespace != self.view.host_cookie => Origin::Nested,
+            Ok(_) if switched::is_ours(socket) => Origin::Switched,
+            _ => Origin::Other,
+        }
+    }
+
+    /// Handles the call in the journal's first slot.
+    pub fn handle(&mut self, call: Call, resumed: Option<Wait>) {
+        let handler = || match call.kind {
+            Kind::Connect if resumed.is_some() => Ok(Reply::Continue),
+            Kind::Connect => self.connect(&call),
+            Kind::Accept | Kind::Accept4 => self.accept(&call, resumed),
+            Kind::Bind | Kind::Listen | Kind::Send => self.reuse(&call),
+            Kind::SockName | Kind::PeerName => self.name(&call),
+            Kind::EpollCreate => self.tasks.get(&call, &self.events).map(|task| {
+                self.tasks.epolls(&task).borrow_mut().expect_one_from(call.tid);
+                Reply::Continue
+            }),
+            Kind::Socketcall => Ok(Reply::Continue),
+        };
+        // A bug must cost one call. If it ended the daemon, the next one would meet the same call again.
+        let reply = match catch_unwind(AssertUnwindSafe(handler)) {
+            Ok(handled) => handled.unwrap_or_else(|error| self.after_error(&call, &error)),
+            Err(_) => Reply::Fail(libc::ENOBUFS),
+        };
+        self.answer(call, reply);
+    }
+
+    fn after_error(&self, call: &Call, error: &io::Error) -> Reply {
+        match error.raw_os_error() {
+            Some(code @ (libc::EBADF | libc::EFAULT | libc::EINVAL | libc::ENOBUFS)) => Reply::Fail(code),
+            _ if !call.is_waiting() => Reply::Answered,
+            code => {
+                if call.kind == Kind::Connect {
+                    let exhausted = matches!(code, Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM));
+                    let reason = if exhausted { Reason::Limit } else { Reason::Unreadable };
+                    self.tally.count(call.source.row.get(), Outcome::Left(reason));
+                }
+                Reply::Continue
+            }
+        }
+    }
+
+    /// The one place that answers the kernel. An answer is refused only if its call is gone.
+    fn answer(&mut self, call: Call, reply: Reply) {
+        let (source, id) = (Rc::clone(&call.source), call.id);
+        let _ = match reply {
+            Reply::Continue => source.listener.resume(id),
+            Reply::Done => source.listener.finish(id, 0),
+            Reply::Fail(errno) => source.listener.finish(id, errno),
+            Reply::Answered => Ok(()),
+            Reply::Park(wait) if self.parked.add(call, wait) => Ok(()),
+            Reply::Park(_) => {
+                self.tally.count(source.row.get(), Outcome::Left(Reason::Limit));
+                source.listener.resume(id)
+            }
+        };
+        self.journal.slot(0).clear();
+    }
+
+    /// Handles parked calls again, oldest first, for as long as they are `wanted` and get an answer.
+    fn wake(&mut self, wanted: impl Fn(&Ports, &Wait) -> bool) {
+        while let Some(Entry { call, wait, .. }) = self.parked.take(|wait| wanted(&self.ports, wait)) {
+            let others = self.parked.len();
+            if call.is_waiting() {
+                self.handle(call, Some(wait));
+            }
+            if self.parked.len() > others {
+                break;
+            }
+        }
+    }
+
+    pub fn on_event(&mut self, token: Token) {
+        match token {
+            Token::Change(index) => {
+                self.disarmed.push(index);
+                self.view.invalidate();
+                self.review.after_change(self.view.event_sockets().nth(index).is_some_and(|socket| socket.1));
+                self.ports.reconsider(&mut self.view);
+            }
+            Token::Client(index) => self.ports.client_waits(index),
+            Token::Exit(tid) => {
+                self.tasks.forget(tid);
+                self.parked.discard(|entry| entry.call.tid == tid && !entry.call.is_waiting());
+            }
+            Token::Ready(cookie) => self.wake(|_, wait| wait.cookie == cookie),
+            Token::Inbox | Token::Helper => {}
+        }
+    }
+
+    /// Does what is due, and gives when to come back.
+    pub fn tend(&mut self) -> Option<Instant> {
+        let now = Instant::now();
+        while let Some(Entry { call, .. }) = self.parked.take_overdue(now) {
+            let errno = if call.kind == Kind::Connect { libc::EINPROGRESS } else { libc::EAGAIN };
+            self.answer(call, Reply::Fail(errno));
+        }
+        for port in self.ports.due(now, self.view.namespace()) {
+            self.serve_port(port);
+        }
+        if self.view.unsettled {
+            self.review.after_change(true);
+        }
+        if self.review.deadline().is_some_and(|deadline| deadline <= now) {
+            self.review();
+        }
+        if self.view.is_vigilant() {
+            self.review.patrol();
+        }
+        self.rearm();
+        [self.parked.deadline(), self.ports.deadline(), self.review.deadline()].into_iter().flatten().min()
+    }
+
+    fn serve_port(&mut self, port: u16) {
+        for _ in 0..BATCH {
+            let admitted = self.ports.admit(port, &mut self.view);
+            // A call that is asleep in `accept` needs no ring.
+            self.wake(|ports, wait| {
+                wait.direct.is_some_and(|address| address.port() == port && ports.has_guest_for(address))
+            });
+            self.ports.ring(port, self.view.namespace());
+            if !admitted {
+                break;
+            }
+        }
+    }
+
+    /// An idle container's thread wakes for one change only, however many follow.
+    fn rearm(&mut self) {
+        if std::mem::take(&mut self.view.drained) {
+            let sockets: Vec<_> = self.view.event_sockets().collect();
+            self.disarmed
+                .retain(|&index| self.events.once(sockets[index].0, Token::Change(index), libc::EPOLLIN).is_err());
+        }
+    }
+}

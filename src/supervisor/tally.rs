@@ -1,0 +1,34 @@
+//! Counting what becomes of connections.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::messages::Report;
+use crate::protocol::Channel;
+use crate::state::{Journal, Outcome};
+
+pub struct Tally {
+    journal: Arc<Journal>,
+    link: Rc<Channel>,
+}
+
+impl Tally {
+    pub fn new(journal: Arc<Journal>, link: Rc<Channel>) -> Self {
+        Self { journal, link }
+    }
+
+    pub fn journal(&self) -> &Arc<Journal> {
+        &self.journal
+    }
+
+    pub fn count(&self, row: usize, outcome: Outcome) {
+        self.add(row, outcome, 1);
+    }
+
+    /// Only a container's first outcome of each kind is reported for the log, which bounds its lines.
+    pub fn add(&self, row: usize, outcome: Outcome, amount: u64) {
+        if self.journal.add(row, outcome, amount) == 0 {
+            let _ = self.link.send(&Report::First { row, outcome }, &[]);
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Finding the switched sockets that a namespace's processes hold.
+
+use std::collections::HashSet;
+use std::fs;
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+
+use socket2::Socket;
+
+use super::{Label, is_ours, local_address, tcp_socket};
+use crate::sys::process::{PidFd, TargetFd, Tid};
+use crate::sys::sockaddr::canonical;
+use crate::sys::{procfs, tcp};
+
+const SO_PEERNAME: i32 = 28;
+
+pub struct Held {
+    pub process: Tid,
+    pub socket: Socket,
+    /// As the program sees it.
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+    pub inbound: bool,
+}
+
+fn mount_of(process: Tid, fd: TargetFd) -> Option<u64> {
+    procfs::words(&fs::read(procfs::fdinfo_path(process, fd)).ok()?, "mnt_id").next()?.parse().ok()
+}
+
+fn describe(process: Tid, socket: Socket) -> Option<Held> {
+    let real = local_address(&socket).ok()?;
+    // Unlike `getpeername`, this option also answers while the handshake is under way.
+    let mut peer = vec![0; if real.is_ipv6() { 28 } else { 16 }];
+    tcp::get(&socket, libc::SOL_SOCKET, SO_PEERNAME, &mut peer).ok()?;
+    let (label, peer) = (Label::read(&socket), canonical(crate::sys::sockaddr::parse(&peer)?));
+    let local = canonical(label.map_or(real, |label| label.seen(real)));
+    let open = tcp::Info::of(&socket).ok()?.state != tcp::CLOSE;
+    open.then(|| Held { process, socket, local, peer, inbound: label.is_some_and(|label| label.inbound) })
+}
+
+/// The processes in the namespace, and their descendants, which may have left it with sockets in hand.
+fn members(netns_inode: u64) -> Vec<Tid> {
+    let mut found: Vec<_> =
+        procfs::processes().filter(|&process| procfs::network_of(process) == Some(netns_inode)).collect();
+    let mut known: HashSet<_> = found.iter().copied().collect();
+    let mut next = 0;
+    while let Some(&process) = found.get(next) {
+        found.extend(procfs::children(process).filter(|&child| known.insert(child)));
+        next += 1;
+    }
+    found
+}
+
+/// Shows `each` every switched connection once. This reads `/proc`, so it is not for the trap path.
+pub fn census(netns_inode: u64, mut each: impl FnMut(Held)) -> std::io::Result<()> {
+    let sample = tcp_socket(false)?;
+    let (host, sockets) = (tcp::namespace(&sample)?, mount_of(Tid::current(), TargetFd(sample.as_raw_fd())));
+    let mut seen = HashSet::new();
+    for process in members(netns_inode) {
+        let (Ok(handle), Ok(descriptors)) = (PidFd::of_process(process), procfs::descriptors(process)) else {
+            continue;
+        };
+        // Other files are not even copied: closing one can wait for a file server.
+        for fd in descriptors.filter(|&fd| mount_of(process, fd) == sockets) {
+            let Ok(socket) = handle.copy(fd).map(Socket::from) else { continue };
+            let switched = tcp::namespace(&socket).ok() == Some(host) && is_ours(&socket);
+            if switched && tcp::cookie(&socket).is_ok_and(|cookie| seen.insert(cookie)) {
+                describe(process, socket).map(&mut each);
+            }
+        }
+    }
+    Ok(())
+}

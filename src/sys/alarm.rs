@@ -1,0 +1,33 @@
+//! A time limit for a call on a descriptor whose blocking mode is not ours to change.
+
+use std::io;
+use std::time::Duration;
+
+use nix::sys::signal::{SaFlags, SigAction, SigEvent, SigHandler, SigSet, SigevNotify, Signal, sigaction};
+use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
+use nix::time::ClockId;
+
+const SIGNAL: Signal = Signal::SIGALRM;
+
+extern "C" fn ignore(_: libc::c_int) {}
+
+/// Belongs to the thread that made it.
+pub struct Alarm(Timer);
+
+impl Alarm {
+    pub fn new() -> io::Result<Self> {
+        // SAFETY: the handler does nothing.
+        unsafe { sigaction(SIGNAL, &SigAction::new(SigHandler::Handler(ignore), SaFlags::empty(), SigSet::empty())) }?;
+        let target =
+            SigevNotify::SigevThreadId { signal: SIGNAL, thread_id: nix::unistd::gettid().as_raw(), si_value: 0 };
+        Ok(Self(Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(target))?))
+    }
+
+    /// A system call that sleeps in `work` for longer than `limit` fails with `EINTR`.
+    pub fn within<T>(&mut self, limit: Duration, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        self.0.set(Expiration::Interval(limit.into()), TimerSetTimeFlags::empty())?;
+        let result = work();
+        let _ = self.0.set(Expiration::OneShot(Duration::ZERO.into()), TimerSetTimeFlags::empty());
+        result
+    }
+}

@@ -1,0 +1,105 @@
+//! Socket calls in the raw form that copying one socket's state to another needs.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+
+use super::check;
+
+const SO_COOKIE: i32 = 57;
+const SO_BINDTOIFINDEX: i32 = 62;
+const SO_NETNS_COOKIE: i32 = 71;
+
+pub const ESTABLISHED: u8 = 1;
+pub const SYN_SENT: u8 = 2;
+pub const SYN_RECV: u8 = 3;
+pub const CLOSE: u8 = 7;
+pub const LISTEN: u8 = 10;
+
+/// Gives the number of bytes that the kernel filled.
+pub fn get(socket: impl AsFd, level: i32, name: i32, into: &mut [u8]) -> io::Result<usize> {
+    let mut length = into.len() as libc::socklen_t;
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: the kernel writes at most `length` bytes for the options that we read. `SO_GET_FILTER` is not one.
+    check(unsafe { libc::getsockopt(fd, level, name, into.as_mut_ptr().cast(), &mut length) })?;
+    Ok(length as usize)
+}
+
+pub fn set(socket: impl AsFd, level: i32, name: i32, value: &[u8]) -> io::Result<()> {
+    let (fd, length) = (socket.as_fd().as_raw_fd(), value.len() as libc::socklen_t);
+    // SAFETY: the kernel reads at most `length` bytes.
+    check(unsafe { libc::setsockopt(fd, level, name, value.as_ptr().cast(), length) }).map(drop)
+}
+
+pub fn get_bytes<const N: usize>(socket: impl AsFd, level: i32, name: i32) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    get(socket, level, name, &mut bytes).map(|_| bytes)
+}
+
+pub fn get_int(socket: impl AsFd, level: i32, name: i32) -> io::Result<i32> {
+    get_bytes(socket, level, name).map(i32::from_ne_bytes)
+}
+
+pub fn set_int(socket: impl AsFd, level: i32, name: i32, value: i32) -> io::Result<()> {
+    set(socket, level, name, &value.to_ne_bytes())
+}
+
+/// Names one socket until the next boot.
+pub fn cookie(socket: impl AsFd) -> io::Result<u64> {
+    get_bytes(socket, libc::SOL_SOCKET, SO_COOKIE).map(u64::from_ne_bytes)
+}
+
+/// Names the socket's network namespace until the next boot.
+pub fn namespace(socket: impl AsFd) -> io::Result<u64> {
+    get_bytes(socket, libc::SOL_SOCKET, SO_NETNS_COOKIE).map(u64::from_ne_bytes)
+}
+
+/// The interface that the socket is bound to, or 0.
+pub fn interface(socket: impl AsFd) -> io::Result<u32> {
+    get_int(socket, libc::SOL_SOCKET, SO_BINDTOIFINDEX).map(|index| index as u32)
+}
+
+/// Only a process with `CAP_NET_RAW` over the socket's namespace can undo or change this.
+pub fn bind_to_interface(socket: impl AsFd, index: u32) -> io::Result<()> {
+    set_int(socket, libc::SOL_SOCKET, SO_BINDTOIFINDEX, index as i32)
+}
+
+/// `connect(AF_UNSPEC)`: resets the connection, and leaves the socket ready for another.
+pub fn disconnect(socket: impl AsFd) -> io::Result<()> {
+    let nowhere = [0u16; 8];
+    // SAFETY: the kernel reads 16 bytes.
+    check(unsafe { libc::connect(socket.as_fd().as_raw_fd(), nowhere.as_ptr().cast(), 16) }).map(drop)
+}
+
+/// The parts of `struct tcp_info` that we use.
+#[derive(Clone, Copy, Debug)]
+pub struct Info {
+    pub state: u8,
+    /// For a listener, the connections that wait to be accepted.
+    pub queued: u32,
+    pub round_trip_micros: u32,
+    pub bytes_acked: u64,
+    pub bytes_received: u64,
+    segments: (u32, u32),
+}
+
+impl Info {
+    pub fn of(socket: impl AsFd) -> io::Result<Self> {
+        let bytes: [u8; 144] = get_bytes(socket, libc::IPPROTO_TCP, libc::TCP_INFO)?;
+        let word = |at: usize| u32::from_ne_bytes(std::array::from_fn(|index| bytes[at + index]));
+        let long = |at: usize| u64::from_ne_bytes(std::array::from_fn(|index| bytes[at + index]));
+        Ok(Self {
+            state: bytes[0],
+            queued: word(24),
+            round_trip_micros: word(68),
+            bytes_acked: long(120),
+            bytes_received: long(128),
+            segments: (word(136), word(140)),
+        })
+    }
+
+    /// Whether `connect` would start a connection. A closed socket that has carried segments gives an error
+    /// instead, and every way back from there to the unconnected state clears the counts.
+    pub fn is_unconnected(&self) -> bool {
+        self.state == CLOSE && self.segments == (0, 0)
+    }
+}

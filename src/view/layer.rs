@@ -1,0 +1,142 @@
+//! One of the two namespaces that switched traffic skips: the container's, and Podman's rootless one.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::{Mutex, PoisonError};
+
+use super::nftables::Nftables;
+use super::routes::{self, Routes};
+use crate::policy::{Barrier, Rules};
+use crate::sys::netlink::Netlink;
+use crate::sys::netns::NetNs;
+use crate::sys::tcp;
+
+const XFRM_MSG_GETPOLICY: u16 = 0x15;
+const XFRMNLGRP_POLICY: u32 = 4;
+const LEGACY_TABLES: [&str; 2] = ["/proc/self/net/ip_tables_names", "/proc/self/net/ip6_tables_names"];
+
+/// Podman's ruleset grows with the number of containers, and all their threads want it after each change.
+/// The key is the namespace's cookie and the ruleset's generation.
+static PODMAN_RULESET: Mutex<Option<((u64, i32), Rules)>> = Mutex::new(None);
+
+#[derive(Debug)]
+pub struct Layer {
+    pub namespace: NetNs,
+    pub cookie: u64,
+    pub routes: Routes,
+    pub rules: Rules,
+    podmans: bool,
+    nftables: Option<Nftables>,
+    ipsec: Option<Netlink>,
+    route_events: Netlink,
+    rule_events: Vec<Netlink>,
+    /// `iptables-legacy` announces nothing, but its tables exist only once it has been used.
+    legacy_files: Vec<File>,
+    legacy_seen: bool,
+}
+
+fn legacy_files() -> Vec<File> {
+    LEGACY_TABLES.iter().flat_map(File::open).collect()
+}
+
+/// `None` on a kernel that was built without the subsystem, where there can be no rules in it either.
+fn optional<T>(opened: io::Result<T>) -> io::Result<Option<T>> {
+    match opened {
+        Err(error) if error.raw_os_error() == Some(libc::EPROTONOSUPPORT) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+impl Layer {
+    pub fn open(namespace: NetNs, podmans: bool) -> io::Result<Self> {
+        let (routes, route_events, nftables, ipsec, rule_events, legacy_files) = namespace.enter(|| {
+            let rule_events = [
+                optional(Netlink::subscribe(libc::NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32]))?,
+                optional(Netlink::subscribe(libc::NETLINK_XFRM, &[XFRMNLGRP_POLICY]))?,
+            ];
+            Ok((
+                Routes::open()?,
+                Netlink::subscribe(libc::NETLINK_ROUTE, &routes::GROUPS)?,
+                optional(Nftables::open())?,
+                optional(Netlink::open(libc::NETLINK_XFRM))?,
+                rule_events.into_iter().flatten().collect(),
+                legacy_files(),
+            ))
+        })?;
+        let (cookie, rules) = (tcp::namespace(&route_events)?, Rules::default());
+        Ok(Self {
+            namespace,
+            cookie,
+            routes,
+            rules,
+            podmans,
+            nftables,
+            ipsec,
+            route_events,
+            rule_events,
+            legacy_files,
+            legacy_seen: false,
+        })
+    }
+
+    pub fn event_sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        std::iter::once(&self.route_events).chain(&self.rule_events).map(AsFd::as_fd)
+    }
+
+    /// Whether `iptables-legacy` has come into use since the rules were read.
+    pub fn legacy_appeared(&self) -> bool {
+        !self.legacy_seen && self.has_legacy_tables()
+    }
+
+    fn has_legacy_tables(&self) -> bool {
+        self.legacy_files.iter().any(|file| file.read_at(&mut [0], 0).is_ok_and(|size| size > 0))
+    }
+
+    /// The files are missing until their modules are loaded.
+    pub fn look_for_legacy_files(&mut self) {
+        let loaded = LEGACY_TABLES.iter().filter(|path| std::path::Path::new(path).exists()).count();
+        if loaded > self.legacy_files.len() {
+            self.legacy_files = self.namespace.enter(|| Ok(legacy_files())).unwrap_or_default();
+        }
+    }
+
+    /// Reads the rules again. Gives whether the change may affect connections that are open.
+    pub fn reload(&mut self) -> io::Result<bool> {
+        let podmans = self.podmans;
+        let rerouted = self.route_events.drain(|kind, body| !podmans || routes::is_deliberate(kind, body));
+        for events in &self.rule_events {
+            events.drain(|_, _| false);
+        }
+        let mut rules = self.ruleset()?;
+        self.legacy_seen = self.has_legacy_tables();
+        if self.legacy_seen || self.has_ipsec_policy()? {
+            rules.add_barrier(Barrier::default());
+        }
+        rules.filters |= self.routes.shapes_traffic()?;
+        rules.selective_routing = self.routes.is_selective()?;
+        let changed = rules != self.rules;
+        self.rules = rules;
+        Ok(rerouted || changed)
+    }
+
+    fn has_ipsec_policy(&mut self) -> io::Result<bool> {
+        let mut found = false;
+        let dumped = self.ipsec.as_mut().map_or(Ok(()), |ipsec| ipsec.dump(XFRM_MSG_GETPOLICY, &[], |_| found = true));
+        super::unless_absent(dumped).map(|()| found)
+    }
+
+    fn ruleset(&mut self) -> io::Result<Rules> {
+        let Some(nftables) = &mut self.nftables else { return Ok(Rules::default()) };
+        let Some(generation) = self.podmans.then(|| nftables.generation()).flatten() else {
+            return nftables.read(self.podmans);
+        };
+        // No container can make this slow: the namespace is Podman's.
+        let mut shared = PODMAN_RULESET.lock().unwrap_or_else(PoisonError::into_inner);
+        match &*shared {
+            Some((key, rules)) if *key == (self.cookie, generation) => Ok(rules.clone()),
+            _ => nftables.read(true).inspect(|rules| *shared = Some(((self.cookie, generation), rules.clone()))),
+        }
+    }
+}
