@@ -43,7 +43,8 @@ def turns(contestants: Sequence[T], round_number: int) -> list[T]:
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}"
+    places = 0 if abs(value) >= 100 or value == round(value) else 1 if abs(value) >= 10 else 2
+    return f"{value:,.{places}f}"
 
 
 def cell(samples: Samples) -> str:

@@ -39,7 +39,8 @@ class Daemon:
         return sum(self.read(f"find /proc/{self.pid}/task/*/fd -type l 2>/dev/null | wc -l"))
 
     def idle_cpu(self, seconds: float) -> float:
-        """Milliseconds of processor time for each second."""
+        """Milliseconds of processor time for each second, once the last load has had time to drain."""
+        time.sleep(seconds / 2)
         script = f"awk '/^usage_usec/ {{ print $2 }}' /sys/fs/cgroup{unit_property('ControlGroup')}/cpu.stat"
         before, start = sum(self.read(script)), time.monotonic()
         time.sleep(seconds)
