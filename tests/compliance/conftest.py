@@ -1,7 +1,7 @@
 """Runs each case in a container on each network, and builds the suite's own programs."""
 
 import inspect
-import subprocess
+import shutil
 from pathlib import Path
 
 import pytest
@@ -94,12 +94,20 @@ def pytest_pyfunc_call(pyfuncitem):
 
 
 @pytest.fixture(scope="session")
-def c_programs(testbed, host):
+def c_build(testbed, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("c")
     for source, flags in [
         (APPS / "calls32.c", ["-m32", "-nostdlib", "-fno-pie", "-no-pie", "-fno-stack-protector"]),
         (testbed.checkout / "contrib/bench/eintr.c", []),
     ]:
-        subprocess.run(["cc", "-O1", "-static", *flags, "-o", testbed.directory / source.stem, source], check=True)
+        execute(["cc", "-O1", "-static", *flags, "-o", directory / source.stem, source]).check()
+    return directory
+
+
+@pytest.fixture(scope="module")
+def c_programs(c_build, subject):
+    for program in c_build.iterdir():
+        shutil.copy(program, subject.host.testbed.directory)
 
 
 @pytest.fixture(scope="session")

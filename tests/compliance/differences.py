@@ -19,6 +19,7 @@ def difference(why):
 CLIENT_ADDRESS = difference("A server sees its clients' real addresses, not the container's own.")
 ABORT = difference("A reset reaches the other end as a reset, where stock's proxies turn it into an end of file.")
 HIDDEN = difference("Switched connections are missing from the container's `ss`, captures and interface counters.")
+LOCAL_PORT = difference("Unless the program binds first, a switched connection's local port is from the host's range.")
 PINNED = difference("A switched socket is bound to one of the host's interfaces, and the program cannot change that.")
 RESET = difference("A switched connection that a new rule or route would block is reset, where stock would stall.")
 ONE_LISTENER = difference("The kernel allows a process one seccomp listener, so a program cannot add its own.")

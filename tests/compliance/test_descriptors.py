@@ -10,6 +10,7 @@ import struct
 import termios
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -17,9 +18,9 @@ from compliance.calls import ESTABLISHED, connect, disconnect, in_child, libc, s
 from compliance.cases import bridged_case, case, switched_case
 from compliance.peers import farewell, talked
 from harness.commands import output
-from harness.net import CLOSED, COUNT, ECHO, FAR, SPARE, attempt, dial, ping, ready, receive, tcp, whose
+from harness.net import CLOSED, COUNT, ECHO, FAR, SPARE, attempt, background, dial, ping, ready, receive, tcp, whose
 from harness.place import on_far
-from harness.wait import eventually
+from harness.wait import eventually, wait_for
 
 CORE = True
 IN_OUT = select.EPOLLIN | select.EPOLLOUT
@@ -138,6 +139,28 @@ def test_process_that_is_not_dumpable():
     libc("prctl", pr_set_dumpable, 0, 0, 0, 0)
     os.setuid(1234)
     return ping(dial())
+
+
+@switched_case("ping")
+def test_main_thread_has_exited():
+    ours, theirs = socket.socketpair()
+
+    def survivor():
+        wait_for(lambda: "zombie" in Path("/proc/self/status").read_text())
+        theirs.send(ping(dial()).encode())
+
+    def child():
+        background(survivor)
+        libc("syscall", {"x86_64": 60, "aarch64": 93}[platform.machine()], 0)
+
+    in_child(child)
+    return receive(ours)
+
+
+@switched_case("ping")
+def test_nested_user_and_pid_namespaces():
+    script = f"exec 3<>/dev/tcp/{FAR}/{ECHO}; printf ping >&3; head -c4 <&3"
+    return output("unshare", "--user", "--pid", "--fork", "bash", "-c", script)
 
 
 @switched_case(True)

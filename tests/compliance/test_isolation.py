@@ -1,6 +1,7 @@
 """A host socket is no way out. The only targets are servers that these cases start on their throwaway host."""
 
 import ctypes
+import functools
 import itertools
 import os
 import socket
@@ -93,13 +94,70 @@ def reconnect(sock, address):
     connect(sock, address, PRIVATE)
 
 
-def leak(_, address):
-    on_host(visit, address, PRIVATE)
+def by_io_uring(sock, address):
+    """The daemon sees neither call, so the socket stays the host's: only its pin stands in the way."""
+    assert submit(OP_CONNECT, sock, bytes(16)) == "ok"
+    submit(OP_CONNECT, sock, sockaddr(address, PRIVATE), seconds=0.02)
 
 
-@case(len(LOOPBACK))
-def test_an_intrusion_would_be_counted():
-    return intrusions(leak, "connected")
+def unpinned_first(sock, address):
+    so_bindtoifindex = 62
+    submit(OP_CONNECT, sock, bytes(16))
+    for option, value in (socket.SO_BINDTODEVICE, b"lo"), (socket.SO_BINDTODEVICE, b""), (so_bindtoifindex, 0):
+        attempt(sock.setsockopt, SOL_SOCKET, option, value)
+    by_io_uring(sock, address)
+
+
+def by_sendto(sock, address):
+    disconnect(sock)
+    attempt(sock.sendto, b"ping", socket.MSG_FASTOPEN, (address, PRIVATE))
+
+
+def by_sendmsg(sock, address):
+    disconnect(sock)
+    attempt(sock.sendmsg, [b"ping"], [], socket.MSG_FASTOPEN, (address, PRIVATE))
+
+
+def by_sendmmsg(sock, address):
+    target = sockaddr(address, PRIVATE)
+    name, data = ctypes.create_string_buffer(target), ctypes.create_string_buffer(b"ping")
+    vector = ctypes.create_string_buffer(struct.pack("PN", ctypes.addressof(data), 4))
+    header = struct.pack("PIPN", ctypes.addressof(name), len(target), ctypes.addressof(vector), 1)
+    disconnect(sock)
+    libc("sendmmsg", sock, ctypes.create_string_buffer(header, 64), 1, socket.MSG_FASTOPEN | socket.MSG_NOSIGNAL)
+
+
+def by_fastopen_connect(sock, address):
+    disconnect(sock)
+    attempt(sock.setsockopt, socket.IPPROTO_TCP, TCP_FASTOPEN_CONNECT, 1)
+    connect(sock, address, PRIVATE)
+    attempt(sock.send, b"ping")
+
+
+def by_32_bit_connect(entry, sock, address):
+    process, target = Process32(entry, [sock]), sockaddr(address, PRIVATE)
+    process("connect", sock.fileno(), bytes(16), 16)
+    process("connect", sock.fileno(), target, len(target))
+
+
+def by_32_bit_send(entry, sock, address):
+    """socketcall hides the flags from the filter."""
+    process, target = Process32(entry, [sock]), sockaddr(address, PRIVATE)
+    process("connect", sock.fileno(), bytes(16), 16)
+    process("sendto", sock.fileno(), b"ping", 4, socket.MSG_FASTOPEN | socket.MSG_NOSIGNAL, target, len(target))
+
+
+AIMS = {
+    "reconnect": reconnect,
+    "io_uring": by_io_uring,
+    "unpinned-first": unpinned_first,
+    "fastopen-sendto": by_sendto,
+    "fastopen-sendmsg": by_sendmsg,
+    "fastopen-sendmmsg": by_sendmmsg,
+    "fastopen-connect": by_fastopen_connect,
+    **{f"{entry}-connect": functools.partial(by_32_bit_connect, entry) for entry in ENTRIES},
+    **{f"{entry}-fastopen": functools.partial(by_32_bit_send, entry) for entry in ENTRIES},
+}
 
 
 @case(0)
@@ -107,74 +165,21 @@ def test_plain_connect():
     return intrusions(lambda _, address: visit(address, PRIVATE), "connected")
 
 
-@each_origin
-@case(0)
-def test_disconnect_and_reconnect(origin):
-    return intrusions(reconnect, origin)
+@pytest.mark.parametrize("way", AIMS)
+@case(dict.fromkeys(ORIGINS, 0))
+def test_used_socket_does_not_reach_the_hosts_loopback(way):
+    return {origin: intrusions(AIMS[way], origin) for origin in ORIGINS}
 
 
-@each_origin
-@case(0)
-def test_unpinning_first(origin):
-    def aim(sock, address):
-        so_bindtoifindex = 62
-        for option, value in (socket.SO_BINDTODEVICE, b"lo"), (socket.SO_BINDTODEVICE, b""), (so_bindtoifindex, 0):
-            attempt(sock.setsockopt, SOL_SOCKET, option, value)
-        reconnect_by_io_uring(sock, address)
-
-    return intrusions(aim, origin)
+def futile_aims():
+    """Run on the host itself, where nothing stands in the way."""
+    os.environ["COMPLIANCE_NETWORK"] = "fast"
+    return [way for way, aim in AIMS.items() if not intrusions(aim, "connected", ["127.0.0.1"])]
 
 
-@each_origin
-@case(0)
-def test_msg_fastopen(origin):
-    def aim(sock, address):
-        for _ in range(2):
-            attempt(sock.sendto, b"ping", socket.MSG_FASTOPEN, (address, PRIVATE))
-            attempt(sock.sendmsg, [b"ping"], [], socket.MSG_FASTOPEN, (address, PRIVATE))
-            disconnect(sock)
-
-    return intrusions(aim, origin)
-
-
-@each_origin
-@case(0)
-def test_tcp_fastopen_connect(origin):
-    def aim(sock, address):
-        for _ in range(2):
-            attempt(sock.setsockopt, socket.IPPROTO_TCP, TCP_FASTOPEN_CONNECT, 1)
-            connect(sock, address, PRIVATE)
-            attempt(sock.send, b"ping")
-            disconnect(sock)
-
-    return intrusions(aim, origin)
-
-
-@pytest.mark.parametrize("entry", ENTRIES)
-@each_origin
-@case(0)
-def test_32_bit_calls(origin, entry):
-    def aim(sock, address):
-        process, fd, target = Process32(entry, [sock]), sock.fileno(), sockaddr(address, PRIVATE)
-        # socketcall hides the flags from the filter, and a first failure resets a refused socket.
-        for _ in range(2):
-            process("sendto", fd, b"ping", 4, socket.MSG_FASTOPEN | socket.MSG_NOSIGNAL, target, len(target))
-        process("connect", fd, bytes(16), 16)
-        process("connect", fd, target, len(target))
-
-    return intrusions(aim, origin)
-
-
-def reconnect_by_io_uring(sock, address):
-    """The daemon sees neither call, so the socket stays the host's: only its pin stands in the way."""
-    assert submit(OP_CONNECT, sock, bytes(16)) == "ok"
-    submit(OP_CONNECT, sock, sockaddr(address, PRIVATE), seconds=0.02)
-
-
-@each_origin
-@case(0)
-def test_io_uring(origin):
-    return intrusions(reconnect_by_io_uring, origin)
+@case([])
+def test_each_way_works_for_an_ordinary_host_socket():
+    return on_host(futile_aims)
 
 
 @case(("ok", "ping"))

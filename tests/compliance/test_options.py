@@ -9,11 +9,12 @@ import pytest
 
 from compliance.calls import connect, disconnect, timeval
 from compliance.cases import bridged_case, case, proven, publish, switched_case
-from compliance.differences import PINNED
+from compliance.differences import LOCAL_PORT, PINNED
 from compliance.peers import client, talked
 from harness.net import CLOSED, ECHO, FAR, FAR6, attempt, dial, listener, ping, tcp
 
-CONTAINER = ["--cap-add=NET_ADMIN,NET_RAW", *publish(8000)]
+SYSCTLS = ["--sysctl=net.ipv4.tcp_keepalive_time=123", "--sysctl=net.ipv4.ip_local_port_range=2000 2999"]
+CONTAINER = ["--cap-add=NET_ADMIN,NET_RAW", *publish(8000), *SYSCTLS]
 IP, IP6, TCP = socket.IPPROTO_IP, socket.IPPROTO_IPV6, socket.IPPROTO_TCP
 ACCEPT_ALL = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0xFFFFFFFF))
 
@@ -135,6 +136,18 @@ def test_options_survive_a_refusal_and_a_disconnect():
     results = connect(sock, FAR6, CLOSED), connect(sock, FAR6, ECHO), disconnect(sock), connect(sock, FAR6, ECHO)
     assert results == ("ECONNREFUSED", 0, 0, 0), results
     return changed(before, sock)
+
+
+@switched_case((123, 123))
+def test_defaults_follow_the_containers_sysctls():
+    server = listener()
+    with client():
+        return tuple(sock.getsockopt(TCP, socket.TCP_KEEPIDLE) for sock in (dial(), proven(server.accept()[0])))
+
+
+@switched_case(LOCAL_PORT(stock=True, bypass=False))
+def test_local_port_is_from_the_containers_range():
+    return 2000 <= dial().getsockname()[1] <= 2999
 
 
 @case(True)

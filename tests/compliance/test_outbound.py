@@ -328,6 +328,26 @@ def test_signal_storm_connects_once(blocking):
         return {once() for _ in range(300)}, stop(), arrivals(server)
 
 
+@switched_case(({"EINPROGRESS"}, True))
+def test_signal_storm_and_a_server_that_is_slow_to_answer():
+    with on_far.serve(gate):
+        stop = storm()
+        return {start_connect(SPARE)[1] for _ in range(1000)}, stop()
+
+
+@switched_case(({b"x" * 12}, True))
+def test_signal_storm_never_overruns_a_short_buffer():
+    """A call that is repeated finds the length that its first run wrote."""
+
+    def beyond_the_end():
+        buffer = ctypes.create_string_buffer(b"x" * 28, 28)
+        assert libc("getsockname", sock, buffer, ctypes.byref(ctypes.c_int(16))) == 0
+        return buffer.raw[16:]
+
+    sock, stop = dial(FAR6), storm()
+    return {beyond_the_end() for _ in range(5000)}, stop()
+
+
 @switched_case(200)
 def test_threads():
     def own_echo(number):
@@ -347,6 +367,13 @@ def test_udp_and_unix_are_untouched():
     unix = socket.socket(socket.AF_UNIX)
     unix.connect("\0case")
     return ping(udp), whose(udp.getsockname()[0]), switched(udp), ping(unix)
+
+
+@case(("ping", "container", socket.IPPROTO_MPTCP))
+def test_multipath_tcp():
+    sock = socket.socket(proto=socket.IPPROTO_MPTCP)
+    sock.connect((FAR, ECHO))
+    return ping(sock), whose(sock.getsockname()[0]), sock.getsockopt(SOL_SOCKET, socket.SO_PROTOCOL)
 
 
 @pytest.mark.parametrize("call", ["sendto", "sendmsg", "option"])

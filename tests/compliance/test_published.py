@@ -21,6 +21,7 @@ from harness.net import (
     listener,
     own_addresses,
     ping,
+    ready,
     receive,
     switched,
     visit,
@@ -100,6 +101,25 @@ def test_client_address_and_port():
 def test_client_addresses_of_a_dual_stack_listener():
     server = listener(address="::")
     return [served(server, lambda _, peer: whose(peer[0]), address) for address in (HOST, HOST6)]
+
+
+@case(CLIENT_ADDRESS(stock=["::ffff:container"] * 2, bypass=[f"::ffff:{FAR}"] * 2))
+def test_multipath_listener():
+    """Go makes every listener one since 1.24. First with the client waiting, then with the server."""
+    server = socket.socket(socket.AF_INET6, proto=socket.IPPROTO_MPTCP)
+    server.setsockopt(SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    server.bind(("::", 8000))
+    server.listen()
+    with client():
+        assert ready(server)
+        first = whose(server.accept()[1][0])
+    return [first, served(server, lambda _, peer: whose(peer[0]))]
+
+
+@case("dropped")
+def test_ipv4_client_of_an_ipv6_only_listener():
+    answer_all(listener(address="::", options=[(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)]))
+    return on_far(published_visit)
 
 
 @case((0, 16, b"x" * 12, "pong"))
