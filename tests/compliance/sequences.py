@@ -1,8 +1,10 @@
 """Random sequences of socket calls, and a machine that runs one and notes all that a program can see.
 
 After each call the machine waits until the network has nothing more to do, so the notes do not depend on timing.
+It steps around a few corners, each of which has a case of its own that the comments name.
 """
 
+import collections
 import contextlib
 import ctypes
 import itertools
@@ -76,7 +78,7 @@ class Machine:
         self.epolls = [select.epoll() for _ in range(EPOLLS)]
         self.socks = [socket_at(100 + slot) for slot in range(SLOTS)]
         # The history of each slot's socket, shared between duplicates.
-        self.facts = {sock: {} for sock in self.socks}
+        self.facts = {sock: collections.defaultdict(bool) for sock in self.socks}
 
     def close(self):
         for child in self.children:
@@ -91,13 +93,20 @@ class Machine:
     def spell(self, sock, address):
         return f"::ffff:{address}" if self.is_ipv6(sock) and ":" not in address else address
 
+    def forget(self, sock):
+        """Before its number is reused: see test_epoll_registration_outlives_its_descriptor."""
+        for epoll in range(EPOLLS):
+            self.unwatch(sock, epoll)
+
     def renew(self, sock, ipv6, inheritable):
+        self.forget(sock)
         with socket.socket(socket.AF_INET6 if ipv6 else socket.AF_INET) as fresh:
             os.dup2(fresh.fileno(), sock.fileno(), inheritable)
-        self.facts[sock] = {}
+        self.facts[sock] = collections.defaultdict(bool)
 
     def duplicate(self, sock, source, inheritable):
         if self.socks[source] is not sock:
+            self.forget(sock)
             os.dup2(self.socks[source].fileno(), sock.fileno(), inheritable)
             self.facts[sock] = self.facts[self.socks[source]]
 
@@ -105,7 +114,7 @@ class Machine:
         other = FAR6 if self.is_ipv6(sock) else FAR
         address = {"far-other-family": other, "local": "127.0.0.1", "local-closed": "127.0.0.1"}.get(target, FAR)
         port = CLOSED if target.endswith("closed") else LOCAL if target == "local" else ECHO
-        self.facts[sock]["used"] = True
+        self.facts[sock].update(used=True, recycled=False)
         result = calls.connect(sock, self.spell(sock, address), port)
         wait_for(lambda: calls.state(sock) != calls.SYN_SENT)
         self.switches += switched(sock)
@@ -122,10 +131,8 @@ class Machine:
         return calls.libc("bind", sock, packed, len(packed))
 
     def listen(self, sock):
-        # Whether a socket that has connected may listen afterwards depends on the kernel's version.
-        if not self.facts[sock].get("used") or calls.state(sock) == calls.ESTABLISHED:
-            return attempt(sock.listen)
-        return None
+        self.facts[sock]["listened"] |= calls.state(sock) == calls.CLOSE
+        return attempt(sock.listen)
 
     def set_blocking(self, sock, blocking):
         os.set_blocking(sock.fileno(), blocking)
@@ -158,6 +165,7 @@ class Machine:
     def share(self, sock):
         """Let another process hold this socket, and nothing else."""
         reader, writer = os.pipe()
+        self.facts[sock]["shared"] = True
 
         def hold():
             for other in {*self.socks, *self.epolls} - {sock}:
@@ -192,11 +200,29 @@ class Machine:
             "options": [sock.getsockopt(level, name) for level, name, _ in OPTIONS],
         }
 
+    def take(self, step, sock, args):
+        facts, closed = self.facts[sock], calls.state(sock) == calls.CLOSE
+        reuses = closed and facts["used"] and step in ("connect", "bind", "disconnect")
+        # See test_closed_socket_changes_its_role, test_child_follows_a_reconnect, test_bind_after_a_connection
+        # and test_leftovers_of_a_connection.
+        if (
+            (closed and (step, True) in [("listen", facts["used"]), ("connect", facts["listened"])])
+            or (reuses and (facts["shared"] or step == "bind"))
+            or (facts["recycled"] and step in ("take_error", "echo"))
+        ):
+            return "left out"
+        facts["recycled"] |= reuses
+        return getattr(self, step)(sock, *args)
+
     def run(self, step, slot, *args):
-        notes = {"result": getattr(self, step)(self.socks[slot], *args)}
+        notes = {"result": self.take(step, self.socks[slot], args)}
+        recycled = {sock.fileno() for sock in self.socks if self.facts[sock]["recycled"]}
         for number, sock in enumerate(self.socks):
-            notes |= {f"{key} of {number}": value for key, value in self.look(sock).items()}
-        return notes | {f"epoll {number}": sorted(epoll.poll(0)) for number, epoll in enumerate(self.epolls)}
+            seen = self.look(sock) | ({"name": None, "events": None} if sock.fileno() in recycled else {})
+            notes |= {f"{key} of {number}": value for key, value in seen.items()}
+        for number, epoll in enumerate(self.epolls):
+            notes[f"epoll {number}"] = sorted(event for event in epoll.poll(0) if event[0] not in recycled)
+        return notes
 
 
 def interpreter():

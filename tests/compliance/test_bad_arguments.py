@@ -14,6 +14,7 @@ import pytest
 
 from compliance.calls import LIBC, connect, libc, sockaddr, start_connect
 from compliance.cases import proven
+from compliance.peers import talked
 from harness.net import CLOSED, ECHO, FAR, FAR6, HOST, answer, attempt, dial, listener, ping, ready, tcp, visit
 from harness.place import on_far
 
@@ -166,7 +167,7 @@ def with_a_full_table(port):
         results = [connect(sock, FAR, ECHO), connect(high, FAR, ECHO), libc("epoll_create1", 0)]
         results += [libc("accept", each, None, None) for each in (server, server, idle)]
     answer(proven(server.accept()[0]))
-    return [*results, ping(proven(sock)), ping(high), visitor.result()]
+    return [*results, attempt(talked, proven(sock)), attempt(talked, high), visitor.result()]
 
 
 def epoll_arguments():
@@ -212,7 +213,7 @@ def test_accept_buffers(pair):
 
 
 def test_full_descriptor_table(pair):
-    assert same(pair, with_a_full_table, with_port=True) == [0, 0, *["EMFILE"] * 4, "ping", "ping", "pong"]
+    assert same(pair, with_a_full_table, with_port=True) == [0, 0, *["EMFILE"] * 4, "ok", "ok", "pong"]
 
 
 def test_epoll_arguments(pair):

@@ -16,6 +16,7 @@ from socket import SOL_SOCKET
 import pytest
 
 from compliance.calls import (
+    CLOSE,
     FLAG_PAIRS,
     SYN_SENT,
     TCP_FASTOPEN_CONNECT,
@@ -28,6 +29,7 @@ from compliance.calls import (
     flags_of,
     interrupt,
     libc,
+    pending_error,
     sockaddr,
     start_connect,
     state,
@@ -62,6 +64,7 @@ from harness.net import (
 )
 from harness.place import on_far, on_host
 from harness.servers import answering
+from harness.wait import wait_for
 
 CORE = True
 
@@ -130,6 +133,39 @@ def test_refused_socket_then_reaches_the_containers_loopback():
     answer_all(listener(8050, "127.0.0.1"))
     sock = tcp()
     return connect(sock, FAR, CLOSED), connect(sock, "127.0.0.1", 8050), ping(sock), switched(sock)
+
+
+@switched_case(("ECONNRESET", True))
+def test_leftovers_of_a_connection():
+    """The error and the port that a disconnect leaves behind outlast a second one."""
+    sock = dial()
+    disconnect(sock)
+    disconnect(sock)
+    return pending_error(sock), sock.getsockname()[1] > 0
+
+
+@switched_case(("ok", "ok", "EISCONN"))
+def test_bind_after_a_connection():
+    """A port that the kernel chose is given up when the connection ends, but a finished socket stays connected."""
+    refused, finished = tcp(), dial()
+    refused.bind(("0.0.0.0", 0))
+    connect(refused, FAR, CLOSED)
+    finished.shutdown(socket.SHUT_WR)
+    wait_for(lambda: state(finished) == CLOSE)
+    return *(attempt(sock.bind, ("0.0.0.0", 0)) for sock in (refused, finished)), connect(finished, FAR, ECHO)
+
+
+@switched_case(True)
+def test_closed_socket_changes_its_role():
+    """New kernels refuse both changes and old ones allow them, so the container's loopback sets the standard."""
+
+    def changes(address):
+        former_client, former_server = tcp(), listener(0)
+        connect(former_client, address, CLOSED)
+        disconnect(former_server)
+        return attempt(former_client.listen), attempt(former_server.connect, (address, CLOSED))
+
+    return (far := changes(FAR)) == (local := changes("127.0.0.1")) or (far, local)
 
 
 @switched_case(("EINVAL", "EINVAL", "EINVAL", "ping"))
