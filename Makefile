@@ -1,6 +1,8 @@
 # make              build
 # make install      install under PREFIX (default /usr/local), staged in DESTDIR if that is set
 # make uninstall    remove what `make install` put there
+# make panel        build the Cockpit panel; plain `make` does so too if Node.js is there, unless PANEL=no
+# make deb          build a Debian package
 # make demo         compare a stock network, a bypass network and the host's, on a throwaway host
 # make test         run the unit and end-to-end tests; ARGS go to pytest
 # make bench        run the benchmark; ARGS=--help lists its parts
@@ -15,11 +17,13 @@ MAKEFLAGS += --no-print-directory
 
 PREFIX ?= /usr/local
 PROFILE ?= release
+PANEL ?= auto
 CARGO_TARGET_DIR ?= target
 OUT = $(CARGO_TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 
 # All that is installed, one file a line: mode, source, destination. With `link` for a mode, the source is
-# what the link points to. contrib/install explains each @DIR@, and also fills them in inside sources named *.in.
+# what the link points to. With `panel`, the file is left out unless the Cockpit panel has been built.
+# contrib/install explains each @DIR@, and also fills them in inside sources named *.in.
 # Files go in from the top and out from the bottom, so the drop-in, which switches the rest on, stays last.
 define FILES
 755  $(OUT)/bypassd                       @LIBEXECDIR@/bypassd/bypassd
@@ -30,9 +34,14 @@ define FILES
 644  contrib/systemd/bypassd.socket       @UNITDIR@/bypassd.socket
 link ../bypassd.socket                    @UNITDIR@/sockets.target.wants/bypassd.socket
 644  contrib/hooks.d/bypassd.json.in      @DATADIR@/bypassd/hooks.d/bypassd.json
+panel $(CARGO_TARGET_DIR)/cockpit/index.css      @XDGDIR@/cockpit/bypassd/index.css
+panel $(CARGO_TARGET_DIR)/cockpit/index.html     @XDGDIR@/cockpit/bypassd/index.html
+panel $(CARGO_TARGET_DIR)/cockpit/index.js       @XDGDIR@/cockpit/bypassd/index.js
+panel $(CARGO_TARGET_DIR)/cockpit/licences.txt   @XDGDIR@/cockpit/bypassd/licences.txt
+panel $(CARGO_TARGET_DIR)/cockpit/manifest.json  @XDGDIR@/cockpit/bypassd/manifest.json
 644  containers.conf.d/50-bypass.conf.in  @CONFDIR@/containers/containers.conf.d/50-bypass.conf
 endef
-export FILES PREFIX DESTDIR PROFILE CARGO_TARGET_DIR
+export FILES PREFIX DESTDIR PROFILE PANEL CARGO_TARGET_DIR
 
 SOURCES := Cargo.toml Cargo.lock $(shell find $(wildcard src plugin dbus) -type f)
 
@@ -42,9 +51,17 @@ tracked = git ls-files -z --cached --others --exclude-standard $(1) | xargs -0
 # Runs a command while the testbed's images are built. In a pipe, both stay in the foreground and take a Ctrl-C.
 beside_images = contrib/as-root true && contrib/as-root contrib/testbed/testbed images | $(1)
 
-.PHONY: all install uninstall demo bench test lint clean
+.PHONY: all panel deb install uninstall demo bench test lint clean
 
 all: $(OUT)/.built
+	@contrib/cockpit/build "$(PANEL)"
+
+panel:
+	@contrib/cockpit/build yes
+
+deb: $(OUT)/.built panel
+	@contrib/setup deb
+	@contrib/as-builder contrib/packaging/make-deb "$(OUT)"
 
 # The stamp lets `sudo make install` go without cargo. It is dated before the build, so an edit meanwhile counts.
 $(OUT)/.built: $(SOURCES)
@@ -59,23 +76,25 @@ uninstall:
 	@contrib/install uninstall
 
 demo bench: export TESTBED_APPS = tools
+demo bench: PANEL = no
 demo bench:
 	@contrib/setup build testbed bench
 	@$(call beside_images,$(MAKE) -s all)
 	@contrib/as-root python3 -B contrib/bench/$@.py $(ARGS)
 
 test:
-	@contrib/setup build testbed test
-	@$(call beside_images,$(MAKE) -s all)
+	@contrib/setup build testbed test deb
+	@$(call beside_images,$(MAKE) -s all PANEL=yes)
 	@contrib/run-tests $(ARGS)
 
 lint:
-	@contrib/setup build lint
+	@contrib/setup build lint panel
 	contrib/as-builder cargo fmt --all --check
 	$(call tracked) grep -lsE '^#!.*\b(ba)?sh$$' | xargs shellcheck --external-sources --check-sourced
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(call tracked,'*.py' ':!tests') $(VENV)/bin/mypy
+	contrib/as-builder npm --prefix contrib/cockpit run --silent lint
 	contrib/as-builder cargo clippy --workspace --all-targets -- -D warnings
 
 clean:

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The cached Debian trees behind the hosts. `tools` is built first, and `host` and `apps` on copies of it.
+# The cached Debian trees behind the hosts. `tools` is built first, and the others on copies of it.
 
 TOOL_PACKAGES=(iproute2 nftables iperf3 sockperf wrk curl socat jq python3 procps strace nginx-light redis-server
   redis-tools)
@@ -8,6 +8,7 @@ HOST_PACKAGES=(systemd systemd-sysv dbus dbus-user-session libpam-systemd uidmap
   postgresql-client cockpit-bridge cockpit-ws cockpit-system)
 APP_PACKAGES=(busybox-static apache2 postgresql haproxy nodejs default-jre-headless openssh-server mariadb-server
   iptables libpython3.13-testsuite)
+BROWSER_PACKAGES=(chromium fonts-dejavu-core)
 MIRROR=${TESTBED_MIRROR:-http://deb.debian.org/debian}
 
 bootstrap_tools() {
@@ -54,6 +55,8 @@ bootstrap_host() {
   mkdir -p "$root/share" "$root/var/lib/containers"
 }
 
+bootstrap_browser() { extend_tools "$1" "${BROWSER_PACKAGES[@]}"; }
+
 pack_tools() { tar -C "$TOOLS" --numeric-owner --exclude='./var/lib/apt/lists/*' -cf "$1" .; }
 
 pack_apps() {
@@ -67,6 +70,7 @@ pack_apps() {
 recipe() { sha256sum <<<"$*" | cut -c-12; }
 TOOLS=$IMAGES/tools-$(recipe "${TOOL_PACKAGES[@]}" "$(declare -f bootstrap_tools extend_tools)")
 HOST=$IMAGES/host-$(recipe "${TOOLS##*/}" "${HOST_PACKAGES[@]}" "$(declare -f bootstrap_host)")
+BROWSER=$IMAGES/browser-$(recipe "${TOOLS##*/}" "${BROWSER_PACKAGES[@]}")
 case ${TESTBED_APPS:-all} in
   all) APPS=$IMAGES/apps-$(recipe "${TOOLS##*/}" "${APP_PACKAGES[@]}" "$(declare -f pack_apps)").tar PACK=pack_apps ;;
   tools) APPS=$TOOLS.tar PACK=pack_tools ;;
@@ -112,3 +116,5 @@ build_images() {
   wait "$host" || failed=1
   return "$failed"
 }
+
+build_browser() { cached "$BROWSER" "the browser image" bootstrap_browser; }

@@ -1,0 +1,52 @@
+import { type ReactNode, useState } from "react";
+
+import type { Peer } from "./bus";
+import { Connections } from "./Connections";
+import { Containers } from "./Containers";
+import { CreateDialog } from "./CreateDialog";
+import { capitalised } from "./format";
+import type { Model } from "./model";
+import { Networks } from "./Networks";
+import { Alert, Page, PageSection } from "./patternfly";
+import { DaemonDown, Loading, NoNetworks } from "./States";
+import { Throughput } from "./Throughput";
+import { useDaemon } from "./useDaemon";
+
+function Overview({ daemon, model, onCreate }: { daemon: Peer; model: Model; onCreate: () => void }): ReactNode {
+  const { manager, networks, containers } = model;
+  return (
+    <>
+      {manager.KernelLack && (
+        <Alert variant="danger" isInline title="This kernel cannot switch connections">
+          {capitalised(manager.KernelLack)}. Containers run as on a stock bridge.
+        </Alert>
+      )}
+      {networks.length + containers.length === 0 ? (
+        <NoNetworks onCreate={onCreate} />
+      ) : (
+        <>
+          <Throughput daemon={daemon} />
+          <Networks daemon={daemon} networks={networks} onCreate={onCreate} />
+          <Containers daemon={daemon} model={model} />
+          <Connections daemon={daemon} />
+        </>
+      )}
+    </>
+  );
+}
+
+export function App(): ReactNode {
+  const [attempt, setAttempt] = useState(0);
+  const [creating, setCreating] = useState(false);
+  const status = useDaemon(attempt);
+  return (
+    <Page sidebar={null} isContentFilled>
+      <PageSection hasBodyWrapper={false} isFilled>
+        {status.kind === "loading" && <Loading />}
+        {status.kind === "down" && <DaemonDown problem={status.problem} onStarted={() => setAttempt(attempt + 1)} />}
+        {status.kind === "up" && <Overview {...status} onCreate={() => setCreating(true)} />}
+      </PageSection>
+      {creating && <CreateDialog onClose={() => setCreating(false)} />}
+    </Page>
+  );
+}

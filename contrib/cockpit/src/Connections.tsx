@@ -1,0 +1,84 @@
+import { type ReactNode, useState } from "react";
+
+import type { Peer } from "./bus";
+import { capitalised, formatCount, formatMicroseconds } from "./format";
+import type { Connection } from "./model";
+import { Alert, EmptyState, Spinner, Table, Tbody, Td, TextInput, Tr } from "./patternfly";
+import { Head, Note, Nothing, Section } from "./Section";
+import { usePoll } from "./usePoll";
+
+const MOST_ROWS = 50;
+const TEXTS = ["Container", "Direction", "Local", "Peer", "State"];
+const NUMBERS = ["Sent", "Received", "Round trip"];
+
+function texts([, , container, direction, local, peer, state]: Connection): string[] {
+  return [container, direction === "in" ? "Inbound" : "Outbound", local, peer, capitalised(state.toLowerCase())];
+}
+
+function numbers([, , , , , , , sent, received, roundTrip]: Connection): string[] {
+  return [cockpit.format_bytes(sent), cockpit.format_bytes(received), formatMicroseconds(roundTrip)];
+}
+
+const bytes = ([, , , , , , , sent, received]: Connection): number => sent + received;
+
+function List({ connections, filter }: { connections: Connection[]; filter: string }): ReactNode {
+  const wanted = filter.trim().toLowerCase();
+  const found = connections.filter((connection) => texts(connection).join(" ").toLowerCase().includes(wanted));
+  if (connections.length === 0) {
+    return (
+      <Nothing title="No switched connections">Those that are relayed or stay on the bridge are not listed.</Nothing>
+    );
+  }
+  if (found.length === 0) return <Nothing title="No matching connections">Change or clear the filter.</Nothing>;
+
+  const shown = found.sort((a, b) => bytes(b) - bytes(a) || a[0] - b[0]).slice(0, MOST_ROWS);
+  return (
+    <>
+      <Table aria-label="Connections" variant="compact" gridBreakPoint="grid-lg">
+        <Head texts={TEXTS} numbers={NUMBERS} />
+        <Tbody>
+          {shown.map((connection) => (
+            <Tr key={connection[0]}>
+              {texts(connection).map((text, column) => (
+                <Td key={column} dataLabel={TEXTS[column]} className={column ? undefined : "bypass-name"}>
+                  {text}
+                </Td>
+              ))}
+              {numbers(connection).map((text, column) => (
+                <Td key={column} dataLabel={NUMBERS[column]} className="bypass-number">
+                  {text}
+                </Td>
+              ))}
+            </Tr>
+          ))}
+        </Tbody>
+      </Table>
+      {found.length > shown.length && (
+        <Note>
+          These {shown.length} of {formatCount(found.length)} connections have carried the most.
+        </Note>
+      )}
+    </>
+  );
+}
+
+export function Connections({ daemon }: { daemon: Peer }): ReactNode {
+  const [reply, setReply] = useState<[Connection[]]>();
+  const [filter, setFilter] = useState("");
+  const problem = usePoll(daemon, "ListConnections", setReply);
+  const search = (
+    <TextInput
+      type="search"
+      aria-label="Filter connections"
+      placeholder="Filter"
+      value={filter}
+      onChange={(_, text) => setFilter(text)}
+    />
+  );
+  return (
+    <Section title="Connections" actions={search}>
+      {problem && <Alert variant="warning" isInline isPlain title={`This list is not current: ${problem}`} />}
+      {reply ? <List connections={reply[0]} filter={filter} /> : !problem && <EmptyState icon={Spinner} variant="xs" />}
+    </Section>
+  );
+}

@@ -1,0 +1,121 @@
+// What opens under a container's row.
+
+import { type FormEvent, type ReactNode, useState } from "react";
+
+import type { Peer } from "./bus";
+import { capitalised, formatCount, formatPort } from "./format";
+import { CONTAINER, type Container, type Counts, type Explanation } from "./model";
+import { ModeSwitch } from "./ModeSwitch";
+import {
+  Button,
+  DescriptionList,
+  DescriptionListDescription,
+  DescriptionListGroup,
+  DescriptionListTerm,
+  HelperText,
+  HelperTextItem,
+  TextInput,
+} from "./patternfly";
+import { Lines } from "./Section";
+import { useAction } from "./useAction";
+
+function Item({ term, children }: { term: string; children: ReactNode }): ReactNode {
+  return (
+    <DescriptionListGroup>
+      <DescriptionListTerm>{term}</DescriptionListTerm>
+      <DescriptionListDescription>{children}</DescriptionListDescription>
+    </DescriptionListGroup>
+  );
+}
+
+function Tally(props: { term: string; counts: Counts; reasons: Record<string, string> }): ReactNode {
+  const lines = Object.entries(props.counts)
+    .sort(([, a], [, b]) => b - a)
+    .map(([reason, count]) => `${formatCount(count)} because ${props.reasons[reason] ?? reason}`);
+  return (
+    lines.length > 0 && (
+      <Item term={props.term}>
+        <Lines lines={lines} />
+      </Item>
+    )
+  );
+}
+
+function Verdict({
+  explanation: [switched, , text, network, , hostInterface],
+}: {
+  explanation: Explanation;
+}): ReactNode {
+  return (
+    <HelperTextItem variant={switched ? "success" : "warning"}>
+      {switched ? `Switched, from ${network} to the host’s ${hostInterface}` : `Not switched: ${text}`}
+    </HelperTextItem>
+  );
+}
+
+function Explain({ daemon, path }: { daemon: Peer; path: string }): ReactNode {
+  const [destination, setDestination] = useState("");
+  const [explanation, setExplanation] = useState<Explanation>();
+  const { busy, problem, run } = useAction();
+  const submit = (event: FormEvent): void => {
+    event.preventDefault();
+    setExplanation(undefined);
+    run(async () =>
+      setExplanation(await daemon.call<Explanation>(path, CONTAINER, "Explain", "s", destination.trim())),
+    );
+  };
+  return (
+    <form className="bypass-explain" onSubmit={submit}>
+      <TextInput
+        aria-label="Destination"
+        placeholder="192.0.2.1:443"
+        value={destination}
+        onChange={(_, text) => setDestination(text)}
+      />
+      <Button type="submit" variant="secondary" isDisabled={busy || !destination.trim()}>
+        Explain
+      </Button>
+      <HelperText isLiveRegion>
+        {problem && <HelperTextItem variant="error">{capitalised(problem)}</HelperTextItem>}
+        {explanation && <Verdict explanation={explanation} />}
+      </HelperText>
+    </form>
+  );
+}
+
+export function Details(props: { daemon: Peer; container: Container; reasons: Record<string, string> }): ReactNode {
+  const { daemon, container, reasons } = props;
+  const { path, Name, ModeLimit } = container;
+  return (
+    <div className="bypass-details">
+      <DescriptionList isHorizontal isCompact>
+        <Item term="ID">{container.Id.slice(0, 12)}</Item>
+        <Item term="Addresses">
+          <Lines lines={container.Addresses} />
+        </Item>
+        <Item term="Ports">
+          <Lines lines={container.Ports.map(formatPort)} />
+        </Item>
+        {container.Supervised && (
+          <Item term="Mode limit">
+            <ModeSwitch
+              daemon={daemon}
+              path={path}
+              iface={CONTAINER}
+              label={`Mode limit of ${Name}`}
+              mode={ModeLimit}
+            />
+          </Item>
+        )}
+      </DescriptionList>
+      <DescriptionList isHorizontal isCompact>
+        <Tally term="On the bridge" counts={container.Left} reasons={reasons} />
+        <Tally term="Relayed" counts={container.Relayed} reasons={reasons} />
+        <Tally term="Refused" counts={container.Refused} reasons={reasons} />
+        <Item term="Destination">
+          <Explain daemon={daemon} path={path} />
+        </Item>
+      </DescriptionList>
+    </div>
+  );
+}

@@ -1,0 +1,54 @@
+import type { ReactNode } from "react";
+
+import type { Peer } from "./bus";
+import { formatCount } from "./format";
+import { NETWORK, type Network } from "./model";
+import { ModeSwitch } from "./ModeSwitch";
+import { Button, Table, Tbody, Td, Tr } from "./patternfly";
+import { Head, Lines, Note, Section } from "./Section";
+
+function Row({ daemon, network }: { daemon: Peer; network: Network }): ReactNode {
+  const { path, Name, Mode } = network;
+  return (
+    <Tr aria-label={Name}>
+      <Td dataLabel="Name" className="bypass-name">
+        {Name}
+      </Td>
+      <Td dataLabel="Mode">
+        <div>
+          <ModeSwitch daemon={daemon} path={path} iface={NETWORK} label={`Mode of ${Name}`} mode={Mode} />
+          {network.Internal && <Note>It has no way out, so nothing is switched</Note>}
+        </div>
+      </Td>
+      <Td dataLabel="Subnets">
+        <Lines lines={network.Subnets} />
+      </Td>
+      <Td dataLabel="Options" modifier="breakWord">
+        <Lines lines={Object.entries(network.Options).map((option) => option.join("="))} />
+      </Td>
+      <Td dataLabel="Containers" className="bypass-number">
+        {formatCount(network.Containers.length)}
+      </Td>
+    </Tr>
+  );
+}
+
+export function Networks(props: { daemon: Peer; networks: Network[]; onCreate: () => void }): ReactNode {
+  const create = (
+    <Button variant="secondary" onClick={props.onCreate}>
+      Create network
+    </Button>
+  );
+  return (
+    <Section title="Networks" actions={create}>
+      <Table aria-label="Networks" variant="compact">
+        <Head texts={["Name", "Mode", "Subnets", "Options"]} numbers={["Containers"]} />
+        <Tbody>
+          {props.networks.map((network) => (
+            <Row key={network.path} daemon={props.daemon} network={network} />
+          ))}
+        </Tbody>
+      </Table>
+    </Section>
+  );
+}

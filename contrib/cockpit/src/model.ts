@@ -1,0 +1,87 @@
+// The daemon's objects, as dbus/io.bypassd.Bypass1.xml describes them.
+
+export const NAME = "io.bypassd.Bypass1";
+export const ROOT = "/io/bypassd/Bypass1";
+export const MANAGER = `${NAME}.Manager`;
+export const NETWORK = `${NAME}.Network`;
+export const CONTAINER = `${NAME}.Container`;
+
+/** Connections, by the name of a reason. */
+export type Counts = Record<string, number>;
+
+export interface Manager {
+  KernelLack: string;
+  Reasons: Record<string, string>;
+}
+
+export interface Network {
+  path: string;
+  Name: string;
+  Mode: string;
+  ConfiguredMode: string;
+  Internal: boolean;
+  Subnets: string[];
+  Options: Record<string, string>;
+  Containers: string[];
+}
+
+export interface Container {
+  path: string;
+  Id: string;
+  Name: string;
+  Networks: string[];
+  Addresses: string[];
+  Ports: [protocol: string, hostAddress: string, hostPort: number, containerPort: number][];
+  Mode: string;
+  ModeLimit: string;
+  Supervised: boolean;
+  Reason: string;
+  ReasonText: string;
+  Notice: string;
+  SwitchedIn: number;
+  SwitchedOut: number;
+  Left: Counts;
+  Relayed: Counts;
+  Refused: Counts;
+}
+
+export interface Model {
+  manager: Manager;
+  networks: Network[];
+  containers: Container[];
+}
+
+export type Connection = [
+  id: number,
+  containerId: string,
+  container: string,
+  direction: "in" | "out",
+  local: string,
+  peer: string,
+  state: string,
+  sent: number,
+  received: number,
+  roundTripMicroseconds: number,
+  pid: number,
+];
+
+export type Totals = [
+  id: string,
+  name: string,
+  open: number,
+  switchedSent: number,
+  switchedReceived: number,
+  bridgeSent: number,
+  bridgeReceived: number,
+];
+
+export type Traffic = [microseconds: number, containers: Totals[]];
+
+export type Explanation = [
+  switched: boolean,
+  reason: string,
+  text: string,
+  network: string,
+  source: string,
+  hostInterface: string,
+];

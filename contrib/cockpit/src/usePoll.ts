@@ -1,0 +1,47 @@
+import { useEffect, useState, useSyncExternalStore } from "react";
+
+import { messageOf, type Peer } from "./bus";
+import { MANAGER, ROOT } from "./model";
+
+const INTERVAL_MS = 1000;
+
+function onVisibilityChange(listener: () => void): () => void {
+  cockpit.addEventListener("visibilitychange", listener);
+  return () => cockpit.removeEventListener("visibilitychange", listener);
+}
+
+/**
+ * Hands each reply of one of the manager's methods to `take`, while the page is in view. Returns the latest error.
+ * This is for byte counts, which the daemon does not see change and so cannot signal.
+ */
+export function usePoll<Reply>(daemon: Peer, method: string, take: (reply: Reply) => void): string | undefined {
+  const hidden = useSyncExternalStore(onVisibilityChange, () => cockpit.hidden);
+  const [problem, setProblem] = useState<string>();
+
+  useEffect(() => {
+    if (hidden) return;
+    let ended = false;
+    let timer: number | undefined;
+    const poll = async (): Promise<void> => {
+      const start = performance.now();
+      try {
+        const reply = await daemon.call<Reply>(ROOT, MANAGER, method);
+        if (ended) return;
+        take(reply);
+        setProblem(undefined);
+      } catch (error) {
+        if (ended) return;
+        setProblem(messageOf(error));
+      }
+      // A long answer, as with thousands of connections, must not keep the host busy.
+      timer = setTimeout(poll, Math.max(INTERVAL_MS, 4 * (performance.now() - start)));
+    };
+    void poll();
+    return () => {
+      ended = true;
+      clearTimeout(timer);
+    };
+  }, [daemon, method, take, hidden]);
+
+  return problem;
+}

@@ -1,0 +1,3 @@
+# shellcheck shell=bash
+
+[[ $1 != remove ]] || set_drop_in_aside
