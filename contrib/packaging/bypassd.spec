@@ -1,4 +1,4 @@
-# UNTESTED: this has never been built or installed on an RPM distribution, nor run under SELinux.
+# UNTESTED: this builds with Debian's `rpmbuild --nodeps`, but its package has never been installed.
 # docs/packages.md says how to build it. cargo and npm need the network.
 
 %global debug_package %{nil}

@@ -55,7 +55,10 @@ bootstrap_host() {
   mkdir -p "$root/share" "$root/var/lib/containers"
 }
 
-bootstrap_browser() { extend_tools "$1" "${BROWSER_PACKAGES[@]}"; }
+bootstrap_browser() {
+  extend_tools "$1" "${BROWSER_PACKAGES[@]}"
+  mkdir "$1/share"
+}
 
 pack_tools() { tar -C "$TOOLS" --numeric-owner --exclude='./var/lib/apt/lists/*' -cf "$1" .; }
 
