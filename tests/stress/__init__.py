@@ -1,0 +1,8 @@
+"""Containers do not notice a crash, an upgrade, a flood or a noisy neighbour. docs/limits.md has the promises.
+
+load.py     clients and servers that count what is lost, doubled or crossed
+stalls.py   calls and clients that are made to wait
+storm.py    signals at the worst moments
+watch.py    what the daemon holds, and what waits for it
+outages.py  the ways in which the daemon goes away
+"""

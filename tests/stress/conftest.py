@@ -1,0 +1,46 @@
+"""A container with published ports, and the two directions through it."""
+
+import dataclasses
+
+import pytest
+
+from harness.host import UNIT
+from harness.net import FAR, HOST, new_port, switches
+from harness.place import Place
+
+
+@dataclasses.dataclass
+class Way:
+    client: Place
+    server: Place
+    address: str
+    ports: list[int]
+
+
+@pytest.fixture(scope="module")
+def box(host):
+    """`box.ports` are published, each under its own number."""
+    ports = [new_port() for _ in range(4)]
+    box = host.container(*(f"-p{port}:{port}" for port in ports))
+    box.ports = ports
+    assert box(switches)
+    return box
+
+
+@pytest.fixture
+def ways(box, far):
+    return {"out": Way(box, far, FAR, [new_port(), new_port()]), "in": Way(far, box, HOST, box.ports[:2])}
+
+
+@pytest.fixture(params=["out", "in"])
+def way(request, ways):
+    return ways[request.param]
+
+
+@pytest.fixture
+def same_daemon(host):
+    """For tests that a crash and a quick restart would otherwise pass."""
+    host.systemctl("start", UNIT)
+    pid = host.daemon_pid()
+    yield pid
+    assert host.daemon_pid() == pid, "the daemon did not live through the test"

@@ -1,0 +1,172 @@
+"""Floods and shortages hurt only the call at hand, and cost a bounded amount."""
+
+import collections
+import contextlib
+import itertools
+import os
+import resource
+import time
+
+import pytest
+
+from harness import net
+from harness.host import UNIT
+from harness.net import CLOSED, ECHO, FAR, HOST, new_port, switches, visit
+from harness.scope import defer
+from harness.servers import answering, reporting
+from harness.wait import eventually, wait_for
+from stress import load, outages, runtime, stalls, watch
+from stress.load import ask
+
+PARKED_CALLS = 4096
+
+
+def logged(host, since, text):
+    return wait_for(lambda: text in watch.log(host, since), what=f"{text!r} in the log")
+
+
+def visits(address, port, count):
+    return collections.Counter(visit(address, port) for _ in range(count))
+
+
+@pytest.mark.parametrize(("origin", "descriptors", "kib"), [("far", 16, 1024), ("host", 1000, 32768)])
+def test_a_server_that_never_accepts(host, box, far, same_daemon, origin, descriptors, kib):
+    """Clients on the host itself are relayed, which takes descriptors of the helper's."""
+    deaf, other = box.ports[:2]
+    server, before = box.serve(stalls.deaf_server, deaf), watch.usage(host)
+    box.serve(reporting, other)
+    with (far if origin == "far" else host.user).serve(stalls.crowd, HOST, deaf, 3000) as crowd:
+        assert crowd.first > 400
+        if origin == "host":
+            assert eventually(0, watch.backlog, host, deaf) == 0
+        assert far(visit, HOST, other) == f"switched {FAR}"
+        assert box(switches)
+        assert watch.growth(host, before, descriptors, kib) == {}
+    ask(server)
+    assert eventually("pong", far, visit, HOST, deaf) == "pong"
+    assert watch.growth(host, before, descriptors=16) == {}
+
+
+def test_more_waiting_accepts_than_can_be_parked(host, box, far, same_daemon):
+    since, port = time.time(), box.ports[2]
+    box.serve(stalls.parked_accepts, port, PARKED_CALLS)
+    assert watch.LIMIT_REACHED not in watch.log(host, since)
+    box.serve(answering, box.ports[3], addresses=["0.0.0.0"])
+    logged(host, since, watch.LIMIT_REACHED)
+    assert far(visit, HOST, box.ports[3]) == "pong"
+    assert box(switches)
+    assert far(visits, HOST, port, 100) == {"switched": 100}
+
+
+def knock(address, port, count):
+    for _ in range(count):
+        load.begin(address, port).close()
+
+
+def test_a_flood_writes_a_few_lines(host, far, same_daemon):
+    box = host.container(f"-p{(port := new_port())}:80")
+    since = time.time()
+    box(knock, HOST, CLOSED, 500)
+    box(knock, FAR, CLOSED, 500)
+    assert far(visits, HOST, port, 500) == {"dropped": 500}
+    assert host.user(visits, "127.0.0.1", port, 500) == {"dropped": 500}
+    logged(host, since, "the client runs on the host itself")
+    lines = watch.log(host, since).splitlines()
+    assert any("nothing in the container listens" in line for line in lines)
+    assert len(lines) <= 10, lines
+
+
+def test_garbage_and_silence_on_the_daemons_sockets(host, box, same_daemon):
+    before, since = watch.usage(host), time.time()
+    assert host.user(runtime.garbage, box.inspect()["Id"], 200) == []
+    lines = watch.log(host, since).splitlines()
+    with host.user.serve(runtime.silence, 50), host.container() as newcomer:
+        assert newcomer(switches)
+    assert box(switches)
+    assert watch.growth(host, before) == {}
+    assert 0 < len(lines) <= 100
+
+
+def limit_descriptors(pid, spare):
+    """Leaves the daemon's main thread so many free descriptors, and gives the limit that it had."""
+    taken = {int(name) for name in os.listdir(f"/proc/{pid}/fd")}
+    free = (number for number in itertools.count() if number not in taken)
+    old = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    # With none to spare, only the standard streams fit, so that every thread's table is full.
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (next(itertools.islice(free, spare, None)) if spare else 3, old[1]))
+    return old
+
+
+def restore_limit(pid, limit):
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, limit)
+
+
+@contextlib.contextmanager
+def short_of_descriptors(host, pid, spare):
+    old = host.user(limit_descriptors, pid, spare)
+    try:
+        yield
+    finally:
+        host.user(restore_limit, pid, old)
+
+
+def test_out_of_descriptors_connections_take_the_bridge_and_clients_wait(host, far, same_daemon):
+    box = host.container(f"-p{(port := new_port())}:80")
+    server, since = box.serve(stalls.deaf_server, 80), time.time()
+    with short_of_descriptors(host, same_daemon, spare=0):
+        clients = far.serve(stalls.waiting_clients, HOST, port, 3)
+        assert not box(switches)
+        logged(host, since, watch.LIMIT_REACHED)
+    ask(server)
+    assert ask(clients) == ["pong"] * 3
+    assert box(switches)
+
+
+@pytest.mark.parametrize("spare", [0, 1])
+def test_out_of_descriptors_a_new_listener_is_not_lost(host, box, same_daemon, spare):
+    """One descriptor is enough for the runtime's connection, but not for the listener that comes with it."""
+    mark = f"/tmp/started-{spare}"
+    speak = f"touch {mark}; echo hello | socat -t30 - TCP:{FAR}:{ECHO}"
+    with short_of_descriptors(host, same_daemon, spare):
+        command = host.user.spawn("podman", "exec", box.name, "sh", "-c", speak)
+        wait_for(lambda: box.run("test", "-e", mark, check=False).returncode == 0)
+    assert command.result().check().stdout == "hello"
+
+
+def use_up_ports(port):
+    held = []
+    while (result := net.attempt((sock := load.abrupt()).connect, (FAR, port))) == "ok" and len(held) < 100:
+        load.greet(sock, port)
+        held.append(sock)
+    for earlier in held:
+        load.echoes(earlier)
+    elsewhere = switches()
+    held.pop().close()
+    return result, elsewhere, net.attempt(sock.connect, (FAR, port)), net.switched(sock)
+
+
+def test_the_host_out_of_ports(host, box, far, same_daemon):
+    far.serve(load.server, [port := new_port()])
+    setting, since = "net.ipv4.ip_local_port_range", time.time()
+    defer(host.root.run, "sysctl", f"{setting}={host.root.out('sysctl', '-n', setting)}")
+    host.root.run("sysctl", f"{setting}=61000 61019")
+    assert box(use_up_ports, port) == ("EADDRNOTAVAIL", True, "ok", True)
+    logged(host, since, f"refused: {watch.LIMIT_REACHED}")
+
+
+def test_the_daemon_restarts_with_all_the_listeners_that_it_takes(host, box):
+    def clear_store_if_stuck():
+        if host.systemctl("show", "--value", "-pSubState", UNIT) != "running":
+            host.systemctl("stop", outages.SOCKET, UNIT)
+            host.systemctl("clean", "--what=fdstore", UNIT)
+            host.systemctl("start", UNIT)
+
+    before = watch.usage(host)
+    defer(clear_store_if_stuck)
+    with host.container() as crowded, host.user.serve(runtime.listeners, crowded.inspect()["Id"], 1100) as execs:
+        assert execs.first == 1100
+        assert 1000 < watch.usage(host)["stored"] - before["stored"] < 1100
+        outages.kill(host)
+        assert box(switches)
+        assert crowded(switches)
+    assert watch.growth(host, before, descriptors=8) == {}

@@ -1,0 +1,133 @@
+"""The daemon goes away, and running containers only pause."""
+
+import os
+import time
+
+import pytest
+
+from harness.host import IMAGE
+from harness.net import ECHO, FAR, HOST, new_port, switches, visit
+from harness.servers import reporting
+from harness.wait import eventually, wait_for
+from stress import load, outages, stalls, watch
+from stress.load import ask
+
+# The benchmark measures the pause. This limit only tells one from a hang.
+LONGEST_PAUSE = 15
+SPEAK = ["sh", "-c", f"echo hello | socat -t30 - TCP:{FAR}:{ECHO}"]
+
+
+@pytest.mark.parametrize(
+    ("outage", "times", "may_lose"),
+    [(outages.kill, 10, 10), (outages.restart, 5, 0), (outages.stop, 2, 0), (outages.stop_and_start, 2, 0)],
+    ids=["kill", "restart", "stop", "stop_and_start"],
+)
+def test_traffic_goes_on(host, ways, outage, times, may_lose):
+    servers = [way.server.serve(load.server, way.ports) for way in ways.values()]
+    clients = [way.client.serve(load.steady, way.address, way.ports) for way in ways.values()]
+    stored = watch.usage(host)["stored"]
+    for _ in range(times):
+        outage(host)
+        reports = [ask(client, 5) for client in clients]
+    for tally, pause in reports:
+        del tally["answered"]
+        assert "broken streams" not in tally
+        assert "another's data" not in tally
+        assert sum(tally.values()) <= may_lose, tally
+        assert pause < LONGEST_PAUSE
+    assert [set(ask(server)) for server in servers] == [{"accepted", "greeted"}] * 2, "a server's `accept` failed"
+    assert watch.usage(host)["stored"] <= stored
+
+
+class InFlight:
+    """A parked `accept`, a parked `connect`, and clients that wait for a slow server."""
+
+    CLIENTS = 3
+
+    def __init__(self, host, box, far):
+        self.far, self.port, slow, hole = far, *box.ports[:2], new_port()
+        self.accept = box.serve(stalls.parked_accepts, self.port)
+        self.slow_server = box.serve(stalls.deaf_server, slow)
+        self.clients = far.serve(stalls.waiting_clients, HOST, slow, self.CLIENTS)
+        wait_for(lambda: watch.backlog(host, slow) < self.CLIENTS, what="the daemon to take a client")
+        self.hole = far.serve(stalls.black_hole, hole)
+        self.connect = box.serve(stalls.parked_connect, FAR, hole)
+        assert watch.dialing(host, hole) == 1
+
+    def finish(self, may_lose=0):
+        ask(self.hole)
+        assert self.far(visit, HOST, self.port) == "switched"
+        ask(self.slow_server)
+        heard = ask(self.clients)
+        assert heard.count("pong") >= self.CLIENTS - may_lose, heard
+        assert "nothing" not in heard, "a client was left hanging"
+        assert self.connect.result() == ("ok", "pong")
+
+
+@pytest.mark.parametrize("outage", [outages.kill, outages.restart, outages.stop], ids=lambda outage: outage.__name__)
+def test_all_that_is_in_flight_is_answered(host, box, far, outage):
+    flight, newcomer, port = InFlight(host, box, far), host.planned_container(), new_port()
+    host.podman(
+        "create",
+        f"--name={newcomer.name}",
+        "--network=fast",
+        "-v/share:/share",
+        f"-p{port}:80",
+        IMAGE,
+        *newcomer.command,
+    )
+    with outages.frozen(host):
+        unseen = box.serve(stalls.held_up_connect)
+        command = host.user.spawn("podman", "exec", box.name, *SPEAK)
+        wait_for(watch.queued, host, "seccomp.sock")
+        host.user.spawn("podman", "start", newcomer.name)
+        wait_for(watch.queued, host, "podman.sock")
+        outage(host)
+    flight.finish(may_lose=outage is outages.kill)
+    assert unseen.result() is True
+    assert command.result().check().stdout == "hello"
+    assert newcomer.wait()(switches)
+    newcomer.serve(reporting, 80)
+    assert far(visit, HOST, port) == f"switched {FAR}"
+
+
+def test_with_its_socket_stopped_too_the_log_says_why_calls_wait(host, box, far):
+    flight, since = InFlight(host, box, far), time.time()
+    box.serve(reporting, box.ports[2])
+    with outages.stopped_with_socket(host):
+        unseen = box.serve(stalls.held_up_connect)
+        said = watch.log(host, since)
+        assert "calls wait" in said
+        assert "systemctl --user start bypassd" in said
+        assert watch.backlog(host, box.ports[2]) == 0, "the published port stays open"
+        assert host.daemon_pid() == 0
+    assert unseen.result() is True
+    flight.finish()
+    assert eventually(f"switched {FAR}", far, visit, HOST, box.ports[2]) == f"switched {FAR}"
+
+
+def program_of(pid):
+    return os.readlink(f"/proc/{pid}/exe")
+
+
+def test_an_upgrade_in_place(host, box, far):
+    flight, ports = InFlight(host, box, far), box.ports[2:]
+    box.serve(load.server, ports)
+    established = far.serve(load.holder, HOST, ports, 8)
+    host.testbed.call("install", host.name, host.testbed.checkout)
+    assert host.root(program_of, host.daemon_pid()).endswith("(deleted)")
+    outages.restart(host)
+    assert not host.root(program_of, host.daemon_pid()).endswith("(deleted)")
+    flight.finish()
+    assert ask(established) == {"echoed": 8}
+    assert host.podman("exec", box.name, *SPEAK) == "hello"
+
+
+def test_a_damaged_record_costs_only_the_switch(host):
+    box = host.container()
+    record = watch.RUNTIME / f"namespaces/{box.inspect()['Id']}.json"
+    host.user.write(record, '{"version": 999}')
+    since = time.time()
+    outages.kill(host)
+    assert not box(switches)
+    assert "has format 999" in watch.log(host, since)
