@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
+from outages import outages
 from results import Settings, Table
 from rig import rig, say, user
 from scale import churn, connections, containers
@@ -22,6 +23,7 @@ PARTS: dict[str, Callable[[Settings], list[Table]]] = {
     "connections": connections,
     "containers": containers,
     "churn": churn,
+    "outages": outages,
 }
 
 
