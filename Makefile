@@ -90,6 +90,7 @@ test:
 lint:
 	@contrib/setup build lint panel
 	contrib/as-builder cargo fmt --all --check
+	contrib/as-builder rustfmt --check --edition 2024 fuzz/targets/*.rs
 	$(call tracked) grep -lsE '^#!.*\b(ba)?sh$$' | xargs shellcheck --external-sources --check-sourced
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check

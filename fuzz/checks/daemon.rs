@@ -1,0 +1,76 @@
+//! What the daemon reads from runtimes, programs, the kernel and systemd.
+
+use bypassd::daemon::handshake;
+use bypassd::policy::Options;
+use bypassd::protocol::Request;
+use bypassd::state::is_id;
+use bypassd::state::store::Stored;
+use bypassd::sys::netlink::{Attributes, push_attribute};
+use bypassd::sys::{procfs, sockaddr};
+
+pub fn handshake(input: &[u8]) -> bool {
+    let Ok(Some(greeting)) = handshake::parse(input) else { return false };
+    assert!(is_id(&greeting.owner) && is_id(&greeting.container), "these become parts of file names");
+    // A stream may deliver it in pieces, and no piece may be refused or read as another's.
+    if let Some(early) = handshake::parse(&input[..input.len() / 2]).expect("half a message is no error") {
+        assert_eq!(early, greeting);
+    }
+    true
+}
+
+pub fn request(input: &[u8]) -> bool {
+    let Ok(request) = serde_json::from_slice::<Request>(input) else { return false };
+    assert_eq!(serde_json::from_slice::<Request>(&serde_json::to_vec(&request).unwrap()).unwrap(), request);
+    true
+}
+
+pub fn sockaddr(input: &[u8]) -> bool {
+    let Some(address) = sockaddr::parse(input) else { return false };
+    let (encoded, significant) = (sockaddr::encode(address), if address.is_ipv4() { 8 } else { 24 });
+    assert_eq!(encoded[..significant], input[..significant], "we would connect somewhere else than the kernel");
+    assert_eq!(sockaddr::parse(&encoded), Some(address));
+    true
+}
+
+pub fn fdinfo(input: &[u8]) -> bool {
+    let lines = || input.split(|&byte| byte == b'\n');
+    let entries: Vec<_> = procfs::epoll_entries(input).collect();
+    assert_eq!(entries, lines().flat_map(procfs::epoll_entries).collect::<Vec<_>>(), "lines stand alone");
+    assert!(entries.len() <= lines().filter(|line| line.starts_with(b"tfd:")).count());
+    let flags = procfs::open_flags(input);
+    assert_eq!(flags, lines().find(|line| line.starts_with(b"flags:")).and_then(procfs::open_flags));
+    flags.is_some()
+}
+
+pub fn netlink(input: &[u8]) -> bool {
+    let (found, mut written): (Vec<_>, _) = (Attributes(input).collect(), Vec::new());
+    assert!(found.iter().map(|(_, value)| 4 + value.len()).sum::<usize>() <= input.len());
+    for &(kind, value) in &found {
+        push_attribute(&mut written, kind, value);
+        assert!(Attributes(input).word(kind).is_some());
+        assert!(!Attributes(input).nested(kind).text(kind).ends_with('\0'));
+    }
+    assert_eq!(Attributes(&written).collect::<Vec<_>>(), found);
+    !found.is_empty()
+}
+
+pub fn stored_name(input: &[u8]) -> bool {
+    let Some(stored) = Stored::parse(&String::from_utf8_lossy(input)) else { return false };
+    assert_eq!(Stored::parse(&stored.to_string()), Some(stored));
+    true
+}
+
+/// One `name=value`, as after `podman network create -o`.
+pub fn options(input: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(input);
+    let Some((name, value)) = text.split_once('=') else { return false };
+    let (mut options, mut again) = (Options::default(), Options::default());
+    let taken = options.set(name, value);
+    match &taken {
+        Ok(true) => assert_eq!(again.set(name, &options.get(name).unwrap()), Ok(true)),
+        Ok(false) => assert!(!Options::NAMES.contains(&name)),
+        Err(error) => assert!(error.0.starts_with(name), "an error names its option"),
+    }
+    assert_eq!(options, again, "the stored spelling means the same, and a refused value changes nothing");
+    taken == Ok(true)
+}

@@ -1,0 +1,111 @@
+//! What an earlier version has left still opens. A released sample never changes: a new format gets a new one.
+
+use std::fs::{self, File};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bypassd::policy::{Mode, Reason, Unsupervised};
+use bypassd::protocol::{FromHelper, Request, ToHelper};
+use bypassd::state::store::Stored;
+use bypassd::state::{Journal, Outcome, Paths, Record};
+use bypassd::switched::{Label, tcp_socket};
+use bypassd::sys::seccomp::Notification;
+use nix::sys::stat::futimens;
+use nix::sys::time::TimeSpec;
+
+const RECORD: &str = include_str!("samples/record-1.json");
+
+fn load(record: &str) -> std::io::Result<Record> {
+    let runtime = tempfile::tempdir()?;
+    fs::create_dir_all(runtime.path().join("bypassd/namespaces"))?;
+    fs::write(runtime.path().join("bypassd/namespaces/c1.json"), record)?;
+    Record::load(&Paths::new(runtime.path()), "c1")
+}
+
+#[test]
+fn a_record() {
+    let record = load(RECORD).unwrap();
+    assert_eq!((record.name.as_str(), record.netns_inode, record.publishes_tcp), ("web", 4026532001, true));
+    let (attachment, options) = (&record.attachments[0], &record.attachments[0].network.options);
+    assert_eq!([attachment.addresses[1].to_string(), attachment.gateways[0].to_string()], ["fd00::2/64", "10.89.0.1"]);
+    let values = ["mode", "exclude", "outbound_interface", "loopback"].map(|name| options.get(name).unwrap());
+    assert_eq!(values, ["egress", "192.0.2.0/24", "eth1", "switch"]);
+    let [owner, member] = ["c1", "c2"].map(|id| record.container(id).unwrap());
+    assert!(owner.traps.accept && owner.traps.peer_name && owner.net_admin);
+    assert_eq!((member.unsupervised, member.mode, member.row), (Some(Unsupervised::OptedOut), Some(Mode::Off), 1));
+}
+
+#[test]
+fn a_record_may_gain_fields_but_another_version_is_refused() {
+    assert_eq!(load(&RECORD.replace("\"name\"", "\"later\": 1, \"name\"")).unwrap(), load(RECORD).unwrap());
+    let error = load(&RECORD.replace("\"version\": 1", "\"version\": 999")).unwrap_err();
+    assert!(error.to_string().contains("format 999"), "{error}");
+}
+
+#[test]
+fn the_names_of_stored_descriptors() {
+    let names: Vec<_> = include_str!("samples/stored-names-1.txt").lines().collect();
+    let stored: Vec<_> = names.iter().map(|name| Stored::parse(name).unwrap()).collect();
+    // They are also removed by name.
+    assert_eq!(stored.iter().map(Stored::to_string).collect::<Vec<_>>(), names);
+    assert!(matches!(
+        &stored[..],
+        [
+            Stored::Handshake { serial: 4096 },
+            Stored::Listener { serial: 4097, .. },
+            Stored::Journal { .. },
+            Stored::OwnNamespace { .. },
+            Stored::PodmanNamespace { .. },
+        ]
+    ));
+}
+
+fn journal_file(words: &str) -> File {
+    let file = tempfile::tempfile().unwrap();
+    for (position, value) in words.lines().filter(|line| !line.starts_with('#')).flat_map(|line| line.split_once(' ')) {
+        file.write_all_at(&value.parse::<u64>().unwrap().to_ne_bytes(), 8 * position.parse::<u64>().unwrap()).unwrap();
+    }
+    file
+}
+
+#[test]
+fn a_journal() {
+    let journal = Journal::open(journal_file(include_str!("samples/journal-1.txt")).as_fd()).unwrap();
+    let counted = |row| -> Vec<_> {
+        Outcome::all().map(|outcome| (outcome, journal.count(row, outcome))).filter(|entry| entry.1 > 0).collect()
+    };
+    assert_eq!(
+        counted(0),
+        [(Outcome::SwitchedOut, 100), (Outcome::SwitchedIn, 200), (Outcome::Left(Reason::Loopback), 3)]
+    );
+    assert_eq!(counted(1), [(Outcome::Relayed(Reason::LocalClient), 4), (Outcome::Refused(Reason::Limit), 5)]);
+    assert_eq!(journal.occupied(), [1]);
+    let (slot, call) = (journal.slot(1), Notification::from(journal.slot(1).notification));
+    assert_eq!([call.id, call.args[0], slot.source.load(Relaxed), slot.note.load(Relaxed)], [71, 9, 4097, 1]);
+}
+
+#[test]
+fn a_journal_of_another_version_is_refused() {
+    let error = Journal::open(journal_file("0 999").as_fd()).unwrap_err();
+    assert!(error.to_string().contains("format 999"), "{error}");
+}
+
+#[test]
+fn the_label_of_a_switched_socket() {
+    let socket = tcp_socket(false).unwrap();
+    futimens(&socket, &TimeSpec::new(0, 0x3a14_0050), &TimeSpec::new(0x0a59_0002, 0)).unwrap();
+    let label = Label::read(&socket).unwrap();
+    assert_eq!((label.address.to_string().as_str(), label.inbound, label.bound), ("10.89.0.2:80", true, false));
+}
+
+#[test]
+fn the_messages_of_a_port_helper_that_outlives_an_upgrade() {
+    let lines: Vec<_> = include_str!("samples/port-helper-1.jsonl").lines().collect();
+    assert_eq!(serde_json::from_str::<Request>(lines[0]).unwrap(), Request::Publish { owner: "c1".into() });
+    for line in &lines[1..6] {
+        serde_json::from_str::<FromHelper>(line).unwrap();
+    }
+    let answers = [ToHelper::Taken, ToHelper::Relay { container_port: 80 }];
+    assert_eq!(answers.map(|answer| serde_json::to_string(&answer).unwrap()), lines[6..]);
+}
