@@ -9,8 +9,7 @@
 
   Every property that is not const signals its changes, counts about once a second.
   A mode is "off", "egress" or "full". An empty string stands for "none".
-  Errors are io.bypassd.Bypass1.Error.{NoSuchNetwork,NoSuchContainer,InvalidArgument,Failed}
-  and org.freedesktop.DBus.Error.AccessDenied.
+  Errors are io.bypassd.Bypass1.Error.{NoSuchNetwork,NoSuchContainer,InvalidArgument,AccessDenied,Failed}.
 -->
 <node>
   <interface name="io.bypassd.Bypass1.Manager">

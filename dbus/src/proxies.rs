@@ -1,0 +1,91 @@
+//! D-Bus clients. `io.bypassd.Bypass1.xml` describes each member.
+
+use std::collections::HashMap;
+
+use zbus::proxy;
+use zbus::zvariant::OwnedObjectPath;
+
+use crate::{Connection, Error, Port, Totals};
+
+/// Switched, reason, text, network, source, host interface.
+pub type Explained = (bool, String, String, String, String, String);
+
+#[proxy(
+    interface = "io.bypassd.Bypass1.Manager",
+    default_service = "io.bypassd.Bypass1",
+    default_path = "/io/bypassd/Bypass1"
+)]
+pub trait Manager {
+    fn get_network(&self, name: &str) -> Result<OwnedObjectPath, Error>;
+    fn get_container(&self, name: &str) -> Result<OwnedObjectPath, Error>;
+    fn list_connections(&self) -> Result<Vec<Connection>, Error>;
+    fn get_traffic(&self) -> Result<(u64, Vec<Totals>), Error>;
+    #[zbus(property(emits_changed_signal = "const"))]
+    fn kernel_lack(&self) -> zbus::Result<String>;
+    #[zbus(property(emits_changed_signal = "const"))]
+    fn reasons(&self) -> zbus::Result<HashMap<String, String>>;
+    #[zbus(property(emits_changed_signal = "const"))]
+    fn version(&self) -> zbus::Result<String>;
+}
+
+#[proxy(interface = "io.bypassd.Bypass1.Network", default_service = "io.bypassd.Bypass1")]
+pub trait Network {
+    fn set_mode(&self, mode: &str) -> Result<Vec<String>, Error>;
+    #[zbus(property)]
+    fn configured_mode(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn containers(&self) -> zbus::Result<Vec<String>>;
+    #[zbus(property)]
+    fn id(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn internal(&self) -> zbus::Result<bool>;
+    #[zbus(property)]
+    fn mode(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn name(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn options(&self) -> zbus::Result<HashMap<String, String>>;
+    #[zbus(property)]
+    fn subnets(&self) -> zbus::Result<Vec<String>>;
+}
+
+#[proxy(interface = "io.bypassd.Bypass1.Container", default_service = "io.bypassd.Bypass1")]
+pub trait Container {
+    fn set_mode(&self, mode: &str) -> Result<Vec<String>, Error>;
+    fn explain(&self, destination: &str) -> Result<Explained, Error>;
+    fn list_connections(&self) -> Result<Vec<Connection>, Error>;
+    #[zbus(property)]
+    fn addresses(&self) -> zbus::Result<Vec<String>>;
+    #[zbus(property)]
+    fn id(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn left(&self) -> zbus::Result<HashMap<String, u64>>;
+    #[zbus(property)]
+    fn mode(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn mode_limit(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn name(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn networks(&self) -> zbus::Result<Vec<String>>;
+    #[zbus(property)]
+    fn notice(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn owner(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn ports(&self) -> zbus::Result<Vec<Port>>;
+    #[zbus(property)]
+    fn reason(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn reason_text(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn refused(&self) -> zbus::Result<HashMap<String, u64>>;
+    #[zbus(property)]
+    fn relayed(&self) -> zbus::Result<HashMap<String, u64>>;
+    #[zbus(property)]
+    fn supervised(&self) -> zbus::Result<bool>;
+    #[zbus(property)]
+    fn switched_in(&self) -> zbus::Result<u64>;
+    #[zbus(property)]
+    fn switched_out(&self) -> zbus::Result<u64>;
+}

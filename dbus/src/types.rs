@@ -1,0 +1,135 @@
+//! What the daemon tells. `io.bypassd.Bypass.varlink` describes each field.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use zbus::zvariant::{OwnedValue, Type, Value};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub kernel_lack: Option<String>,
+    pub networks: Vec<Network>,
+    pub containers: Vec<Container>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Network {
+    pub id: String,
+    pub name: String,
+    pub mode: String,
+    pub configured_mode: String,
+    pub internal: bool,
+    pub subnets: Vec<String>,
+    pub options: BTreeMap<String, String>,
+    pub containers: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Container {
+    pub id: String,
+    pub name: String,
+    pub owner: String,
+    pub networks: Vec<String>,
+    pub addresses: Vec<String>,
+    pub ports: Vec<Port>,
+    pub mode: String,
+    pub mode_limit: String,
+    pub supervised: bool,
+    pub reason: Option<String>,
+    pub reason_text: Option<String>,
+    pub notice: Option<String>,
+    pub counts: Counts,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Type, Value, OwnedValue)]
+#[zvariant(crate = "zbus::zvariant")]
+pub struct Port {
+    pub protocol: String,
+    pub host_address: String,
+    pub host_port: u16,
+    pub container_port: u16,
+}
+
+/// Counts by the name of a reason. None is zero.
+pub type ByReason = BTreeMap<String, u64>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    pub switched_out: u64,
+    pub switched_in: u64,
+    pub left: ByReason,
+    pub relayed: ByReason,
+    pub refused: ByReason,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Type)]
+#[zvariant(crate = "zbus::zvariant")]
+pub struct Connection {
+    pub id: u64,
+    pub container_id: String,
+    pub container_name: String,
+    pub direction: String,
+    pub local: String,
+    pub peer: String,
+    pub state: String,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+    pub rtt_usec: u32,
+    pub pid: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Connections {
+    pub connections: Vec<Connection>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Type)]
+#[zvariant(crate = "zbus::zvariant")]
+pub struct Totals {
+    pub id: String,
+    pub name: String,
+    pub open_connections: u32,
+    pub switched_sent: u64,
+    pub switched_received: u64,
+    pub bridge_sent: u64,
+    pub bridge_received: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traffic {
+    pub monotonic_usec: u64,
+    pub containers: Vec<Totals>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Explanation {
+    pub switched: bool,
+    pub reason: Option<String>,
+    pub text: String,
+    pub network: Option<String>,
+    pub source: Option<String>,
+    pub host_interface: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Notices {
+    pub notices: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EventKind {
+    Added,
+    Changed,
+    Removed,
+    Ready,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    pub kind: EventKind,
+    pub network: Option<Network>,
+    pub container: Option<Container>,
+    pub changed: Vec<String>,
+}
