@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
 use tracing::info;
 
 use super::handshake::Greeting;
@@ -15,6 +15,7 @@ use super::reports::Link;
 use crate::policy::{self, Mode, Unsupervised};
 use crate::protocol::{Announce, Answer, Attach, Channel};
 use crate::state::journal::ROWS;
+use crate::state::settings::Settings;
 use crate::state::{Container, Network, Paths, Record, Traps, is_id};
 use crate::supervisor::Order;
 
@@ -33,12 +34,16 @@ pub struct Registry {
     pub namespaces: BTreeMap<String, Namespace>,
     /// Marked at every change but that of a counter.
     pub changed: watch::Sender<()>,
+    /// See [`crate::supervisor::report_next_count`].
+    pub counted: Arc<Notify>,
+    pub settings: Settings,
     new_links: mpsc::UnboundedSender<Link>,
 }
 
 impl Registry {
     pub(super) fn new(paths: Paths, lack: Option<String>, new_links: mpsc::UnboundedSender<Link>) -> Self {
-        Self { paths, lack, namespaces: BTreeMap::new(), changed: watch::Sender::new(()), new_links }
+        let (namespaces, changed, counted) = Default::default();
+        Self { paths, lack, namespaces, changed, counted, settings: Settings::load(), new_links }
     }
 
     pub(super) fn insert(&mut self, namespace: Namespace) -> &mut Namespace {
@@ -68,7 +73,8 @@ impl Registry {
         self.namespaces.get(owner).map_or(Ok(()), |found| found.record.save(&self.paths).and_then(|()| found.brief()))
     }
 
-    pub(super) fn attach(&mut self, request: Attach, descriptors: [OwnedFd; 2]) -> io::Result<()> {
+    pub(super) fn attach(&mut self, mut request: Attach, descriptors: [OwnedFd; 2]) -> io::Result<()> {
+        self.settings.apply(&mut request.attachment.network);
         let inode = nix::sys::stat::fstat(&descriptors[0])?.st_ino;
         // We hold the old namespace open, so another inode means that the container has been started anew.
         if self
@@ -112,7 +118,9 @@ impl Registry {
         }
     }
 
-    pub(super) fn announce(&mut self, request: Announce) -> io::Result<Answer> {
+    pub(super) fn announce(&mut self, mut request: Announce) -> io::Result<Answer> {
+        let expected = request.expected.iter_mut().flat_map(|expected| &mut expected.networks);
+        expected.for_each(|network| self.settings.apply(network));
         if !is_id(&request.id) {
             return Err(io::Error::other(format!("{:?} is not a container ID", request.id)));
         }

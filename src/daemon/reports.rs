@@ -37,6 +37,7 @@ fn act(registry: &mut Registry, owner: &str, report: Report) -> io::Result<()> {
     match report {
         Report::Closed { serial } => registry.remove_listener(owner, serial)?,
         Report::Trouble(text) => return Err(io::Error::other(text)),
+        Report::Counted => registry.counted.notify_one(),
         Report::Ports => {
             registry.changed.send_replace(());
             registry.remove_if_unused(owner);

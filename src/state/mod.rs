@@ -3,6 +3,7 @@
 pub mod journal;
 mod paths;
 mod record;
+pub mod settings;
 pub mod store;
 
 pub use journal::{Journal, Outcome};

@@ -35,6 +35,8 @@ pub enum Report {
         row: usize,
         outcome: Outcome,
     },
+    /// A counter has moved since [`super::report_next_count`].
+    Counted,
     /// [`Published`] has changed.
     Ports,
     Trouble(String),

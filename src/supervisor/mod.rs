@@ -35,6 +35,7 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::signal::{SigSet, Signal};
 use site::{Origin, Site};
 use tally::Tally;
+pub use tally::report_next_count;
 
 use crate::protocol::Channel;
 use crate::state::{Journal, Record};

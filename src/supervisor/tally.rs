@@ -2,10 +2,18 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::messages::Report;
 use crate::protocol::Channel;
 use crate::state::{Journal, Outcome};
+
+static AWAITED: AtomicBool = AtomicBool::new(false);
+
+/// Has the next count of any supervisor reported, so that the main thread needs no timer while none moves.
+pub fn report_next_count() {
+    AWAITED.store(true, Relaxed);
+}
 
 pub struct Tally {
     journal: Arc<Journal>,
@@ -29,6 +37,9 @@ impl Tally {
     pub fn add(&self, row: usize, outcome: Outcome, amount: u64) {
         if self.journal.add(row, outcome, amount) == 0 {
             let _ = self.link.send(&Report::First { row, outcome }, &[]);
+        }
+        if AWAITED.load(Relaxed) && AWAITED.swap(false, Relaxed) && self.link.send(&Report::Counted, &[]).is_err() {
+            report_next_count();
         }
     }
 }
