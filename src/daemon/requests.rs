@@ -38,6 +38,11 @@ fn act(daemon: &Daemon, request: Request, fds: Vec<OwnedFd>, channel: &Channel) 
         }
         Request::Detach { owner, network_id, cut } => registry.detach(&owner, network_id, cut, channel),
         Request::Announce(announce) => channel.send(&registry.announce(announce)?, &[]),
+        Request::Networks { directory } => {
+            registry.settings.change(|values| values.network_directories.extend([directory]))?;
+            registry.changed.send_replace(());
+            channel.send(&Answer::Done, &[])
+        }
         // With no namespace to take its ports, the helper relays, and asks again later.
         Request::Publish { owner } => {
             registry.namespaces.get(&owner).map_or(Ok(()), |found| found.order(&Order::Helper, &[channel.as_fd()]))

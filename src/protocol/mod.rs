@@ -28,6 +28,8 @@ pub enum Request {
     Announce(Announce),
     /// From the port helper. There is no answer: [`FromHelper`] and [`ToHelper`] messages follow.
     Publish { owner: String },
+    /// From the plugin: a network is about to be stored here, which is not the usual place.
+    Networks { directory: PathBuf },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

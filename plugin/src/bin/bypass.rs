@@ -18,7 +18,11 @@ fn run() -> Result<Option<Value>> {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     Ok(match (arguments.first().and_then(|verb| verb.to_str()), arguments.get(1)) {
         (Some("info"), None) => Some(driver::info()),
-        (Some("create"), None) => Some(serde_json::to_value(driver::create(&input()?, &Host::survey()?)?)?),
+        (Some("create"), None) => {
+            let definition = driver::create(&input()?, &Host::survey()?)?;
+            driver::point_to_networks();
+            Some(serde_json::to_value(definition)?)
+        }
         (Some("setup"), Some(netns)) => Some(driver::setup(&input()?, Path::new(netns))?),
         (Some("teardown"), Some(_)) => driver::teardown(&input()?).map(|()| None)?,
         _ => bail!(

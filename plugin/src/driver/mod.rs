@@ -14,6 +14,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use bypassd::protocol::{self, Answer, Attach, Request};
+use bypassd::state::settings::usual_network_directory;
 use bypassd::state::{Paths, Record};
 use serde_json::{Value, json};
 
@@ -24,13 +25,24 @@ use netavark::Netavark;
 
 use crate::podman::conf::Conf;
 use crate::podman::database::{Container, Database};
-use crate::podman::runtime_paths;
+use crate::podman::{networks, runtime_paths};
 
 /// The driver's name, which is that of the plugin's file.
 pub const NAME: &str = "bypass";
 
 pub fn info() -> Value {
     json!({"version": env!("CARGO_PKG_VERSION"), "api_version": "1.0.0"})
+}
+
+/// Tells the daemon where a new network is going to be stored, unless it looks there anyway.
+pub fn point_to_networks() {
+    let directory =
+        networks::directory(&Conf::load()).filter(|found| Some(found) != usual_network_directory().as_ref());
+    if let (Some(paths), Some(directory)) = (runtime_paths(), directory)
+        && let Err(error) = tell(&paths, &Request::Networks { directory }, &[])
+    {
+        warn("bypassctl will show this network only while it is in use", &error);
+    }
 }
 
 /// Gives the bridge driver's status block. The daemon's absence only leaves the container unswitched.

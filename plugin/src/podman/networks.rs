@@ -53,7 +53,7 @@ pub fn stored(conf: &Conf) -> Vec<Definition> {
     files.iter().flat_map(fs::read).flat_map(|json| serde_json::from_slice(&json)).collect()
 }
 
-fn directory(conf: &Conf) -> Option<PathBuf> {
+pub fn directory(conf: &Conf) -> Option<PathBuf> {
     let configured =
         || process::option("--network-config-dir").pop().map(PathBuf::from).or(conf.network_config_dir.clone());
     if super::host_uid().is_none() {
