@@ -1,5 +1,6 @@
 //! Host-speed TCP for rootless Podman containers. `docs/architecture.md` is the map.
 
+pub mod control;
 pub mod daemon;
 pub mod policy;
 pub mod ports;

@@ -1,7 +1,7 @@
 //! The main thread: it keeps the records, starts a supervisor for each namespace, and writes the log.
 
 pub mod handshake;
-mod kernel;
+pub mod kernel;
 mod namespace;
 mod recovery;
 mod registry;
@@ -68,7 +68,7 @@ fn listening(passed: &mut Vec<OwnedFd>, path: &Path) -> Result<AsyncFd<Socket>> 
     Ok(reactor::register(socket)?)
 }
 
-async fn accept(listener: &AsyncFd<Socket>) -> OwnedFd {
+pub(crate) async fn accept(listener: &AsyncFd<Socket>) -> OwnedFd {
     loop {
         match listener
             .async_io(Interest::READABLE, |socket| socket.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK))
@@ -114,6 +114,7 @@ async fn serve(passed: Vec<(String, OwnedFd)>) -> Result<()> {
     }
     let runtimes = listening(&mut sockets, &paths.seccomp_socket())?;
     let podman = listening(&mut sockets, &paths.podman_socket())?;
+    let varlink = listening(&mut sockets, &paths.varlink_socket())?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
 
     let lack = kernel::lack().inspect(|lack| warn!("new containers will run unswitched: the kernel lacks {lack}"));
@@ -124,6 +125,7 @@ async fn serve(passed: Vec<(String, OwnedFd)>) -> Result<()> {
         tokio::spawn(handshake::serve(daemon.clone(), connection, serial));
     }
     tokio::spawn(sweep(daemon.clone()));
+    crate::control::start(daemon.clone(), varlink);
     sd_notify::notify(false, &[sd_notify::NotifyState::Ready])?;
     info!(
         "version {} is ready, and has taken over {} containers",

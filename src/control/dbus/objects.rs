@@ -1,0 +1,277 @@
+//! The interfaces, as `dbus/io.bypassd.Bypass1.xml` describes them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bypassd_dbus::{Connection, Container, Error, Network, Port, Totals};
+use zbus::fdo::DBusProxy;
+use zbus::interface;
+use zbus::message::Header;
+use zbus::proxy::CacheProperties;
+use zbus::zvariant::OwnedObjectPath;
+
+use super::{container_path, network_path};
+use crate::control::is_owner;
+use crate::control::model::Model;
+use crate::policy::Reason;
+
+/// A session bus admits only its user, but it can be configured to admit more.
+async fn admit(bus: &zbus::Connection, call: &Header<'_>) -> Result<(), Error> {
+    let sender = call.sender().ok_or(zbus::Error::MissingField)?.as_ref();
+    let broker = DBusProxy::builder(bus).cache_properties(CacheProperties::No).build().await?;
+    match broker.get_connection_unix_user(sender.into()).await {
+        Ok(uid) if is_owner(uid) => Ok(()),
+        _ => Err(Error::AccessDenied("only the user who runs this daemon may call it".into())),
+    }
+}
+
+fn object_path(path: String) -> Result<OwnedObjectPath, Error> {
+    Ok(path.try_into().map_err(zbus::Error::from)?)
+}
+
+pub struct Manager(pub Arc<Model>);
+
+#[interface(name = "io.bypassd.Bypass1.Manager", introspection_docs = false)]
+impl Manager {
+    #[zbus(out_args("network"))]
+    async fn get_network(
+        &self,
+        name: &str,
+        #[zbus(connection)] bus: &zbus::Connection,
+        #[zbus(header)] call: Header<'_>,
+    ) -> Result<(OwnedObjectPath,), Error> {
+        admit(bus, &call).await?;
+        self.0.publish();
+        Ok((object_path(network_path(&self.0.status(), &self.0.network(name)?))?,))
+    }
+
+    #[zbus(out_args("container"))]
+    async fn get_container(
+        &self,
+        name: &str,
+        #[zbus(connection)] bus: &zbus::Connection,
+        #[zbus(header)] call: Header<'_>,
+    ) -> Result<(OwnedObjectPath,), Error> {
+        admit(bus, &call).await?;
+        self.0.publish();
+        Ok((object_path(container_path(&self.0.container(name)?))?,))
+    }
+
+    #[zbus(out_args("connections"))]
+    async fn list_connections(
+        &self,
+        #[zbus(connection)] bus: &zbus::Connection,
+        #[zbus(header)] call: Header<'_>,
+    ) -> Result<(Vec<Connection>,), Error> {
+        admit(bus, &call).await?;
+        Ok((self.0.connections(None).await?.connections,))
+    }
+
+    #[zbus(out_args("monotonic_usec", "containers"))]
+    async fn get_traffic(
+        &self,
+        #[zbus(connection)] bus: &zbus::Connection,
+        #[zbus(header)] call: Header<'_>,
+    ) -> Result<(u64, Vec<Totals>), Error> {
+        admit(bus, &call).await?;
+        self.0.traffic().await.map(|traffic| (traffic.monotonic_usec, traffic.containers))
+    }
+
+    #[zbus(property(emits_changed_signal = "const"))]
+    fn kernel_lack(&self) -> String {
+        self.0.daemon.registry().lack.clone().unwrap_or_default()
+    }
+
+    #[zbus(property(emits_changed_signal = "const"))]
+    fn reasons(&self) -> HashMap<&str, &str> {
+        Reason::ALL.iter().map(|reason| (reason.name(), reason.text())).collect()
+    }
+
+    #[zbus(property(emits_changed_signal = "const"))]
+    fn version(&self) -> &str {
+        env!("CARGO_PKG_VERSION")
+    }
+}
+
+pub struct Object<T> {
+    pub model: Arc<Model>,
+    /// What the last signal has told.
+    pub shown: T,
+}
+
+#[interface(name = "io.bypassd.Bypass1.Network", introspection_docs = false)]
+impl Object<Network> {
+    #[zbus(out_args("notices"))]
+    async fn set_mode(
+        &self,
+        mode: &str,
+        #[zbus(connection)] bus: &zbus::Connection,
+        #[zbus(header)] call: Header<'_>,
+    ) -> Result<(Vec<String>,), Error> {
+        admit(bus, &call).await?;
+        Ok((self.model.set_network_mode(&self.shown.id, mode)?.notices,))
+    }
+
+    #[zbus(property)]
+    fn id(&self) -> &str {
+        &self.shown.id
+    }
+
+    #[zbus(property)]
+    fn name(&self) -> &str {
+        &self.shown.name
+    }
+
+    #[zbus(property)]
+    fn mode(&self) -> &str {
+        &self.shown.mode
+    }
+
+    #[zbus(property)]
+    fn configured_mode(&self) -> &str {
+        &self.shown.configured_mode
+    }
+
+    #[zbus(property)]
+    fn internal(&self) -> bool {
+        self.shown.internal
+    }
+
+    #[zbus(property)]
+    fn subnets(&self) -> Vec<String> {
+        self.shown.subnets.clone()
+    }
+
+    #[zbus(property)]
+    fn options(&self) -> HashMap<String, String> {
+        self.shown.options.clone().into_iter().collect()
+    }
+
+    #[zbus(property)]
+    fn containers(&self) -> Vec<String> {
+        self.shown.containers.clone()
+    }
+}
+
+#[interface(name = "io.bypassd.Bypass1.Container", introspection_docs = false)]
+impl Object<Container> {
+    #[zbus(out_args("notices"))]
+    async fn set_mode(
+        &self,
+        mode: &str,
+        #[zbus(connection)] bus: &zbus::Connection,
+        #[zbus(header)] call: Header<'_>,
+    ) -> Result<(Vec<String>,), Error> {
+        admit(bus, &call).await?;
+        Ok((self.model.set_container_mode(&self.shown.id, mode)?.notices,))
+    }
+
+    #[zbus(out_args("switched", "reason", "text", "network", "source", "host_interface"))]
+    async fn explain(
+        &self,
+        destination: &str,
+        #[zbus(connection)] bus: &zbus::Connection,
+        #[zbus(header)] call: Header<'_>,
+    ) -> Result<(bool, String, String, String, String, String), Error> {
+        admit(bus, &call).await?;
+        let found = self.model.explain(&self.shown.id, destination).await?;
+        let [reason, network, source, interface] =
+            [found.reason, found.network, found.source, found.host_interface].map(Option::unwrap_or_default);
+        Ok((found.switched, reason, found.text, network, source, interface))
+    }
+
+    #[zbus(out_args("connections"))]
+    async fn list_connections(
+        &self,
+        #[zbus(connection)] bus: &zbus::Connection,
+        #[zbus(header)] call: Header<'_>,
+    ) -> Result<(Vec<Connection>,), Error> {
+        admit(bus, &call).await?;
+        Ok((self.model.connections(Some(&self.shown.id)).await?.connections,))
+    }
+
+    #[zbus(property)]
+    fn id(&self) -> &str {
+        &self.shown.id
+    }
+
+    #[zbus(property)]
+    fn name(&self) -> &str {
+        &self.shown.name
+    }
+
+    #[zbus(property)]
+    fn owner(&self) -> &str {
+        &self.shown.owner
+    }
+
+    #[zbus(property)]
+    fn networks(&self) -> Vec<String> {
+        self.shown.networks.clone()
+    }
+
+    #[zbus(property)]
+    fn addresses(&self) -> Vec<String> {
+        self.shown.addresses.clone()
+    }
+
+    #[zbus(property)]
+    fn ports(&self) -> Vec<Port> {
+        self.shown.ports.clone()
+    }
+
+    #[zbus(property)]
+    fn mode(&self) -> &str {
+        &self.shown.mode
+    }
+
+    #[zbus(property)]
+    fn mode_limit(&self) -> &str {
+        &self.shown.mode_limit
+    }
+
+    #[zbus(property)]
+    fn supervised(&self) -> bool {
+        self.shown.supervised
+    }
+
+    #[zbus(property)]
+    fn reason(&self) -> &str {
+        self.shown.reason.as_deref().unwrap_or_default()
+    }
+
+    #[zbus(property)]
+    fn reason_text(&self) -> &str {
+        self.shown.reason_text.as_deref().unwrap_or_default()
+    }
+
+    #[zbus(property)]
+    fn notice(&self) -> &str {
+        self.shown.notice.as_deref().unwrap_or_default()
+    }
+
+    #[zbus(property)]
+    fn switched_out(&self) -> u64 {
+        self.shown.counts.switched_out
+    }
+
+    #[zbus(property)]
+    fn switched_in(&self) -> u64 {
+        self.shown.counts.switched_in
+    }
+
+    #[zbus(property)]
+    fn left(&self) -> HashMap<String, u64> {
+        self.shown.counts.left.clone().into_iter().collect()
+    }
+
+    #[zbus(property)]
+    fn relayed(&self) -> HashMap<String, u64> {
+        self.shown.counts.relayed.clone().into_iter().collect()
+    }
+
+    #[zbus(property)]
+    fn refused(&self) -> HashMap<String, u64> {
+        self.shown.counts.refused.clone().into_iter().collect()
+    }
+}

@@ -1,0 +1,152 @@
+//! The state that both servers show, and the tasks that keep it current. None wakes while nothing happens.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use bypassd_dbus::{Container, Error, Network, Status};
+use tokio::sync::watch;
+
+use super::definitions::{Definitions, Watcher};
+use super::status::{self, Memory};
+use super::traffic::Meter;
+use crate::daemon::Daemon;
+use crate::supervisor::report_next_count;
+
+/// How often counts that keep moving are published.
+const PACE: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Known {
+    pub definitions: Definitions,
+    memory: Memory,
+}
+
+pub struct Model {
+    pub daemon: Daemon,
+    pub meter: tokio::sync::Mutex<Meter>,
+    known: Mutex<Known>,
+    published: watch::Sender<Arc<Status>>,
+}
+
+impl Model {
+    pub fn start(daemon: Daemon) -> Arc<Self> {
+        let (meter, known, published) = Default::default();
+        let model = Arc::new(Self { daemon, meter, known, published });
+        let mut watcher = Watcher::new();
+        model.read_definitions(&mut watcher);
+        model.restore_modes();
+        model.publish();
+        tokio::spawn(Arc::clone(&model).follow_changes(watcher));
+        tokio::spawn(Arc::clone(&model).follow_counts());
+        model
+    }
+
+    /// Taken after the registry's lock, if both are needed.
+    pub fn known(&self) -> MutexGuard<'_, Known> {
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// As of this moment, and so perhaps ahead of what subscribers have been told.
+    pub fn status(&self) -> Status {
+        let registry = self.daemon.registry();
+        let known = &mut *self.known();
+        status::describe(&registry, &known.definitions, &mut known.memory)
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Arc<Status>> {
+        self.published.subscribe()
+    }
+
+    /// Gives whether there was news.
+    pub fn publish(&self) -> bool {
+        let status = Arc::new(self.status());
+        self.published.send_if_modified(|old| std::mem::replace(old, Arc::clone(&status)) != status)
+    }
+
+    pub fn network(&self, name: &str) -> Result<Network, Error> {
+        find(self.status().networks, "bypass network", name, |network| [&network.name, &network.id])?.ok_or_else(|| {
+            Error::NoSuchNetwork(format!("{name:?} is not a bypass network; `bypassctl status` lists them"))
+        })
+    }
+
+    pub fn container(&self, name: &str) -> Result<Container, Error> {
+        find(self.status().containers, "container", name, |container| [&container.name, &container.id])?
+            .ok_or_else(|| no_such_container(name))
+    }
+
+    fn read_definitions(&self, watcher: &mut Watcher) {
+        let directories = self.daemon.registry().settings.values().network_directories.clone();
+        let definitions = watcher.read(directories);
+        self.known().definitions = definitions;
+        self.forget_removed_networks();
+    }
+
+    async fn follow_changes(self: Arc<Self>, mut watcher: Watcher) {
+        let mut changes = self.daemon.registry().changed.subscribe();
+        loop {
+            if !watcher.covers(&self.daemon.registry().settings.values().network_directories) {
+                self.read_definitions(&mut watcher);
+            }
+            // The last report may have been lost with its supervisor.
+            report_next_count();
+            self.publish();
+            let due = self.known().memory.next_verdict();
+            tokio::select! {
+                _ = changes.changed() => {}
+                () = watcher.changed() => self.read_definitions(&mut watcher),
+                () = tokio::time::sleep_until(due.unwrap_or_else(Instant::now).into()), if due.is_some() => {}
+            }
+        }
+    }
+
+    async fn follow_counts(self: Arc<Self>) {
+        let counted = Arc::clone(&self.daemon.registry().counted);
+        loop {
+            counted.notified().await;
+            // A count that races with the request for a report is caught by the look that follows it.
+            let mut moving = true;
+            while moving {
+                report_next_count();
+                self.publish();
+                tokio::time::sleep(PACE).await;
+                moving = self.publish();
+            }
+        }
+    }
+}
+
+pub fn no_such_container(name: &str) -> Error {
+    Error::NoSuchContainer(format!(
+        "no container {name:?} is running on a bypass network; `bypassctl status` lists them"
+    ))
+}
+
+/// As in Podman, a name wins over the start of an ID. `keys` gives an item's name and ID.
+fn find<T>(items: Vec<T>, kind: &str, wanted: &str, keys: fn(&T) -> [&String; 2]) -> Result<Option<T>, Error> {
+    let (named, others): (Vec<_>, Vec<_>) = items.into_iter().partition(|item| keys(item)[0] == wanted);
+    let mut found = match named.is_empty() {
+        true => others.into_iter().filter(|item| keys(item)[1].starts_with(wanted)).collect(),
+        false => named,
+    };
+    match found.len() {
+        _ if wanted.is_empty() => Ok(None),
+        0 | 1 => Ok(found.pop()),
+        count => Err(Error::InvalidArgument(format!("{wanted:?} fits {count} {kind}s; give more of the ID"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_wins_and_a_prefix_must_be_unique() {
+        let items = [["ab", "cd12"], ["web", "ab34"], ["db", "cd56"]].map(|keys| keys.map(String::from));
+        let id = |wanted| find(items.to_vec(), "thing", wanted, <[_; 2]>::each_ref).map(|item| item.map(|[_, id]| id));
+        assert_eq!(
+            [id("ab"), id("ab3"), id("x"), id("")].map(Result::unwrap),
+            [Some("cd12".into()), Some("ab34".into()), None, None]
+        );
+        assert!(matches!(id("cd"), Err(Error::InvalidArgument(_))));
+    }
+}

@@ -1,0 +1,102 @@
+//! Setting the mode of a network or a container while it runs.
+
+use std::io;
+
+use bypassd_dbus::{Container, Error, Notices};
+use tracing::{info, warn};
+
+use super::model::{Model, no_such_container};
+use crate::daemon::Registry;
+use crate::policy::Mode;
+use crate::state::settings::SetMode;
+
+fn parse(mode: &str) -> Result<Mode, Error> {
+    mode.parse::<Mode>().map_err(|error| Error::InvalidArgument(error.0))
+}
+
+fn failed(error: io::Error) -> Error {
+    Error::Failed(error.to_string())
+}
+
+/// Gives the mode to every running container on the network, even if one of them fails.
+fn spread(registry: &mut Registry, network_id: &str, mode: Mode) -> io::Result<()> {
+    let mut owners = Vec::new();
+    for record in registry.namespaces.values_mut().map(|namespace| &mut namespace.record) {
+        let networks = record.attachments.iter_mut().map(|attachment| &mut attachment.network);
+        for network in networks.filter(|network| network.id == network_id && network.options.mode != mode) {
+            network.options.mode = mode;
+            owners.push(record.owner.clone());
+        }
+    }
+    owners.iter().map(|owner| registry.commit(owner)).fold(Ok(()), Result::and)
+}
+
+impl Model {
+    pub fn set_network_mode(&self, name: &str, mode: &str) -> Result<Notices, Error> {
+        let (mode, network) = (parse(mode)?, self.network(name)?);
+        let set = SetMode { mode, configured: parse(&network.configured_mode)? };
+        let mut registry = self.daemon.registry();
+        let saved = registry.settings.change(|values| {
+            values.modes.remove(&network.id);
+            values.modes.extend((mode != set.configured).then(|| (network.id.clone(), set)));
+        });
+        saved.and_then(|()| spread(&mut registry, &network.id, mode)).map_err(failed)?;
+        drop(registry);
+        info!("network {} has mode {}", network.name, mode.name());
+        Ok(self.notices(|container| container.notice.clone().filter(|_| network.containers.contains(&container.id))))
+    }
+
+    pub fn set_container_mode(&self, name: &str, mode: &str) -> Result<Notices, Error> {
+        let (mode, found) = (parse(mode)?, self.container(name)?);
+        // Above all, it would not hold: the restart that brings the traps also ends the limit.
+        if let Some(why) = found.reason_text {
+            return Err(Error::Failed(format!("{} is not supervised, so its mode stays off: {why}", found.name)));
+        }
+        let mut registry = self.daemon.registry();
+        let entries = registry.namespaces.get_mut(&found.owner).map(|namespace| &mut namespace.record.containers);
+        let entry = entries.into_iter().flatten().find(|entry| entry.id == found.id);
+        entry.ok_or_else(|| no_such_container(name))?.mode = Some(mode);
+        registry.commit(&found.owner).map_err(failed)?;
+        drop(registry);
+        info!("{} is limited to mode {}", found.name, mode.name());
+        Ok(self.notices(|container| {
+            let held_back = || {
+                let lower = parse(&container.mode).is_ok_and(|effective| effective < mode);
+                lower.then(|| format!("its networks allow no more than mode {}", container.mode))
+            };
+            container.notice.clone().or_else(held_back).filter(|_| container.id == found.id)
+        }))
+    }
+
+    fn notices(&self, notice: impl Fn(&Container) -> Option<String>) -> Notices {
+        self.publish();
+        let named = |container: &Container| Some(format!("{}: {}", container.name, notice(container)?));
+        Notices { notices: self.status().containers.iter().filter_map(named).collect() }
+    }
+
+    /// An earlier daemon may have died between saving a mode and giving it to every container.
+    pub(super) fn restore_modes(&self) {
+        let mut registry = self.daemon.registry();
+        for mut network in self.known().definitions.networks.iter().map(|found| found.network.clone()) {
+            registry.settings.apply(&mut network);
+            if let Err(error) = spread(&mut registry, &network.id, network.options.mode) {
+                warn!("a container on network {} keeps its old mode: {error}", network.name);
+            }
+        }
+    }
+
+    pub(super) fn forget_removed_networks(&self) {
+        let registry = &mut *self.daemon.registry();
+        let definitions = &self.known().definitions;
+        let attached = registry.namespaces.values().flat_map(|namespace| &namespace.record.attachments);
+        let networks = definitions.networks.iter().map(|found| &found.network).chain(attached.map(|to| &to.network));
+        let ids: Vec<_> = networks.map(|network| &network.id).collect();
+        let forgotten = registry.settings.change(|values| {
+            values.modes.retain(|id, _| !definitions.complete || ids.contains(&id));
+            values.network_directories.retain(|directory| !matches!(directory.try_exists(), Ok(false)));
+        });
+        if let Err(error) = forgotten {
+            warn!("the settings of a removed network stay: {error}");
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Putting the registry into the public form.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::PoisonError;
+use std::time::{Duration, Instant};
+
+use bypassd_dbus::{Container, Counts, Network, Port, Status};
+
+use super::definitions::{Definition, Definitions};
+use crate::daemon::{Namespace, Registry};
+use crate::policy::{self, Mode, Options, Unsupervised};
+use crate::state::{self, Outcome};
+
+/// The name and the text of the one reason for being unsupervised that passes by itself.
+pub const STARTING: (&str, &str) = ("starting", "it is starting, or has just joined the network");
+/// How long a container may lack a seccomp listener before that counts as a fault.
+const START: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    /// With the time at which it is overdue.
+    Starting(Instant),
+    Overdue,
+    Supervised,
+    Ended,
+}
+
+/// The registry alone cannot tell a container that is starting or stopping from one that the hook has missed.
+#[derive(Default)]
+pub struct Memory {
+    phases: HashMap<String, Phase>,
+    /// Those that were there before the daemon are not starting.
+    has_looked: bool,
+}
+
+impl Memory {
+    /// When the status changes by itself.
+    pub fn next_verdict(&self) -> Option<Instant> {
+        self.phases.values().filter_map(|phase| if let Phase::Starting(due) = phase { Some(*due) } else { None }).min()
+    }
+
+    fn phase(&self, id: &str, listening: bool) -> Phase {
+        match self.phases.get(id) {
+            _ if listening => Phase::Supervised,
+            Some(Phase::Supervised | Phase::Ended) => Phase::Ended,
+            Some(&Phase::Starting(due)) if Instant::now() < due => Phase::Starting(due),
+            None if self.has_looked => Phase::Starting(Instant::now() + START),
+            _ => Phase::Overdue,
+        }
+    }
+}
+
+pub fn describe(registry: &Registry, definitions: &Definitions, memory: &mut Memory) -> Status {
+    let (mut containers, mut phases) = (Vec::new(), HashMap::new());
+    let mut networks: BTreeMap<_, _> =
+        definitions.networks.iter().map(|found| (&found.network.id, network(registry, found))).collect();
+    for namespace in registry.namespaces.values() {
+        let record = &namespace.record;
+        let first = containers.len();
+        let members = record.containers.iter().map(|entry| &entry.id).filter(|id| **id != record.owner);
+        for id in members.chain([&record.owner]) {
+            let (entry, listening) = (record.container(id), namespace.is_supervising(id));
+            let phase = memory.phase(id, listening);
+            phases.insert(id.clone(), phase);
+            let reason = match (entry.and_then(|entry| entry.unsupervised), phase) {
+                (_, Phase::Supervised) => None,
+                _ if record.attachments.is_empty() => continue,
+                (Some(why), _) => Some((why.name(), why.text())),
+                (None, Phase::Starting(_)) => Some(STARTING),
+                (None, Phase::Overdue) if *id == record.owner => {
+                    Some((Unsupervised::NoHook.name(), Unsupervised::NoHook.text()))
+                }
+                (None, _) => continue,
+            };
+            containers.push(container(namespace, id, entry, reason));
+        }
+        for attachment in &record.attachments {
+            let unlisted = || {
+                let subnets = attachment.addresses.iter().map(|address| address.trunc()).collect();
+                network(registry, &Definition { network: attachment.network.clone(), subnets })
+            };
+            let ids = containers[first..].iter().map(|container| container.id.clone());
+            networks.entry(&attachment.network.id).or_insert_with(unlisted).containers.extend(ids);
+        }
+    }
+    *memory = Memory { phases, has_looked: true };
+    let mut networks: Vec<_> = networks.into_values().collect();
+    networks.sort_by(|one, other| one.name.cmp(&other.name));
+    containers.sort_by(|one, other| one.name.cmp(&other.name));
+    Status { version: env!("CARGO_PKG_VERSION").into(), kernel_lack: registry.lack.clone(), networks, containers }
+}
+
+fn network(registry: &Registry, Definition { network, subnets }: &Definition) -> Network {
+    let set = registry.settings.values().modes.get(&network.id);
+    let others = Options::NAMES.into_iter().filter(|&name| name != "mode");
+    let options = others.filter_map(|name| Some((name.to_owned(), network.options.get(name)?)));
+    Network {
+        id: network.id.clone(),
+        name: network.name.clone(),
+        mode: set.map_or(network.options.mode, |set| set.mode).name().into(),
+        configured_mode: set.map_or(network.options.mode, |set| set.configured).name().into(),
+        internal: network.internal,
+        subnets: subnets.iter().map(ToString::to_string).collect(),
+        options: options.filter(|(_, value)| !value.is_empty()).collect(),
+        containers: Vec::new(),
+    }
+}
+
+fn container(
+    namespace: &Namespace,
+    id: &str,
+    entry: Option<&state::Container>,
+    reason: Option<(&str, &str)>,
+) -> Container {
+    let record = &namespace.record;
+    let is_owner = id == record.owner;
+    let names = [entry.map_or("", |entry| &entry.name), if is_owner { &record.name } else { "" }];
+    let limit = entry.and_then(|entry| entry.mode).unwrap_or(Mode::Full);
+    let (mode, notice) = effective_mode(record, entry, reason.is_none());
+    let addresses = record.attachments.iter().flat_map(|attachment| &attachment.addresses);
+    Container {
+        id: id.to_owned(),
+        name: names.into_iter().find(|name| !name.is_empty()).unwrap_or(id.get(..12).unwrap_or(id)).to_owned(),
+        owner: record.owner.clone(),
+        networks: record.attachments.iter().map(|attachment| attachment.network.name.clone()).collect(),
+        addresses: addresses.map(ToString::to_string).collect(),
+        ports: if is_owner { ports(namespace) } else { Vec::new() },
+        mode: mode.name().into(),
+        mode_limit: limit.name().into(),
+        supervised: reason.is_none(),
+        reason: reason.map(|(name, _)| name.into()),
+        reason_text: reason.map(|(_, text)| text.into()),
+        notice: notice.map(String::from),
+        counts: counts(namespace, entry.map_or(0, |entry| entry.row)),
+    }
+}
+
+/// With a notice if that is less than is asked for: a seccomp filter cannot be added to a running container.
+fn effective_mode(
+    record: &state::Record,
+    entry: Option<&state::Container>,
+    supervised: bool,
+) -> (Mode, Option<&'static str>) {
+    let Some(entry) = entry else { return (Mode::Off, None) };
+    let ways_out = record.attachments.iter().map(|found| (found.network.options.mode, found.network.internal));
+    match (policy::supervision(ways_out, entry.mode), entry.unsupervised) {
+        (Ok(_), Some(Unsupervised::ModeOff | Unsupervised::Internal)) => {
+            (Mode::Off, Some("it started without traps, so nothing is switched until it is restarted"))
+        }
+        (Ok(Mode::Full), None) if supervised && record.publishes_tcp && !entry.traps.accept => {
+            (Mode::Egress, Some("it started without traps for accept, so clients are relayed until it is restarted"))
+        }
+        (Ok(mode), _) if supervised => (mode, None),
+        _ => (Mode::Off, None),
+    }
+}
+
+fn ports(namespace: &Namespace) -> Vec<Port> {
+    // The supervisor takes this lock only when the port helper comes or goes.
+    let published = namespace.published.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    let ports = published.into_iter().map(|port| Port {
+        protocol: if port.udp { "udp" } else { "tcp" }.into(),
+        host_address: port.mapping.host.ip().to_string(),
+        host_port: port.mapping.host.port(),
+        container_port: port.mapping.container_port,
+    });
+    ports.collect()
+}
+
+fn counts(namespace: &Namespace, row: usize) -> Counts {
+    let mut counts = Counts::default();
+    for outcome in Outcome::all() {
+        match (outcome, namespace.journal.count(row, outcome)) {
+            (_, 0) => {}
+            (Outcome::SwitchedOut, count) => counts.switched_out = count,
+            (Outcome::SwitchedIn, count) => counts.switched_in = count,
+            (Outcome::Left(why), count) => counts.left.extend([(why.name().into(), count)]),
+            (Outcome::Relayed(why), count) => counts.relayed.extend([(why.name().into(), count)]),
+            (Outcome::Refused(why), count) => counts.refused.extend([(why.name().into(), count)]),
+        }
+    }
+    counts
+}

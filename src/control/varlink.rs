@@ -1,0 +1,157 @@
+//! The varlink server. Each client has a task of its own, so one that stops reading holds up no other.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use bypassd_dbus::varlink::{Call, DESCRIPTION, INTERFACE, Reply, frame};
+use bypassd_dbus::{Error, Event, EventKind, Status};
+use serde::Serialize;
+use serde_json::{Value, json};
+use socket2::Socket;
+use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::sync::Semaphore;
+
+use super::model::Model;
+use super::{changes, is_owner};
+
+const SERVICE: &str = "org.varlink.service";
+const SERVICE_DESCRIPTION: &str = include_str!("../../dbus/org.varlink.service.varlink");
+const MONITOR: &str = "io.bypassd.Bypass.Monitor";
+const LONGEST_CALL: u64 = 64 << 10;
+/// More clients wait in the socket's queue.
+const MOST_CLIENTS: usize = 256;
+
+pub async fn serve(model: Arc<Model>, listener: AsyncFd<Socket>) {
+    let seats = Arc::new(Semaphore::new(MOST_CLIENTS));
+    while let Ok(seat) = Arc::clone(&seats).acquire_owned().await {
+        let (model, connection) = (Arc::clone(&model), crate::daemon::accept(&listener).await);
+        tokio::spawn(async move { drop((converse(&model, connection).await, seat)) });
+    }
+}
+
+async fn converse(model: &Model, connection: OwnedFd) -> io::Result<()> {
+    let mut stream = BufReader::new(UnixStream::from_std(connection.into())?);
+    let admitted = is_owner(stream.get_ref().peer_cred()?.uid());
+    loop {
+        let mut bytes = Vec::new();
+        (&mut stream).take(LONGEST_CALL).read_until(0, &mut bytes).await?;
+        let Some(json) = bytes.strip_suffix(&[0]) else { return Ok(()) };
+        let call: Call = serde_json::from_slice(json)?;
+        if !admitted {
+            return stream.write_all(&frame(&refusal("PermissionDenied", json!({})))?).await;
+        }
+        if call.method == MONITOR && call.more && !call.oneway && arguments(&call, []).is_ok() {
+            return monitor(model, stream.get_mut()).await;
+        }
+        let reply = answer(model, &call).await.unwrap_or_else(|error| error);
+        if !call.oneway {
+            stream.write_all(&frame(&reply)?).await?;
+        }
+    }
+}
+
+/// A slow client skips states, and never makes a queue grow.
+async fn monitor(model: &Model, stream: &mut UnixStream) -> io::Result<()> {
+    model.publish();
+    let (mut statuses, mut told) = (model.subscribe(), Arc::new(Status::default()));
+    let mut ready = Some(Event { kind: EventKind::Ready, network: None, container: None, changed: Vec::new() });
+    loop {
+        let status = Arc::clone(&statuses.borrow_and_update());
+        for event in changes::between(&told, &status).into_iter().chain(ready.take()) {
+            stream.write_all(&frame(&Reply { continues: true, ..success(event) })?).await?;
+        }
+        told = status;
+        tokio::select! {
+            _ = statuses.changed() => {}
+            // The client has hung up, or makes a call whose turn would never come.
+            _ = stream.read_u8() => return Ok(()),
+        }
+    }
+}
+
+fn success(parameters: impl Serialize) -> Reply {
+    Reply { parameters: json!(parameters), ..Reply::default() }
+}
+
+/// An error of the varlink standard's.
+fn refusal(name: &str, parameters: Value) -> Reply {
+    Reply { error: Some(format!("{SERVICE}.{name}")), ..success(parameters) }
+}
+
+fn invalid(parameter: &str) -> Reply {
+    refusal("InvalidParameter", json!({"parameter": parameter}))
+}
+
+fn outcome(result: Result<impl Serialize, Error>) -> Reply {
+    let (name, message) = match result {
+        Ok(parameters) => return success(parameters),
+        Err(Error::NoSuchNetwork(message)) => ("NoSuchNetwork", message),
+        Err(Error::NoSuchContainer(message)) => ("NoSuchContainer", message),
+        Err(Error::InvalidArgument(message)) => ("InvalidArgument", message),
+        Err(Error::Failed(message)) => ("Failed", message),
+        Err(other) => ("Failed", other.to_string()),
+    };
+    Reply { error: Some(format!("{INTERFACE}.{name}")), ..success(json!({"message": message})) }
+}
+
+/// The parameters of these names, all strings. The call may have no others.
+fn optional_arguments<'a, const N: usize>(call: &'a Call, names: [&str; N]) -> Result<[Option<&'a str>; N], Reply> {
+    if !call.parameters.is_object() && !call.parameters.is_null() {
+        return Err(invalid("parameters"));
+    }
+    let fits = |name: &str, value: &Value| names.contains(&name) && (value.is_string() || value.is_null());
+    match call.parameters.as_object().into_iter().flatten().find(|(name, value)| !fits(name, value)) {
+        Some((name, _)) => Err(invalid(name)),
+        None => Ok(names.map(|name| call.parameters[name].as_str())),
+    }
+}
+
+fn arguments<'a, const N: usize>(call: &'a Call, names: [&str; N]) -> Result<[&'a str; N], Reply> {
+    let values = optional_arguments(call, names)?;
+    match values.iter().position(Option::is_none) {
+        Some(missing) => Err(invalid(names[missing])),
+        None => Ok(values.map(Option::unwrap_or_default)),
+    }
+}
+
+async fn answer(model: &Model, call: &Call) -> Result<Reply, Reply> {
+    let no_interface = |name: &str| refusal("InterfaceNotFound", json!({"interface": name}));
+    Ok(match call.method.rsplit_once('.').unwrap_or((INTERFACE, "")) {
+        (INTERFACE, "GetStatus") => arguments(call, []).map(|[]| success(model.status()))?,
+        (INTERFACE, "ListConnections") => outcome(model.connections(optional_arguments(call, ["container"])?[0]).await),
+        (INTERFACE, "GetTraffic") => {
+            arguments(call, [])?;
+            outcome(model.traffic().await)
+        }
+        (INTERFACE, "Explain") => {
+            let [container, destination] = arguments(call, ["container", "destination"])?;
+            outcome(model.explain(container, destination).await)
+        }
+        (INTERFACE, "SetNetworkMode") => {
+            let [network, mode] = arguments(call, ["network", "mode"])?;
+            outcome(model.set_network_mode(network, mode))
+        }
+        (INTERFACE, "SetContainerMode") => {
+            let [container, mode] = arguments(call, ["container", "mode"])?;
+            outcome(model.set_container_mode(container, mode))
+        }
+        (INTERFACE, "Monitor") => arguments(call, []).map(|[]| refusal("ExpectedMore", json!({})))?,
+        (SERVICE, "GetInfo") => success(json!({
+            "vendor": "bypassd",
+            "product": "bypassd",
+            "version": env!("CARGO_PKG_VERSION"),
+            "url": "man:bypassctl(1)",
+            "interfaces": [INTERFACE, SERVICE],
+        })),
+        (SERVICE, "GetInterfaceDescription") => match arguments(call, ["interface"])? {
+            [INTERFACE] => success(json!({"description": DESCRIPTION})),
+            [SERVICE] => success(json!({"description": SERVICE_DESCRIPTION})),
+            [other] => no_interface(other),
+        },
+        (INTERFACE | SERVICE, _) => refusal("MethodNotFound", json!({"method": call.method})),
+        (other, _) => no_interface(other),
+    })
+}
