@@ -1,0 +1,43 @@
+"""The heart of the other files again, on Podman 5.8 with its own netavark and runc."""
+
+import pytest
+
+from podman import test_front_ends as front_ends
+from podman import test_lifecycle as lifecycle
+from podman import test_network_changes as network_changes
+from podman import test_shared_namespaces as shared_namespaces
+from podman.checks import CRUN, KEEP_ID, RUNC, probe
+
+
+@pytest.fixture(scope="module")
+def newer(testbed):
+    host = testbed.boot("d")
+    host.use_newer_podman()
+    # conda-forge's Quadlet has a garbled path to Podman built in.
+    host.user.write("/home/dev/.config/environment.d/quadlet.conf", "PODMAN=/usr/bin/podman\n")
+    host.install()
+    return host
+
+
+@pytest.mark.parametrize("name", ["quadlet", "compose", "kube_play", "docker_api"])
+def test_front_end(newer, name):
+    getattr(front_ends, f"test_{name}")(newer)
+
+
+def test_pod(newer):
+    shared_namespaces.test_pod(newer, RUNC, KEEP_ID)
+
+
+def test_every_kind_of_restart(newer):
+    lifecycle.test_every_kind_of_restart(newer, KEEP_ID)
+
+
+def test_health_check(newer):
+    """conda-forge builds Podman without systemd's timers, so the check is started by hand."""
+    box = newer.container(RUNC, f"--health-cmd={probe(newer)}")
+    newer.podman("healthcheck", "run", box.name)
+    assert lifecycle.first_health_check(box) == "switched=True"
+
+
+def test_reload_cuts_nothing_and_disconnect_cuts_all(newer, far):
+    network_changes.test_reload_cuts_nothing_and_disconnect_cuts_all(newer, far, CRUN)
