@@ -212,3 +212,6 @@ pub fn supervision(networks: impl Iterator<Item = (Mode, bool)>, cap: Option<Mod
         networks.filter(|(_, internal)| !internal).map(|(mode, _)| mode).max().ok_or(Unsupervised::Internal)?;
     Some(highest.min(cap.unwrap_or(Mode::Full))).filter(|&mode| mode > Mode::Off).ok_or(Unsupervised::ModeOff)
 }
+
+#[cfg(test)]
+mod tests;

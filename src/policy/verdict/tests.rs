@@ -1,0 +1,151 @@
+use super::*;
+use crate::policy::Barrier;
+
+const ETH0: u32 = 2;
+
+fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
+
+/// A container with one bypass network, and a destination beyond every gateway.
+struct World {
+    path: Path,
+    own: Rules,
+    podman: Rules,
+    options: Options,
+    internal: bool,
+}
+
+impl World {
+    fn new(change: impl FnOnce(&mut Self)) -> Self {
+        let path = Path {
+            own: Hop::Out(OwnHop { source: ip("10.89.0.2"), direct: false, attachment: Some(0) }),
+            podman: Hop::Out(PodmanHop { uplink: true, direct: false }),
+            host: Hop::Out(HostHop { interface: ETH0, direct: false }),
+        };
+        let (own, podman, options, internal) = Default::default();
+        let mut world = Self { path, own, podman, options, internal };
+        change(&mut world);
+        world
+    }
+
+    fn facts(&self) -> Facts<'_> {
+        let ours = matches!(self.path.own, Hop::Out(OwnHop { attachment: Some(_), .. }));
+        let network = ours.then_some((&self.options, self.internal));
+        Facts { path: self.path, own_rules: &self.own, podman_rules: &self.podman, network }
+    }
+
+    fn own_hop(&mut self, direct: bool, attachment: Option<usize>) {
+        self.path.own = Hop::Out(OwnHop { source: ip("10.89.0.2"), direct, attachment });
+    }
+}
+
+fn switched(interface: u32) -> Verdict {
+    Verdict::Switch(Route { source: ip("10.89.0.2"), interface })
+}
+
+type Change = fn(&mut World);
+
+/// What keeps a connection from being switched, whichever way it goes.
+const OBSTACLES: [(Change, Reason); 11] = [
+    (|world| world.options.mode = Mode::Off, Reason::Mode),
+    (|world| world.internal = true, Reason::Internal),
+    (|world| world.path.own = Hop::Nowhere, Reason::OwnRoute),
+    (|world| world.own_hop(false, None), Reason::OwnRoute),
+    (|world| world.own_hop(true, Some(0)), Reason::PodmanNetwork),
+    (|world| world.own.filters = true, Reason::OwnFirewall),
+    (|world| world.own.selective_routing = true, Reason::OwnRoute),
+    (|world| world.podman.filters = true, Reason::PodmanFirewall),
+    (|world| world.path.podman = Hop::Nowhere, Reason::PodmanRoute),
+    (|world| world.path.host = Hop::Local, Reason::HostAddress),
+    (|world| world.path.host = Hop::Out(HostHop { interface: LOOPBACK_INTERFACE, direct: true }), Reason::HostRoute),
+];
+
+#[test]
+fn each_obstacle_holds_in_both_directions() {
+    let far = ip("198.51.100.7");
+    let both = |world: World| {
+        [outbound(&world.facts(), Mode::Full, far), inbound(&world.facts(), Mode::Full, far, Some(ETH0))]
+    };
+    assert_eq!(both(World::new(|_| {})), [switched(ETH0); 2]);
+    for (change, reason) in OBSTACLES {
+        assert_eq!(both(World::new(change)), [Verdict::Leave(reason); 2]);
+    }
+    assert_eq!(
+        both(World::new(|world| world.options.mode = Mode::Egress)),
+        [switched(ETH0), Verdict::Leave(Reason::Mode)]
+    );
+    assert_eq!(
+        both(World::new(|world| world.options.exclude = vec!["198.51.100.0/24".parse().unwrap()])),
+        [Verdict::Leave(Reason::Excluded), switched(ETH0)]
+    );
+}
+
+#[test]
+fn special_addresses_are_never_switched() {
+    let world = World::new(|_| {});
+    for address in [
+        "127.0.0.1",
+        "127.9.9.9",
+        "0.0.0.0",
+        "0.1.2.3",
+        "::",
+        "::1",
+        "::127.0.0.1",
+        "169.254.1.2",
+        "fe80::1",
+        "224.0.0.1",
+        "ff02::1",
+        "255.255.255.255",
+    ] {
+        assert!(matches!(outbound(&world.facts(), Mode::Full, ip(address)), Verdict::Leave(_)), "{address}");
+    }
+}
+
+#[test]
+fn an_address_that_slirp4netns_made_up_stays_with_it() {
+    let world = World::new(|world| world.path.podman = Hop::Out(PodmanHop { uplink: true, direct: true }));
+    assert_eq!(outbound(&world.facts(), Mode::Full, ip("10.0.2.2")), Verdict::Leave(Reason::PodmanRoute));
+}
+
+#[test]
+fn a_client_whose_replies_take_another_interface_is_relayed() {
+    let verdict = inbound(&World::new(|_| {}).facts(), Mode::Full, ip("198.51.100.7"), Some(ETH0 + 1));
+    assert_eq!(verdict, Verdict::Leave(Reason::HostRoute));
+}
+
+#[test]
+fn a_local_client_is_handed_over_only_on_request() {
+    let verdict = |change: Change| inbound_local(&World::new(change).facts(), Mode::Full, Some(LOOPBACK_INTERFACE));
+    assert_eq!(verdict(|_| {}), Verdict::Leave(Reason::LocalClient));
+    assert_eq!(verdict(|world| world.options.loopback = Loopback::Switch), switched(LOOPBACK_INTERFACE));
+    assert_eq!(
+        verdict(|world| (world.options.loopback, world.internal) = (Loopback::Switch, true)),
+        Verdict::Leave(Reason::Internal)
+    );
+}
+
+#[test]
+fn only_what_would_stop_a_connection_cuts_it() {
+    let ends = ["10.89.0.2:40000".parse().unwrap(), "198.51.100.7:443".parse().unwrap()];
+    let cut = |change: Change| is_cut_off(&World::new(change).facts(), ends, false);
+    assert!(!cut(|world| world.options.mode = Mode::Off));
+    assert!(!cut(|world| world.own.filters = true));
+    assert!(!cut(|world| world.own.add_barrier(Barrier { ports: vec![22], ranges: Vec::new() })));
+    assert!(!cut(|world| world
+        .own
+        .add_barrier(Barrier { ports: vec![443], ranges: vec!["203.0.113.0/24".parse().unwrap()] })));
+    assert!(cut(|world| world.own.add_barrier(Barrier { ports: vec![443], ranges: Vec::new() })));
+    assert!(cut(|world| world.podman.add_barrier(Barrier::default())));
+    assert!(cut(|world| world.own_hop(false, None)));
+    assert!(cut(|world| world.path.podman = Hop::Nowhere));
+}
+
+#[test]
+fn a_container_is_supervised_for_the_most_that_a_network_with_a_way_out_allows() {
+    let decide = |networks: &[(Mode, bool)], cap| supervision(networks.iter().copied(), cap);
+    assert_eq!(decide(&[(Mode::Egress, false), (Mode::Full, true)], None), Ok(Mode::Egress));
+    assert_eq!(decide(&[(Mode::Full, false)], Some(Mode::Egress)), Ok(Mode::Egress));
+    assert_eq!(decide(&[(Mode::Full, true)], None), Err(Unsupervised::Internal));
+    assert_eq!(decide(&[(Mode::Off, false)], None), Err(Unsupervised::ModeOff));
+}
