@@ -11,10 +11,12 @@ use tokio::io::unix::AsyncFd;
 use super::Daemon;
 use crate::state::is_id;
 use crate::state::store::Stored;
-use crate::sys::{passing, reactor};
+use crate::sys::{passing, reactor, tcp};
 
 /// Annotations make up most of a message, and Kubernetes allows 256 KiB of those.
 const LONGEST: usize = 1 << 20;
+const MOST_PEEKED: usize = 128 << 10;
+const MOST_TRIES: usize = 3000;
 /// runc connects, and sends only once the container has been set up.
 const PATIENCE: Duration = Duration::from_secs(300);
 
@@ -38,33 +40,55 @@ pub struct Greeting {
 
 /// `None` if more is to come.
 pub fn parse(bytes: &[u8]) -> io::Result<Option<Greeting>> {
+    let ends_in_a_number = bytes.last().is_some_and(|last| b"-+.eE".contains(last));
     match serde_json::Deserializer::from_slice(bytes).into_iter::<ProcessState>().next() {
         Some(Ok(found)) if is_id(&found.metadata) && is_id(&found.state.id) => {
             Ok(Some(Greeting { owner: found.metadata, container: found.state.id }))
         }
         Some(Ok(_)) => Err(io::Error::other("its metadata or container ID is not an ID")),
-        Some(Err(error)) if !error.is_eof() => Err(error.into()),
+        // A number that is cut short does not count as the end of the input.
+        Some(Err(error)) if !error.is_eof() && !ends_in_a_number => Err(error.into()),
         _ => Ok(None),
     }
 }
 
-/// Only peeks while the message is whole at the first look, so that a crash leaves it for the next daemon.
+/// Only peeks, as far as a socket's buffer allows, so that a crash leaves the message for the next daemon.
 async fn read(connection: &AsyncFd<OwnedFd>) -> io::Result<(Greeting, OwnedFd)> {
-    let (mut taken, mut listener, mut piece) = (Vec::new(), None, vec![0; 16 << 10]);
+    let (mut taken, mut listener, mut piece) = (Vec::new(), None, vec![0; 64 << 10]);
+    let mut tries = 0;
     while taken.len() < LONGEST {
-        let peek = |fd: &OwnedFd| passing::receive(fd.as_fd(), &mut piece, libc::MSG_PEEK | libc::MSG_DONTWAIT);
-        let (size, fds) = connection.async_io(Interest::READABLE, peek).await?;
+        let buffered = taken.len() < MOST_PEEKED;
+        tcp::set_int(connection, libc::SOL_SOCKET, libc::SO_PEEK_OFF, if buffered { taken.len() as i32 } else { -1 })?;
+        let flags = libc::MSG_DONTWAIT | if buffered { libc::MSG_PEEK } else { 0 };
+        let (size, fds) =
+            connection.async_io(Interest::READABLE, |fd| passing::receive(fd.as_fd(), &mut piece, flags)).await?;
         listener = listener.or(fds.into_iter().next());
+        // The descriptor comes with the first bytes, unless our table is full.
+        if size > 0 && listener.is_none() && tries < MOST_TRIES && connection.get_ref().try_clone().is_err() {
+            tries += 1;
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        }
         taken.extend(&piece[..size]);
-        match parse(&taken)? {
-            Some(greeting) => {
+        match (parse(&taken)?, size) {
+            (Some(greeting), _) => {
                 return Ok((greeting, listener.ok_or_else(|| io::Error::other("it came with no descriptor"))?));
             }
-            None if size == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            None => passing::receive(connection.as_fd(), &mut piece[..size], libc::MSG_DONTWAIT)?,
-        };
+            (None, 0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            // The sender may be waiting for room.
+            (None, _) if buffered && taken.len() >= MOST_PEEKED => discard(connection, taken.len(), &mut piece)?,
+            (None, _) => {}
+        }
     }
     Err(io::Error::other("it is too long"))
+}
+
+fn discard(connection: impl AsFd, mut left: usize, piece: &mut [u8]) -> io::Result<()> {
+    while left > 0 {
+        let room = left.min(piece.len());
+        left -= passing::receive(connection.as_fd(), &mut piece[..room], libc::MSG_DONTWAIT)?.0.max(1);
+    }
+    Ok(())
 }
 
 /// The connection is in systemd's store, under `serial`, from before this starts until the listener is there too.
@@ -73,7 +97,7 @@ pub async fn serve(daemon: Daemon, connection: OwnedFd, serial: u64) {
     match received.await.and_then(|(greeting, listener)| daemon.registry().add_listener(&greeting, serial, listener)) {
         Ok(()) => {}
         Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {}
-        Err(error) => tracing::warn!("refused a seccomp listener: {error}"),
+        Err(error) => daemon.complain(format_args!("refused a seccomp listener: {error}")),
     }
     Stored::Handshake { serial }.forget();
 }

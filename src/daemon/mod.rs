@@ -2,6 +2,7 @@
 
 pub mod handshake;
 pub mod kernel;
+mod link;
 mod namespace;
 mod recovery;
 mod registry;
@@ -12,7 +13,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 pub use namespace::Namespace;
@@ -34,10 +35,15 @@ use crate::sys::{reactor, tcp};
 /// How long supervisors get to finish the call at hand. One that is stuck in a page fault never does.
 const FAREWELL: Duration = Duration::from_millis(500);
 
+const MOST_COMPLAINTS: u32 = 10;
+const MOST_REQUESTS: usize = 1024;
+
 struct Shared {
     registry: Mutex<Registry>,
     stopping: AtomicBool,
     failed: Notify,
+    /// When the current minute of complaints began, and how many there have been.
+    complaints: Mutex<(Instant, u32)>,
 }
 
 #[derive(Clone)]
@@ -47,6 +53,20 @@ impl Daemon {
     /// No supervisor ever takes this lock.
     pub fn registry(&self) -> MutexGuard<'_, Registry> {
         self.0.registry.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Logs something that others can cause as often as they like.
+    fn complain(&self, text: std::fmt::Arguments<'_>) {
+        let (since, count) = &mut *self.0.complaints.lock().unwrap_or_else(PoisonError::into_inner);
+        if since.elapsed().as_secs() >= 60 {
+            (*since, *count) = (Instant::now(), 0);
+        }
+        *count = count.saturating_add(1);
+        match *count {
+            ..MOST_COMPLAINTS => warn!("{text}"),
+            MOST_COMPLAINTS => warn!("{text} (no more of these are logged this minute)"),
+            _ => {}
+        }
     }
 
     /// Its listeners are safe in systemd's store, and a new daemon is the way to get them back.
@@ -68,14 +88,17 @@ fn listening(passed: &mut Vec<OwnedFd>, path: &Path) -> Result<AsyncFd<Socket>> 
     Ok(reactor::register(socket)?)
 }
 
-pub(crate) async fn accept(listener: &AsyncFd<Socket>) -> OwnedFd {
+pub(crate) async fn accept(daemon: &Daemon, listener: &AsyncFd<Socket>) -> OwnedFd {
     loop {
         match listener
             .async_io(Interest::READABLE, |socket| socket.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK))
             .await
         {
             Ok((connection, _)) => return connection.into(),
-            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+            Err(error) => {
+                daemon.complain(format_args!("cannot accept a connection, and will try again: {error}"));
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
         }
     }
 }
@@ -109,6 +132,9 @@ async fn serve(passed: Vec<(String, OwnedFd)>) -> Result<()> {
     for (name, fd) in passed {
         match Stored::parse(&name) {
             Some(name) => stored.push((name, fd)),
+            None if name.starts_with(|first: char| first.is_ascii_digit()) => {
+                error!("a newer bypassd stored {name}; its container may hang until it is restarted");
+            }
             None => sockets.push(fd),
         }
     }
@@ -120,13 +146,19 @@ async fn serve(passed: Vec<(String, OwnedFd)>) -> Result<()> {
     let lack = kernel::lack().inspect(|lack| warn!("new containers will run unswitched: the kernel lacks {lack}"));
     let (link_sender, mut new_links) = mpsc::unbounded_channel();
     let registry = Mutex::new(Registry::new(paths.clone(), lack, link_sender));
-    let daemon = Daemon(Arc::new(Shared { registry, stopping: AtomicBool::new(false), failed: Notify::new() }));
+    let daemon = Daemon(Arc::new(Shared {
+        registry,
+        stopping: AtomicBool::new(false),
+        failed: Notify::new(),
+        complaints: Mutex::new((Instant::now(), 0)),
+    }));
+    let mut handshakes = JoinSet::new();
     for (connection, serial) in recovery::recover(&mut daemon.registry(), stored) {
-        tokio::spawn(handshake::serve(daemon.clone(), connection, serial));
+        handshakes.spawn(handshake::serve(daemon.clone(), connection, serial));
     }
     tokio::spawn(sweep(daemon.clone()));
     crate::control::start(daemon.clone(), varlink);
-    sd_notify::notify(false, &[sd_notify::NotifyState::Ready])?;
+    store::notify("READY=1", &[]).context("cannot reach systemd")?;
     info!(
         "version {} is ready, and has taken over {} containers",
         env!("CARGO_PKG_VERSION"),
@@ -136,14 +168,17 @@ async fn serve(passed: Vec<(String, OwnedFd)>) -> Result<()> {
     let (mut supervisors, mut requests) = (JoinSet::new(), JoinSet::new());
     let outcome = loop {
         tokio::select! {
-            connection = accept(&runtimes) => if let Ok(serial) = tcp::cookie(&connection) {
+            connection = accept(&daemon, &runtimes), if handshakes.len() < store::MOST_HANDSHAKES => if let Ok(serial) = tcp::cookie(&connection) {
                 Stored::Handshake { serial }.keep(connection.as_fd());
-                tokio::spawn(handshake::serve(daemon.clone(), connection, serial));
+                handshakes.spawn(handshake::serve(daemon.clone(), connection, serial));
             },
-            connection = accept(&podman) => drop(requests.spawn(requests::serve(daemon.clone(), connection))),
+            connection = accept(&daemon, &podman), if requests.len() < MOST_REQUESTS => {
+                requests.spawn(requests::serve(daemon.clone(), connection));
+            }
             Some(link) = new_links.recv() => drop(supervisors.spawn(reports::follow(daemon.clone(), link))),
             Some(_) = supervisors.join_next() => {}
             Some(_) = requests.join_next() => {}
+            Some(_) = handshakes.join_next() => {}
             _ = terminate.recv() => break Ok(()),
             _ = interrupt.recv() => break Ok(()),
             () = daemon.0.failed.notified() => break Err(anyhow::anyhow!("a supervisor has failed")),
@@ -151,6 +186,14 @@ async fn serve(passed: Vec<(String, OwnedFd)>) -> Result<()> {
     };
     // Those who ask try again, and reach the next daemon.
     requests.shutdown().await;
+    let under_way = handshakes.len();
+    handshakes.shutdown().await;
+    // If the socket unit stops too, what waits in its backlog is lost, and with it a container's listener.
+    let waiting =
+        std::iter::from_fn(|| runtimes.get_ref().accept().ok()).take(store::MOST_HANDSHAKES.saturating_sub(under_way));
+    for (connection, _) in waiting {
+        tcp::cookie(&connection).inspect(|&serial| Stored::Handshake { serial }.keep(connection.as_fd())).ok();
+    }
     while let Ok(link) = new_links.try_recv() {
         supervisors.spawn(reports::follow(daemon.clone(), link));
     }
@@ -160,7 +203,7 @@ async fn serve(passed: Vec<(String, OwnedFd)>) -> Result<()> {
 
 async fn stop(daemon: &Daemon, supervisors: JoinSet<()>, paths: &Paths) {
     daemon.0.stopping.store(true, Relaxed);
-    daemon.registry().namespaces.values().for_each(|namespace| drop(namespace.order(&Order::Stop, &[])));
+    daemon.registry().namespaces.values().for_each(|namespace| drop(namespace.order(Order::Stop, &[])));
     let _ = tokio::time::timeout(FAREWELL, supervisors.join_all()).await;
     let needed = daemon.registry().namespaces.values().filter(|namespace| !namespace.listeners.is_empty()).count();
     if needed > 0 {

@@ -4,18 +4,13 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use tokio::io::unix::AsyncFd;
-
-use crate::protocol::Channel;
-use crate::state::store::Stored;
+use super::link::Link;
+use crate::state::store::{Stored, short};
 use crate::state::{Journal, Record};
 use crate::supervisor::{self, Order, Published};
-use crate::sys::{procfs, reactor};
-
-/// How long a supervisor with a full inbox may hold up the main thread.
-const PATIENCE: Duration = Duration::from_millis(100);
+use crate::sys::procfs;
 
 pub struct Namespace {
     pub record: Record,
@@ -25,14 +20,16 @@ pub struct Namespace {
     pub descriptors: Option<Arc<[OwnedFd; 2]>>,
     /// The container of each seccomp listener, by serial number.
     pub listeners: BTreeMap<u64, String>,
-    pub(super) link: Arc<AsyncFd<Channel>>,
+    pub(super) link: Arc<Link>,
     pub(super) touched: Instant,
 }
 
 impl Namespace {
     /// `journal` is the one that an earlier daemon stored, if there is one.
     pub fn start(record: Record, journal: Option<OwnedFd>) -> io::Result<Self> {
-        let journal = Arc::new(match journal.and_then(|file| Journal::open(file.as_fd()).ok()) {
+        let complain =
+            |error: &io::Error| tracing::error!("calls in flight in {:.12} hang until a signal: {error}", record.owner);
+        let journal = Arc::new(match journal.and_then(|file| Journal::open(file.as_fd()).inspect_err(complain).ok()) {
             Some(journal) => journal,
             None => {
                 let (journal, file) = Journal::create()?;
@@ -43,8 +40,8 @@ impl Namespace {
             }
         });
         let published = Arc::<Published>::default();
-        let name = record.owner.chars().take(12).collect();
-        let link = Arc::new(reactor::register(supervisor::spawn(name, Arc::clone(&journal), Arc::clone(&published))?)?);
+        let name = short(&record.owner).to_owned();
+        let link = Arc::new(Link::new(supervisor::spawn(name, Arc::clone(&journal), Arc::clone(&published))?)?);
         Ok(Self {
             record,
             journal,
@@ -56,22 +53,14 @@ impl Namespace {
         })
     }
 
-    pub fn order(&self, order: &Order, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
-        let start = Instant::now();
-        loop {
-            match self.link.get_ref().send(order, fds) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock && start.elapsed() < PATIENCE => {
-                    std::thread::sleep(Duration::from_millis(1));
-                }
-                sent => return sent,
-            }
-        }
+    pub fn order(&self, order: Order, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+        self.link.order(order, fds)
     }
 
     /// Tells the supervisor what the record now says.
     pub fn brief(&self) -> io::Result<()> {
         let fds: Vec<_> = self.descriptors.iter().flat_map(|both| both.iter().map(AsFd::as_fd)).collect();
-        self.order(&Order::Record(Box::new(self.record.clone())), &fds)
+        self.order(Order::Record(Box::new(self.record.clone())), &fds)
     }
 
     pub fn stored_namespaces(&self) -> [Stored; 2] {
@@ -93,20 +82,23 @@ impl Namespace {
 
     /// Whether Podman still has its file for the namespace, or a process is in it.
     pub fn is_in_use(&self) -> bool {
-        self.record.netns_path.exists()
-            || procfs::processes().any(|process| procfs::network_of(process) == Some(self.record.netns_inode))
+        self.record.netns_path.exists() || self.has_processes()
+    }
+
+    pub fn has_processes(&self) -> bool {
+        procfs::processes().any(|process| procfs::network_of(process) == Some(self.record.netns_inode))
     }
 
     /// A container's name for the log, or the start of its ID.
     pub fn label(&self, row: usize) -> &str {
         let container = self.record.containers.iter().find(|container| container.row == row);
         let (name, id) = container.map_or((&self.record.name, &self.record.owner), |found| (&found.name, &found.id));
-        if name.is_empty() { id.get(..12).unwrap_or(id) } else { name }
+        if name.is_empty() { short(id) } else { name }
     }
 
     /// Lets the supervisor end, and takes all that is the namespace's out of systemd's store.
     pub fn end(self) {
-        let _ = self.link.get_ref().socket().shutdown(std::net::Shutdown::Both);
+        self.link.close();
         let listeners = self.listeners.iter().map(|(&serial, container)| self.stored_listener(serial, container));
         let journal = Stored::Journal { owner: self.record.owner.clone() };
         listeners.chain(self.stored_namespaces()).chain([journal]).for_each(|name| name.forget());

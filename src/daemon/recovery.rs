@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::namespace::Namespace;
 use super::registry::Registry;
 use crate::state::Record;
-use crate::state::store::Stored;
+use crate::state::store::{Stored, short};
 use crate::supervisor::Order;
 
 #[derive(Default)]
@@ -32,27 +32,34 @@ pub fn recover(registry: &mut Registry, stored: Vec<(Stored, OwnedFd)>) -> Vec<(
             Stored::PodmanNamespace { owner } => owners.entry(owner).or_default().namespaces[1] = Some(fd),
         }
     }
-    // A record without descriptors is of no use, and its inode number may be another namespace's by now.
-    for record in Record::all(&registry.paths).filter(|record| !owners.contains_key(&record.owner)) {
-        let _ = std::fs::remove_file(registry.paths.record(&record.owner));
+    let mut records: BTreeMap<_, _> =
+        Record::all(&registry.paths).map(|record| (short(&record.owner).to_owned(), record)).collect();
+    // Any other file is a draft, or a record without descriptors, whose inode number may be another namespace's now.
+    for file in std::fs::read_dir(registry.paths.records()).into_iter().flatten().flatten() {
+        if !file
+            .file_name()
+            .to_str()
+            .and_then(|name| name.strip_suffix(".json"))
+            .is_some_and(|id| owners.contains_key(short(id)))
+        {
+            let _ = std::fs::remove_file(file.path());
+        }
     }
     for (owner, remains) in owners {
-        if let Err(error) = resume(registry, &owner, remains) {
+        let record = records.remove(&owner).unwrap_or_else(|| {
+            tracing::warn!("container {owner} runs unswitched until it is restarted: its record cannot be read");
+            Record::new(&owner)
+        });
+        if let Err(error) = resume(registry, record, remains) {
             tracing::error!(
-                "container {owner:.12} cannot be served, and its socket calls will hang; restart it: {error}"
+                "container {owner} cannot be served, and its socket calls hang; restart it or the daemon: {error}"
             );
         }
     }
     handshakes
 }
 
-fn resume(registry: &mut Registry, owner: &str, remains: Remains) -> io::Result<()> {
-    let record = Record::load(&registry.paths, owner).unwrap_or_else(|error| {
-        tracing::warn!(
-            "container {owner:.12} runs unswitched until it is restarted: its record cannot be read: {error}"
-        );
-        Record::new(owner)
-    });
+fn resume(registry: &mut Registry, record: Record, remains: Remains) -> io::Result<()> {
     let namespace = registry.insert(Namespace::start(record, remains.journal)?);
     match remains.namespaces {
         [Some(own), Some(podman)] => namespace.descriptors = Some(Arc::new([own, podman])),
@@ -60,8 +67,10 @@ fn resume(registry: &mut Registry, owner: &str, remains: Remains) -> io::Result<
     }
     namespace.brief()?;
     for (serial, container, listener) in remains.listeners {
+        let known = namespace.record.containers.iter().find(|known| short(&known.id) == container);
+        let container = known.map_or(container, |known| known.id.clone());
         namespace.listeners.insert(serial, container.clone());
-        namespace.order(&Order::Listener { serial, container }, &[listener.as_fd()])?;
+        namespace.order(Order::Listener { serial, container }, &[listener.as_fd()])?;
     }
-    namespace.order(&Order::Start { recovering: true }, &[])
+    namespace.order(Order::Start { recovering: true }, &[])
 }

@@ -6,23 +6,27 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ipnet::IpNet;
 use tokio::sync::{Notify, mpsc, watch};
 use tracing::info;
 
 use super::handshake::Greeting;
+use super::link::Link;
 use super::namespace::Namespace;
-use super::reports::Link;
 use crate::policy::{self, Mode, Unsupervised};
 use crate::protocol::{Announce, Answer, Attach, Channel};
 use crate::state::journal::ROWS;
 use crate::state::settings::Settings;
+use crate::state::store::{MOST_LISTENERS, MOST_NAMESPACES};
 use crate::state::{Container, Network, Paths, Record, Traps, is_id};
 use crate::supervisor::Order;
 
-const MOST_NAMESPACES: usize = 2048;
 /// For one namespace. Each running `podman exec` and health check has a listener.
-const MOST_LISTENERS: usize = 1024;
+const MOST_OWN_LISTENERS: usize = 512;
+/// Listeners that are kept free for `podman exec`, which cannot run unswitched.
+const RESERVE: usize = 256;
 const MOST_CONTAINERS: usize = 256;
+const MOST_ADDRESSES: usize = 1024;
 /// How long Podman may take from one step of a start to the next.
 pub const GRACE: Duration = Duration::from_secs(30);
 
@@ -37,11 +41,11 @@ pub struct Registry {
     /// See [`crate::supervisor::report_next_count`].
     pub counted: Arc<Notify>,
     pub settings: Settings,
-    new_links: mpsc::UnboundedSender<Link>,
+    new_links: mpsc::UnboundedSender<(String, Arc<Link>)>,
 }
 
 impl Registry {
-    pub(super) fn new(paths: Paths, lack: Option<String>, new_links: mpsc::UnboundedSender<Link>) -> Self {
+    pub(super) fn new(paths: Paths, lack: Option<String>, new_links: mpsc::UnboundedSender<(String, Arc<Link>)>) -> Self {
         let (namespaces, changed, counted) = Default::default();
         Self { paths, lack, namespaces, changed, counted, settings: Settings::load(), new_links }
     }
@@ -60,7 +64,7 @@ impl Registry {
             if self.namespaces.len() >= MOST_NAMESPACES {
                 return Err(io::Error::other(format!("the daemon holds {MOST_NAMESPACES} containers already")));
             }
-            self.insert(Namespace::start(Record::new(owner), None)?).order(&Order::Start { recovering: false }, &[])?;
+            self.insert(Namespace::start(Record::new(owner), None)?).order(Order::Start { recovering: false }, &[])?;
         }
         let namespace = self.namespaces.get_mut(owner).ok_or(io::ErrorKind::NotFound)?;
         namespace.touched = Instant::now();
@@ -75,7 +79,8 @@ impl Registry {
 
     pub(super) fn attach(&mut self, mut request: Attach, descriptors: [OwnedFd; 2]) -> io::Result<()> {
         self.settings.apply(&mut request.attachment.network);
-        let inode = nix::sys::stat::fstat(&descriptors[0])?.st_ino;
+        let inode_of = |fd: &OwnedFd| nix::sys::stat::fstat(fd).map(|found| found.st_ino);
+        let inode = inode_of(&descriptors[0])?;
         // We hold the old namespace open, so another inode means that the container has been started anew.
         if self
             .namespaces
@@ -85,19 +90,43 @@ impl Registry {
             self.remove(&request.owner);
         }
         let namespace = self.namespace(&request.owner)?;
-        if namespace.descriptors.is_none() {
-            namespace.stored_namespaces().iter().zip(&descriptors).for_each(|(name, fd)| name.keep(fd.as_fd()));
-            namespace.descriptors = Some(Arc::new(descriptors));
+        for (index, name) in namespace.stored_namespaces().iter().enumerate() {
+            let old = namespace.descriptors.as_ref().map(|old| inode_of(&old[index])).transpose()?;
+            if old != Some(inode_of(&descriptors[index])?) {
+                old.inspect(|_| name.forget());
+                name.keep(descriptors[index].as_fd());
+            }
         }
+        namespace.descriptors = Some(Arc::new(descriptors));
         let record = &mut namespace.record;
         (record.name, record.netns_path, record.netns_inode) = (request.name, request.netns_path, inode);
         record.publishes_tcp |= request.publishes_tcp;
         record.attachments.retain(|old| old.network.id != request.attachment.network.id);
+        for address in request.attachment.addresses.iter().map(IpNet::addr) {
+            if !record.addresses.contains(&address) && record.addresses.len() < MOST_ADDRESSES {
+                record.addresses.push(address);
+            }
+        }
         record.attachments.push(request.attachment);
         if let Some(owner) = record.containers.iter_mut().find(|container| container.id == record.owner) {
             owner.name.clone_from(&record.name);
         }
         self.commit(&request.owner)
+    }
+
+    /// A container that already runs when its first bypass network comes has no filter, and cannot be given one.
+    pub(super) fn note_latecomer(&mut self, owner: &str) -> io::Result<()> {
+        let late = |found: &&mut Namespace| found.record.containers.is_empty() && found.has_processes();
+        let Some(namespace) = self.namespaces.get_mut(owner).filter(late) else { return Ok(()) };
+        let (id, name, why) = (owner.to_owned(), namespace.record.name.clone(), Unsupervised::NoHook);
+        info!("{name} runs unswitched: {}", why.text());
+        let (traps, net_admin, mode, row) = Default::default();
+        namespace.record.containers.push(Container { id, name, unsupervised: Some(why), traps, net_admin, mode, row });
+        self.commit(owner)
+    }
+
+    fn listeners(&self) -> usize {
+        self.namespaces.values().map(|namespace| namespace.listeners.len()).sum()
     }
 
     /// Answers on `plugin`, once the connections to be cut are.
@@ -109,11 +138,11 @@ impl Registry {
             return plugin.send(&Answer::Done, &[]);
         }
         if !cut {
-            namespace.order(&Order::Away { network_id }, &[])?;
+            namespace.order(Order::Away { network_id }, &[])?;
         }
         self.commit(owner)?;
         match self.namespaces.get(owner).filter(|_| cut) {
-            Some(namespace) => namespace.order(&Order::Cut, &[plugin.as_fd()]),
+            Some(namespace) => namespace.order(Order::Cut, &[plugin.as_fd()]),
             None => plugin.send(&Answer::Done, &[]),
         }
     }
@@ -130,7 +159,7 @@ impl Registry {
         {
             self.remove(&request.owner);
         }
-        let lack = self.lack.clone();
+        let (lack, crowded) = (self.lack.clone(), self.listeners() + RESERVE >= MOST_LISTENERS);
         let namespace = self.namespace(&request.owner)?;
         let record = &mut namespace.record;
         record.publishes_tcp |= request.expected.as_ref().is_some_and(|expected| expected.publishes_tcp);
@@ -143,6 +172,7 @@ impl Registry {
             _ if request.mode == Some(Mode::Off) => Err(Unsupervised::OptedOut),
             (Some(obstacle), _) => Err(obstacle),
             (None, Some(_)) => Err(Unsupervised::Kernel),
+            (None, None) if crowded => Err(Unsupervised::Limit),
             (None, None) => policy::supervision(ways_out, request.mode),
         };
         let accept = decided == Ok(Mode::Full) && record.publishes_tcp;
@@ -184,18 +214,22 @@ impl Registry {
     }
 
     pub(super) fn add_listener(&mut self, greeting: &Greeting, serial: u64, listener: OwnedFd) -> io::Result<()> {
+        let crowded = self.listeners() >= MOST_LISTENERS;
         // Even with no record, the calls have to be answered.
         let namespace = self.namespace(&greeting.owner)?;
         if namespace.listeners.contains_key(&serial) {
             return Ok(());
         }
-        if namespace.listeners.len() >= MOST_LISTENERS {
-            return Err(io::Error::other(format!("{} has {MOST_LISTENERS} of them already", namespace.label(0))));
+        if crowded || namespace.listeners.len() >= MOST_OWN_LISTENERS {
+            return Err(io::Error::other(format!(
+                "too many `podman exec` sessions run; one in {} has no network",
+                namespace.label(0)
+            )));
         }
         let first = !namespace.is_supervising(&greeting.container);
+        namespace.order(Order::Listener { serial, container: greeting.container.clone() }, &[listener.as_fd()])?;
         namespace.stored_listener(serial, &greeting.container).keep(listener.as_fd());
         namespace.listeners.insert(serial, greeting.container.clone());
-        namespace.order(&Order::Listener { serial, container: greeting.container.clone() }, &[listener.as_fd()])?;
         if first {
             self.commit(&greeting.owner)?;
         }

@@ -3,24 +3,20 @@
 use std::io;
 use std::sync::Arc;
 
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tracing::{info, warn};
 
 use super::Daemon;
+use super::link::Link;
 use super::registry::Registry;
 use crate::policy::Reason;
-use crate::protocol::Channel;
+
 use crate::state::Outcome;
 use crate::supervisor::Report;
 
-/// A namespace's owner, and the channel to its supervisor.
-pub type Link = (String, Arc<AsyncFd<Channel>>);
-
-pub async fn follow(daemon: Daemon, (owner, link): Link) {
+pub async fn follow(daemon: Daemon, (owner, link): (String, Arc<Link>)) {
     let is_current =
         |registry: &Registry| registry.namespaces.get(&owner).is_some_and(|found| Arc::ptr_eq(&found.link, &link));
-    while let Ok((report, _)) = link.async_io(Interest::READABLE, Channel::receive).await {
+    while let Some(report) = link.report().await {
         let mut registry = daemon.registry();
         if is_current(&registry)
             && let Err(error) = act(&mut registry, &owner, report)

@@ -22,7 +22,7 @@ pub async fn serve(daemon: Daemon, connection: OwnedFd) {
     let channel = channel.into_inner();
     match received.and_then(|(request, fds)| act(&daemon, request, fds, &channel)) {
         Err(error) if !matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::BrokenPipe) => {
-            tracing::warn!("refused a request from Podman: {error}");
+            daemon.complain(format_args!("refused a request from Podman: {error}"));
             let _ = channel.send(&Answer::Error(error.to_string()), &[]);
         }
         _ => {}
@@ -33,8 +33,10 @@ fn act(daemon: &Daemon, request: Request, fds: Vec<OwnedFd>, channel: &Channel) 
     let mut registry = daemon.registry();
     match request {
         Request::Attach(attach) => {
+            let owner = attach.owner.clone();
             registry.attach(attach, fds.try_into().map_err(|_| io::Error::other("it lacks its two namespaces"))?)?;
-            channel.send(&Answer::Done, &[])
+            channel.send(&Answer::Done, &[])?;
+            registry.note_latecomer(&owner)
         }
         Request::Detach { owner, network_id, cut } => registry.detach(&owner, network_id, cut, channel),
         Request::Announce(announce) => channel.send(&registry.announce(announce)?, &[]),
@@ -45,7 +47,7 @@ fn act(daemon: &Daemon, request: Request, fds: Vec<OwnedFd>, channel: &Channel) 
         }
         // With no namespace to take its ports, the helper relays, and asks again later.
         Request::Publish { owner } => {
-            registry.namespaces.get(&owner).map_or(Ok(()), |found| found.order(&Order::Helper, &[channel.as_fd()]))
+            registry.namespaces.get(&owner).map_or(Ok(()), |found| found.order(Order::Helper, &[channel.as_fd()]))
         }
     }
 }

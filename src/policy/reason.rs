@@ -68,5 +68,6 @@ reasons! {
         Kernel "kernel" "the kernel lacks a feature; the daemon's log names it",
         NoHook "no-hook" "it joined the network after it started, or Podman did not run the hook; restart it",
         Limit "limit" "the daemon holds as many containers as it can",
+        Runtime "runtime" "its runtime has a kernel of its own",
     }
 }

@@ -4,7 +4,8 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
@@ -66,9 +67,11 @@ pub struct Slot<'a> {
 
 impl Slot<'_> {
     pub fn copy_from(self, other: Slot<'_>) {
+        // The source comes last, so a crash halfway leaves the slot free.
+        self.clear();
         let from = other.notification.iter().chain([other.note, other.source]);
         for (to, from) in self.notification.iter().chain([self.note, self.source]).zip(from) {
-            to.store(from.load(Relaxed), Relaxed);
+            to.store(from.load(Relaxed), Release);
         }
     }
 

@@ -76,6 +76,8 @@ pub struct Record {
     pub netns_inode: u64,
     pub publishes_tcp: bool,
     pub attachments: Vec<Attachment>,
+    /// Every address that it has had. Switched sockets refer to these by position, so the list only grows.
+    pub addresses: Vec<IpAddr>,
     pub containers: Vec<Container>,
 }
 

@@ -2,13 +2,25 @@
 
 use std::fmt;
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
-
-use sd_notify::NotifyState;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::sync::OnceLock;
 
 use crate::sys::passing;
 
-/// The name of a stored descriptor. Each begins with its format's version.
+// systemd passes all names in one environment variable, which the kernel limits to 128 KiB. With more stored than
+// these three allow, the daemon could never start again.
+pub const MOST_NAMESPACES: usize = 1000;
+pub const MOST_LISTENERS: usize = 1900;
+pub const MOST_HANDSHAKES: usize = 128;
+
+/// The start of an ID, as names hold it.
+pub fn short(id: &str) -> &str {
+    id.get(..12).unwrap_or(id)
+}
+
+/// The name of a stored descriptor. Each begins with its format's version. IDs are [`short`] once parsed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Stored {
     /// A runtime's connection, from which the listener is yet to be read.
@@ -34,44 +46,64 @@ pub enum Stored {
 impl fmt::Display for Stored {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Handshake { serial } => write!(f, "1.handshake.{serial}"),
-            Self::Listener { owner, container, serial } => write!(f, "1.listener.{owner}.{container}.{serial}"),
-            Self::Journal { owner } => write!(f, "1.journal.{owner}"),
-            Self::OwnNamespace { owner } => write!(f, "1.netns.{owner}"),
-            Self::PodmanNamespace { owner } => write!(f, "1.podman.{owner}"),
+            Self::Handshake { serial } => write!(f, "1h.{serial:x}"),
+            Self::Listener { owner, container, serial } => {
+                write!(f, "1l.{}.{}.{serial:x}", short(owner), short(container))
+            }
+            Self::Journal { owner } => write!(f, "1j.{}", short(owner)),
+            Self::OwnNamespace { owner } => write!(f, "1n.{}", short(owner)),
+            Self::PodmanNamespace { owner } => write!(f, "1p.{}", short(owner)),
         }
     }
 }
 
 impl Stored {
     pub fn parse(name: &str) -> Option<Self> {
+        let number = |text| u64::from_str_radix(text, 16).ok();
         Some(match name.split('.').collect::<Vec<_>>()[..] {
-            ["1", "handshake", serial] => Self::Handshake { serial: serial.parse().ok()? },
-            ["1", "listener", owner, container, serial] => {
-                Self::Listener { owner: owner.into(), container: container.into(), serial: serial.parse().ok()? }
+            ["1h", serial] => Self::Handshake { serial: number(serial)? },
+            ["1l", owner, container, serial] => {
+                Self::Listener { owner: owner.into(), container: container.into(), serial: number(serial)? }
             }
-            ["1", "journal", owner] => Self::Journal { owner: owner.into() },
-            ["1", "netns", owner] => Self::OwnNamespace { owner: owner.into() },
-            ["1", "podman", owner] => Self::PodmanNamespace { owner: owner.into() },
+            ["1j", owner] => Self::Journal { owner: owner.into() },
+            ["1n", owner] => Self::OwnNamespace { owner: owner.into() },
+            ["1p", owner] => Self::PodmanNamespace { owner: owner.into() },
             _ => return None,
         })
     }
 
     pub fn keep(&self, fd: BorrowedFd<'_>) {
         // Without FDPOLL=0, systemd would join the wait queue that every trapped call wakes.
-        let message = [NotifyState::FdStore, NotifyState::FdName(&self.to_string()), NotifyState::Custom("FDPOLL=0")];
-        if let Err(error) = sd_notify::notify_with_fds(false, &message, &[fd]) {
+        if let Err(error) = notify(&format!("FDSTORE=1\nFDNAME={self}\nFDPOLL=0"), &[fd]) {
             tracing::warn!("systemd did not take {self}, which will not outlive a restart: {error}");
         }
     }
 
     pub fn forget(&self) {
-        if let Err(error) =
-            sd_notify::notify(false, &[NotifyState::FdStoreRemove, NotifyState::FdName(&self.to_string())])
-        {
+        if let Err(error) = notify(&format!("FDSTOREREMOVE=1\nFDNAME={self}"), &[]) {
             tracing::warn!("systemd did not drop {self}: {error}");
         }
     }
+}
+
+/// `sd_notify`, for the main thread. Its socket stays open, so that it works even with a full descriptor table.
+pub fn notify(message: &str, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+    static SOCKET: OnceLock<io::Result<UnixDatagram>> = OnceLock::new();
+    let address = || {
+        let name = std::env::var("NOTIFY_SOCKET").map_err(io::Error::other)?;
+        name.strip_prefix('@').map_or_else(|| SocketAddr::from_pathname(&name), SocketAddr::from_abstract_name)
+    };
+    let socket = SOCKET.get_or_init(UnixDatagram::unbound);
+    let socket = socket.as_ref().map_err(|error| io::Error::from(error.kind()))?;
+    match passing::send(socket.as_fd(), message.as_bytes(), fds) {
+        // The first time, and after `systemctl --user daemon-reexec` has bound the name anew.
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ECONNREFUSED | libc::ENOTCONN)) => {
+            socket.connect_addr(&address()?)?;
+            passing::send(socket.as_fd(), message.as_bytes(), fds)
+        }
+        sent => sent,
+    }
+    .map(drop)
 }
 
 /// All that systemd has passed us, with names: the sockets of the socket unit, and what an earlier daemon stored.
@@ -81,4 +113,22 @@ pub fn inherited() -> io::Result<Vec<(String, OwnedFd)>> {
         return Ok(Vec::new());
     }
     names.split(':').zip(3..).map(|(name, number)| Ok((name.to_owned(), passing::inherited(number)?))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn all_names_fit_one_environment_variable() {
+        // Serial numbers are socket cookies, which count up from 0 at each boot.
+        let (owner, serial) = ("f".repeat(64), (1 << 48) - 1);
+        let size = |name: Stored| name.to_string().len() + 1;
+        let listener = size(Stored::Listener { owner: owner.clone(), container: owner.clone(), serial });
+        let namespace = 3 * size(Stored::Journal { owner });
+        let all = MOST_NAMESPACES * namespace
+            + MOST_LISTENERS * listener
+            + MOST_HANDSHAKES * size(Stored::Handshake { serial });
+        assert!(all + 256 < 128 << 10, "{all}");
+    }
 }

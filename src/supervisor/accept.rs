@@ -11,6 +11,7 @@ use socket2::Socket;
 use super::call::{Call, Kind, Reply};
 use super::events::Token;
 use super::parked::Wait;
+use super::tasks::Task;
 use super::{Origin, Site};
 use crate::policy::{Mode, Reason};
 use crate::ports::doorbell::{Bell, Guest, Server};
@@ -39,7 +40,7 @@ impl Site {
         if flags & !(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) != 0 {
             return Ok(Reply::Continue);
         }
-        let (_, socket) = self.tasks.socket(call, &self.events)?;
+        let (task, socket) = self.tasks.socket(call, &self.events)?;
         let Ok(cookie) = tcp::cookie(&socket) else { return Ok(Reply::Continue) };
         if resumed.is_some_and(|wait| wait.cookie != cookie) {
             return Ok(Reply::Fail(libc::EBADF));
@@ -65,7 +66,7 @@ impl Site {
             };
             // Our copy of the listener closes before the answer, unless its queue still needs us.
             let kept = guest.take_bell().zip(Some(socket));
-            let reply = self.hand_over(call, guest, server, flags);
+            let reply = self.hand_over(call, &task, guest, server, flags);
             if let Some((bell, socket)) = kept {
                 self.pass_bell_on(bell, &socket, server);
             }
@@ -77,7 +78,9 @@ impl Site {
         // Continued, the call would get the next placeholder.
         let deadline = match resumed {
             Some(wait) => wait.deadline,
-            None => socket.read_timeout()?.and_then(|limit| Instant::now().checked_add(limit)),
+            None => socket
+                .read_timeout()?
+                .and_then(|limit| self.parked.deadline_of(call).or(Instant::now().checked_add(limit))),
         };
         self.events.once(&socket, Token::Ready(cookie), libc::EPOLLIN)?;
         Ok(Reply::Park(Wait { cookie, deadline, direct: server.alone.then_some(server.address) }))
@@ -122,7 +125,7 @@ impl Site {
             Some(Reason::Mode)
         } else if listening.settings.barred {
             Some(Reason::SocketOption)
-        } else if !guest.take_family(server.address.is_ipv6()) {
+        } else if !guest.take_family(server.address.is_ipv6(), &self.view.addresses) {
             Some(Reason::Family)
         } else {
             // An option that is too late now, such as a segment size, is no reason to lose the client's address.
@@ -137,9 +140,9 @@ impl Site {
         None
     }
 
-    fn hand_over(&mut self, call: &Call, guest: Guest, server: &Server, flags: i32) -> io::Result<Reply> {
+    fn hand_over(&mut self, call: &Call, task: &Task, guest: Guest, server: &Server, flags: i32) -> io::Result<Reply> {
         let peer: SocketAddr = for_family(guest.peer, server.address.is_ipv6());
-        let named = if call.args[1] == 0 { Ok(()) } else { call.give_address(peer) };
+        let named = if call.args[1] == 0 { Ok(()) } else { self.give_address(call, task, peer) };
         if guest.is_switched() {
             self.expose();
         }

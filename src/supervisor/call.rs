@@ -46,6 +46,8 @@ pub struct Call {
     pub tid: Tid,
     pub kind: Kind,
     pub args: [u64; 4],
+    /// All six arguments as they were passed, and where the call was made.
+    pub registers: [u64; 7],
     /// An earlier daemon received it, and may have done part of the work.
     pub recovered: bool,
 }
@@ -56,8 +58,10 @@ pub enum Reply {
     /// The call returns 0.
     Done,
     Fail(i32),
-    /// The handler has answered, or the call is gone.
+    /// The handler has answered.
     Answered,
+    /// A signal has taken the call back.
+    Gone,
     Park(Wait),
 }
 
@@ -132,7 +136,8 @@ impl Decoder {
                 _ => u64::from_ne_bytes(crate::sys::netlink::field(&bytes, 8 * index)),
             });
         }
-        Ok(Some(Call { source: Rc::clone(source), id: raw.id, tid: raw.tid, kind, args, recovered }))
+        let registers = std::array::from_fn(|index| raw.args.get(index).copied().unwrap_or(raw.instruction));
+        Ok(Some(Call { source: Rc::clone(source), id: raw.id, tid: raw.tid, kind, args, registers, recovered }))
     }
 }
 
@@ -151,18 +156,5 @@ impl Call {
         let bytes = bytes.get_mut(..self.args[2] as u32 as usize)?;
         self.tid.read(self.args[1], bytes).ok()?;
         sockaddr::parse(bytes)
-    }
-
-    /// Fills the address and length arguments of `accept` or `getsockname`, as the kernel does.
-    pub fn give_address(&self, address: SocketAddr) -> io::Result<()> {
-        let (bytes, mut room) = (sockaddr::encode(address), [0; 4]);
-        self.tid.read(self.args[2], &mut room)?;
-        let room = usize::try_from(i32::from_ne_bytes(room)).map_err(|_| errno(libc::EINVAL))?;
-        // Once a signal has ended the call, that memory may be in use for something else.
-        if !self.is_waiting() {
-            return Err(errno(libc::ENOENT));
-        }
-        let length = (bytes.len() as i32).to_ne_bytes();
-        self.tid.write([(self.args[1], &bytes[..room.min(bytes.len())]), (self.args[2], &length)])
     }
 }

@@ -11,6 +11,7 @@ use socket2::Socket;
 use super::call::{Call, Reply};
 use super::events::Token;
 use super::parked::Wait;
+use super::repeats::Debt;
 use super::swap::Shared;
 use super::tasks::Task;
 use super::{Origin, Site};
@@ -26,16 +27,19 @@ const WAS_BLOCKING: u64 = 1;
 impl Site {
     pub(super) fn connect(&mut self, call: &Call) -> io::Result<Reply> {
         let (task, mut socket) = self.tasks.socket(call, &self.events)?;
-        let owed = task.owed.take() == Some(call.fd()) || call.recovered;
+
         match self.origin(&socket) {
             Origin::Own => {}
             Origin::Switched => {
-                if call.recovered && self.journal.slot(0).note.load(Relaxed) == WAS_BLOCKING {
+                let note = self.journal.slot(0).note.load(Relaxed);
+                if call.recovered && note == WAS_BLOCKING {
                     socket.set_nonblocking(false)?;
                 }
                 let info = tcp::Info::of(&socket)?;
                 if !info.is_unconnected() {
-                    return self.connect_again(&socket, info.state, owed);
+                    // Connecting, connected or failed: the kernel starts no new connection on any of those.
+                    let unheard = info.state == tcp::SYN_SENT && task.repeats.debt(call, note) == Some(Debt::Started);
+                    return if unheard { self.under_way(&socket) } else { Ok(Reply::Continue) };
                 }
                 socket = self.put_back(call, &task, socket)?;
             }
@@ -66,17 +70,12 @@ impl Site {
         Reply::Continue
     }
 
-    /// A host socket that is connecting, connected or failed. The kernel starts no new connection on any of those.
-    fn connect_again(&self, socket: &Socket, state: u8, owed: bool) -> io::Result<Reply> {
-        match state {
-            tcp::SYN_SENT if !socket.nonblocking()? => self.await_handshake(socket),
-            tcp::SYN_SENT if owed => Ok(Reply::Fail(libc::EINPROGRESS)),
-            _ => Ok(Reply::Continue),
+    /// The first answer for a connection that we have started. The kernel does the waiting, unless there is a time
+    /// limit: it would end that with `EALREADY`.
+    fn under_way(&self, socket: &Socket) -> io::Result<Reply> {
+        if socket.nonblocking()? {
+            return Ok(Reply::Fail(libc::EINPROGRESS));
         }
-    }
-
-    /// The kernel does the waiting, unless there is a time limit: it would end that with `EALREADY`.
-    fn await_handshake(&self, socket: &Socket) -> io::Result<Reply> {
         let Some(limit) = socket.write_timeout()? else { return Ok(Reply::Continue) };
         let cookie = tcp::cookie(socket)?;
         self.events.once(socket, Token::Ready(cookie), libc::EPOLLOUT)?;
@@ -99,7 +98,8 @@ impl Site {
         };
         let bound = !own.ip().to_canonical().is_unspecified();
         let label = Label { address: (route.source, own.port()).into(), bound, inbound: false, as_ipv4: false };
-        let Ok(Ok(new)) = switched::tcp_socket(own.is_ipv6()).map(|new| PinnedSocket::new(new, route.interface, label))
+        let Ok(Ok(new)) = switched::tcp_socket(own.is_ipv6())
+            .map(|new| PinnedSocket::new(new, route.interface, label, &self.view.addresses))
         else {
             return Ok(Err(Reason::Limit));
         };
@@ -129,16 +129,12 @@ impl Site {
         if own.port() != 0 {
             self.bound.note(label.address, &new, canonical(to), route.interface);
         }
+        task.repeats.owe(call, Debt::Started);
+        // Our copy closes before the answer: while it is open, the program's `close` would not end its epoll entries.
         match (blocking, settings.has(libc::SOL_SOCKET, libc::SO_SNDTIMEO)) {
-            (true, true) => self.await_handshake(new.socket()).map(Ok),
+            (true, true) => self.under_way(new.socket()).map(Ok),
             (true, false) => Ok(Ok(Reply::Continue)),
-            (false, _) => {
-                // Our copy goes first: while it is open, the program's `close` would not end its epoll entries.
-                drop(new);
-                let answered = call.source.listener.finish(call.id, libc::EINPROGRESS);
-                task.owed.set(answered.is_err().then(|| call.fd()));
-                Ok(Ok(Reply::Answered))
-            }
+            (false, _) => Ok(Ok(Reply::Fail(libc::EINPROGRESS))),
         }
     }
 }

@@ -12,6 +12,7 @@ mod messages;
 mod names;
 mod orders;
 mod parked;
+mod repeats;
 mod reuse;
 mod review;
 mod site;
@@ -21,6 +22,7 @@ mod tasks;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -101,19 +103,30 @@ impl Supervisor {
     }
 
     fn run(mut self) -> io::Result<()> {
-        let mut ready = Vec::new();
         while !self.stopped {
-            let deadline = self.site.as_mut().filter(|_| self.started).and_then(Site::tend);
-            // A change to the network comes first, so that a call made after it is decided by it.
-            if self.wait(deadline, &mut ready)? {
-                self.on_events();
-            }
-            for (source, flags) in ready.drain(..).filter(|_| !self.stopped).collect::<Vec<_>>() {
-                if flags.contains(PollFlags::POLLIN) {
-                    self.trap(&source);
-                } else {
-                    self.close(&source);
-                }
+            // A bug must cost one container its speed. If it ended the daemon, the next would meet it again.
+            catch_unwind(AssertUnwindSafe(|| self.turn())).unwrap_or_else(|_| {
+                self.site = None;
+                self.start(false);
+                self.report(&Report::Trouble("its supervisor panicked, and it now runs unswitched".into()));
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
+    fn turn(&mut self) -> io::Result<()> {
+        let deadline = self.site.as_mut().filter(|_| self.started).and_then(Site::tend);
+        let mut ready = Vec::new();
+        // A change to the network comes first, so that a call made after it is decided by it.
+        if self.wait(deadline, &mut ready)? {
+            self.on_events();
+        }
+        for (source, flags) in ready {
+            match flags.contains(PollFlags::POLLIN) {
+                _ if self.stopped => {}
+                true => self.trap(&source),
+                false => self.close(&source),
             }
         }
         Ok(())

@@ -73,12 +73,17 @@ impl Supervisor {
 
     fn update(&mut self, record: Record, fds: Vec<OwnedFd>) -> io::Result<()> {
         self.record = record;
-        if let (None, Ok(namespaces)) = (&self.site, fds.try_into()) {
-            self.site =
-                Some(Site::open(namespaces, Rc::clone(&self.table), Rc::clone(&self.events), Rc::clone(&self.tally))?);
+        match (&mut self.site, fds.try_into()) {
+            (None, Ok(namespaces)) => {
+                let (table, events, tally) = (Rc::clone(&self.table), Rc::clone(&self.events), Rc::clone(&self.tally));
+                self.site = Some(Site::open(namespaces, table, events, tally)?);
+            }
+            (Some(site), Ok(namespaces)) => site.follow_podman(namespaces)?,
+            (_, Err(_)) => {}
         }
         if let Some(site) = &mut self.site {
             let attachments = &self.record.attachments;
+            site.view.addresses.clone_from(&self.record.addresses);
             site.view.configure(attachments, self.record.containers.iter().any(|container| container.net_admin));
             site.review.welcome(|id| attachments.iter().any(|attachment| attachment.network.id == id));
         }
@@ -102,13 +107,17 @@ impl Supervisor {
         }
     }
 
-    fn start(&mut self, recovering: bool) {
+    pub(super) fn start(&mut self, recovering: bool) {
         self.started = true;
         let journal = Arc::clone(&self.journal);
         for slot in journal.occupied() {
             match &mut self.site {
                 Some(site) => site.parked.resume(slot),
-                None => journal.slot(0).copy_from(journal.slot(slot)),
+                None if slot == 0 => {}
+                None => {
+                    journal.slot(0).copy_from(journal.slot(slot));
+                    journal.slot(slot).clear();
+                }
             }
             let (serial, notification) =
                 (journal.slot(0).source.load(Relaxed), Notification::from(journal.slot(0).notification));

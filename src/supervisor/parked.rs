@@ -85,6 +85,13 @@ impl Parked {
         }
     }
 
+    /// If a signal has only restarted this call, its time limit goes on running.
+    pub fn deadline_of(&self, call: &Call) -> Option<Instant> {
+        let earlier =
+            self.entries.iter().find(|entry| entry.call.tid == call.tid && entry.call.registers == call.registers);
+        earlier?.wait.deadline
+    }
+
     pub fn len(&self) -> usize {
         self.entries.len()
     }

@@ -64,8 +64,8 @@ impl Site {
         })?;
         own.set_nonblocking(flags & libc::O_NONBLOCK != 0)?;
         Settings::read(host, real.is_ipv6(), Purpose::Connect, &mut self.defaults)?.apply(&own);
-        if let Some(label) =
-            Label::read(host).filter(|label| !label.inbound && (label.bound || label.address.port() != 0))
+        if let Some(label) = Label::read(host, &self.view.addresses)
+            .filter(|label| !label.inbound && (label.bound || label.address.port() != 0))
         {
             let any = if real.is_ipv6() { [0u8; 16].into() } else { [0u8; 4].into() };
             let address = (if label.bound { label.address.ip() } else { any }, label.address.port());

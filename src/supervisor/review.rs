@@ -18,6 +18,7 @@ pub struct Review {
     /// The container may hold a switched connection.
     exposed: bool,
     due: Option<Instant>,
+    patrols: u32,
     /// Networks that are down for a reload, and until when we wait for them.
     away: Vec<(String, Instant)>,
 }
@@ -56,7 +57,7 @@ impl Site {
     /// The container is about to hold a host socket. If it is the only one, no earlier change concerns it.
     pub(super) fn expose(&mut self) {
         if !std::mem::replace(&mut self.review.exposed, true) {
-            self.view.unsettled = false;
+            (self.view.unsettled, self.review.patrols) = (false, 0);
         }
     }
 
@@ -65,14 +66,19 @@ impl Site {
         if self.view.refresh().is_err() {
             return self.review.schedule(PATROL);
         }
-        if !std::mem::take(&mut self.view.unsettled) {
+        // A patrol looks for connections ever more rarely, so that it can end once there are none.
+        self.review.patrols = self.review.patrols.wrapping_add(self.view.is_vigilant().into());
+        let look = self.view.is_vigilant() && self.review.patrols.is_power_of_two();
+        if !std::mem::take(&mut self.view.unsettled) && !look {
             return;
         }
         let mut remaining = false;
-        let counted = census(self.netns_inode, |held| match self.view.is_cut_off(held.local, held.peer) {
-            // The program sees a reset. If that fails, the socket has closed by itself.
-            Ok(true) => drop(tcp::disconnect(&held.socket)),
-            _ => remaining = true,
+        let counted = census(self.netns_inode, &self.view.addresses.clone(), |held| {
+            match self.view.is_cut_off(held.local, held.peer) {
+                // The program sees a reset. If that fails, the socket has closed by itself.
+                Ok(true) => drop(tcp::disconnect(&held.socket)),
+                _ => remaining = true,
+            }
         });
         self.review.exposed = remaining || counted.is_err();
     }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
@@ -91,6 +91,16 @@ impl Site {
         })
     }
 
+    /// Podman makes its rootless namespace anew when the last container leaves, as a reload does for a moment.
+    pub fn follow_podman(&mut self, [own, podman]: [OwnedFd; 2]) -> io::Result<()> {
+        if nix::sys::stat::fstat(&podman)?.st_ino != self.view.podman_inode {
+            self.view = View::open(own, podman)?;
+            self.disarmed = (0..self.view.event_sockets().count()).collect();
+            self.view.unsettled = true;
+        }
+        Ok(())
+    }
+
     pub(super) fn origin(&self, socket: &Socket) -> Origin {
         match tcp::namespace(socket) {
             Ok(namespace) if namespace == self.view.cookie() => Origin::Own,
@@ -102,7 +112,7 @@ impl Site {
 
     /// Handles the call in the journal's first slot.
     pub fn handle(&mut self, call: Call, resumed: Option<Wait>) {
-        let handler = || match call.kind {
+        let handled = match call.kind {
             Kind::Connect if resumed.is_some() => Ok(Reply::Continue),
             Kind::Connect => self.connect(&call),
             Kind::Accept | Kind::Accept4 => self.accept(&call, resumed),
@@ -114,18 +124,14 @@ impl Site {
             }),
             Kind::Socketcall => Ok(Reply::Continue),
         };
-        // A bug must cost one call. If it ended the daemon, the next one would meet the same call again.
-        let reply = match catch_unwind(AssertUnwindSafe(handler)) {
-            Ok(handled) => handled.unwrap_or_else(|error| self.after_error(&call, &error)),
-            Err(_) => Reply::Fail(libc::ENOBUFS),
-        };
+        let reply = handled.unwrap_or_else(|error| self.after_error(&call, &error));
         self.answer(call, reply);
     }
 
     fn after_error(&self, call: &Call, error: &io::Error) -> Reply {
         match error.raw_os_error() {
             Some(code @ (libc::EBADF | libc::EFAULT | libc::EINVAL | libc::ENOBUFS)) => Reply::Fail(code),
-            _ if !call.is_waiting() => Reply::Answered,
+            _ if !call.is_waiting() => Reply::Gone,
             code => {
                 if call.kind == Kind::Connect {
                     let exhausted = matches!(code, Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM));
@@ -139,19 +145,23 @@ impl Site {
 
     /// The one place that answers the kernel. An answer is refused only if its call is gone.
     fn answer(&mut self, call: Call, reply: Reply) {
-        let (source, id) = (Rc::clone(&call.source), call.id);
-        let _ = match reply {
-            Reply::Continue => source.listener.resume(id),
-            Reply::Done => source.listener.finish(id, 0),
-            Reply::Fail(errno) => source.listener.finish(id, errno),
-            Reply::Answered => Ok(()),
-            Reply::Park(wait) if self.parked.add(call, wait) => Ok(()),
+        let (listener, id) = (&call.source.listener, call.id);
+        let accepted = match reply {
+            Reply::Continue => listener.resume(id).is_ok(),
+            Reply::Done => listener.finish(id, 0).is_ok(),
+            Reply::Fail(errno) => listener.finish(id, errno).is_ok(),
+            Reply::Answered => true,
+            Reply::Gone => false,
+            Reply::Park(wait) if self.parked.add(call.clone(), wait) => return self.journal.slot(0).clear(),
             Reply::Park(_) => {
-                self.tally.count(source.row.get(), Outcome::Left(Reason::Limit));
-                source.listener.resume(id)
+                self.tally.count(call.source.row.get(), Outcome::Left(Reason::Limit));
+                listener.resume(id).is_ok()
             }
         };
         self.journal.slot(0).clear();
+        if let Some(task) = self.tasks.known(&call) {
+            task.repeats.answered(&call, accepted);
+        }
     }
 
     /// Handles parked calls again, oldest first, for as long as they are `wanted` and get an answer.
@@ -226,8 +236,8 @@ impl Site {
     fn rearm(&mut self) {
         if std::mem::take(&mut self.view.drained) {
             let sockets: Vec<_> = self.view.event_sockets().collect();
-            self.disarmed
-                .retain(|&index| self.events.once(sockets[index].0, Token::Change(index), libc::EPOLLIN).is_err());
+            let arm = |index, (socket, _)| self.events.once(socket, Token::Change(index), libc::EPOLLIN).is_ok();
+            self.disarmed.retain(|&index| sockets.get(index).is_some_and(|&socket| !arm(index, socket)));
         }
     }
 }

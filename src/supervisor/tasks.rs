@@ -12,10 +12,12 @@ use socket2::Socket;
 use super::call::{Call, errno};
 use super::epolls::Epolls;
 use super::events::{Events, Token};
+use super::repeats::Repeats;
 use crate::sys::process::{PidFd, TargetFd, Tid};
 use crate::sys::procfs;
 
-const MOST: usize = 64;
+const MOST_THREADS: usize = 64;
+const MOST_TABLES: usize = 32;
 
 pub struct Task {
     pub tid: Tid,
@@ -25,8 +27,7 @@ pub struct Task {
     /// Programs connect on the same descriptor number again and again, and reading costs a third of opening.
     fdinfo: RefCell<Option<(TargetFd, File)>>,
     epolls: OnceCell<Rc<RefCell<Epolls>>>,
-    /// A signal took away our `EINPROGRESS` for this descriptor, so the repeated call is to get it.
-    pub owed: Cell<Option<TargetFd>>,
+    pub repeats: Repeats,
     /// A signal stopped us from giving this shared socket back.
     pub displaced: Cell<Option<(TargetFd, OwnedFd)>>,
 }
@@ -40,8 +41,8 @@ impl Task {
             }
             opened => (opened?, None),
         };
-        let (fdinfo, epolls, owed, displaced) = Default::default();
-        Ok(Self { tid, handle, leader, fdinfo, epolls, owed, displaced })
+        let (fdinfo, epolls, repeats, displaced) = Default::default();
+        Ok(Self { tid, handle, leader, fdinfo, epolls, repeats, displaced })
     }
 
     pub fn file(&self, fd: TargetFd) -> io::Result<OwnedFd> {
@@ -64,14 +65,24 @@ impl Task {
     }
 }
 
-/// The most recent comes last.
+/// A descriptor table, known by the process that has it. Threads come and go too quickly to hold its state.
+struct Table {
+    leader: Tid,
+    handle: PidFd,
+    epolls: Rc<RefCell<Epolls>>,
+}
+
+/// In both lists, the most recent comes last.
 #[derive(Default)]
-pub struct Tasks(Vec<Rc<Task>>);
+pub struct Tasks {
+    threads: Vec<Rc<Task>>,
+    tables: RefCell<Vec<Table>>,
+}
 
 impl Tasks {
     pub fn get(&mut self, call: &Call, events: &Events) -> io::Result<Rc<Task>> {
-        if let Some(index) = self.0.iter().rposition(|task| task.tid == call.tid) {
-            self.0[index..].rotate_left(1);
+        if let Some(index) = self.threads.iter().rposition(|task| task.tid == call.tid) {
+            self.threads[index..].rotate_left(1);
         } else {
             let task = Task::open(call.tid)?;
             // While its call waits, the thread's number cannot have passed to another.
@@ -79,12 +90,12 @@ impl Tasks {
                 return Err(errno(libc::ENOENT));
             }
             events.once(&task.handle, Token::Exit(call.tid), libc::EPOLLIN)?;
-            if self.0.len() == MOST {
-                self.0.remove(0);
+            if self.threads.len() == MOST_THREADS {
+                self.threads.remove(0);
             }
-            self.0.push(Rc::new(task));
+            self.threads.push(Rc::new(task));
         }
-        self.0.last().cloned().ok_or_else(|| errno(libc::ESRCH))
+        self.threads.last().cloned().ok_or_else(|| errno(libc::ESRCH))
     }
 
     /// The caller, and our copy of the descriptor in its first argument.
@@ -103,15 +114,33 @@ impl Tasks {
     }
 
     pub fn forget(&mut self, tid: Tid) {
-        self.0.retain(|task| task.tid != tid);
+        self.threads.retain(|task| task.tid != tid);
+    }
+
+    /// The thread that made this call, if a handler has looked it up.
+    pub fn known(&self, call: &Call) -> Option<&Task> {
+        self.threads.last().filter(|task| task.tid == call.tid).map(Rc::as_ref)
     }
 
     /// What we know of the epoll instances in this thread's descriptor table.
     pub fn epolls(&self, task: &Task) -> Rc<RefCell<Epolls>> {
-        let of_sibling = |other: &Rc<Task>| {
-            let epolls = other.epolls.get()?;
-            (task.tid.shares_descriptors_with(other.tid).ok()? && other.handle.is_alive()).then(|| Rc::clone(epolls))
-        };
-        Rc::clone(task.epolls.get_or_init(|| self.0.iter().rev().find_map(of_sibling).unwrap_or_default()))
+        Rc::clone(task.epolls.get_or_init(|| self.table_of(task.tid).unwrap_or_default()))
+    }
+
+    fn table_of(&self, tid: Tid) -> Option<Rc<RefCell<Epolls>>> {
+        let mut tables = self.tables.borrow_mut();
+        let shares = |leader| tid.shares_descriptors_with(leader).unwrap_or(false);
+        if let Some(index) = tables.iter().rposition(|table| shares(table.leader) && table.handle.is_alive()) {
+            tables[index..].rotate_left(1);
+        } else {
+            let leader = Some(Tid(procfs::status(tid, "Tgid", 0).ok()? as i32)).filter(|&leader| shares(leader))?;
+            let handle = PidFd::of_process(leader).ok()?;
+            tables.retain(|table| table.handle.is_alive());
+            if tables.len() == MOST_TABLES {
+                tables.remove(0);
+            }
+            tables.push(Table { leader, handle, epolls: Rc::default() });
+        }
+        tables.last().map(|table| Rc::clone(&table.epolls))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 
 use socket2::Socket;
@@ -27,12 +27,12 @@ fn mount_of(process: Tid, fd: TargetFd) -> Option<u64> {
     procfs::words(&fs::read(procfs::fdinfo_path(process, fd)).ok()?, "mnt_id").next()?.parse().ok()
 }
 
-fn describe(process: Tid, socket: Socket) -> Option<Held> {
+fn describe(process: Tid, socket: Socket, addresses: &[IpAddr]) -> Option<Held> {
     let real = local_address(&socket).ok()?;
     // Unlike `getpeername`, this option also answers while the handshake is under way.
     let mut peer = vec![0; if real.is_ipv6() { 28 } else { 16 }];
     tcp::get(&socket, libc::SOL_SOCKET, SO_PEERNAME, &mut peer).ok()?;
-    let (label, peer) = (Label::read(&socket), canonical(crate::sys::sockaddr::parse(&peer)?));
+    let (label, peer) = (Label::read(&socket, addresses), canonical(crate::sys::sockaddr::parse(&peer)?));
     let local = canonical(label.map_or(real, |label| label.seen(real)));
     let open = tcp::Info::of(&socket).ok()?.state != tcp::CLOSE;
     open.then(|| Held { process, socket, local, peer, inbound: label.is_some_and(|label| label.inbound) })
@@ -52,7 +52,8 @@ fn members(netns_inode: u64) -> Vec<Tid> {
 }
 
 /// Shows `each` every switched connection once. This reads `/proc`, so it is not for the trap path.
-pub fn census(netns_inode: u64, mut each: impl FnMut(Held)) -> std::io::Result<()> {
+/// `addresses` is the record's list.
+pub fn census(netns_inode: u64, addresses: &[IpAddr], mut each: impl FnMut(Held)) -> std::io::Result<()> {
     let sample = tcp_socket(false)?;
     let (host, sockets) = (tcp::namespace(&sample)?, mount_of(Tid::current(), TargetFd(sample.as_raw_fd())));
     let mut seen = HashSet::new();
@@ -65,7 +66,7 @@ pub fn census(netns_inode: u64, mut each: impl FnMut(Held)) -> std::io::Result<(
             let Ok(socket) = handle.copy(fd).map(Socket::from) else { continue };
             let switched = tcp::namespace(&socket).ok() == Some(host) && is_ours(&socket);
             if switched && tcp::cookie(&socket).is_ok_and(|cookie| seen.insert(cookie)) {
-                describe(process, socket).map(&mut each);
+                describe(process, socket, addresses).map(&mut each);
             }
         }
     }

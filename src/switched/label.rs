@@ -3,9 +3,12 @@
 //! We never learn of a `close`, so a table of these would need sweeping, and saving across restarts. Instead each
 //! socket carries its own, in its inode's timestamps, which the kernel never touches. A program that overwrites
 //! them only misleads itself.
+//!
+//! The kernel does not clear them either, so a later socket of anyone's may show them. Hence only the nanoseconds
+//! are used, and the address is given by its place in the record's list.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 
 use nix::sys::stat::{fstat, futimens};
@@ -13,10 +16,9 @@ use nix::sys::time::TimeSpec;
 
 /// The top of the access time's nanoseconds. Its low four bits are the format's version.
 const MAGIC: u32 = 0x3a1 << 20;
-const IPV6: u32 = 1 << 16;
-const BOUND: u32 = 1 << 17;
-const INBOUND: u32 = 1 << 18;
-const AS_IPV4: u32 = 1 << 19;
+const BOUND: u32 = 1 << 16;
+const INBOUND: u32 = 1 << 17;
+const AS_IPV4: u32 = 1 << 18;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Label {
@@ -30,32 +32,23 @@ pub struct Label {
 }
 
 impl Label {
-    pub(super) fn write(self, socket: impl AsFd) -> io::Result<()> {
-        let (bits, family) = match self.address.ip() {
-            IpAddr::V4(v4) => (u128::from(v4.to_bits()), 0),
-            IpAddr::V6(v6) => (v6.to_bits(), IPV6),
-        };
+    /// `addresses` is [`crate::state::Record::addresses`], here and below.
+    pub(super) fn write(self, socket: impl AsFd, addresses: &[IpAddr]) -> io::Result<()> {
+        let place =
+            addresses.iter().position(|&own| own == self.address.ip()).ok_or(io::ErrorKind::AddrNotAvailable)?;
         let marks = [(self.bound, BOUND), (self.inbound, INBOUND), (self.as_ipv4, AS_IPV4)];
-        let flags = marks.into_iter().filter(|mark| mark.0).fold(family, |flags, mark| flags | mark.1);
-        let rest = MAGIC | flags | u32::from(self.address.port());
-        Ok(futimens(socket, &TimeSpec::new((bits >> 64) as _, rest as _), &TimeSpec::new(bits as _, 0))?)
+        let rest = marks
+            .into_iter()
+            .filter(|mark| mark.0)
+            .fold(MAGIC | u32::from(self.address.port()), |all, mark| all | mark.1);
+        Ok(futimens(socket, &TimeSpec::new(0, rest as _), &TimeSpec::new(0, place as _))?)
     }
 
-    pub fn read(socket: impl AsFd) -> Option<Self> {
+    pub fn read(socket: impl AsFd, addresses: &[IpAddr]) -> Option<Self> {
         let times = fstat(socket).ok()?;
-        let (bits, rest) =
-            (u128::from(times.st_atime as u64) << 64 | u128::from(times.st_mtime as u64), times.st_atime_nsec as u32);
-        let ip: IpAddr = match rest & IPV6 {
-            0 => Ipv4Addr::from_bits(bits as u32).into(),
-            _ => Ipv6Addr::from_bits(bits).into(),
-        };
-        let label = Self {
-            address: (ip, rest as u16).into(),
-            bound: rest & BOUND != 0,
-            inbound: rest & INBOUND != 0,
-            as_ipv4: rest & AS_IPV4 != 0,
-        };
-        (rest >> 20 << 20 == MAGIC).then_some(label)
+        let (rest, ip) = (times.st_atime_nsec as u32, *addresses.get(times.st_mtime_nsec as usize)?);
+        let [bound, inbound, as_ipv4] = [BOUND, INBOUND, AS_IPV4].map(|mark| rest & mark != 0);
+        (rest >> 20 << 20 == MAGIC).then_some(Self { address: (ip, rest as u16).into(), bound, inbound, as_ipv4 })
     }
 
     /// What `getsockname` gives, unmapped, for a socket whose real address is `real`.
@@ -78,11 +71,13 @@ mod tests {
     #[test]
     fn a_socket_keeps_its_label() {
         let socket = crate::switched::tcp_socket(false).unwrap();
-        assert_eq!(Label::read(&socket), None);
-        for (address, bound) in [("10.89.0.2:0", false), ("[fd00:ffff::fffe:2]:65535", true)] {
-            let label = Label { address: address.parse().unwrap(), bound, inbound: !bound, as_ipv4: !bound };
-            label.write(&socket).unwrap();
-            assert_eq!(Label::read(&socket), Some(label));
+        let addresses: [SocketAddr; 2] = ["10.89.0.2:0", "[fd00::2]:65535"].map(|text| text.parse().unwrap());
+        let list = addresses.map(|address| address.ip());
+        for (address, bound) in addresses.into_iter().zip([false, true]) {
+            let label = Label { address, bound, inbound: !bound, as_ipv4: !bound };
+            label.write(&socket, &list).unwrap();
+            assert_eq!(Label::read(&socket, &list), Some(label));
         }
+        assert_eq!(Label::read(&socket, &list[..1]), None);
     }
 }

@@ -5,6 +5,7 @@ mod label;
 mod settings;
 
 use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use socket2::{Domain, Socket, Type};
@@ -26,14 +27,14 @@ pub struct PinnedSocket(Socket);
 
 impl PinnedSocket {
     /// Gives the socket back if it cannot be pinned.
-    pub fn new(socket: Socket, interface: u32, label: Label) -> Result<Self, Socket> {
-        let pinned =
-            interface != 0 && label.write(&socket).and_then(|()| tcp::bind_to_interface(&socket, interface)).is_ok();
+    pub fn new(socket: Socket, interface: u32, label: Label, addresses: &[IpAddr]) -> Result<Self, Socket> {
+        let pinned = interface != 0
+            && label.write(&socket, addresses).and_then(|()| tcp::bind_to_interface(&socket, interface)).is_ok();
         if pinned { Ok(Self(socket)) } else { Err(socket) }
     }
 
-    pub fn relabel(&self, label: Label) -> io::Result<()> {
-        label.write(&self.0)
+    pub fn relabel(&self, label: Label, addresses: &[IpAddr]) -> io::Result<()> {
+        label.write(&self.0, addresses)
     }
 
     pub fn socket(&self) -> &Socket {
@@ -61,6 +62,6 @@ pub fn is_tcp(socket: &Socket) -> bool {
     tcp::get_int(socket, libc::SOL_SOCKET, libc::SO_PROTOCOL).is_ok_and(|protocol| protocol == libc::IPPROTO_TCP)
 }
 
-pub fn local_address(socket: &Socket) -> io::Result<std::net::SocketAddr> {
+pub fn local_address(socket: &Socket) -> io::Result<SocketAddr> {
     socket.local_addr()?.as_socket().ok_or_else(|| io::Error::from_raw_os_error(libc::EAFNOSUPPORT))
 }

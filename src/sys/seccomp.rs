@@ -21,6 +21,7 @@ pub struct Notification {
     pub number: i32,
     pub arch: u32,
     pub args: [u64; 6],
+    pub instruction: u64,
 }
 
 impl From<&RawNotification> for Notification {
@@ -28,7 +29,8 @@ impl From<&RawNotification> for Notification {
         let words: [u64; 10] = std::array::from_fn(|index| raw[index].load(Relaxed));
         // SAFETY: the sizes are equal, and the structure holds only integers.
         let raw: libc::seccomp_notif = unsafe { std::mem::transmute(words) };
-        Self { id: raw.id, tid: Tid(raw.pid as i32), number: raw.data.nr, arch: raw.data.arch, args: raw.data.args }
+        let libc::seccomp_data { nr: number, arch, args, instruction_pointer: instruction } = raw.data;
+        Self { id: raw.id, tid: Tid(raw.pid as i32), number, arch, args, instruction }
     }
 }
 

@@ -28,6 +28,10 @@ pub struct Layer {
     pub routes: Routes,
     pub rules: Rules,
     podmans: bool,
+    /// What nftables and IPsec add to `rules`, as last read.
+    filtering: Option<Rules>,
+    /// Whether traffic was shaped, and whether routing was selective.
+    routing: Option<(bool, bool)>,
     nftables: Option<Nftables>,
     ipsec: Option<Netlink>,
     route_events: Netlink,
@@ -78,6 +82,8 @@ impl Layer {
             rule_events,
             legacy_files,
             legacy_seen: false,
+            filtering: None,
+            routing: None,
         })
     }
 
@@ -106,25 +112,32 @@ impl Layer {
     pub fn reload(&mut self) -> io::Result<bool> {
         let podmans = self.podmans;
         let rerouted = self.route_events.drain(|kind, body| !podmans || routes::is_deliberate(kind, body));
-        for events in &self.rule_events {
-            events.drain(|_, _| false);
-        }
-        let mut rules = self.ruleset()?;
+        let refiltered = self.rule_events.iter().fold(false, |any, events| events.drain(|_, _| true) | any);
+        // Only what was announced is read again: every container's start wakes the threads of all the others.
+        let (filtering, routing) =
+            (self.filtering.take().filter(|_| !refiltered), self.routing.take().filter(|_| !rerouted));
+        let filtering = filtering.map_or_else(|| self.read_filtering(), Ok)?;
+        let (shaped, selective_routing) = match routing {
+            Some((false, selective)) => (false, selective),
+            _ => (self.routes.shapes_traffic()?, self.routes.is_selective()?),
+        };
+        let mut rules = Rules { filters: filtering.filters || shaped, selective_routing, ..filtering.clone() };
+        (self.filtering, self.routing) = (Some(filtering), Some((shaped, selective_routing)));
         self.legacy_seen = self.has_legacy_tables();
-        if self.legacy_seen || self.has_ipsec_policy()? {
+        if self.legacy_seen {
             rules.add_barrier(Barrier::default());
         }
-        rules.filters |= self.routes.shapes_traffic()?;
-        rules.selective_routing = self.routes.is_selective()?;
         let changed = rules != self.rules;
         self.rules = rules;
         Ok(rerouted || changed)
     }
 
-    fn has_ipsec_policy(&mut self) -> io::Result<bool> {
-        let mut found = false;
-        let dumped = self.ipsec.as_mut().map_or(Ok(()), |ipsec| ipsec.dump(XFRM_MSG_GETPOLICY, &[], |_| found = true));
-        super::unless_absent(dumped).map(|()| found)
+    fn read_filtering(&mut self) -> io::Result<Rules> {
+        let mut rules = self.ruleset()?;
+        if let Some(ipsec) = &mut self.ipsec {
+            super::unless_absent(ipsec.dump(XFRM_MSG_GETPOLICY, &[], |_| rules.add_barrier(Barrier::default())))?;
+        }
+        Ok(rules)
     }
 
     fn ruleset(&mut self) -> io::Result<Rules> {

@@ -54,6 +54,9 @@ pub struct View {
     host: Routes,
     host_events: Netlink,
     pub host_cookie: u64,
+    pub podman_inode: u64,
+    /// The record's list, for the labels of sockets.
+    pub addresses: Vec<IpAddr>,
     attachments: Vec<Attachment>,
     /// The container can use `iptables-legacy`, so each decision looks for it.
     vigilant: bool,
@@ -69,6 +72,8 @@ impl View {
     pub fn open(own: OwnedFd, podman: OwnedFd) -> io::Result<Self> {
         let host_events = Netlink::subscribe(libc::NETLINK_ROUTE, &routes::GROUPS)?;
         Ok(Self {
+            podman_inode: nix::sys::stat::fstat(&podman)?.st_ino,
+            addresses: Vec::new(),
             own: Layer::open(NetNs::new(own)?, false)?,
             podman: Layer::open(NetNs::new(podman)?, true)?,
             host: Routes::open()?,

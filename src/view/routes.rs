@@ -29,11 +29,17 @@ pub const GROUPS: [u32; 10] = [
     libc::RTNLGRP_IPV6_NETCONF,
 ];
 
+/// The kernel's own queueing disciplines have no handle.
+fn is_added(qdisc: &[u8]) -> bool {
+    field::<4>(qdisc, 8) != [0; 4]
+}
+
 /// Whether an event is more than what other containers cause by coming and going.
 pub fn is_deliberate(kind: u16, body: &[u8]) -> bool {
     match kind {
         libc::RTM_NEWROUTE | libc::RTM_DELROUTE => field::<6>(body, 0)[5] != libc::RTPROT_KERNEL,
         libc::RTM_NEWRULE | libc::RTM_DELRULE => true,
+        libc::RTM_NEWQDISC | libc::RTM_DELQDISC => is_added(body),
         _ => false,
     }
 }
@@ -142,11 +148,10 @@ impl Routes {
         super::unless_absent(dumped).map(|()| selective)
     }
 
-    /// Whether anyone has added a queueing discipline. The kernel's own have no handle.
+    /// Whether anyone has added a queueing discipline.
     pub fn shapes_traffic(&mut self) -> io::Result<bool> {
         let mut added = false;
-        let dumped =
-            self.0.dump(libc::RTM_GETQDISC, &[0; QDISC_HEADER], |qdisc| added |= field::<4>(qdisc, 8) != [0; 4]);
+        let dumped = self.0.dump(libc::RTM_GETQDISC, &[0; QDISC_HEADER], |qdisc| added |= is_added(qdisc));
         super::unless_absent(dumped).map(|()| added)
     }
 }

@@ -34,7 +34,7 @@ pub fn run(input: &[u8]) -> Option<Vec<u8>> {
         }
     };
     let foreign = has_own_kernel(&container.runtime) || spec.handler().is_some_and(has_own_kernel);
-    let (mode, obstacle) = (spec.mode(), foreign.then_some(Unsupervised::Kernel).or_else(|| spec.obstacle()));
+    let (mode, obstacle) = (spec.mode(), foreign.then_some(Unsupervised::Runtime).or_else(|| spec.obstacle()));
     let net_admin = spec.net_admin();
     let announce = Announce { owner: owner.clone(), id, name: container.name, mode, obstacle, net_admin, expected };
     match protocol::ask(&paths, &Request::Announce(announce), &[]).ok()? {

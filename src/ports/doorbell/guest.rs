@@ -70,7 +70,7 @@ impl Guest {
     /// Pins a non-blocking client of a host port, or gives it back with the reason to relay it.
     pub(super) fn switched(
         (socket, peer): (Socket, SocketAddr),
-        (target, port): (IpAddr, u16),
+        port: u16,
         view: &mut View,
         cap: Mode,
     ) -> Result<Self, (Socket, Reason)> {
@@ -88,10 +88,10 @@ impl Guest {
             Verdict::Switch(route) => route,
             Verdict::Leave(reason) => return Err((socket, reason)),
         };
-        let local = (if target.is_ipv6() == peer.is_ipv6() { target } else { route.source }, port).into();
+        let local = (route.source, port).into();
         let label = Label { address: local, bound: false, inbound: true, as_ipv4: false };
-        let socket =
-            PinnedSocket::new(socket, route.interface, label).map_err(|socket| (socket, Reason::Unreadable))?;
+        let socket = PinnedSocket::new(socket, route.interface, label, &view.addresses)
+            .map_err(|socket| (socket, Reason::Unreadable))?;
         Ok(Self::new(Kind::Switched { socket, label, arrival, ipv6 }, label.disguise(peer), local, true))
     }
 
@@ -131,12 +131,12 @@ impl Guest {
     }
 
     /// Gives the socket the listener's address family, and tells whether that could be done.
-    pub fn take_family(&mut self, listener_ipv6: bool) -> bool {
+    pub fn take_family(&mut self, listener_ipv6: bool, addresses: &[IpAddr]) -> bool {
         let Kind::Switched { socket, label, ipv6, .. } = &mut self.kind else { return true };
         if *ipv6 && !listener_ipv6 && self.local.is_ipv4() {
             *ipv6 = tcp::set_int(&*socket, libc::IPPROTO_IPV6, libc::IPV6_ADDRFORM, libc::AF_INET).is_err();
             // The kernel converts only while both directions are open. After that, just the addresses can be.
-            return !*ipv6 || socket.relabel(Label { as_ipv4: true, ..*label }).is_ok();
+            return !*ipv6 || socket.relabel(Label { as_ipv4: true, ..*label }, addresses).is_ok();
         }
         *ipv6 == listener_ipv6
     }

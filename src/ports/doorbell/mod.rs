@@ -152,15 +152,15 @@ impl Ports {
             Ok(Some(client)) => client,
             Ok(None) => return false,
             Err(_) => {
+                (self.count)(Outcome::Left(Reason::Limit));
                 self.paused_until = Some(Instant::now() + 10 * RETRY);
                 return false;
             }
         };
-        let admitted = match (self.target, self.cap, door.diversion()) {
-            (None, ..) => Err((client.0, Reason::OwnRoute)),
-            (_, None, _) => Err((client.0, Reason::Unsupervised)),
-            (.., Some(reason)) => Err((client.0, reason)),
-            (Some(target), Some(cap), None) => Guest::switched(client, (target, port), view, cap),
+        let admitted = match (self.cap, door.diversion()) {
+            (None, _) => Err((client.0, Reason::Unsupervised)),
+            (_, Some(reason)) => Err((client.0, reason)),
+            (Some(cap), None) => Guest::switched(client, port, view, cap),
         };
         match admitted {
             Ok(guest) => door.guests.push_back(guest),
