@@ -94,8 +94,8 @@ fn a_journal_of_another_version_is_refused() {
 #[test]
 fn the_label_of_a_switched_socket() {
     let socket = tcp_socket(false).unwrap();
-    futimens(&socket, &TimeSpec::new(0, 0x3a14_0050), &TimeSpec::new(0x0a59_0002, 0)).unwrap();
-    let label = Label::read(&socket).unwrap();
+    futimens(&socket, &TimeSpec::new(0, 0x3a12_0050), &TimeSpec::new(0, 1)).unwrap();
+    let label = Label::read(&socket, &[[10, 89, 1, 2].into(), [10, 89, 0, 2].into()]).unwrap();
     assert_eq!((label.address.to_string().as_str(), label.inbound, label.bound), ("10.89.0.2:80", true, false));
 }
 
