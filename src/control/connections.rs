@@ -27,6 +27,7 @@ const STATES: [&str; 11] = [
 /// One network namespace, with all that a blocking task needs to look into it.
 pub struct Group {
     pub netns_inode: u64,
+    pub addresses: Vec<IpAddr>,
     pub interfaces: Vec<String>,
     pub containers: Vec<Container>,
 }
@@ -35,7 +36,7 @@ impl Group {
     pub fn connections(&self) -> io::Result<Vec<Connection>> {
         let (mut found, mut last) = (Vec::new(), None);
         if self.containers.iter().any(|container| container.supervised) {
-            census(self.netns_inode, |held| {
+            census(self.netns_inode, &self.addresses, |held| {
                 let known = last.filter(|(process, _)| *process == held.process);
                 let (_, container) = *last.insert(known.unwrap_or_else(|| (held.process, self.home_of(held.process))));
                 found.extend(container.and_then(|container| describe(&held, container).ok()));
@@ -92,6 +93,7 @@ impl Model {
         let registry = self.daemon.registry();
         let groups = registry.namespaces.values().map(|namespace| &namespace.record).map(|record| Group {
             netns_inode: record.netns_inode,
+            addresses: record.addresses.clone(),
             interfaces: record.attachments.iter().map(|attachment| attachment.interface.clone()).collect(),
             containers: containers.iter().filter(|container| container.owner == record.owner).cloned().collect(),
         });

@@ -27,7 +27,7 @@ const MOST_CLIENTS: usize = 256;
 pub async fn serve(model: Arc<Model>, listener: AsyncFd<Socket>) {
     let seats = Arc::new(Semaphore::new(MOST_CLIENTS));
     while let Ok(seat) = Arc::clone(&seats).acquire_owned().await {
-        let (model, connection) = (Arc::clone(&model), crate::daemon::accept(&listener).await);
+        let (model, connection) = (Arc::clone(&model), crate::daemon::accept(&model.daemon, &listener).await);
         tokio::spawn(async move { drop((converse(&model, connection).await, seat)) });
     }
 }

@@ -45,7 +45,11 @@ pub struct Registry {
 }
 
 impl Registry {
-    pub(super) fn new(paths: Paths, lack: Option<String>, new_links: mpsc::UnboundedSender<(String, Arc<Link>)>) -> Self {
+    pub(super) fn new(
+        paths: Paths,
+        lack: Option<String>,
+        new_links: mpsc::UnboundedSender<(String, Arc<Link>)>,
+    ) -> Self {
         let (namespaces, changed, counted) = Default::default();
         Self { paths, lack, namespaces, changed, counted, settings: Settings::load(), new_links }
     }

@@ -21,7 +21,7 @@ impl Site {
                 let info = tcp::Info::of(&socket)?;
                 if info.is_unconnected() || (call.kind, info.state) == (Kind::Bind, tcp::CLOSE) {
                     self.put_back(call, &task, socket)?;
-                } else if call.kind != Kind::Send {
+                } else if call.kind == Kind::Listen {
                     return Ok(Reply::Fail(libc::EINVAL));
                 }
             }
@@ -48,14 +48,14 @@ impl Site {
         let place = self.place_anyway(task, call.fd(), host.as_fd())?;
         let own = match task.displaced.take() {
             Some((fd, original)) if fd == call.fd() && call.kind == Kind::Connect => original.into(),
-            _ => self.own_socket_like(task, &host, place.flags)?,
+            _ => self.own_socket_like(call, task, &host, place.flags)?,
         };
         let places = self.swap(call, task, (place, host.into()), own.as_fd(), Shared::Part)?;
         self.rewatch(&places.unwrap_or_default(), own.as_fd());
         Ok(own)
     }
 
-    fn own_socket_like(&mut self, task: &Task, host: &Socket, flags: i32) -> io::Result<Socket> {
+    fn own_socket_like(&mut self, call: &Call, task: &Task, host: &Socket, flags: i32) -> io::Result<Socket> {
         let real = switched::local_address(host)?;
         let own = self.view.namespace().enter(|| {
             // Firewall and routing rules can go by a socket's owner. In here, `status` gives the container's numbers.
@@ -65,7 +65,7 @@ impl Site {
         own.set_nonblocking(flags & libc::O_NONBLOCK != 0)?;
         Settings::read(host, real.is_ipv6(), Purpose::Connect, &mut self.defaults)?.apply(&own);
         if let Some(label) = Label::read(host, &self.view.addresses)
-            .filter(|label| !label.inbound && (label.bound || label.address.port() != 0))
+            .filter(|label| call.kind != Kind::Bind && !label.inbound && (label.bound || label.address.port() != 0))
         {
             let any = if real.is_ipv6() { [0u8; 16].into() } else { [0u8; 4].into() };
             let address = (if label.bound { label.address.ip() } else { any }, label.address.port());

@@ -75,7 +75,13 @@ impl Site {
         new: BorrowedFd<'_>,
         shared: Shared,
     ) -> io::Result<Result<Vec<Place>, Reason>> {
-        place.fill(call, new)?;
+        match place.fill(call, new) {
+            // The program has lowered its descriptor limit below this number.
+            Err(error) if error.raw_os_error() == Some(libc::EBADF) && shared == Shared::GiveBack => {
+                return Ok(Err(Reason::Limit));
+            }
+            filled => filled?,
+        }
         let mut places = vec![place];
         let Some(slot) = self.probe.release(old)? else { return Ok(Ok(places)) };
         // The entry for the old socket cannot be removed now, so this probe serves for the search and no further.
