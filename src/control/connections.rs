@@ -1,5 +1,6 @@
 //! The switched connections that are open now.
 
+use std::net::IpAddr;
 use std::{fs, io};
 
 use bypassd_dbus::{Connection, Connections, Container, Error};
