@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = bypassd_fuzz::port_helper(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    bypassd_fuzz::port_helper(input);
+});
