@@ -76,7 +76,9 @@ static void serve(void) {
       socklen_t size = sizeof peer;
       if (fd == listener) {
         int client = accept4(listener, (void *)&peer, &size, SOCK_NONBLOCK);
-        if (client >= 0) watch(poller, client);
+        // Killing the daemon in the middle of a hand-over can cause this.
+        if (client == 0) fputs("accept returned 0\n", stderr);
+        if (client > 0) watch(poller, client);
       } else if (fd == udp) {
         ssize_t got = recvfrom(udp, buffer, sizeof buffer, 0, (void *)&peer, &size);
         if (got >= 0) sendto(udp, buffer, got, 0, (void *)&peer, size);

@@ -59,12 +59,15 @@ def endure(name: str, count: int) -> Table:
             time.sleep(dice.uniform(0, 0.2))
             replace_daemon(COMMANDS[name])
             rounds.append([report() for report in witnesses])
+        # Only the server behind the published port is in a container.
+        said = user.sh("podman ps --quiet | xargs --max-args=1 podman logs 2>&1")
     for column, reports in zip(PATHS, zip(*rounds, strict=True), strict=True):
         table.add("established connections lost", column, sum(report.broken for report in reports))
         table.add("new connections made", column, sum(report.made for report in reports))
         table.add("new connections lost, mean for each", column, sum(report.lost for report in reports) / count)
         table.add("new connections lost, most for one", column, max(report.lost for report in reports))
         table.add("longest pause, ms", column, 1000 * max(report.pause for report in reports))
+    table.add("`accept` returned 0", table.columns[-1], said.count("accept returned 0"))
     return table
 
 

@@ -18,7 +18,8 @@ from harness.wait import eventually, wait_for
 from stress import load, outages, runtime, stalls, watch
 from stress.load import ask
 
-PARKED_CALLS = 4096
+# From docs/limits.md.
+PARKED_CALLS, LISTENERS, ALL_LISTENERS = 4096, 512, 1900
 
 
 def logged(host, since, text):
@@ -161,12 +162,18 @@ def test_the_daemon_restarts_with_all_the_listeners_that_it_takes(host, box):
             host.systemctl("clean", "--what=fdstore", UNIT)
             host.systemctl("start", UNIT)
 
-    before = watch.usage(host)
+    before, since = watch.usage(host), time.time()
     defer(clear_store_if_stuck)
-    with host.container() as crowded, host.user.serve(runtime.listeners, crowded.inspect()["Id"], 1100) as execs:
-        assert execs.first == 1100
-        assert 1000 < watch.usage(host)["stored"] - before["stored"] < 1100
+    with contextlib.ExitStack() as stack:
+        crowded = [stack.enter_context(host.container()) for _ in range(4)]
+        for container in crowded:
+            execs = stack.enter_context(host.user.serve(runtime.listeners, container.inspect()["Id"], LISTENERS + 10))
+            assert execs.first == LISTENERS + 10
+        # Each namespace also has a journal and two namespace descriptors there.
+        assert 0 < watch.usage(host)["stored"] - ALL_LISTENERS <= before["stored"] + 3 * len(crowded)
         outages.kill(host)
-        assert box(switches)
-        assert crowded(switches)
+        assert all(container(switches) for container in [box, *crowded])
+        with host.container() as newcomer:
+            assert not newcomer(switches)
+            logged(host, since, f"{newcomer.name} runs unswitched: the daemon holds as many containers as it can")
     assert watch.growth(host, before, descriptors=8) == {}

@@ -1,7 +1,9 @@
 """The daemon goes away, and running containers only pause."""
 
 import os
+import signal
 import time
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +17,13 @@ from stress.load import ask
 # The benchmark measures the pause. This limit only tells one from a hang.
 LONGEST_PAUSE = 15
 SPEAK = ["sh", "-c", f"echo hello | socat -t30 - TCP:{FAR}:{ECHO}"]
+
+
+def check_accepts(server, kills):
+    """On some kernels a kill inside a hand-over makes `accept` return 0 (docs/limits.md), which here is no socket."""
+    tally = ask(server)
+    assert tally.pop("ENOTSOCK", 0) <= kills
+    assert set(tally) == {"accepted", "greeted"}
 
 
 @pytest.mark.parametrize(
@@ -35,8 +44,30 @@ def test_traffic_goes_on(host, ways, outage, times, may_lose):
         assert "another's data" not in tally
         assert sum(tally.values()) <= may_lose, tally
         assert pause < LONGEST_PAUSE
-    assert [set(ask(server)) for server in servers] == [{"accepted", "greeted"}] * 2, "a server's `accept` failed"
+    for server in servers:
+        check_accepts(server, kills=may_lose)
     assert watch.usage(host)["stored"] <= stored
+
+
+def kill_in_hand_over(pid):
+    """Strikes while the daemon waits for a program to take a descriptor."""
+    threads, deadline = list(Path(f"/proc/{pid}/task").glob("*/wchan")), time.monotonic() + 20
+    while not any("seccomp" in thread.read_text() for thread in threads):
+        assert time.monotonic() < deadline, "the daemon was never seen in a hand-over"
+        time.sleep(0.0001)
+    os.kill(pid, signal.SIGKILL)
+
+
+def test_a_kill_in_the_middle_of_a_hand_over(host, way):
+    kills = 5
+    server = way.server.serve(load.server, way.ports)
+    client = way.client.serve(load.steady, way.address, way.ports, streams=0)
+    for _ in range(kills):
+        with outages.replacing(host) as pid:
+            host.root(kill_in_hand_over, pid)
+        tally, _ = ask(client, 5)
+    check_accepts(server, kills)
+    assert sum(tally.values()) - tally["answered"] <= kills, tally
 
 
 class InFlight:
