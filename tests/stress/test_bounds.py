@@ -77,15 +77,23 @@ def test_a_flood_writes_a_few_lines(host, far, same_daemon):
     assert len(lines) <= 10, lines
 
 
-def test_garbage_and_silence_on_the_daemons_sockets(host, box, same_daemon):
-    before, since = watch.usage(host), time.time()
+def test_garbage_and_silence_on_the_daemons_sockets(host, box, far):
+    # A new daemon has not used up its allowance of complaints.
+    outages.restart(host)
+    assert box(switches)
+    # Its helper has handed the ports over again.
+    box.serve(reporting, box.ports[0])
+    assert far(visit, HOST, box.ports[0]) == f"switched {FAR}"
+    pid, since = host.daemon_pid(), time.time()
+    before = watch.usage(host)
     assert host.user(runtime.garbage, box.inspect()["Id"], 200) == []
     lines = watch.log(host, since).splitlines()
     with host.user.serve(runtime.silence, 50), host.container() as newcomer:
         assert newcomer(switches)
     assert box(switches)
-    assert watch.growth(host, before) == {}
-    assert 0 < len(lines) <= 100
+    assert watch.growth(host, before, descriptors=8) == {}
+    assert host.daemon_pid() == pid
+    assert 0 < sum("refused" in line for line in lines) <= 10
 
 
 def limit_descriptors(pid, spare):

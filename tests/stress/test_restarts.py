@@ -161,4 +161,4 @@ def test_a_damaged_record_costs_only_the_switch(host):
     since = time.time()
     outages.kill(host)
     assert not box(switches)
-    assert "has format 999" in watch.log(host, since)
+    assert "its record cannot be read" in watch.log(host, since)
