@@ -87,11 +87,14 @@ def test_default_route_moves_to_another_interface(spare, far, source_of):
     box, port = published(spare)
     box.serve(reporting, 8000)
     assert source_of(box) == spare.address
+    held = box.serve(holding, BEYOND, ECHO)
     spare.root.sh("ip route del default")
     defer(spare.root.sh, f"ip route replace default via {FAR}")
     assert box(visit, BEYOND, ECHO) in ("ECONNREFUSED", "ENETUNREACH")
     join_wifi(spare)
     assert (source_of(box), far(visit, WIFI_HOST, port)) == (WIFI_HOST, f"switched {WIFI_ROUTER}")
+    spare.root.sh(f"ip route replace default via {FAR}")
+    assert (source_of(box), held.first, state_of(held)) == (spare.address, True, "open")
 
 
 def test_container_started_before_the_host_is_online(spare, source_of):
