@@ -58,6 +58,8 @@ fn values(arguments: &[OsString], name: &str) -> Vec<String> {
             None => {}
         }
     }
+    // The clean-up command that conmon runs, and that restarts a container, passes what is not set as "".
+    values.retain(|value| !value.is_empty());
     values
 }
 
@@ -79,5 +81,10 @@ mod tests {
     fn an_option_is_found_in_both_spellings() {
         let arguments = ["podman", "--module", "a", "--module=b", "--modules=c", "run", "--module"].map(OsString::from);
         assert_eq!(values(&arguments, "--module"), ["a", "b"]);
+    }
+
+    #[test]
+    fn an_empty_value_counts_as_none() {
+        assert!(values(&["podman", "--root", "", "--root="].map(OsString::from), "--root").is_empty());
     }
 }
