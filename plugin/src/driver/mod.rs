@@ -47,13 +47,17 @@ pub fn point_to_networks() {
 
 /// Gives the bridge driver's status block. The daemon's absence only leaves the container unswitched.
 pub fn setup(input: &[u8], netns: &Path) -> Result<Value> {
-    let job = Job::parse(input)?;
+    let mut job = Job::parse(input)?;
     let network = options::network(&job.network).with_context(|| format!("network {}", job.network.name))?;
     let bridge = Netavark::start("setup")?;
     let paths = runtime_paths();
     // A first connection has systemd start the daemon while the bridge is being made.
     drop(paths.as_ref().map(protocol::connect));
-    let mut answer = bridge.finish(&job.for_bridge(&dns_servers(&job)))?;
+    let container = container(&job).unwrap_or_default();
+    if paths.is_some() && container.networks().len() > 1 {
+        options::prefer(&mut job.network, &network);
+    }
+    let mut answer = bridge.finish(&job.for_bridge(&dns_servers(&container)))?;
     let status = answer.get_mut(&job.network.name).map(Value::take).context("the bridge driver reported nothing")?;
     if let Some(paths) = paths
         && let Err(error) = attach(&paths, job.for_daemon(network, netns, &status))
@@ -85,9 +89,9 @@ fn container(job: &Job) -> Option<Container> {
 }
 
 /// The list that Podman gave to netavark, and that netavark keeps from its plugins.
-fn dns_servers(job: &Job) -> Vec<IpAddr> {
+fn dns_servers(container: &Container) -> Vec<IpAddr> {
     let mut servers: Vec<IpAddr> = Conf::load().dns_servers().iter().flat_map(|server| server.parse()).collect();
-    servers.extend(container(job).into_iter().flat_map(|container| container.dns_server));
+    servers.extend(&container.dns_server);
     servers
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use bypassd::policy::Options;
+use bypassd::policy::{Mode, Options};
 use bypassd::state::Network;
 
 use crate::podman::networks::Definition;
@@ -126,6 +126,14 @@ pub fn network(definition: &Definition) -> Result<Network> {
     })
 }
 
+/// Puts a switching network's default route before those with the bridge driver's metric, 100. Between equal metrics,
+/// the order in which netavark happens to set a container's networks up would decide.
+pub fn prefer(definition: &mut Definition, network: &Network) {
+    if !network.internal && network.options.mode != Mode::Off {
+        definition.options.entry("metric".into()).or_insert_with(|| "99".into());
+    }
+}
+
 /// The same network as the bridge driver's.
 pub fn as_bridge(definition: &Definition) -> Definition {
     let mut bridge = Definition { driver: "bridge".into(), ..definition.clone() };
@@ -135,13 +143,21 @@ pub fn as_bridge(definition: &Definition) -> Definition {
 
 #[cfg(test)]
 mod tests {
-    use bypassd::policy::Mode;
-
     use super::*;
 
     fn with(options: &str) -> Definition {
         let pairs = options.split(' ').flat_map(|pair| pair.split_once('='));
         Definition { options: pairs.map(|(name, value)| (name.into(), value.into())).collect(), ..Default::default() }
+    }
+
+    #[test]
+    fn only_a_network_that_switches_and_has_no_metric_is_preferred() {
+        let metric = |options| {
+            let mut definition = with(options);
+            prefer(&mut definition, &network(&with(options)).unwrap());
+            definition.options.remove("metric").unwrap_or_default()
+        };
+        assert_eq!(["", "mode=egress", "metric=200", "mode=off", "vlan=7"].map(metric), ["99", "99", "200", "", ""]);
     }
 
     fn normalised(options: &str) -> Result<Definition, String> {
