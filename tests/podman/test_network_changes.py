@@ -77,3 +77,11 @@ def test_reload_cuts_nothing_and_disconnect_cuts_all(host, far, option):
     assert (box(visit, FAR, ECHO), far(visit, host.address, echo)) == ("ENETUNREACH", "dropped")
     host.podman("network", "connect", "fast", box.name)
     assert traffic(box, port) == SWITCHED
+
+
+def test_joining_a_stock_network_later_cuts_nothing(host, network):
+    """The newcomer's default route takes over, and open connections go on by it."""
+    box = host.container(network=network)
+    held = box.serve(holding, FAR, ECHO)
+    host.podman("network", "connect", host.network(driver="bridge"), box.name)
+    assert (box(visit, FAR, ECHO), held.first, state_of(held)) == ("ping", network == "fast", "open")
