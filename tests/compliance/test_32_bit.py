@@ -8,7 +8,7 @@ import pytest
 
 from compliance.calls import sockaddr
 from compliance.cases import case, proven, publish, switched_case
-from compliance.differences import CLIENT_ADDRESS
+from compliance.differences import CLIENT_ADDRESS, SOCKETCALL_NUMBER
 from compliance.peers import client
 from compliance.process32 import ENTRIES, SOCKETCALL, Process32
 from harness.net import ECHO, FAR, answer, whose
@@ -45,9 +45,14 @@ def test_server(entry, call):
     return whose(peer), whose(address), port, visitor.result()
 
 
-@case(["EFAULT", "EINVAL", "EBADF", "EFAULT", "EINVAL"])
+@case(["EFAULT", "EINVAL", "EBADF", "EFAULT"])
 def test_bad_arguments(entry):
     process, address = Process32(entry), sockaddr(FAR, ECHO)
     fd = process.tcp()
     results = [process("connect", *args) for args in [(fd, 8, 16), (fd, address, -1), (-1, address, 16)]]
-    return [*results, process.raw(SOCKETCALL, [3, 8])[0], process.raw(SOCKETCALL, [99, 8])[0]]
+    return [*results, process.raw(SOCKETCALL, [3, 8])[0]]
+
+
+@case(SOCKETCALL_NUMBER(stock="EINVAL", bypass="ENOSYS"))
+def test_unknown_socketcall(entry):
+    return Process32(entry).raw(SOCKETCALL, [99, 8])[0]

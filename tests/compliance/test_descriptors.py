@@ -16,6 +16,7 @@ import pytest
 
 from compliance.calls import ESTABLISHED, connect, disconnect, in_child, libc, state
 from compliance.cases import bridged_case, case, switched_case
+from compliance.differences import RECYCLED, UNSEEN
 from compliance.peers import farewell, talked
 from harness.commands import output
 from harness.net import CLOSED, COUNT, ECHO, FAR, SPARE, attempt, background, dial, ping, ready, receive, tcp, whose
@@ -58,14 +59,14 @@ def test_duplicate_follows_a_reconnect():
     return between, ping(copy)
 
 
-@case(("ENOTCONN", "ping"))
+@case(RECYCLED(stock=("ENOTCONN", "ok"), bypass=("ENOTCONN", "EPIPE")))
 def test_child_follows_a_reconnect():
     sock, (ours, theirs) = dial(FAR, COUNT), socket.socketpair()
 
     def child():
-        for function, args in (attempt, [sock.getpeername]), (ping, [sock]):
+        for call in sock.getpeername, lambda: talked(sock):
             theirs.recv(1)
-            theirs.send(function(*args).encode())
+            theirs.send(attempt(call).encode())
 
     in_child(child)
     theirs.close()
@@ -108,12 +109,12 @@ def test_passed_to_another_process():
     return receive(ours)
 
 
-@bridged_case("ping")
+@case(UNSEEN(stock="ok", bypass="EPIPE"))
 def test_connected_while_a_copy_is_in_flight():
     sock, (ours, theirs) = tcp(), socket.socketpair()
     socket.send_fds(ours, [b"x"], [sock.fileno()])
     sock.connect((FAR, ECHO))
-    return ping(passed(theirs))
+    return attempt(talked, passed(theirs))
 
 
 @switched_case("ping")
@@ -233,13 +234,16 @@ def test_epoll_moved_to_another_number():
     return life_cycle(registered(moved), moved)
 
 
-@switched_case(ONE_LIFE)
+@switched_case(UNSEEN(stock=[select.EPOLLOUT], bypass=[]))
 def test_epoll_received_from_another_process():
     ours, theirs = socket.socketpair()
     talked(dial())
     os.waitpid(in_child(lambda: socket.send_fds(theirs, [b"x"], [libc("epoll_create", 1)])), 0)
     epoll = select.epoll.fromfd(socket.recv_fds(ours, 1, 1)[1][0])
-    return life_cycle(registered(epoll), epoll)
+    sock = registered(epoll)
+    sock.connect_ex((FAR, ECHO))
+    ready(sock, select.POLLOUT)
+    return events_of(epoll, 0)
 
 
 @switched_case(str(ONE_LIFE))
@@ -266,7 +270,7 @@ def test_epoll_registration_of_a_duplicate():
     return life_cycle(sock, epoll)
 
 
-@case([select.EPOLLIN])
+@case(UNSEEN(stock=[select.EPOLLIN], bypass=[]))
 def test_epoll_registration_outlives_its_descriptor():
     epoll = select.epoll()
     with registered(epoll, events=select.EPOLLIN) as first:
@@ -275,7 +279,7 @@ def test_epoll_registration_outlives_its_descriptor():
     ready(sock, select.POLLOUT)
     sock.send(b"ping")
     ready(sock)
-    return events_of(epoll)
+    return events_of(epoll, 0)
 
 
 @switched_case(([select.EPOLLOUT], [], [select.EPOLLOUT]))

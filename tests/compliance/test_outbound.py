@@ -37,8 +37,8 @@ from compliance.calls import (
     timeval,
     when_asleep,
 )
-from compliance.cases import case, proven, switched_case
-from compliance.differences import ABORT, HIDDEN
+from compliance.cases import case, on_bypass, proven, switched_case
+from compliance.differences import ABORT, HIDDEN, RECYCLED
 from compliance.peers import arrivals, farewell, gate, resetting, tally
 from harness.commands import output
 from harness.net import (
@@ -135,7 +135,7 @@ def test_refused_socket_then_reaches_the_containers_loopback():
     return connect(sock, FAR, CLOSED), connect(sock, "127.0.0.1", 8050), ping(sock), switched(sock)
 
 
-@switched_case(("ECONNRESET", True))
+@switched_case(RECYCLED(stock=("ECONNRESET", True), bypass=("ok", False)))
 def test_leftovers_of_a_connection():
     """The error and the port that a disconnect leaves behind outlast a second one."""
     sock = dial()
@@ -144,7 +144,7 @@ def test_leftovers_of_a_connection():
     return pending_error(sock), sock.getsockname()[1] > 0
 
 
-@switched_case(("ok", "ok", "EISCONN"))
+@switched_case(RECYCLED(stock=("ok", "ok", "EISCONN"), bypass=("ok", "ok", 0)))
 def test_bind_after_a_connection():
     """A port that the kernel chose is given up when the connection ends, but a finished socket stays connected."""
     refused, finished = tcp(), dial()
@@ -155,7 +155,7 @@ def test_bind_after_a_connection():
     return *(attempt(sock.bind, ("0.0.0.0", 0)) for sock in (refused, finished)), connect(finished, FAR, ECHO)
 
 
-@switched_case(True)
+@switched_case(RECYCLED(stock="as on the loopback", bypass=("ok", "ECONNREFUSED")))
 def test_closed_socket_changes_its_role():
     """New kernels refuse both changes and old ones allow them, so the container's loopback sets the standard."""
 
@@ -165,7 +165,8 @@ def test_closed_socket_changes_its_role():
         disconnect(former_server)
         return attempt(former_client.listen), attempt(former_server.connect, (address, CLOSED))
 
-    return (far := changes(FAR)) == (local := changes("127.0.0.1")) or (far, local)
+    far = changes(FAR)
+    return "as on the loopback" if not on_bypass() and far == changes("127.0.0.1") else far
 
 
 @switched_case(("EINVAL", "EINVAL", "EINVAL", "ping"))

@@ -11,7 +11,7 @@ import pytest
 
 from compliance.calls import ESTABLISHED, connect, start_connect, state
 from compliance.cases import case, on_bypass, outside, proven, publish, switched_case
-from compliance.differences import RESET
+from compliance.differences import RESET, SHAPED
 from compliance.peers import arrivals, passes, published_visit, talked, tally
 from compliance.tap import opens_connection_to_far
 from harness.commands import change, sh
@@ -73,7 +73,6 @@ BLOCKS = {
     "nft-egress": (nft("egress device eth0", f"ip daddr {FAR} drop", "netdev"), FAR),
     "iptables-nft": ((iptables("iptables-nft", f"OUTPUT -d {FAR} -j REJECT")[0], "nft flush ruleset"), FAR),
     "ipsec-policy": (("ip xfrm policy add dir out dst 198.18.0.2 action block", "ip xfrm policy flush"), FAR),
-    "traffic-control": (add("tc qdisc", "dev eth0 root pfifo limit 0"), FAR),
 }
 ROOTLESS_BLOCKS = {
     "route": (add("ip route", f"unreachable {FAR}"), FAR),
@@ -132,6 +131,13 @@ def test_block(name):
 def test_blocked_connect_gets_the_kernels_error(name, error):
     with blocked(name):
         return visit(FAR, ECHO) == error
+
+
+@case(SHAPED(stock=("ETIMEDOUT", False), bypass=("ETIMEDOUT", True)))
+def test_traffic_control():
+    sock = talked(proven(dial()))
+    with change(*add("tc qdisc", "dev eth0 root pfifo limit 0")):
+        return visit(FAR, ECHO, 0.15), passes(sock, seconds=10 if on_bypass() else 0.3)
 
 
 @case(RESET(stock="ping", bypass="reset"))

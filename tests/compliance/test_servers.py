@@ -26,6 +26,7 @@ from compliance.calls import (
     when_asleep,
 )
 from compliance.cases import case, outside, proven, publish
+from compliance.differences import RESTARTED
 from compliance.peers import client, crowd, ending, published_visit, replies
 from harness.net import HOST, answer, answer_all, attempt, background, dial, listener, ready, receive, whose
 from harness.place import on_far
@@ -123,10 +124,10 @@ def test_accept_times_out():
     return first, visitor.result()
 
 
-@case("EINTR")
-def test_accept_with_a_timeout_is_never_restarted():
-    server = listener(options=[(SOL_SOCKET, socket.SO_RCVTIMEO, timeval(3))])
-    interrupt(server, restart=True)
+@case(RESTARTED(stock="EINTR", bypass="EAGAIN"), timeout=20)
+def test_accept_with_a_timeout_ends_under_a_periodic_signal():
+    server = listener(options=[(SOL_SOCKET, socket.SO_RCVTIMEO, timeval(0.5))])
+    storm(every=0.01)
     return libc("accept", server, None, None)
 
 
