@@ -20,6 +20,7 @@ PROFILE ?= release
 PANEL ?= auto
 CARGO_TARGET_DIR ?= target
 OUT = $(CARGO_TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
+GENERATED = $(OUT)/generated
 
 # All that is installed, one file a line: mode, source, destination. With `link` for a mode, the source is
 # what the link points to. With `panel`, the file is left out unless the Cockpit panel has been built.
@@ -30,6 +31,20 @@ define FILES
 755  $(OUT)/bypass-hook                   @LIBEXECDIR@/bypassd/bypass-hook
 755  $(OUT)/bypass                        @LIBEXECDIR@/bypassd/plugins/bypass
 755  $(OUT)/rootlessport                  @LIBEXECDIR@/bypassd/helpers/rootlessport
+755  $(OUT)/bypassctl                     @BINDIR@/bypassctl
+644  $(GENERATED)/bypassctl.1             @DATADIR@/man/man1/bypassctl.1
+644  $(GENERATED)/bypassctl-status.1      @DATADIR@/man/man1/bypassctl-status.1
+644  $(GENERATED)/bypassctl-connections.1 @DATADIR@/man/man1/bypassctl-connections.1
+644  $(GENERATED)/bypassctl-monitor.1     @DATADIR@/man/man1/bypassctl-monitor.1
+644  $(GENERATED)/bypassctl-top.1         @DATADIR@/man/man1/bypassctl-top.1
+644  $(GENERATED)/bypassctl-explain.1     @DATADIR@/man/man1/bypassctl-explain.1
+644  $(GENERATED)/bypassctl-set-mode.1    @DATADIR@/man/man1/bypassctl-set-mode.1
+644  $(GENERATED)/bypassctl-metrics.1     @DATADIR@/man/man1/bypassctl-metrics.1
+644  $(GENERATED)/bypassctl-doctor.1      @DATADIR@/man/man1/bypassctl-doctor.1
+644  $(GENERATED)/bypassctl-default.1     @DATADIR@/man/man1/bypassctl-default.1
+644  $(GENERATED)/bypassctl.bash          @XDGDIR@/bash-completion/completions/bypassctl
+644  $(GENERATED)/bypassctl.fish          @XDGDIR@/fish/vendor_completions.d/bypassctl.fish
+644  $(GENERATED)/_bypassctl              @XDGDIR@/zsh/site-functions/_bypassctl
 644  contrib/systemd/bypassd.service.in   @UNITDIR@/bypassd.service
 644  contrib/systemd/bypassd.socket       @UNITDIR@/bypassd.socket
 link ../bypassd.socket                    @UNITDIR@/sockets.target.wants/bypassd.socket
@@ -69,7 +84,7 @@ deb: $(OUT)/.built panel
 $(OUT)/.built: $(SOURCES)
 	@contrib/setup build
 	@contrib/as-builder sh -c 'mkdir -p "$(OUT)" && touch "$@.$$$$" && trap "rm -f $@.$$$$" EXIT && \
-		cargo build --profile "$(PROFILE)" && mv "$@.$$$$" "$@"'
+		cargo build --profile "$(PROFILE)" && "$(OUT)/bypassctl" internal-generate "$(GENERATED)" && mv "$@.$$$$" "$@"'
 
 install: all
 	@contrib/install install

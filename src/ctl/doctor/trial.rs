@@ -1,0 +1,133 @@
+//! A real switch that needs no image and no other machine.
+//!
+//! This program runs in a container made of the host's libraries, on a network with `loopback=switch`. A client on
+//! the host's loopback then passes through the plugin, the hook, the port helper and the daemon.
+
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{env, fs, process, thread};
+
+use anyhow::Result;
+use bypassd_dbus::Container;
+
+use super::{Checked, READ_LOG, fault};
+use crate::ctl::{client, programs, show};
+use crate::sys::tcp;
+
+const PREFIX: &str = "bypassctl-doctor-";
+const PORT: u16 = 8000;
+const SWITCHED: &str = "switched";
+/// What a dynamically linked program needs, on any distribution.
+const BORROWED: [&str; 6] = ["/usr", "/lib", "/lib64", "/nix", "/gnu", "/etc/ld.so.cache"];
+const PATIENCE: Duration = Duration::from_secs(10);
+/// The container ends by itself, should `doctor` be killed.
+const LIFETIME: Duration = Duration::from_secs(120);
+/// A client may be relayed while the daemon is still taking the port over.
+const MOST_ANSWERS: usize = 20;
+
+/// In the container: tells each client whether its socket is from another network namespace.
+pub fn probe() -> Result<()> {
+    let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, PORT))?;
+    let own = tcp::namespace(&listener)?;
+    thread::spawn(move || {
+        for mut client in listener.incoming().map_while(Result::ok) {
+            let switched = tcp::namespace(&client).is_ok_and(|namespace| namespace != own);
+            let _ = client.write_all(if switched { SWITCHED } else { "relayed" }.as_bytes());
+        }
+    });
+    thread::sleep(LIFETIME);
+    Ok(())
+}
+
+/// The name of a network, a container and a directory, which all go when this is dropped.
+struct Stage(String);
+
+impl Stage {
+    fn root(&self) -> PathBuf {
+        client::paths().runtime().join(&self.0)
+    }
+
+    fn start(&self, port: u16) -> Result<()> {
+        let name = &self.0;
+        fs::create_dir_all(self.root())?;
+        programs::podman(&["network", "create", "--driver=bypass", "--disable-dns", "--opt=loopback=switch", name])?;
+        let mut run: Vec<_> = ["run", "--detach", "--rm", "--security-opt=label=disable"].map(String::from).into();
+        run.extend([format!("--name={name}"), format!("--network={name}"), format!("-p127.0.0.1:{port}:{PORT}")]);
+        run.extend(BORROWED.iter().filter(|path| Path::new(path).exists()).map(|path| format!("-v{path}:{path}:ro")));
+        run.extend([format!("-v{}:/probe:ro", env::current_exe()?.display()), "--rootfs".into()]);
+        run.extend([self.root().display().to_string(), "/probe".into(), "internal-probe".into()]);
+        programs::podman(&run).map(drop)
+    }
+}
+
+impl Drop for Stage {
+    fn drop(&mut self) {
+        let _ = programs::podman(&["network", "rm", "--force", "--time=0", &self.0]);
+        let _ = fs::remove_dir_all(self.root());
+    }
+}
+
+/// Clears away the stages of runs that were interrupted.
+fn tidy() {
+    let entries = fs::read_dir(client::paths().runtime()).into_iter().flatten().flatten();
+    for name in entries.flat_map(|entry| entry.file_name().into_string()) {
+        let pid = name.strip_prefix(PREFIX).and_then(|pid| pid.parse::<u32>().ok());
+        if pid.is_some_and(|pid| pid == process::id() || !Path::new(&format!("/proc/{pid}")).exists()) {
+            drop(Stage(name));
+        }
+    }
+}
+
+/// The probe's last answer, if it gave any.
+fn visit(port: u16) -> Option<String> {
+    let ask = || {
+        let (mut server, mut answer) = (TcpStream::connect((Ipv4Addr::LOCALHOST, port)).ok()?, String::new());
+        server.set_read_timeout(Some(PATIENCE)).and_then(|()| server.read_to_string(&mut answer)).ok()?;
+        Some(answer).filter(|answer| !answer.is_empty())
+    };
+    let (deadline, mut answers) = (Instant::now() + PATIENCE, Vec::new());
+    while Instant::now() < deadline
+        && answers.len() < MOST_ANSWERS
+        && answers.last().is_none_or(|last| last != SWITCHED)
+    {
+        answers.extend(ask());
+        thread::sleep(Duration::from_millis(50));
+    }
+    answers.pop()
+}
+
+/// What the daemon has to say of a container whose client was not switched.
+fn diagnosis(container: Option<Container>) -> String {
+    let Some(container) = container else { return "the plugin did not tell the daemon of the container".into() };
+    match show::remark(&container) {
+        Some(_) if container.reason.as_deref() == Some(crate::control::STARTING.0) => {
+            "Podman did not run the hook".into()
+        }
+        Some(remark) => format!("the container is {remark}"),
+        None if container.ports.is_empty() => "Podman did not run bypassd's port helper".into(),
+        None => format!("the reason is {}", container.counts.relayed.into_keys().collect::<Vec<_>>().join(", ")),
+    }
+}
+
+pub fn run() -> Checked {
+    tidy();
+    let stage = Stage(format!("{PREFIX}{}", process::id()));
+    let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|listener| listener.local_addr());
+    let port = free.map_err(|error| fault(format!("no port is free on 127.0.0.1: {error}"), "bring `lo` up"))?.port();
+    stage.start(port).map_err(|error| {
+        let cure = "see whether `podman run --network=podman` works; if not, the fault is in Podman's own setup";
+        fault(format!("the trial's container did not start: {error:#}"), cure)
+    })?;
+    match visit(port).as_deref() {
+        Some(SWITCHED) => Ok("a server in a container got its client's socket from the host".into()),
+        Some(_) => {
+            let containers = client::status_within(PATIENCE).map(|status| status.containers).unwrap_or_default();
+            let why = diagnosis(containers.into_iter().find(|container| container.name == stage.0));
+            let cure = format!("{READ_LOG}; see that nothing passes --hooks-dir or a seccomp profile to Podman");
+            Err(fault(format!("the trial's client was not switched: {why}"), cure))
+        }
+        None => Err(fault("the trial's container did not answer on its published port", READ_LOG)),
+    }
+}

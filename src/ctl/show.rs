@@ -1,0 +1,141 @@
+//! The daemon's answers, for people.
+
+use std::net::{IpAddr, SocketAddr};
+
+use bypassd_dbus::{ByReason, Connections, Container, Counts, Explanation, Network, Notices, Port, Status};
+
+use super::text::{bytes, plain, table};
+use crate::policy::Reason;
+
+pub fn status(status: &Status) -> String {
+    let mut parts = Vec::new();
+    parts
+        .extend(status.kernel_lack.iter().map(|lack| plain(&format!("Nothing is switched: the kernel lacks {lack}."))));
+    if status.networks.is_empty() && status.containers.is_empty() {
+        parts.push("There is no bypass network. Make one with `podman network create -d bypass NAME`.".into());
+        return parts.join("\n\n");
+    }
+    parts.push(table(
+        ["NETWORK", "MODE", "CONFIGURED", "SUBNETS", "CONTAINERS", "OPTIONS"],
+        status.networks.iter().map(network),
+    ));
+    if status.containers.is_empty() {
+        parts.push("No container is running on a bypass network.".into());
+        return parts.join("\n\n");
+    }
+    let header = ["CONTAINER", "NETWORKS", "MODE", "ADDRESSES", "PORTS", "SWITCHED OUT", "SWITCHED IN", "NOT SWITCHED"];
+    parts.push(table(header, status.containers.iter().map(container)));
+    let reasons: Vec<_> = status.containers.iter().flat_map(reasons).collect();
+    parts.extend((!reasons.is_empty()).then(|| table(["CONTAINER", "NOT SWITCHED", "COUNT", "REASON"], reasons)));
+    let remarks: Vec<_> = status
+        .containers
+        .iter()
+        .filter_map(|found| Some(plain(&format!("{}: {}", found.name, remark(found)?))))
+        .collect();
+    parts.push(remarks.join("\n"));
+    parts.join("\n\n")
+}
+
+fn network(network: &Network) -> [String; 6] {
+    let unusual =
+        network.options.iter().filter(|(name, value)| (name.as_str(), value.as_str()) != ("loopback", "relay"));
+    let options =
+        unusual.map(|(name, value)| format!("{name}={value}")).chain(network.internal.then(|| "internal".into()));
+    [
+        network.name.clone(),
+        network.mode.clone(),
+        network.configured_mode.clone(),
+        network.subnets.join(","),
+        network.containers.len().to_string(),
+        options.collect::<Vec<_>>().join(" "),
+    ]
+}
+
+fn container(container: &Container) -> [String; 8] {
+    let addresses = container.addresses.iter().filter_map(|address| address.split('/').next());
+    [
+        container.name.clone(),
+        container.networks.join(","),
+        container.mode.clone(),
+        addresses.collect::<Vec<_>>().join(","),
+        ports(&container.ports),
+        container.counts.switched_out.to_string(),
+        container.counts.switched_in.to_string(),
+        not_switched(&container.counts).to_string(),
+    ]
+}
+
+/// As `-p` takes them. A published range would fill the screen.
+pub fn ports(ports: &[Port]) -> String {
+    const MOST: usize = 4;
+    let one = |port: &Port| {
+        let address = port.host_address.parse::<IpAddr>().ok().filter(|address| !address.is_unspecified());
+        let host = address.map_or(port.host_port.to_string(), |ip| SocketAddr::new(ip, port.host_port).to_string());
+        format!("{host}:{}{}", port.container_port, if port.protocol == "udp" { "/udp" } else { "" })
+    };
+    let rest = (ports.len() > MOST).then(|| format!("+{}", ports.len() - MOST));
+    ports.iter().take(MOST).map(one).chain(rest).collect::<Vec<_>>().join(",")
+}
+
+/// Each way of not being switched, by its name in JSON.
+pub fn outcomes(counts: &Counts) -> [(&'static str, &ByReason); 3] {
+    [("left", &counts.left), ("relayed", &counts.relayed), ("refused", &counts.refused)]
+}
+
+pub fn not_switched(counts: &Counts) -> u64 {
+    outcomes(counts).into_iter().flat_map(|(_, reasons)| reasons.values()).sum()
+}
+
+fn reasons(container: &Container) -> Vec<[String; 4]> {
+    let mut rows = Vec::new();
+    for (outcome, counts) in outcomes(&container.counts) {
+        for (name, count) in counts {
+            let known = Reason::ALL.iter().find(|reason| reason.name() == name);
+            let reason = known.map_or(name.clone(), |reason| format!("{name}: {}", reason.text()));
+            rows.push([container.name.clone(), outcome.into(), count.to_string(), reason]);
+        }
+    }
+    rows
+}
+
+/// Why a container has a lower mode than its networks.
+pub fn remark(container: &Container) -> Option<String> {
+    let unsupervised = container.reason_text.as_ref().map(|why| format!("not supervised: {why}"));
+    let limited = (container.mode_limit != "full").then(|| format!("limited to mode {}", container.mode_limit));
+    container.notice.clone().or(unsupervised).or(limited)
+}
+
+pub fn connections(Connections { connections }: &Connections) -> String {
+    if connections.is_empty() {
+        return "No switched connection is open. `ss` in a container shows those that are relayed or on the bridge."
+            .into();
+    }
+    let rows = connections.iter().map(|found| {
+        [
+            found.container_name.clone(),
+            found.direction.clone(),
+            found.local.clone(),
+            found.peer.clone(),
+            found.state.clone(),
+            bytes(found.bytes_sent),
+            bytes(found.bytes_received),
+            format!("{:.2} ms", f64::from(found.rtt_usec) / 1000.0),
+            found.pid.to_string(),
+        ]
+    });
+    table(["CONTAINER", "WAY", "LOCAL", "PEER", "STATE", "SENT", "RECEIVED", "RTT", "PID"], rows)
+}
+
+pub fn explanation(found: &Explanation) -> String {
+    let [reason, network, source] =
+        [&found.reason, &found.network, &found.source].map(|word| word.as_deref().unwrap_or("-"));
+    plain(&match found.switched {
+        true => format!("Switched, through network {network} as {source}: {}.", found.text),
+        false => format!("Not switched ({reason}): {}.", found.text),
+    })
+}
+
+pub fn notices(done: &str, Notices { notices }: &Notices) -> String {
+    let lines = [done].into_iter().chain(notices.iter().map(String::as_str));
+    lines.map(plain).collect::<Vec<_>>().join("\n")
+}

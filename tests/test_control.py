@@ -1,0 +1,507 @@
+"""Seeing and steering: busctl, varlinkctl and bypassctl, against running containers."""
+
+import json
+import re
+import socket
+import subprocess
+from xml.etree import ElementTree
+
+import pytest
+
+from harness.net import ECHO, FAR, FAR6, HOST, dial, new_port, ping, switched, switches, visit
+from harness.place import told
+from harness.scope import defer
+from harness.servers import echoing, reporting
+from harness.wait import eventually, wait_for
+from harness.wire import readable
+
+NAME, ROOT = "io.bypassd.Bypass1", "/io/bypassd/Bypass1"
+INTERFACE, SOCKET = "io.bypassd.Bypass", "/run/user/1000/bypassd/io.bypassd.Bypass"
+SETTINGS = "/home/dev/.local/state/bypassd/settings.json"
+DROP_INS = "/home/dev/.config/containers/containers.conf.d"
+DEFAULT = f"{DROP_INS}/90-bypass-default.conf"
+
+
+def ctl(host, *args, **options):
+    return json.loads(host.user.out("bypassctl", "--json", *args, **options))
+
+
+def refusal(host, *command, **options):
+    result = host.user.run(*command, check=False, **options)
+    assert result.returncode, result
+    return result.stderr
+
+
+def shown(host, kind, name):
+    return next((item for item in ctl(host, "status")[kind] if item["name"] == name), None)
+
+
+def bus(host, path, member, *args):
+    signature = ["s" * len(args)] if args else []
+    interface, method = f"{NAME}.{member}".rsplit(".", 1)
+    reply = host.user.out("busctl", "--user", "-j", "call", NAME, path, interface, method, *signature, *args)
+    return json.loads(reply)["data"]
+
+
+def properties(host, path, kind):
+    call = ["call", NAME, path, "org.freedesktop.DBus.Properties", "GetAll", "s", f"{NAME}.{kind}"]
+    return unwrap(json.loads(host.user.out("busctl", "--user", "-j", *call))["data"][0])
+
+
+def unwrap(variants):
+    return {name: variant["data"] for name, variant in variants.items()}
+
+
+def varlink(host, method, **parameters):
+    return json.loads(host.user.out("varlinkctl", "call", SOCKET, f"{INTERFACE}.{method}", json.dumps(parameters)))
+
+
+def following(*command):
+    """Yield each line of JSON that the command prints."""
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    yield
+    for line in process.stdout:
+        yield json.loads(line.lstrip("\x1e"))
+
+
+def until(stream, matches):
+    """All that a job yields, up to the first that matches."""
+    seen = [stream.result(20)]
+    while not matches(seen[-1]):
+        seen.append(stream.result(20))
+    return seen
+
+
+def talking(address=FAR, port=ECHO):
+    """Yield the ends of a connection that has carried 4 bytes each way, and then whether it carries 4 more."""
+    with dial(address, port) as sock:
+        assert ping(sock) == "ping"
+        yield switched(sock), "{}:{}".format(*sock.getsockname())
+        while told():
+            yield ping(sock) == "ping"
+
+
+def talks(job):
+    job.send(True)
+    return job.result()
+
+
+def restart_daemon(host):
+    host.systemctl("restart", "bypassd")
+
+
+def temporary_file(host, path, text):
+    host.user.write(path, text)
+    defer(host.user.run, "rm", "-f", path)
+
+
+@pytest.fixture(scope="module")
+def web(host):
+    """A container with a published port, on a network of its own."""
+    port, network = new_port(), host.network("--ipv6", "-o", "exclude=203.0.113.0/24")
+    box = host.container(f"-p{port}:8000", f"-p127.0.0.1:{port}:53/udp", network=network)
+    box.port, box.network, box.id = port, network, box.inspect()["Id"]
+    box.path = bus(host, ROOT, "Manager.GetContainer", box.name)[0]
+    box.address = box.inspect()["NetworkSettings"]["Networks"][network]["IPAddress"]
+    return box
+
+
+def members(xml):
+    """Our interfaces, without comments and in a fixed order of members."""
+
+    def shape(node):
+        return node.tag, sorted(node.attrib.items()), [shape(child) for child in node]
+
+    ours = (node for node in ElementTree.fromstring(xml).findall("interface") if node.get("name").startswith(NAME))
+    return {node.get("name"): sorted(map(shape, node)) for node in ours}
+
+
+def test_the_committed_descriptions_are_true(host, web):
+    committed, served = host.testbed.checkout / "dbus", {}
+    for path in ROOT, web.path, bus(host, ROOT, "Manager.GetNetwork", web.network)[0]:
+        served |= members(host.user.out("busctl", "--user", "introspect", "--xml-interface", NAME, path))
+    assert served == members((committed / f"{NAME}.xml").read_text())
+
+    # Every field that varlink sends is declared, and none is missing.
+    description = host.user.out("varlinkctl", "introspect", SOCKET, INTERFACE)
+    description = re.sub(r"#.*|(?<=kind: )\([^)]*\)", "", description)
+    blocks = re.findall(r"(?:type (\w+)|method (\w+)\([^)]*\) ->) ?\(([^)]*)\)", description)
+    declared = {kind or method: set(re.findall(r"(\w+):", fields)) for kind, method, fields in blocks}
+    web.serve(talking)
+    status, connections, traffic = (varlink(host, method) for method in ("GetStatus", "ListConnections", "GetTraffic"))
+    container = shown(host, "containers", web.name)
+    sent = {
+        "GetStatus": status,
+        "Network": status["networks"][0],
+        "Container": container,
+        "Port": container["ports"][0],
+        "Counts": container["counts"],
+        "ListConnections": connections,
+        "Connection": connections["connections"][0],
+        "GetTraffic": traffic,
+        "Totals": traffic["containers"][0],
+        "Explain": varlink(host, "Explain", container=web.name, destination=f"{FAR}:80"),
+        "SetNetworkMode": varlink(host, "SetNetworkMode", network=web.network, mode="full"),
+        "SetContainerMode": varlink(host, "SetContainerMode", container=web.id[:12], mode="full"),
+        "Monitor": host.user.serve(following, "bypassctl", "monitor", "--json").result(),
+    }
+    assert {name: set(fields) for name, fields in sent.items()} == declared
+
+
+def test_every_interface_shows_the_same_container_and_counts(host, far, web):
+    before = shown(host, "containers", web.name)["counts"]
+    web.serve(reporting, 8000)
+    assert web(switches) and web(visit, "127.0.0.1", 1) == "ECONNREFUSED"
+    assert far(visit, HOST, web.port).startswith("switched")
+    assert host.user(visit, "127.0.0.1", web.port).startswith("unswitched")
+
+    container = shown(host, "containers", web.name)
+    assert container in varlink(host, "GetStatus")["containers"]
+    counts = container.pop("counts")
+    assert [counts[way] - before[way] for way in ("switched_out", "switched_in")] == [1, 1]
+    assert (counts["left"]["loopback"], counts["relayed"]) == (1, {"local-client": 1})
+    assert (container["supervised"], container["mode"], container["networks"]) == (True, "full", [web.network])
+    assert f"{web.address}/24" in container["addresses"]
+    ports = [
+        [port[key] for key in ("protocol", "host_address", "host_port", "container_port")]
+        for port in container["ports"]
+    ]
+    assert sorted(ports) == [["tcp", "0.0.0.0", web.port, 8000], ["udp", "127.0.0.1", web.port, 53]]
+
+    fields = container | counts | {"ports": ports}
+    want = {name.title().replace("_", ""): "" if value is None else value for name, value in fields.items()}
+    assert eventually(want, properties, host, web.path, "Container") == want
+    assert web.path in host.user.out("busctl", "--user", "tree", NAME)
+
+    table = host.user.out("bypassctl")
+    assert re.search(rf"^{web.name} +{web.network} +full .*{web.port}:8000", table, re.M)
+    assert re.search(rf"^{web.name} +relayed +1 +local-client: the client runs on the host", table, re.M)
+    labels = f'container="{web.name}",id="{web.id[:12]}",outcome="relayed",reason="local-client"'
+    assert f"bypassd_connections_total{{{labels}}} 1" in host.user.out("bypassctl", "metrics").splitlines()
+
+
+def test_connections_show_their_container_bytes_and_round_trip_time(host, far, web):
+    neighbour = host.container(network=f"container:{web.name}")
+    web.serve(echoing, 8000)
+    outbound, inbound = neighbour.serve(talking), far.serve(talking, HOST, web.port)
+
+    def listed(name):
+        keys = "direction", "local", "peer", "state", "bytes_sent", "bytes_received"
+        return [[found[key] for key in keys] for found in ctl(host, "connections", name)["connections"]]
+
+    want = [["in", f"{web.address}:8000", inbound.first[1], "established", 4, 4]]
+    assert eventually(want, listed, web.name) == want
+    assert listed(neighbour.name) == [["out", outbound.first[1], f"{FAR}:{ECHO}", "established", 4, 4]]
+    [[row]] = bus(host, web.path, "Container.ListConnections")
+    assert row[1:4] == [web.id, web.name, "in"] and row[9] > 0
+    assert {row[2] for row in bus(host, ROOT, "Manager.ListConnections")[0]} == {web.name, neighbour.name}
+    assert re.search(rf"^{neighbour.name} +out .* 4 B +4 B +[\d.]+ ms", host.user.out("bypassctl", "connections"), re.M)
+
+    def totals():
+        return next(row[2:5] for row in bus(host, ROOT, "Manager.GetTraffic")[1] if row[1] == neighbour.name)
+
+    assert totals() == [1, 4, 4] and talks(outbound) and totals() == [1, 8, 8]
+    top = host.user.serve(following, "bypassctl", "top", "--json", "--interval=0.1")
+    top.result()
+    assert talks(outbound)
+    busiest = until(top, lambda frame: frame["containers"][0]["per_second"]["switched_sent"])[-1]["containers"][0]
+    assert (busiest["name"], busiest["open_connections"]) == (neighbour.name, 1)
+    outbound.close()
+    assert eventually([0, 12, 12], totals) == [0, 12, 12]
+    neighbour.remove()
+    assert eventually(None, shown, host, "containers", neighbour.name) is None
+
+
+def test_explain_gives_the_reason(host, web):
+    want = {
+        f"{FAR}:80": None,
+        f"[{FAR6}]:80": None,
+        f"[::ffff:{FAR}]:80": None,
+        "127.0.0.1:80": "loopback",
+        "169.254.1.2:80": "link-local",
+        f"{HOST}:80": "host-address",
+        "203.0.113.9:80": "excluded",
+        f"{web.address.rsplit('.', 1)[0]}.77:80": "podman-network",
+    }
+    assert {to: ctl(host, "explain", web.name, to)["reason"] for to in want} == want
+    yes, _, _, *way = bus(host, web.path, "Container.Explain", f"{FAR}:80")
+    assert (yes, way) == (True, [web.network, web.address, "eth0"])
+    assert host.user.out("bypassctl", "explain", web.name, f"{HOST}:80").startswith("Not switched (host-address)")
+
+
+def test_a_container_that_is_not_supervised_says_why(host):
+    joiner = host.container(network="stock")
+    host.podman("network", "connect", "fast", joiner.name)
+    out = host.container("--annotation=io.bypassd.mode=off")
+    assert ctl(host, "explain", out.name, f"{FAR}:80")["reason"] == "opted-out"
+    assert f"{out.name}: not supervised: it has the annotation" in host.user.out("bypassctl", "status")
+    assert "not supervised" in refusal(host, "bypassctl", "set-mode", "--container", out.name, "full")
+    path = bus(host, ROOT, "Manager.GetContainer", joiner.name)[0]
+    assert eventually("no-hook", lambda: properties(host, path, "Container")["Reason"]) == "no-hook"
+
+
+def test_signals_and_events_follow_a_network_and_a_container(host, web):
+    signals = host.user.serve(following, "busctl", "--user", "--json=short", "monitor", NAME)
+    command = "varlinkctl", "call", "--more", "--json=short", SOCKET, f"{INTERFACE}.Monitor", "{}"
+    events = host.user.serve(following, *command)
+    present = until(events, lambda event: event["kind"] == "ready")
+    assert web.name in [event["container"]["name"] for event in present if event["container"]]
+    # busctl monitors once it shows one of our own calls.
+    wait_for(lambda: bus(host, ROOT, "Manager.GetNetwork", "fast") and readable(signals.channel, 0))
+
+    def signal(member, matches):
+        return until(signals, lambda sent: sent.get("member") == member and matches(*sent["payload"]["data"]))[-1]
+
+    def event(kind, subject, **fields):
+        return until(events, lambda sent: sent["kind"] == kind and fields.items() <= (sent[subject] or {}).items())
+
+    network = host.network("-o", "mode=egress")
+    event("added", "network", name=network, mode="egress", containers=[])
+    signal("InterfacesAdded", lambda path, _: path == f"{ROOT}/network/{network.replace('-', '_2d')}")
+    box = host.container(network=network)
+    path = bus(host, ROOT, "Manager.GetContainer", box.name)[0]
+    signal("InterfacesAdded", lambda added, _: added == path)
+    for count in 1, 2:
+        assert box(switches)
+        changed = signal("PropertiesChanged", lambda _, new, __: unwrap(new).get("SwitchedOut") == count)  # noqa: B023
+        assert changed["path"] == path
+    bus(host, path, "Container.SetMode", "off")
+    signal("PropertiesChanged", lambda _, new, __: unwrap(new) == {"Mode": "off", "ModeLimit": "off"})
+    life = event("changed", "container", name=box.name, mode_limit="off")
+    assert life[-1]["changed"] == ["mode", "mode_limit"]
+
+    host.podman("network", "rm", "--force", "--time=0", network)
+    life = event("removed", "container", name=box.name)
+    assert all(sent["container"]["supervised"] for sent in life if sent["container"])
+    event("removed", "network", name=network)
+    signal("InterfacesRemoved", lambda removed, _: removed == path)
+
+
+def test_a_mode_holds_at_once_and_leaves_open_connections(host, far, web):
+    defer(ctl, host, "set-mode", web.network, "full")
+    web.serve(reporting, 8000)
+    connection = web.serve(talking)
+
+    def ways():
+        return web(switches), far(visit, HOST, web.port).startswith("switched")
+
+    for target in [web.network], ["--container", web.name]:
+        for mode, want in ("off", (False, False)), ("egress", (True, False)), ("full", (True, True)):
+            assert ctl(host, "set-mode", *target, mode) == {"notices": []}
+            assert (ways(), shown(host, "containers", web.name)["mode"]) == (want, mode)
+    assert connection.first[0] and talks(connection)
+
+    path = bus(host, ROOT, "Manager.GetNetwork", web.network)[0]
+    assert bus(host, path, "Network.SetMode", "egress") == [[]]
+    network = properties(host, path, "Network")
+    assert (network["Mode"], network["ConfiguredMode"], network["Containers"]) == ("egress", "full", [web.id])
+    assert "no more than mode egress" in ctl(host, "set-mode", "-c", web.name, "full")["notices"][0]
+
+
+def test_raising_a_mode_names_the_containers_that_need_a_restart(host, far):
+    network, port = host.network("-o", "mode=off"), new_port()
+    early = host.container(network=network)
+    [notice] = ctl(host, "set-mode", network, "egress")["notices"]
+    assert notice.startswith(early.name) and "restarted" in notice and not early(switches)
+    # With keep-id the hook runs before the plugin, and tells the daemon what Podman has stored.
+    late = host.container(f"-p{port}:8000", "--userns=keep-id", network=network)
+    assert late(switches)
+    assert len(ctl(host, "set-mode", network, "full")["notices"]) == 2
+    assert re.search(rf"^{late.name}: .*relayed until it is restarted", host.user.out("bypassctl"), re.M)
+    assert shown(host, "containers", late.name)["mode"] == "egress"
+
+    host.podman("restart", "--time=0", late.name)
+    late.wait().serve(reporting, 8000)
+    assert far(visit, HOST, port) == f"switched {FAR}"
+    assert shown(host, "containers", late.name)["notice"] is None
+
+
+def test_a_set_mode_outlives_a_reboot_but_not_its_network(fresh_host):
+    host = fresh_host
+    elsewhere = ["--root=/home/dev/other", "--runroot=/run/user/1000/other", "--tmpdir=/run/user/1000/other-tmp"]
+    host.podman(*elsewhere, "network", "create", "--driver=bypass", "other")
+    wait_for(shown, host, "networks", "other")
+    for network in "fast", "other":
+        ctl(host, "set-mode", network, "off")
+    host.reboot()
+    # Nothing but this call starts the daemon.
+    assert host.daemon_pid() == 0
+    assert properties(host, f"{ROOT}/network/other", "Network")["Mode"] == "off"
+    assert shown(host, "containers", host.container().name)["reason"] == "mode-off"
+
+    ctl(host, "set-mode", "fast", "full")
+    host.podman(*elsewhere, "network", "rm", "other")
+    assert eventually({}, lambda: json.loads(host.user.out("cat", SETTINGS))["modes"]) == {}
+
+    host.user.write(SETTINGS, "{ damaged")
+    restart_daemon(host)
+    assert "settings.json" in refusal(host, "bypassctl", "set-mode", "fast", "off")
+    assert (host.user.out("cat", SETTINGS), shown(host, "networks", "fast")["mode"]) == ("{ damaged", "full")
+
+
+def silent_bus(path):
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(path)
+        server.listen()
+        yield
+        told()
+
+
+@pytest.mark.parametrize("silent", [False, True], ids=["absent", "silent"])
+def test_all_works_without_a_bus_and_across_a_restart(host, web, silent):
+    path = f"/run/user/1000/bus-{new_port()}"
+    address = {"DBUS_SESSION_BUS_ADDRESS": f"unix:path={path}"}
+    if silent:
+        host.user.serve(silent_bus, path)
+    events = host.user.serve(following, "bypassctl", "monitor", "--json")
+    until(events, lambda event: event["kind"] == "ready")
+    ctl(host, "set-mode", "--container", web.name, "off")
+    defer(ctl, host, "set-mode", "--container", web.name, "full")
+    before = shown(host, "containers", web.name)
+
+    defer(host.user.sh, "systemctl --user daemon-reload; systemctl --user restart bypassd")
+    unit = f"[Service]\nEnvironment=DBUS_SESSION_BUS_ADDRESS=unix:path={path}\n"
+    temporary_file(host, "/run/user/1000/systemd/user/bypassd.service.d/no-bus.conf", unit)
+    host.systemctl("daemon-reload")
+    restart_daemon(host)
+    assert NAME not in host.user.out("busctl", "--user", "list", "--acquired")
+    until(events, lambda event: event["kind"] == "ready")
+    assert eventually(before, shown, host, "containers", web.name) == before
+    assert not web(switches)
+    ctl(host, "set-mode", "--container", web.name, "full", env=address)
+    assert web(switches)
+
+
+def raw_varlink(*messages):
+    """The answer to each message, on a connection of its own."""
+    answers = []
+    for message in messages:
+        with socket.socket(socket.AF_UNIX) as sock:
+            sock.connect(SOCKET)
+            try:
+                sock.sendall(message)
+                answers.append(sock.recv(65536))
+            except ConnectionError:
+                answers.append(b"")
+    return answers
+
+
+def test_bad_input_gets_a_named_error(host, web):
+    def error(path, member, argument):
+        return refusal(
+            host, "dbus-send", "--print-reply", f"--dest={NAME}", path, f"{NAME}.{member}", f"string:{argument}"
+        )
+
+    assert f"{NAME}.Error.NoSuchNetwork" in error(ROOT, "Manager.GetNetwork", "stock")
+    assert f"{NAME}.Error.NoSuchContainer" in error(ROOT, "Manager.GetContainer", "")
+    assert 'InvalidArgument: mode "fats" is not one of off, egress' in error(web.path, "Container.SetMode", "fats")
+    assert "is not ADDRESS:PORT" in error(web.path, "Container.Explain", "example.com:80")
+    for method, parameters, name in [
+        ("SetNetworkMode", {"network": "stock", "mode": "off"}, f"{INTERFACE}.NoSuchNetwork"),
+        ("Explain", {"container": web.name, "destination": FAR}, f"{INTERFACE}.InvalidArgument"),
+        ("Explain", {"container": web.name}, "org.varlink.service.InvalidParameter"),
+        ("ListConnections", {"contianer": web.name}, "org.varlink.service.InvalidParameter"),
+        ("ListConnections", [], "org.varlink.service.InvalidParameter"),
+        ("Monitor", {}, "org.varlink.service.ExpectedMore"),
+        ("Frobnicate", {}, "org.varlink.service.MethodNotFound"),
+    ]:
+        call = json.dumps({"method": f"{INTERFACE}.{method}", "parameters": parameters}).encode()
+        assert json.loads(host.user(raw_varlink, call + b"\0")[0][:-1])["error"] == name
+    assert host.user(raw_varlink, b"{\0", b"[" * 100_000) == [b"", b""]
+    complaint = refusal(host, "bypassctl", "connections", "\x1b[2Jnobody")
+    assert "no container" in complaint and "\x1b" not in complaint
+
+
+def test_another_user_is_refused(host, web):
+    set_mode = [f"{INTERFACE}.SetNetworkMode", json.dumps({"network": web.network, "mode": "off"})]
+    on_bus = ["busctl", "--address=unix:path=/run/user/1000/bus", "call", NAME, web.path, f"{NAME}.Container"]
+    # No file mode stops root.
+    for become in ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"], []:
+        refused = host.root.run(*become, "varlinkctl", "call", SOCKET, *set_mode, check=False)
+        assert re.search("Permission ?[Dd]enied", refused.stderr)
+        assert host.root.run(*become, *on_bus, "SetMode", "s", "off", check=False).returncode
+    assert shown(host, "containers", web.name)["mode"] == "full"
+
+
+def diagnosis(host, **options):
+    """What is not in order, by check."""
+    result = host.user.run("bypassctl", "doctor", "--json", check=False, **options)
+    report = json.loads(result.stdout)
+    assert result.returncode == (not report["healthy"])
+    found = [check for check in report["checks"] if check["result"] != "ok"]
+    assert all(check["cure"] for check in found)
+    return {check["name"]: f"{check['result']}: {check['detail']}; {check['cure']}" for check in found}
+
+
+def test_doctor_makes_a_real_switch_and_leaves_nothing(host):
+    def things():
+        return host.user.sh(
+            "podman ps -aq; podman network ls -q; podman images -q; find /run/user/1000 -maxdepth 1 -name '*doctor*'"
+        )
+
+    before = things()
+    assert diagnosis(host) == {}
+    assert things() == before
+
+
+def test_doctor_notices_a_hook_that_does_nothing(host):
+    hook = "/usr/libexec/bypassd/bypass-hook"
+    host.root.run("mount", "--bind", "/usr/bin/cat", hook)
+    defer(host.root.run, "umount", hook)
+    [(name, finding)] = diagnosis(host).items()
+    assert name == "switch" and re.match("fault: .*did not run the hook", finding)
+
+
+def test_doctor_gives_each_fault_its_cure(host):
+    found = diagnosis(host, env={"CONTAINERS_CONF": "/dev/null", "DBUS_SESSION_BUS_ADDRESS": "unix:path=/none"})
+    assert "CONTAINERS_CONF is set" in found["drop-in"] and re.match("warning: .*dbus-user-session", found["bus"])
+
+    temporary_file(host, f"{DROP_INS}/70-mine.conf", "[engine]\nhooks_dir = [{append = false}]\n")
+    helper = "/usr/libexec/bypassd/helpers/rootlessport"
+    host.root.run("chmod", "-x", helper)
+    defer(host.root.run, "chmod", "+x", helper)
+    defer(host.systemctl, "start", "bypassd")
+    defer(host.systemctl, "unmask", "--runtime", "bypassd.socket", "bypassd.service")
+    host.systemctl("mask", "--runtime", "--now", "bypassd.socket", "bypassd.service")
+    found = diagnosis(host)
+    assert set(found) == {"hook", "helper", "daemon", "bus", "switch"}
+    assert "70-mine.conf replaces engine.hooks_dir" in found["hook"] and helper in found["helper"]
+    assert "systemctl --user unmask" in found["daemon"]
+    assert "bypassctl doctor" in refusal(host, "bypassctl", "status")
+
+
+def test_default_steers_a_plain_podman_run_and_is_undone(host):
+    mine = "/home/dev/.config/containers/containers.conf"
+    temporary_file(host, mine, "# mine\n[containers]\nnetns = 'pasta'")
+    defer(host.user.run, "rm", "-f", DEFAULT)
+    assert ctl(host, "default", "fast") == ctl(host, "default") == {"network": "fast", "file": DEFAULT}
+    with host.container(network=None) as box:
+        assert box(switches)
+    assert ctl(host, "default", "--undo") == ctl(host, "default", "--undo") == {"network": None, "file": None}
+    with host.container(network=None) as box:
+        assert not box(switches)
+    assert host.user.out("cat", mine) == "# mine\n[containers]\nnetns = 'pasta'"
+
+
+def test_default_refuses_what_would_do_harm(host):
+    def complaint(argument):
+        return refusal(host, "bypassctl", "default", argument)
+
+    assert "podman network create -d bypass" in complaint("missing") and "driver bridge" in complaint("stock")
+    with host.planned_container() as old:
+        host.podman("create", f"--name={old.name}", "--network=podman", "apps", "true")
+        assert old.name in complaint("fast")
+    temporary_file(host, f"{DROP_INS}/99-mine.conf", "[containers]\nnetns = 'pasta'\n")
+    assert "99-mine.conf" in complaint("fast")
+    host.user.run("test", "!", "-e", DEFAULT)
+
+    temporary_file(host, DEFAULT, "# mine\n")
+    assert "left alone" in complaint("fast") and "left alone" in complaint("--undo")
+    assert host.user.out("cat", DEFAULT) == "# mine"
+
+
+def test_the_manual_and_the_completions_are_installed(host):
+    assert "No packet is sent" in host.user.out("cat", "/usr/share/man/man1/bypassctl-explain.1")
+    script = """. /usr/share/bash-completion/completions/bypassctl
+        COMP_WORDS=(bypassctl se) COMP_CWORD=1; _bypassctl bypassctl se bypassctl; echo "${COMPREPLY[@]}" """
+    assert host.user.out("bash", "-c", script) == "set-mode"
