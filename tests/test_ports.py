@@ -63,6 +63,21 @@ def ping_again(job):
     return job.result()
 
 
+def writing(port, size):
+    server = listener(port)
+    yield
+    with server.accept()[0] as sock:
+        sock.sendall(bytes(size))
+    yield
+
+
+def reading_late(port):
+    with dial("127.0.0.1", port) as sock:
+        yield
+        told()
+        yield len(sock.makefile("rb").read())
+
+
 def published(host, name):
     """What `podman port` says, as {"80/tcp": 8080}."""
     lines = host.podman("port", name).splitlines()
@@ -183,6 +198,18 @@ def test_a_restart_keeps_the_port_and_a_kill_leaves_nothing(host, far):
     host.podman("kill", box.name)
     wait_for(lambda: not host.root(os.path.exists, f"/proc/{helper}/fd/0"))
     assert (far(visit, HOST, port), host.root(os.path.exists, reload_socket)) == ("ECONNREFUSED", False)
+
+
+def test_a_relayed_client_gets_all_that_a_container_wrote_before_it_ended(host):
+    port, size = new_port(), 1 << 20
+    box = host.container(f"-p{port}:8000")
+    server, helper = box.serve(writing, 8000, size), our_helper(host, port)
+    client = host.user.serve(reading_late, port)
+    server.result()
+    box.remove()
+    wait_for(lambda: not host.root(os.path.exists, f"/proc/{helper}/fd/0"))
+    client.send(None)
+    assert client.result() == size
 
 
 def refusal(host, form):

@@ -192,6 +192,7 @@ impl Server {
         drop((self.reload, self.calls, self.udp));
         self.link.close();
         epoll.delete(&self.exit)?;
+        relays.wind_down();
         let end = Instant::now() + LAST_WORDS;
         loop {
             let now = Instant::now();

@@ -15,6 +15,9 @@ use crate::sys::unsent;
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(15)).with_retries(9);
 
+/// Under BBR, a long queue of unsent data makes a bulk transfer cost a sixth more CPU time.
+const SHORT_QUEUE: u32 = 128 << 10;
+
 /// How many ticks a reset waits for a peer to read what came before it.
 const RESET_PATIENCE: u8 = 10;
 
@@ -35,13 +38,23 @@ pub struct Connection {
     pub dialing: Option<u16>,
     pub queued: bool,
     kept_alive: bool,
+    /// The length of the queue towards the client has been chosen.
+    queue_chosen: bool,
     ticks_since_failure: u8,
 }
 
 impl Connection {
     pub fn new(client: TcpStream, inner: TcpStream, dialing: Option<u16>) -> Self {
         let legs = [client, inner].map(Leg::new);
-        Self { legs, streams: Default::default(), dialing, queued: false, kept_alive: false, ticks_since_failure: 0 }
+        Self {
+            legs,
+            streams: Default::default(),
+            dialing,
+            queued: false,
+            kept_alive: false,
+            queue_chosen: false,
+            ticks_since_failure: 0,
+        }
     }
 
     pub fn advance(&mut self, scratch: &mut Scratch) -> Progress {
@@ -58,6 +71,12 @@ impl Connection {
         }
         let [inward, outward] = &mut self.streams;
         let busy = inward.advance(client, inner, scratch) | outward.advance(inner, client, scratch);
+        if outward.bulk && !std::mem::replace(&mut self.queue_chosen, true) {
+            let socket = SockRef::from(&client.socket);
+            if socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
+                let _ = socket.set_tcp_notsent_lowat(SHORT_QUEUE);
+            }
+        }
         match (client.failure.is_some(), inner.failure.is_some()) {
             (true, true) => Progress::Finished,
             (false, false) if inward.ended && outward.ended => Progress::Finished,
@@ -68,6 +87,12 @@ impl Connection {
             (true, false) if !inner.writable => Progress::Waiting,
             (false, true) if !client.writable => Progress::Waiting,
             _ => Progress::Busy,
+        }
+    }
+
+    pub fn wind_down(&mut self) {
+        if std::mem::replace(&mut self.queue_chosen, true) && !self.has_failed() {
+            let _ = SockRef::from(&self.legs[0].socket).set_tcp_notsent_lowat(0);
         }
     }
 

@@ -90,6 +90,11 @@ impl Relays {
         self.count(added);
     }
 
+    /// Lets the kernel take as much as it can for the clients, since it goes on sending after this process has ended.
+    pub fn wind_down(&mut self) {
+        self.connections.values_mut().for_each(Connection::wind_down);
+    }
+
     /// Takes in an event whose token is below [`FIRST_FREE_TOKEN`].
     pub fn notice(&mut self, event: &EpollEvent) {
         let (id, leg) = (event.data() / 2, event.data() % 2);
@@ -181,6 +186,8 @@ impl Relays {
 
 fn start_connecting(server: SocketAddr) -> io::Result<TcpStream> {
     let socket = Socket::new(Domain::for_address(server), Type::STREAM.nonblocking(), None)?;
+    // Nothing congests inside one namespace, and BBR's pacing, once begun, costs a quarter of a transfer's CPU time.
+    let _ = socket.set_tcp_congestion(b"reno");
     match socket.connect(&server.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
         _ => {}

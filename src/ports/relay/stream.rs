@@ -92,7 +92,7 @@ impl Default for Scratch {
 pub struct Stream {
     leftover: Vec<u8>,
     pipe: Option<Pipe>,
-    bulk: bool,
+    pub bulk: bool,
     /// The source has no more, and all that it had is written.
     pub ended: bool,
 }

@@ -174,8 +174,8 @@ fn a_reset_is_passed_on_after_the_data() {
 fn a_reset_waits_for_a_slow_reader() {
     let rig = Rig::new(Limits::default());
     let (client, mut server) = rig.connect();
-    // More than the client's window, so that some is still unsent in the relay when the reset comes.
-    let bytes = pattern(1, 400 << 10);
+    // More than the client's window and less than the relay can queue, so that some is unsent when the reset comes.
+    let bytes = pattern(1, 192 << 10);
     server.write_all(&bytes).unwrap();
     reset(server);
     until(|| rig.with(|relays, _| relays.connections.values().all(|it| it.legs[1].failure.is_some())));
