@@ -59,7 +59,7 @@ def test_duplicate_follows_a_reconnect():
     return between, ping(copy)
 
 
-@case(RECYCLED(stock=("ENOTCONN", "ok"), bypass=("ENOTCONN", "EPIPE")))
+@case(RECYCLED(stock=("ENOTCONN", "ok"), bypass=("ENOTCONN", "ECONNRESET")))
 def test_child_follows_a_reconnect():
     sock, (ours, theirs) = dial(FAR, COUNT), socket.socketpair()
 
