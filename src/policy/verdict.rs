@@ -33,6 +33,8 @@ pub struct OwnHop {
     pub direct: bool,
     /// The bypass network whose interface, address and gateway it uses, if it uses all three.
     pub attachment: Option<usize>,
+    /// It goes to the gateway of another of Podman's networks.
+    pub other_network: bool,
 }
 
 /// The way out of Podman's rootless namespace.
@@ -200,8 +202,9 @@ pub fn inbound_local(facts: &Facts<'_>, cap: Mode, arrived: Option<u32>) -> Verd
 
 /// Whether a connection that was switched earlier has to end, because it would not get through unswitched.
 pub fn is_cut_off(facts: &Facts<'_>, ends: [SocketAddr; 2], local_client: bool) -> bool {
-    facts.gateway().is_err()
-        || (!local_client && facts.uplink().is_err())
+    // `podman network connect` can move the default route, and on stock that ends no connection.
+    let moved = matches!(facts.path.own, Hop::Out(OwnHop { other_network: true, .. }));
+    (!moved && (facts.gateway().is_err() || (!local_client && facts.uplink().is_err())))
         || facts.own_rules.may_stop(ends)
         || facts.podman_rules.may_stop(ends)
 }

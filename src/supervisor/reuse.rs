@@ -13,6 +13,13 @@ use super::{Origin, Site};
 use crate::switched::{self, Label, Purpose, Settings};
 use crate::sys::{procfs, sockaddr, tcp};
 
+/// Whether `bind` has an address of the socket's family. The kernel would look for it among the host's.
+fn is_well_formed(call: &Call, socket: &Socket) -> bool {
+    call.address()
+        .zip(switched::local_address(socket).ok())
+        .is_some_and(|(wanted, own)| wanted.is_ipv6() == own.is_ipv6())
+}
+
 impl Site {
     pub(super) fn reuse(&mut self, call: &Call) -> io::Result<Reply> {
         let (task, socket) = self.tasks.socket(call, &self.events)?;
@@ -21,7 +28,7 @@ impl Site {
                 let info = tcp::Info::of(&socket)?;
                 if info.is_unconnected() || (call.kind, info.state) == (Kind::Bind, tcp::CLOSE) {
                     self.put_back(call, &task, socket)?;
-                } else if call.kind == Kind::Listen {
+                } else if call.kind == Kind::Listen || (call.kind == Kind::Bind && is_well_formed(call, &socket)) {
                     return Ok(Reply::Fail(libc::EINVAL));
                 }
             }

@@ -192,7 +192,17 @@ impl View {
                     && attachment.addresses.iter().any(|own| own.addr() == source)
                     && (exit.direct || exit.gateway.is_some_and(|gateway| attachment.gateways.contains(&gateway)))
             });
-            Some(OwnHop { source, direct: exit.direct, attachment })
+            let mut ends_in_podman = || {
+                link.peer
+                    .and_then(|peer| self.podman.routes.link_at(peer))
+                    .is_some_and(|end| end.peer == Some(link.index))
+            };
+            let other_network = attachment.is_none()
+                && !exit.direct
+                && link.kind == "veth"
+                && !self.attachments.iter().any(|known| known.interface == link.name)
+                && ends_in_podman();
+            Some(OwnHop { source, direct: exit.direct, attachment, other_network })
         })
     }
 
@@ -245,6 +255,14 @@ impl View {
 
     /// Whether an open, switched connection has to end. `own` is the address that the program sees.
     pub fn is_cut_off(&mut self, own: SocketAddr, peer: SocketAddr) -> io::Result<bool> {
+        if !self
+            .attachments
+            .iter()
+            .flat_map(|attachment| &attachment.addresses)
+            .any(|address| address.addr() == own.ip())
+        {
+            return Ok(true);
+        }
         let local = self.is_local(peer.ip(), None)?;
         let key = if local { Key::In(anywhere(peer.ip()), None) } else { Key::Out(peer, None) };
         Ok(policy::is_cut_off(&self.facts(key)?, [own, peer], local))

@@ -67,6 +67,8 @@ pub struct Link {
     pub name: String,
     pub kind: String,
     pub ethernet: bool,
+    /// For a veth device, the index of its other end, in that end's namespace.
+    pub peer: Option<u32>,
 }
 
 fn octets(address: IpAddr) -> Vec<u8> {
@@ -122,6 +124,7 @@ impl Routes {
         Some(Link {
             index: u32::from_ne_bytes(field(&answer, 4)),
             ethernet: u16::from_ne_bytes(field(&answer, 2)) == libc::ARPHRD_ETHER,
+            peer: found.word(libc::IFLA_LINK).map(u32::from_ne_bytes),
             name: found.text(libc::IFLA_IFNAME).to_owned(),
             kind: found.nested(libc::IFLA_LINKINFO).text(libc::IFLA_INFO_KIND).to_owned(),
         })

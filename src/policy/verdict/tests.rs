@@ -19,7 +19,7 @@ struct World {
 impl World {
     fn new(change: impl FnOnce(&mut Self)) -> Self {
         let path = Path {
-            own: Hop::Out(OwnHop { source: ip("10.89.0.2"), direct: false, attachment: Some(0) }),
+            own: Hop::Out(OwnHop { source: ip("10.89.0.2"), direct: false, attachment: Some(0), other_network: false }),
             podman: Hop::Out(PodmanHop { uplink: true, direct: false }),
             host: Hop::Out(HostHop { interface: ETH0, direct: false }),
         };
@@ -36,7 +36,7 @@ impl World {
     }
 
     fn own_hop(&mut self, direct: bool, attachment: Option<usize>) {
-        self.path.own = Hop::Out(OwnHop { source: ip("10.89.0.2"), direct, attachment });
+        self.path.own = Hop::Out(OwnHop { source: ip("10.89.0.2"), direct, attachment, other_network: false });
     }
 }
 
@@ -131,6 +131,8 @@ fn only_what_would_stop_a_connection_cuts_it() {
     let cut = |change: Change| is_cut_off(&World::new(change).facts(), ends, false);
     assert!(!cut(|world| world.options.mode = Mode::Off));
     assert!(!cut(|world| world.own.filters = true));
+    assert!(!cut(|world| world.path.own =
+        Hop::Out(OwnHop { source: ip("10.89.1.2"), direct: false, attachment: None, other_network: true })));
     assert!(!cut(|world| world.own.add_barrier(Barrier { ports: vec![22], ranges: Vec::new() })));
     assert!(!cut(|world| world
         .own
