@@ -339,6 +339,15 @@ def test_a_set_mode_outlives_a_reboot_but_not_its_network(fresh_host):
     assert (host.user.out("cat", SETTINGS), shown(host, "networks", "fast")["mode"]) == ("{ damaged", "full")
 
 
+def move_daemon_to_bus(host, path):
+    """Until the test ends."""
+    defer(host.user.sh, "systemctl --user daemon-reload; systemctl --user restart bypassd")
+    unit = f"[Service]\nEnvironment=DBUS_SESSION_BUS_ADDRESS=unix:path={path}\n"
+    temporary_file(host, "/run/user/1000/systemd/user/bypassd.service.d/bus.conf", unit)
+    host.systemctl("daemon-reload")
+    restart_daemon(host)
+
+
 def silent_bus(path):
     with socket.socket(socket.AF_UNIX) as server:
         server.bind(path)
@@ -352,6 +361,7 @@ def test_all_works_without_a_bus_and_across_a_restart(host, web, silent):
     path = f"/run/user/1000/bus-{new_port()}"
     address = {"DBUS_SESSION_BUS_ADDRESS": f"unix:path={path}"}
     if silent:
+        defer(host.user.run, "rm", "-f", path)
         host.user.serve(silent_bus, path)
     events = host.user.serve(following, "bypassctl", "monitor", "--json")
     until(events, lambda event: event["kind"] == "ready")
@@ -359,11 +369,7 @@ def test_all_works_without_a_bus_and_across_a_restart(host, web, silent):
     defer(ctl, host, "set-mode", "--container", web.name, "full")
     before = shown(host, "containers", web.name)
 
-    defer(host.user.sh, "systemctl --user daemon-reload; systemctl --user restart bypassd")
-    unit = f"[Service]\nEnvironment=DBUS_SESSION_BUS_ADDRESS=unix:path={path}\n"
-    temporary_file(host, "/run/user/1000/systemd/user/bypassd.service.d/no-bus.conf", unit)
-    host.systemctl("daemon-reload")
-    restart_daemon(host)
+    move_daemon_to_bus(host, path)
     assert NAME not in host.user.out("busctl", "--user", "list", "--acquired")
     until(events, lambda event: event["kind"] == "ready")
     assert eventually(before, shown, host, "containers", web.name) == before
@@ -421,6 +427,23 @@ def test_another_user_is_refused(host, web):
         assert re.search("Permission ?[Dd]enied", refused.stderr)
         assert host.root.run(*become, *on_bus, "SetMode", "s", "off", check=False).returncode
     assert shown(host, "containers", web.name)["mode"] == "full"
+
+
+OPEN_BUS = """<busconfig><type>session</type><listen>unix:path={}</listen><policy context="default">
+<allow user="*"/><allow own="*"/><allow send_destination="*"/><allow receive_sender="*"/></policy></busconfig>"""
+
+
+def test_a_bus_that_comes_late_and_admits_all_serves_only_the_owner(host, web):
+    path = f"/tmp/bus-{new_port()}"
+    move_daemon_to_bus(host, path)
+    temporary_file(host, f"{path}.conf", OPEN_BUS.format(path))
+    host.user.spawn("dbus-daemon", "--nofork", f"--config-file={path}.conf")
+    call = "dbus-send", f"--bus=unix:path={path}", "--print-reply", f"--dest={NAME}", web.path
+    set_mode = *call, f"{NAME}.Container.SetMode"
+    # Each count is a change, which has the daemon try again.
+    wait_for(lambda: web(switches) and not host.user.run(*set_mode, "string:full", check=False).returncode)
+    assert f"{NAME}.Error.AccessDenied" in host.root.run(*set_mode, "string:off", check=False).stderr
+    assert web(switches)
 
 
 def diagnosis(host, **options):

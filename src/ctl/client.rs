@@ -1,6 +1,7 @@
 //! Calling the daemon.
 
 use std::io::{self, BufRead, BufReader, Write};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -16,6 +17,9 @@ use crate::state::Paths;
 const PATIENCE: Duration = Duration::from_secs(25);
 /// A daemon that dies with the call in hand is replaced at once, and every call is safe to repeat.
 const TRIES: usize = 3;
+
+/// Only the first connection starts the socket unit, or `monitor` and `top` would undo a `systemctl stop`.
+static IS_FIRST: AtomicBool = AtomicBool::new(true);
 
 /// Without the variable, as under `su` or cron, the user's systemd may still be there.
 pub fn paths() -> Paths {
@@ -34,8 +38,9 @@ impl Replies {
             socket.connect(&SockAddr::unix(paths().varlink_socket())?).map(|()| socket)
         };
         // Right after an install, the user's systemd has not started the unit.
+        let is_first = IS_FIRST.swap(false, Relaxed);
         let mut socket = connect().or_else(|error| match error.kind() {
-            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused if is_first => {
                 programs::systemctl(&["start", "bypassd.socket"]).map_or(Err(error), |_| connect())
             }
             _ => Err(error),
