@@ -3,12 +3,13 @@ import { type ReactNode, useState } from "react";
 import type { Peer } from "./bus";
 import { capitalised, formatCount, formatMicroseconds } from "./format";
 import type { Connection } from "./model";
-import { Alert, EmptyState, Spinner, Table, Tbody, Td, TextInput, Tr } from "./patternfly";
+import { Alert, EmptyState, SearchInput, Spinner, Table, Tbody, Td, Tr } from "./patternfly";
 import { Head, Note, Nothing, Section } from "./Section";
 import { usePoll } from "./usePoll";
 
 const MOST_ROWS = 50;
 const TEXTS = ["Container", "Direction", "Local", "Peer", "State"];
+const CLASSES = ["bypass-name", "", "bypass-address", "bypass-address"];
 const NUMBERS = ["Sent", "Received", "Round trip"];
 
 function texts([, , container, direction, local, peer, state]: Connection): string[] {
@@ -20,6 +21,18 @@ function numbers([, , , , , , , sent, received, roundTrip]: Connection): string[
 }
 
 const bytes = ([, , , , , , , sent, received]: Connection): number => sent + received;
+
+/** An IPv6 address that must break does so before its port. */
+function Breakable({ text }: { text: string }): ReactNode {
+  const [address, port] = text.split(/(?=:\d+$)/);
+  return (
+    <>
+      {address}
+      <wbr />
+      {port}
+    </>
+  );
+}
 
 function List({ connections, filter }: { connections: Connection[]; filter: string }): ReactNode {
   const wanted = filter.trim().toLowerCase();
@@ -40,8 +53,8 @@ function List({ connections, filter }: { connections: Connection[]; filter: stri
           {shown.map((connection) => (
             <Tr key={connection[0]}>
               {texts(connection).map((text, column) => (
-                <Td key={column} dataLabel={TEXTS[column]} className={column ? undefined : "bypass-name"}>
-                  {text}
+                <Td key={column} dataLabel={TEXTS[column]} className={CLASSES[column]}>
+                  <Breakable text={text} />
                 </Td>
               ))}
               {numbers(connection).map((text, column) => (
@@ -67,12 +80,12 @@ export function Connections({ daemon }: { daemon: Peer }): ReactNode {
   const [filter, setFilter] = useState("");
   const problem = usePoll(daemon, "ListConnections", setReply);
   const search = (
-    <TextInput
-      type="search"
+    <SearchInput
       aria-label="Filter connections"
       placeholder="Filter"
       value={filter}
       onChange={(_, text) => setFilter(text)}
+      onClear={() => setFilter("")}
     />
   );
   return (

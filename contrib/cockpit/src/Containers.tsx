@@ -51,7 +51,7 @@ function Row(props: { daemon: Peer; container: Container; reasons: Record<string
         </Td>
         {counts.map((count, column) => (
           <Td key={column} dataLabel={NUMBERS[column]} className="bypass-number">
-            {formatCount(count)}
+            {count || container.Supervised ? formatCount(count) : "–"}
           </Td>
         ))}
       </Tr>

@@ -19,6 +19,7 @@ import {
 } from "./patternfly";
 import { useAction } from "./useAction";
 
+const PODMAN_PREAMBLE = /^Error: (plugin .* failed: netavark: )?/;
 const BLANK = { name: "", mode: "full", subnet: "", exclude: "", ipv6: false };
 type Settings = typeof BLANK;
 
@@ -70,7 +71,7 @@ export function CreateDialog({ onClose }: { onClose: () => void }): ReactNode {
         <Form id="create" isHorizontal onSubmit={submit}>
           {problem && (
             <Alert variant="danger" isInline isLiveRegion title="Podman did not create the network">
-              <span className="bypass-output">{capitalised(problem.replace(/^Error: /, ""))}</span>
+              <span className="bypass-output">{capitalised(problem.replace(PODMAN_PREAMBLE, ""))}</span>
             </Alert>
           )}
           <Field id="name" label="Name">

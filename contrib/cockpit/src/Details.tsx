@@ -109,7 +109,7 @@ export function Details(props: { daemon: Peer; container: Container; reasons: Re
         )}
       </DescriptionList>
       <DescriptionList isHorizontal isCompact>
-        <Tally term="On the bridge" counts={container.Left} reasons={reasons} />
+        <Tally term="Left alone" counts={container.Left} reasons={reasons} />
         <Tally term="Relayed" counts={container.Relayed} reasons={reasons} />
         <Tally term="Refused" counts={container.Refused} reasons={reasons} />
         <Item term="Destination">

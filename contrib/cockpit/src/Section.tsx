@@ -34,14 +34,16 @@ export function Note({ children }: { children: ReactNode }): ReactNode {
 /** A table's head. `numbers` are the columns at its end, which align to the right. */
 export function Head(props: { texts: string[]; numbers?: string[]; expandable?: boolean }): ReactNode {
   return (
-    <Thead noWrap>
+    <Thead>
       <Tr>
         {props.expandable && <Th screenReaderText="Details" />}
         {props.texts.map((title) => (
-          <Th key={title}>{title}</Th>
+          <Th key={title} modifier="wrap">
+            {title}
+          </Th>
         ))}
         {props.numbers?.map((title) => (
-          <Th key={title} className="bypass-number">
+          <Th key={title} modifier="wrap" className="bypass-number">
             {title}
           </Th>
         ))}

@@ -21,6 +21,7 @@ export { HelperText, HelperTextItem } from "@patternfly/react-core/dist/esm/comp
 export { Label } from "@patternfly/react-core/dist/esm/components/Label";
 export { Modal, ModalBody, ModalFooter, ModalHeader } from "@patternfly/react-core/dist/esm/components/Modal";
 export { Page, PageSection } from "@patternfly/react-core/dist/esm/components/Page";
+export { SearchInput } from "@patternfly/react-core/dist/esm/components/SearchInput";
 export { Spinner } from "@patternfly/react-core/dist/esm/components/Spinner";
 export { TextInput } from "@patternfly/react-core/dist/esm/components/TextInput";
 export { ToggleGroup, ToggleGroupItem } from "@patternfly/react-core/dist/esm/components/ToggleGroup";

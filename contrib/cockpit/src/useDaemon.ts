@@ -9,6 +9,7 @@ const BUS = "org.freedesktop.DBus";
 const RESTART_GRACE_MS = 1000;
 /** Counters of many containers change together; they share one rendering. */
 const BATCH_MS = 50;
+const RETRY_MS = 3000;
 
 export type Status =
   { kind: "loading" } | { kind: "down"; problem?: string } | { kind: "up"; daemon: Peer; model: Model };
@@ -27,7 +28,6 @@ function follow(report: (status: Status) => void): () => void {
   };
 
   const attach = (newOwner: string): void => {
-    if (newOwner === owner) return;
     owner = newOwner;
     detach();
     if (!owner) {
@@ -46,14 +46,18 @@ function follow(report: (status: Status) => void): () => void {
         if (current === daemon) timer ??= setTimeout(publish, BATCH_MS);
       })
       .catch((error: unknown) => {
-        if (current === daemon) report({ kind: "down", problem: messageOf(error) });
+        if (current !== daemon) return;
+        report({ kind: "down", problem: messageOf(error) });
+        // A daemon that was only slow keeps its name, so no signal would bring the page back.
+        timer = setTimeout(() => attach(newOwner), RETRY_MS);
       });
   };
 
   const activate = async (): Promise<void> => {
     const path = "/org/freedesktop/DBus";
     await bus.call(path, BUS, "StartServiceByName", "su", NAME, 0);
-    attach(...(await bus.call<[string]>(path, BUS, "GetNameOwner", "s", NAME)));
+    const [found] = await bus.call<[string]>(path, BUS, "GetNameOwner", "s", NAME);
+    if (found !== owner) attach(found);
   };
 
   bus.client.subscribe<[string, string, string]>({ member: "NameOwnerChanged", arg0: NAME }, (...signal) => {

@@ -1,0 +1,258 @@
+"""The panel, in real Cockpit under headless Chromium. TESTBED_SCREENSHOTS=DIRECTORY saves a picture of each state."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from harness.commands import execute
+from harness.host import IMAGE, UNIT
+from harness.net import CLOSED, ECHO, FAR, FAR6, new_port, switches, visit
+from harness.scope import defer
+from harness.servers import answering
+from harness.testbed import CHECKOUT
+from harness.wait import wait_for
+from test_install import keeping_a_connection
+
+PORT = 9090
+WIDE = {"width": 1280, "height": 1100}
+MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+TIMEOUT_MS = 60_000
+expect.set_options(timeout=TIMEOUT_MS)
+
+
+@pytest.fixture(scope="module")
+def server(testbed):
+    """A host of its own, since these tests need one without networks, and stop its daemon."""
+    host = testbed.boot("b")
+    execute(["make", "-C", CHECKOUT, "panel"], timeout=900).check()
+    execute(testbed.command("install", host.name, CHECKOUT), env={"PANEL": "yes"}, timeout=900).check()
+    options = "--no-tls", "--address=127.0.0.1", f"--port={PORT}", "--local-session=cockpit-bridge"
+    defer(host.user.spawn("/usr/lib/cockpit/cockpit-ws", *options, port=PORT).close)
+    return host
+
+
+@pytest.fixture(scope="module")
+def page(testbed, server, tmp_path_factory):
+    """One page for all tests, which only the last one reloads: whatever it shows has arrived live."""
+    launcher = tmp_path_factory.mktemp("browser") / "chromium"
+    launcher.write_text(f'#!/bin/sh\nexec {shlex.join(testbed.command("browser", server.name))} "$@"\n')
+    launcher.chmod(0o755)
+    # The first run builds the browser's image.
+    execute([launcher, "--version"], timeout=900).check()
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=launcher, args=["--disable-gpu"])
+        page = browser.new_page(viewport=WIDE, locale="en-US", reduced_motion="reduce")
+        page.set_default_timeout(TIMEOUT_MS)
+        page.goto(f"http://127.0.0.1:{PORT}/bypassd")
+        yield page
+        browser.close()
+
+
+@pytest.fixture
+def panel(page):
+    """The panel's frame. A test fails if a script in the page does."""
+    errors = []
+
+    def note(error):
+        errors.append(error)
+
+    page.on("pageerror", note)
+    yield page.frame_locator('iframe[name$="/bypassd"]')
+    page.remove_listener("pageerror", note)
+    assert not errors
+
+
+def photograph(page, name):
+    if directory := os.environ.get("TESTBED_SCREENSHOTS"):
+        page.screenshot(path=Path(directory, f"{name}.png"))
+
+
+def button(scope, name):
+    return scope.get_by_role("button", name=name, exact=True)
+
+
+def entry(panel, section, name):
+    """The row of a network, or the rows of a container."""
+    return panel.get_by_role("region", name=section).get_by_label(name, exact=True)
+
+
+def cell(row, column):
+    return row.locator(f'td[data-label="{column}"]')
+
+
+def choose(scope, mode):
+    button(scope, mode).click()
+    expect(button(scope, mode)).to_have_attribute("aria-pressed", "true")
+
+
+def test_the_first_network_is_made_in_the_dialog(server, page, panel):
+    defer(server.podman, "network", "prune", "--force")
+    expect(panel.get_by_text("No bypass networks")).to_be_visible()
+    photograph(page, "empty")
+    button(panel, "Create network").click()
+    dialog = panel.get_by_role("dialog")
+    expect(button(dialog, "Create")).to_be_disabled()
+    dialog.get_by_label("Name").fill("office")
+    dialog.get_by_label("Subnet").fill("10.90.0.0/24")
+    choose(dialog, "Egress")
+
+    dialog.get_by_label("Exclude").fill("<b>nowhere</b>")
+    button(dialog, "Create").click()
+    expect(dialog.locator(".pf-m-danger")).to_contain_text("<b>nowhere</b>")
+    photograph(page, "dialog")
+    assert "office" not in server.podman("network", "ls")
+
+    dialog.get_by_label("Exclude").fill("192.0.2.0/24")
+    dialog.get_by_label("Exclude").press("Enter")
+    expect(dialog).to_be_hidden()
+    row = entry(panel, "Networks", "office")
+    expect(cell(row, "Subnets")).to_have_text("10.90.0.0/24")
+    expect(cell(row, "Options")).to_contain_text("exclude=192.0.2.0/24")
+    expect(button(row, "Egress")).to_have_attribute("aria-pressed", "true")
+    expect(panel.get_by_text("No running containers")).to_be_visible()
+    expect(panel.get_by_text("No switched connections")).to_be_visible()
+    photograph(page, "idle")
+    assert server.podman("network", "inspect", "--format={{.Driver}}", "office") == "bypass"
+
+
+def test_the_mode_switches_change_the_verdict(server, panel):
+    network = server.network()
+    box = server.container(network=network)
+    switch, row = entry(panel, "Networks", network), entry(panel, "Containers", box.name)
+    assert box(switches)
+    expect(cell(row, "State")).to_have_text("Switching")
+    expect(cell(row, "Switched out")).to_have_text("1")
+
+    choose(switch, "Off")
+    assert not box(switches)
+    expect(cell(row, "State")).to_have_text("Off")
+    button(row, "Details").click()
+    expect(row).to_contain_text("1 because the mode does not switch")
+
+    choose(switch, "Full")
+    assert box(switches)
+    expect(cell(row, "Switched out")).to_have_text("2")
+
+    choose(row, "Off")
+    assert not box(switches)
+    choose(row, "Egress")
+    expect(cell(row, "State")).to_have_text("Switching outbound")
+
+    for destination, answer in (f"{FAR}:80", "Switched, from"), ("127.0.0.1:80", "Not switched: the destination is"):
+        row.get_by_label("Destination").fill(destination)
+        button(row, "Explain").click()
+        expect(row).to_contain_text(answer)
+    row.get_by_label("Destination").fill("nowhere")
+    button(row, "Explain").click()
+    expect(row.locator(".pf-m-error")).to_contain_text("nowhere")
+
+    box.remove()
+    expect(row).to_be_hidden()
+
+
+def stream(box, far, address, port, *options):
+    far.spawn("iperf3", "--server", f"--port={port}", port=port)
+    return box.spawn("iperf3", "--client", address, f"--port={port}", "--bitrate=20M", "--time=120", *options)
+
+
+def check_the_looks(page, panel):
+    for style, dark in ("dark", 1), ("light", 0):
+        button(page, "Session").click()
+        button(page, style.title()).click()
+        page.keyboard.press("Escape")
+        expect(panel.locator("html.pf-v6-theme-dark")).to_have_count(dark)
+        photograph(page, style)
+
+    defer(page.set_viewport_size, WIDE)
+    for width in 1030, 400:
+        page.set_viewport_size({"width": width, "height": 2400})
+        fits = f"main => main.scrollWidth <= Math.min(main.clientWidth, {width})"
+        wait_for(panel.get_by_role("main").evaluate, fits, what=f"the page to fit in {width} pixels")
+        photograph(page, f"width-{width}")
+
+
+def test_reasons_and_traffic_show_live_in_each_style_and_width(server, far, page, panel):
+    network, sink = server.network("--ipv6"), new_port()
+    web = server.container("-p8080:8000", network=network, name="web")
+    legacy = server.container("--annotation=io.bypassd.mode=off", network=network, name="legacy")
+    expect(cell(entry(panel, "Containers", "legacy"), "State")).to_contain_text(re.compile("Unsupervised.*annotation"))
+
+    web.serve(answering, 8000)
+    assert far(visit, server.address, 8080) == server.user(visit, "127.0.0.1", 8080) == "pong"
+    assert web(visit, "127.0.0.1", CLOSED) == "ECONNREFUSED"
+    row = entry(panel, "Containers", "web")
+    expect(cell(row, "Switched in")).to_have_text("1")
+    button(row, "Details").click()
+    expect(row).to_contain_text("1 because the client runs on the host itself")
+    expect(row).to_contain_text("8080 → 8000/tcp")
+
+    connections = panel.get_by_role("region", name="Connections")
+    sent, received = (panel.get_by_role("figure", name=name) for name in ("Transmitting", "Receiving"))
+    upload = stream(web, far, FAR6, sink)
+    stream(legacy, far, FAR, new_port(), "--reverse")
+    expect(sent).to_contain_text(re.compile(r"Switched [\d.]+ Mbps"))
+    expect(received).to_contain_text(re.compile(r"Switched [\d.]+ K?bps.*Bridge [\d.]+ Mbps"))
+    busiest = connections.get_by_role("row").nth(1)
+    expect(busiest).to_contain_text(re.compile(rf"webOutbound.*{FAR6}\]:{sink}Established[\d.]+ MB"))
+    connections.get_by_label("Filter").fill("nothing like it")
+    expect(connections).to_contain_text("No matching connections")
+    connections.get_by_label("Filter").clear()
+
+    check_the_looks(page, panel)
+    upload.close()
+    expect(connections).to_contain_text("No switched connections")
+
+
+def test_a_name_with_markup_stays_text(server, panel):
+    """Podman refuses such a name, so it goes straight into Podman's database, from which bypassd reads names."""
+    network, box = server.network("--disable-dns"), server.planned_container()
+    server.podman("create", f"--name={box.name}", "-v/share:/share", f"--network={network}", IMAGE, *box.command)
+    rename = "UPDATE ContainerConfig SET JSON = json_set(CAST(JSON AS TEXT), '$.name', ?) WHERE Name = ?"
+    script = "import sqlite3, sys; sqlite3.connect(sys.argv[1], autocommit=True).execute(sys.argv[2], sys.argv[3:])"
+    server.user.run(
+        "python3", "-c", script, "/home/dev/.local/share/containers/storage/db.sql", rename, MARKUP, box.name
+    )
+    server.podman("start", box.name)
+    with box.wait().serve(keeping_a_connection):
+        expect(cell(entry(panel, "Containers", MARKUP), "Name")).to_have_text(MARKUP)
+        connection = panel.get_by_role("row").filter(has_text=f"{FAR}:{ECHO}")
+        expect(cell(connection, "Container")).to_have_text(MARKUP)
+        expect(panel.locator("img, td b")).to_have_count(0)
+
+
+def test_the_page_follows_the_daemon_down_and_up(server, page, panel):
+    network = server.network()
+    row, down = entry(panel, "Networks", network), panel.get_by_text("bypassd is not running")
+    expect(row).to_be_visible()
+
+    server.systemctl("stop", UNIT)
+    expect(down).to_be_visible()
+    assert server.daemon_pid() == 0
+    server.systemctl("start", UNIT)
+    choose(row, "Egress")
+
+    server.systemctl("mask", "--now", UNIT)
+    defer(server.systemctl, "unmask", UNIT)
+    button(panel, "Start bypassd").click()
+    expect(panel.locator(".pf-v6-c-alert")).to_contain_text("masked")
+    photograph(page, "down")
+    server.systemctl("unmask", UNIT)
+    button(panel, "Start bypassd").click()
+    expect(row).to_be_visible()
+
+
+def test_a_daemon_that_does_not_answer_yet_shows_as_loading(server, page, panel):
+    expect(panel.get_by_text("No bypass networks")).to_be_visible()
+    pid = server.daemon_pid()
+    assert pid
+    server.user.run("kill", "-STOP", pid)
+    defer(server.user.run, "kill", "-CONT", pid)
+    panel.locator("body").evaluate("() => setTimeout(() => location.reload())")
+    expect(panel.get_by_text("Connecting to bypassd")).to_be_visible()
+    photograph(page, "loading")
+    server.user.run("kill", "-CONT", pid)
+    expect(panel.get_by_text("No bypass networks")).to_be_visible()
