@@ -154,7 +154,9 @@ def use_up_ports(port):
     return result, elsewhere, net.attempt(sock.connect, (FAR, port)), net.switched(sock)
 
 
-def test_the_host_out_of_ports(host, box, far, same_daemon):
+def test_the_host_out_of_ports(host, far, same_daemon):
+    # Only a container's first refusal is logged, so this one must have had none.
+    box = host.container()
     far.serve(load.server, [port := new_port()])
     setting, since = "net.ipv4.ip_local_port_range", time.time()
     defer(host.root.run, "sysctl", f"{setting}={host.root.out('sysctl', '-n', setting)}")
