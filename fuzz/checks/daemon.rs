@@ -56,7 +56,9 @@ pub fn netlink(input: &[u8]) -> bool {
 
 pub fn stored_name(input: &[u8]) -> bool {
     let Some(stored) = Stored::parse(&String::from_utf8_lossy(input)) else { return false };
-    assert_eq!(Stored::parse(&stored.to_string()), Some(stored));
+    // Long IDs are cut when a name is written. From then on it must stay the same, since it is removed by name.
+    let name = stored.to_string();
+    assert_eq!(Stored::parse(&name).map(|again| again.to_string()), Some(name));
     true
 }
 
