@@ -62,6 +62,7 @@ def test_the_package_installs_switches_and_is_purged_without_a_trace(clean, pack
     assert "Bypass networks" in clean.user.out("cockpit-bridge", "--packages")
     with first_container(clean) as box:
         assert box(switches)
+        assert box.name in clean.user.out("bypassctl", "status")
 
     assert "left running" not in apt(clean, "purge", "bypassd")
     assert files(clean, "/etc", "/usr") == before
