@@ -8,20 +8,20 @@ mod recovery;
 mod registry;
 mod reports;
 mod requests;
+mod sockets;
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 pub use namespace::Namespace;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 pub use registry::Registry;
-use socket2::{SockRef, Socket};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use socket2::Type;
+pub(crate) use sockets::accept;
+use sockets::listening;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
@@ -30,7 +30,7 @@ use tracing::{error, info, warn};
 use crate::state::Paths;
 use crate::state::store::{self, Stored};
 use crate::supervisor::Order;
-use crate::sys::{reactor, tcp};
+use crate::sys::tcp;
 
 /// How long supervisors get to finish the call at hand. One that is stuck in a page fault never does.
 const FAREWELL: Duration = Duration::from_millis(500);
@@ -78,31 +78,6 @@ impl Daemon {
     }
 }
 
-/// Takes the listening socket with this path out of those that systemd has passed.
-fn listening(passed: &mut Vec<OwnedFd>, path: &Path) -> Result<AsyncFd<Socket>> {
-    let is_it = |fd: &OwnedFd| SockRef::from(fd).local_addr().is_ok_and(|address| address.as_pathname() == Some(path));
-    let missing =
-        || format!("systemd did not pass {}; start the daemon with `systemctl --user start bypassd`", path.display());
-    let socket = Socket::from(passed.swap_remove(passed.iter().position(is_it).with_context(missing)?));
-    socket.set_nonblocking(true)?;
-    Ok(reactor::register(socket)?)
-}
-
-pub(crate) async fn accept(daemon: &Daemon, listener: &AsyncFd<Socket>) -> OwnedFd {
-    loop {
-        match listener
-            .async_io(Interest::READABLE, |socket| socket.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK))
-            .await
-        {
-            Ok((connection, _)) => return connection.into(),
-            Err(error) => {
-                daemon.complain(format_args!("cannot accept a connection, and will try again: {error}"));
-                tokio::time::sleep(Duration::from_millis(50)).await;
-            }
-        }
-    }
-}
-
 /// Wakes only while there is a namespace that nothing uses.
 async fn sweep(daemon: Daemon) {
     let mut changes = daemon.registry().changed.subscribe();
@@ -138,9 +113,13 @@ async fn serve(passed: Vec<(String, OwnedFd)>) -> Result<()> {
             None => sockets.push(fd),
         }
     }
-    let runtimes = listening(&mut sockets, &paths.seccomp_socket())?;
-    let podman = listening(&mut sockets, &paths.podman_socket())?;
-    let varlink = listening(&mut sockets, &paths.varlink_socket())?;
+    ensure!(
+        std::env::var_os("NOTIFY_SOCKET").is_some(),
+        "systemd starts the daemon: run `systemctl --user start bypassd`"
+    );
+    let runtimes = listening(&mut sockets, &paths.seccomp_socket(), Type::STREAM)?;
+    let podman = listening(&mut sockets, &paths.podman_socket(), Type::SEQPACKET)?;
+    let varlink = listening(&mut sockets, &paths.varlink_socket(), Type::STREAM)?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
 
     let lack = kernel::lack().inspect(|lack| warn!("new containers will run unswitched: the kernel lacks {lack}"));
@@ -207,7 +186,7 @@ async fn stop(daemon: &Daemon, supervisors: JoinSet<()>, paths: &Paths) {
     let _ = tokio::time::timeout(FAREWELL, supervisors.join_all()).await;
     let needed = daemon.registry().namespaces.values().filter(|namespace| !namespace.listeners.is_empty()).count();
     if needed > 0 {
-        warn!(
+        info!(
             "stopping with {needed} containers running. Their socket calls wait for the next daemon, which starts \
              at once unless bypassd.socket is stopped too; then run `systemctl --user start bypassd`"
         );

@@ -20,8 +20,10 @@ use crate::switched::{self, Purpose, Settings};
 use crate::sys::sockaddr::for_family;
 use crate::sys::tcp;
 
-/// Reading a listener's options takes longer than the rest of an `accept`, so a busy one's are kept this long.
-const FRESH_FOR: Duration = Duration::from_millis(1);
+/// Reading a listener's options takes longer than the rest of an `accept`. They are kept for a tenth of the time for
+/// which it has been accepting without a pause, up to this long.
+const MOST_KEPT: Duration = Duration::from_millis(20);
+const PAUSE: Duration = Duration::from_millis(1);
 /// We accept only from a queue that is not empty. This ends the wait if something unsupervised was quicker.
 const PATIENCE: Duration = Duration::from_millis(50);
 /// Placeholders that one call clears away before others get a turn.
@@ -31,7 +33,8 @@ const MOST_ROUNDS: usize = 64;
 pub struct Listening {
     server: Server,
     settings: Settings,
-    read_at: Instant,
+    busy_since: Instant,
+    fresh_until: Instant,
 }
 
 impl Site {
@@ -88,10 +91,12 @@ impl Site {
 
     /// `None` unless it is a TCP socket of the container's, on a port that is published.
     fn listening(&mut self, socket: &Socket, cookie: u64) -> io::Result<Option<Rc<Listening>>> {
-        let fresh = |known: &&Rc<Listening>| known.server.cookie == cookie && known.read_at.elapsed() < FRESH_FOR;
-        if let Some(known) = self.listening.as_ref().filter(fresh) {
-            return Ok(Some(Rc::clone(known)));
-        }
+        let (now, known) = (Instant::now(), self.listening.as_ref().filter(|known| known.server.cookie == cookie));
+        let busy_since = match known {
+            Some(known) if now < known.fresh_until => return Ok(Some(Rc::clone(known))),
+            Some(known) if now < known.fresh_until + PAUSE => known.busy_since,
+            _ => now,
+        };
         let address = switched::local_address(socket).ok().filter(|address| self.ports.may_publish(address.port()));
         let Some(address) = address.filter(|_| self.origin(socket) == Origin::Own && tcp::Info::of(socket).is_ok())
         else {
@@ -107,7 +112,8 @@ impl Site {
             deferring: tcp::get_int(socket, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT).is_ok_and(|seconds| seconds > 0),
         };
         self.ports.meet(&server, shared);
-        Ok(Some(Rc::clone(self.listening.insert(Rc::new(Listening { server, settings, read_at: Instant::now() })))))
+        let fresh_until = now + ((now - busy_since) / 10).min(MOST_KEPT);
+        Ok(Some(Rc::clone(self.listening.insert(Rc::new(Listening { server, settings, busy_since, fresh_until })))))
     }
 
     /// Accepts from the program's listener. A placeholder stands for its guest; a spent one gives nothing.
