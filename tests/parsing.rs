@@ -64,7 +64,7 @@ macro_rules! fuzz_targets {
     };
 }
 
-fuzz_targets!(network job spec port_helper request handshake sockaddr fdinfo netlink stored_name options);
+fuzz_targets!(network job spec port_helper request handshake sockaddr fdinfo netlink nft_rule stored_name options);
 
 proptest! {
     #![proptest_config(config())]

@@ -1,12 +1,13 @@
 //! What the daemon reads from runtimes, programs, the kernel and systemd.
 
 use bypassd::daemon::handshake;
-use bypassd::policy::Options;
+use bypassd::policy::{Options, Rules};
 use bypassd::protocol::Request;
 use bypassd::state::is_id;
 use bypassd::state::store::Stored;
 use bypassd::sys::netlink::{Attributes, push_attribute};
 use bypassd::sys::{procfs, sockaddr};
+use bypassd::view::nftables;
 
 pub fn handshake(input: &[u8]) -> bool {
     let Ok(Some(greeting)) = handshake::parse(input) else { return false };
@@ -52,6 +53,14 @@ pub fn netlink(input: &[u8]) -> bool {
     }
     assert_eq!(Attributes(&written).collect::<Vec<_>>(), found);
     !found.is_empty()
+}
+
+pub fn nft_rule(input: &[u8]) -> bool {
+    let mut rules = Rules::default();
+    nftables::add_rule(&mut rules, input, false);
+    // However little of a container's rule we understand, it keeps new connections on the bridge.
+    assert!(rules.filters && rules.barriers.len() <= 1);
+    !rules.barriers.is_empty()
 }
 
 pub fn stored_name(input: &[u8]) -> bool {

@@ -8,24 +8,18 @@ use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
 use tokio::sync::{Notify, mpsc, watch};
-use tracing::info;
 
 use super::handshake::Greeting;
 use super::link::Link;
 use super::namespace::Namespace;
-use crate::policy::{self, Mode, Unsupervised};
-use crate::protocol::{Announce, Answer, Attach, Channel};
-use crate::state::journal::ROWS;
+use crate::protocol::{Answer, Attach, Channel};
 use crate::state::settings::Settings;
 use crate::state::store::{MOST_LISTENERS, MOST_NAMESPACES};
-use crate::state::{Container, Network, Paths, Record, Traps, is_id};
+use crate::state::{Paths, Record, is_id};
 use crate::supervisor::Order;
 
 /// For one namespace. Each running `podman exec` and health check has a listener.
 const MOST_OWN_LISTENERS: usize = 512;
-/// Listeners that are kept free for `podman exec`, which cannot run unswitched.
-const RESERVE: usize = 256;
-const MOST_CONTAINERS: usize = 256;
 const MOST_ADDRESSES: usize = 1024;
 /// How long Podman may take from one step of a start to the next.
 pub const GRACE: Duration = Duration::from_secs(30);
@@ -60,7 +54,7 @@ impl Registry {
         self.namespaces.entry(owner).or_insert(namespace)
     }
 
-    fn namespace(&mut self, owner: &str) -> io::Result<&mut Namespace> {
+    pub(super) fn namespace(&mut self, owner: &str) -> io::Result<&mut Namespace> {
         if !is_id(owner) {
             return Err(io::Error::other(format!("{owner:?} is not a container ID")));
         }
@@ -118,18 +112,7 @@ impl Registry {
         self.commit(&request.owner)
     }
 
-    /// A container that already runs when its first bypass network comes has no filter, and cannot be given one.
-    pub(super) fn note_latecomer(&mut self, owner: &str) -> io::Result<()> {
-        let late = |found: &&mut Namespace| found.record.containers.is_empty() && found.has_processes();
-        let Some(namespace) = self.namespaces.get_mut(owner).filter(late) else { return Ok(()) };
-        let (id, name, why) = (owner.to_owned(), namespace.record.name.clone(), Unsupervised::NoHook);
-        info!("{name} runs unswitched: {}", why.text());
-        let (traps, net_admin, mode, row) = Default::default();
-        namespace.record.containers.push(Container { id, name, unsupervised: Some(why), traps, net_admin, mode, row });
-        self.commit(owner)
-    }
-
-    fn listeners(&self) -> usize {
+    pub(super) fn listeners(&self) -> usize {
         self.namespaces.values().map(|namespace| namespace.listeners.len()).sum()
     }
 
@@ -149,72 +132,6 @@ impl Registry {
             Some(namespace) => namespace.order(Order::Cut, &[plugin.as_fd()]),
             None => plugin.send(&Answer::Done, &[]),
         }
-    }
-
-    pub(super) fn announce(&mut self, mut request: Announce) -> io::Result<Answer> {
-        let expected = request.expected.iter_mut().flat_map(|expected| &mut expected.networks);
-        expected.for_each(|network| self.settings.apply(network));
-        if !is_id(&request.id) {
-            return Err(io::Error::other(format!("{:?} is not a container ID", request.id)));
-        }
-        // The plugin is yet to run, so whatever we hold under this ID is left from an earlier run.
-        if request.expected.is_some()
-            && self.namespaces.get(&request.owner).is_some_and(|old| old.descriptors.is_some())
-        {
-            self.remove(&request.owner);
-        }
-        let (lack, crowded) = (self.lack.clone(), self.listeners() + RESERVE >= MOST_LISTENERS);
-        let namespace = self.namespace(&request.owner)?;
-        let record = &mut namespace.record;
-        record.publishes_tcp |= request.expected.as_ref().is_some_and(|expected| expected.publishes_tcp);
-        let networks: Vec<&Network> = match &request.expected {
-            Some(expected) => expected.networks.iter().collect(),
-            None => record.attachments.iter().map(|attachment| &attachment.network).collect(),
-        };
-        let ways_out = networks.iter().map(|network| (network.options.mode, network.internal));
-        let decided = match (request.obstacle, &lack) {
-            _ if request.mode == Some(Mode::Off) => Err(Unsupervised::OptedOut),
-            (Some(obstacle), _) => Err(obstacle),
-            (None, Some(_)) => Err(Unsupervised::Kernel),
-            (None, None) if crowded => Err(Unsupervised::Limit),
-            (None, None) => policy::supervision(ways_out, request.mode),
-        };
-        let accept = decided == Ok(Mode::Full) && record.publishes_tcp;
-        let traps = Traps { accept, peer_name: accept };
-
-        record.containers.retain(|container| container.id != request.id);
-        if record.containers.len() >= MOST_CONTAINERS {
-            let running = |container: &Container| namespace.listeners.values().any(|id| *id == container.id);
-            let Some(ended) = record.containers.iter().position(|old| old.row != 0 && !running(old)) else {
-                return Ok(Answer::Leave(Unsupervised::Limit));
-            };
-            record.containers.remove(ended);
-        }
-        let is_free = |row: &usize| record.containers.iter().all(|container| container.row != *row);
-        let row = if request.id == request.owner { 0 } else { (1..ROWS).find(is_free).unwrap_or(ROWS - 1) };
-        if row != 0 && is_free(&row) {
-            namespace.journal.clear_row(row);
-        }
-        let name = if request.name.is_empty() && row == 0 { record.name.clone() } else { request.name };
-        let (unsupervised, net_admin) = (decided.err(), request.net_admin);
-        record.containers.push(Container {
-            id: request.id,
-            name,
-            unsupervised,
-            traps,
-            net_admin,
-            mode: request.mode,
-            row,
-        });
-        match (unsupervised, lack) {
-            (Some(Unsupervised::Kernel), Some(lack)) => {
-                tracing::warn!("{} runs unswitched: the kernel lacks {lack}", namespace.label(row))
-            }
-            (Some(why), _) => info!("{} runs unswitched: {}", namespace.label(row), why.text()),
-            (None, _) => {}
-        }
-        self.commit(&request.owner)?;
-        Ok(unsupervised.map_or(Answer::Supervise(traps), Answer::Leave))
     }
 
     pub(super) fn add_listener(&mut self, greeting: &Greeting, serial: u64, listener: OwnedFd) -> io::Result<()> {

@@ -78,7 +78,11 @@ impl Epolls {
             if self.crowded_until.is_some_and(|until| Instant::now() < until) || fd.0 as u64 >= limit {
                 return Ok(None);
             }
-            let (epoll, inode) = (task.file(number)?, nix::sys::stat::fstat(file)?.st_ino);
+            let (epoll, inode) = match task.file(number) {
+                // Another thread has just closed the instance.
+                Err(error) if error.raw_os_error() == Some(libc::EBADF) => continue,
+                epoll => (epoll?, nix::sys::stat::fstat(file)?.st_ino),
+            };
             let text = std::fs::read(procfs::fdinfo_path(Tid::current(), TargetFd(epoll.as_raw_fd())))?;
             if text.iter().filter(|&&byte| byte == b'\n').count() > MOST_ENTRIES {
                 self.crowded_until = Some(Instant::now() + CROWDED_FOR);

@@ -32,7 +32,7 @@ pub fn receive(socket: BorrowedFd<'_>, bytes: &mut [u8], flags: i32) -> io::Resu
         let mut next = libc::CMSG_FIRSTHDR(&header);
         while let Some(control) = next.as_ref() {
             if (control.cmsg_level, control.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
-                let count = (control.cmsg_len as usize - libc::CMSG_LEN(0) as usize) / size_of::<RawFd>();
+                let count = (control.cmsg_len - libc::CMSG_LEN(0) as libc::size_t) / size_of::<RawFd>();
                 let numbers = libc::CMSG_DATA(next).cast::<RawFd>();
                 fds.extend((0..count).map(|index| OwnedFd::from_raw_fd(numbers.add(index).read_unaligned())));
             }

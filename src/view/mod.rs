@@ -1,7 +1,7 @@
 //! What a container's network looks like right now: the facts that [`crate::policy`] decides on.
 
 mod layer;
-mod nftables;
+pub mod nftables;
 mod routes;
 
 use std::collections::HashMap;

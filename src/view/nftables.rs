@@ -143,6 +143,17 @@ impl<'a> Rule<'a> {
     }
 }
 
+/// Takes in the body of one `NFT_MSG_NEWRULE`.
+pub fn add_rule(rules: &mut Rules, body: &[u8], without_netavark: bool) {
+    let rule = Rule::parse(body);
+    if !(without_netavark && rule.is_netavarks()) {
+        rules.filters = true;
+        if rule.stops && !rule.other_protocol {
+            rules.add_barrier(rule.conditions);
+        }
+    }
+}
+
 #[derive(Debug)]
 pub struct Nftables(Netlink);
 
@@ -164,15 +175,24 @@ impl Nftables {
                 rules.add_barrier(Barrier::default());
             }
         }))?;
-        super::unless_absent(self.0.dump(message(libc::NFT_MSG_GETRULE), &EVERY_FAMILY, |body| {
-            let rule = Rule::parse(body);
-            if !(without_netavark && rule.is_netavarks()) {
-                rules.filters = true;
-                if rule.stops && !rule.other_protocol {
-                    rules.add_barrier(rule.conditions);
-                }
-            }
-        }))?;
+        let each = |rule: &[u8]| add_rule(&mut rules, rule, without_netavark);
+        super::unless_absent(self.0.dump(message(libc::NFT_MSG_GETRULE), &EVERY_FAMILY, each))?;
         Ok(rules)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rule_is_reduced_to_its_ports_and_ranges() {
+        // The kernel's messages for `ip daddr 192.0.2.0/25 tcp dport 443 drop` and `ip6 saddr 2001:db8::/32 reject`.
+        let mut rules = Rules::default();
+        add_rule(&mut rules, include_bytes!("../../fuzz/seeds/nft_rule/drop"), true);
+        add_rule(&mut rules, include_bytes!("../../fuzz/seeds/nft_rule/reject"), true);
+        let barrier =
+            |ports: &[u16], range: &str| Barrier { ports: ports.into(), ranges: vec![range.parse().unwrap()] };
+        assert_eq!(rules.barriers, [barrier(&[443], "192.0.2.0/25"), barrier(&[], "2001:db8::/32")]);
     }
 }

@@ -1,0 +1,90 @@
+//! Whether a new container is supervised, and its entry in the record.
+
+use std::io;
+
+use tracing::{info, warn};
+
+use super::{Namespace, Registry};
+use crate::policy::{self, Mode, Unsupervised};
+use crate::protocol::{Announce, Answer};
+use crate::state::journal::ROWS;
+use crate::state::store::MOST_LISTENERS;
+use crate::state::{Container, Network, Record, Traps, is_id};
+
+/// Listeners that are kept free for `podman exec`, which cannot run unswitched.
+const RESERVE: usize = 256;
+/// In one namespace.
+const MOST_CONTAINERS: usize = 256;
+
+/// The most that the container can have switched. `hindrance` is the daemon's own.
+fn decide(request: &Announce, record: &Record, hindrance: Option<Unsupervised>) -> Result<Mode, Unsupervised> {
+    let opted_out = (request.mode == Some(Mode::Off)).then_some(Unsupervised::OptedOut);
+    opted_out.or(request.obstacle).or(hindrance).map_or(Ok(()), Err)?;
+    let networks: Vec<&Network> = match &request.expected {
+        Some(expected) => expected.networks.iter().collect(),
+        None => record.attachments.iter().map(|attachment| &attachment.network).collect(),
+    };
+    policy::supervision(networks.iter().map(|network| (network.options.mode, network.internal)), request.mode)
+}
+
+/// Makes room for a container in the record, and gives its row of counters.
+fn make_room(namespace: &mut Namespace, id: &str) -> Option<usize> {
+    namespace.record.containers.retain(|container| container.id != id);
+    if namespace.record.containers.len() >= MOST_CONTAINERS {
+        let has_ended = |old: &Container| old.row != 0 && !namespace.is_supervising(&old.id);
+        let ended = namespace.record.containers.iter().position(has_ended)?;
+        namespace.record.containers.remove(ended);
+    }
+    if id == namespace.record.owner {
+        return Some(0);
+    }
+    let free = (1..ROWS).find(|&row| namespace.record.containers.iter().all(|container| container.row != row));
+    Some(free.inspect(|&row| namespace.journal.clear_row(row)).unwrap_or(ROWS - 1))
+}
+
+impl Registry {
+    pub(super) fn announce(&mut self, mut request: Announce) -> io::Result<Answer> {
+        if !is_id(&request.id) {
+            return Err(io::Error::other(format!("{:?} is not a container ID", request.id)));
+        }
+        if let Some(expected) = &mut request.expected {
+            expected.networks.iter_mut().for_each(|network| self.settings.apply(network));
+            // The plugin is yet to run, so whatever we hold under this ID is left from an earlier run.
+            if self.namespaces.get(&request.owner).is_some_and(|old| old.descriptors.is_some()) {
+                self.remove(&request.owner);
+            }
+        }
+        let (lack, crowded) = (self.lack.clone(), self.listeners() + RESERVE >= MOST_LISTENERS);
+        let hindrance = lack.as_ref().map(|_| Unsupervised::Kernel).or(crowded.then_some(Unsupervised::Limit));
+        let namespace = self.namespace(&request.owner)?;
+        let Some(row) = make_room(namespace, &request.id) else { return Ok(Answer::Leave(Unsupervised::Limit)) };
+
+        let record = &mut namespace.record;
+        record.publishes_tcp |= request.expected.as_ref().is_some_and(|expected| expected.publishes_tcp);
+        let decided = decide(&request, record, hindrance);
+        let accept = decided == Ok(Mode::Full) && record.publishes_tcp;
+        let (unsupervised, traps) = (decided.err(), Traps { accept, peer_name: accept });
+        let Announce { owner, id, name, mode, net_admin, .. } = request;
+        let name = if name.is_empty() && row == 0 { record.name.clone() } else { name };
+        record.containers.push(Container { id, name, unsupervised, traps, net_admin, mode, row });
+        let name = namespace.label(row);
+        match (unsupervised, lack) {
+            (Some(Unsupervised::Kernel), Some(lack)) => warn!("{name} runs unswitched: the kernel lacks {lack}"),
+            (Some(why), _) => info!("{name} runs unswitched: {}", why.text()),
+            (None, _) => {}
+        }
+        self.commit(&owner)?;
+        Ok(unsupervised.map_or(Answer::Supervise(traps), Answer::Leave))
+    }
+
+    /// A container that already runs when its first bypass network comes has no filter, and cannot be given one.
+    pub(super) fn note_latecomer(&mut self, owner: &str) -> io::Result<()> {
+        let late = |found: &&mut Namespace| found.record.containers.is_empty() && found.has_processes();
+        let Some(namespace) = self.namespaces.get_mut(owner).filter(late) else { return Ok(()) };
+        let (id, name, why) = (owner.to_owned(), namespace.record.name.clone(), Unsupervised::NoHook);
+        info!("{name} runs unswitched: {}", why.text());
+        let (traps, net_admin, mode, row) = Default::default();
+        namespace.record.containers.push(Container { id, name, unsupervised: Some(why), traps, net_admin, mode, row });
+        self.commit(owner)
+    }
+}
