@@ -9,7 +9,7 @@ use socket2::{Domain, Socket, Type};
 use super::holder;
 use crate::protocol::Mapping;
 
-const BACKLOG: i32 = 4096;
+pub(super) const BACKLOG: i32 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Transport {
@@ -48,7 +48,7 @@ pub fn open(transport: Transport, mappings: &[Mapping]) -> Result<Vec<Port>, Bin
 
 fn open_socket(transport: Transport, host: SocketAddr, dual_stack: bool) -> io::Result<Socket> {
     let kind = if transport == Transport::Tcp { Type::STREAM } else { Type::DGRAM }.nonblocking();
-    // An accepted `AF_INET6` socket can be turned into an `AF_INET` one, but not the other way round.
+    // An accepted `AF_INET6` socket can pass for an `AF_INET` one, but not the other way round.
     let (socket, address) = match Socket::new(Domain::IPV6, kind, None) {
         Ok(socket) => {
             socket.set_only_v6(host.is_ipv6() && !dual_stack)?;

@@ -85,7 +85,7 @@ pub struct Mapping {
 pub enum FromHelper {
     /// The container's address, first and at each change. `None` while it is on no network.
     Target(Option<IpAddr>),
-    /// With the host's listening socket: non-blocking, and `AF_INET6` wherever the host has IPv6.
+    /// With the host's listening socket: non-blocking, and at first `AF_INET6` wherever the host has IPv6.
     Tcp(Mapping),
     /// For the status alone: the helper forwards UDP by itself.
     Udp(Mapping),
@@ -102,4 +102,7 @@ pub enum ToHelper {
     Taken,
     /// With a client's socket, and then the connection into the container if there is one already.
     Relay { container_port: u16 },
+    /// With a listener that replaces the one in this [`FromHelper::Tcp`] message, counted from 0. A second one is for the
+    /// same mapping, and goes at the end of the list.
+    Reopened { place: usize },
 }

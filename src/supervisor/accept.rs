@@ -170,7 +170,7 @@ impl Site {
     /// The placeholder is still in the queue. It stands for the next guest if there is one, and goes otherwise.
     fn pass_bell_on(&mut self, bell: Bell, socket: &Socket, server: &Server) {
         let port = server.address.port();
-        self.ports.expect_client(port);
+
         self.ports.admit(port, &mut self.view);
         if !self.ports.reuse_bell(port, bell)
             && tcp::Info::of(socket).is_ok_and(|info| info.queued > 0)

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use socket2::Socket;
 
 use super::call::{Call, Reply};
@@ -113,7 +114,7 @@ impl Site {
         let swapped = self.swap(call, task, (place, old.into()), new.as_fd(), Shared::GiveBack);
         let started = matches!(swapped, Ok(Ok(_))).then(|| new.socket().connect(&to.into()));
         if blocking {
-            new.socket().set_nonblocking(false)?;
+            fcntl(new.socket(), FcntlArg::F_SETFL(OFlag::empty()))?;
         }
         match swapped? {
             Ok(places) => self.rewatch(&places, new.as_fd()),

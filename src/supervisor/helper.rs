@@ -1,17 +1,41 @@
 //! The supervisor's end of the link to the port helper.
 
+use std::collections::HashSet;
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::PoisonError;
 
-use super::events::Token;
+use socket2::Socket;
+
+use super::events::{Events, Token};
 use super::messages::{Published, PublishedPort};
 use super::site::Site;
 use crate::policy::Reason;
 use crate::protocol::{Channel, FromHelper};
 use crate::state::Outcome;
+use crate::switched::local_address;
+use crate::sys::tcp;
+
+fn watcher(events: &Events) -> impl Fn(&Socket, usize) -> io::Result<()> {
+    |listener, place| events.watch(listener, Token::Client(place), libc::EPOLLIN | libc::EPOLLET)
+}
 
 impl Site {
+    /// The program is about to listen on `socket`.
+    pub(super) fn prepare_port(&mut self, socket: &Socket) {
+        let Ok(address) = local_address(socket) else { return };
+        self.ports.listener_changed(address.port());
+        let takes_ipv4 = match address.ip().to_canonical() {
+            IpAddr::V4(own) => !own.is_loopback(),
+            IpAddr::V6(own) => own.is_unspecified() && !socket.only_v6().unwrap_or(true),
+        };
+        if takes_ipv4 && tcp::Info::of(socket).is_ok() {
+            self.ports.follow_family(address.port(), address.is_ipv6(), watcher(&self.events), |old| {
+                self.events.unwatch(old)
+            });
+        }
+    }
     pub fn adopt_helper(&mut self, link: OwnedFd, published: &Published) -> io::Result<()> {
         self.drop_helper(published);
         let link = Channel::from(link);
@@ -51,11 +75,16 @@ impl Site {
             FromHelper::Udp(mapping) => list(mapping, true),
             FromHelper::Tcp(mapping) => {
                 list(mapping, false);
-                let watch = |fd: &_, index| self.events.watch(fd, Token::Client(index), libc::EPOLLIN | libc::EPOLLET);
-                self.ports.add(mapping.container_port, fd, watch);
+                self.ports.add(mapping.container_port, fd, watcher(&self.events));
             }
             FromHelper::Refused(count) => self.tally.add(0, Outcome::Refused(Reason::Limit), count),
             FromHelper::Ready => {
+                // A mapping may have a listener for each family.
+                let mut seen = HashSet::new();
+                published
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .retain(|port| seen.insert((port.mapping.host, port.udp)));
                 self.ports.take_over();
                 return true;
             }

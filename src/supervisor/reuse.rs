@@ -35,11 +35,7 @@ impl Site {
             (Origin::Own, Kind::Bind) if self.bound.conflicts(&socket, || call.address()) => {
                 return Ok(Reply::Fail(libc::EADDRINUSE));
             }
-            (Origin::Own, Kind::Listen) => {
-                if let Ok(address) = switched::local_address(&socket) {
-                    self.ports.listener_changed(address.port());
-                }
-            }
+            (Origin::Own, Kind::Listen) => self.prepare_port(&socket),
             _ => {}
         }
         Ok(Reply::Continue)

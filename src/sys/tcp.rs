@@ -63,6 +63,19 @@ pub fn bind_to_interface(socket: impl AsFd, index: u32) -> io::Result<()> {
     set_int(socket, libc::SOL_SOCKET, SO_BINDTOIFINDEX, index as i32)
 }
 
+/// The interface on which an accepted socket's handshake came in. An IPv4 socket needs `IP_PKTINFO` to tell.
+pub fn arrival_interface(socket: impl AsFd, ipv6: bool) -> Option<u32> {
+    const IP_PKTOPTIONS: i32 = 9;
+    let index = match ipv6 {
+        true => get_bytes(socket, libc::IPPROTO_IPV6, libc::IPV6_MULTICAST_IF).ok()?,
+        false => super::netlink::field(
+            &get_bytes::<32>(socket, libc::IPPROTO_IP, IP_PKTOPTIONS).ok()?,
+            size_of::<libc::cmsghdr>(),
+        ),
+    };
+    Some(u32::from_ne_bytes(index)).filter(|&index| index != 0)
+}
+
 /// `connect(AF_UNSPEC)`: resets the connection, and leaves the socket ready for another.
 pub fn disconnect(socket: impl AsFd) -> io::Result<()> {
     let nowhere = [0u16; 8];

@@ -64,6 +64,15 @@ def test_dual_stack():
     return [served(server, describe, address) for address in (HOST, HOST6)]
 
 
+@case(["AF_INET", "AF_INET6", "AF_INET", "AF_INET6"])
+def test_an_ipv4_client_has_the_family_of_each_listener_in_turn():
+    def family_behind(address):
+        with listener(address=address) as server:
+            return served(server, lambda sock, _: family(proven(sock)))
+
+    return [family_behind(address) for address in ("0.0.0.0", "::", "0.0.0.0", "::")]
+
+
 @case(("AF_INET", "container"))
 def test_ipv6_client_of_an_ipv4_listener():
     return served(listener(), lambda sock, _: (family(sock), whose(sock.getsockname()[0])), HOST6)

@@ -37,6 +37,17 @@ pub struct Offer {
     pub udp: Vec<Mapping>,
 }
 
+impl Offer {
+    fn reopened(&mut self, place: usize, listeners: Vec<OwnedFd>) {
+        let Some(mapping) = self.tcp.get(place).map(|port| port.mapping) else { return };
+        let mut ports = listeners.into_iter().map(|listener| Port { mapping, socket: listener.into() });
+        if let Some(port) = ports.next() {
+            self.tcp[place] = port;
+            self.tcp.extend(ports);
+        }
+    }
+}
+
 pub struct Link {
     path: PathBuf,
     token: u64,
@@ -92,6 +103,7 @@ impl Link {
         loop {
             match self.channel.as_ref()?.receive() {
                 Ok((ToHelper::Relay { container_port }, sockets)) => return Some((container_port, sockets)),
+                Ok((ToHelper::Reopened { place }, listeners)) => self.offer.reopened(place, listeners),
                 Ok((ToHelper::Taken, _)) => {
                     (self.acceptor, self.pause) = (Acceptor::Daemon, FIRST_PAUSE);
                     self.next_attempt = now + FIRST_PAUSE;

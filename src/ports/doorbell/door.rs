@@ -48,8 +48,12 @@ impl Door {
         self.guests.iter().any(|guest| guest.bell.is_none())
     }
 
-    pub fn has_backlog(&self) -> bool {
-        self.hosts.iter().any(|host| tcp::Info::of(&host.listener).is_ok_and(|info| info.queued > 0))
+    /// Asks the host ports, which is quicker than an `accept` that finds nobody.
+    pub fn has_backlog(&mut self) -> bool {
+        for host in &mut self.hosts {
+            host.pending = tcp::Info::of(&host.listener).is_ok_and(|info| info.queued > 0);
+        }
+        self.hosts.iter().any(|host| host.pending)
     }
 
     pub fn divert(&mut self, reason: Reason) {

@@ -76,14 +76,8 @@ impl Guest {
     ) -> Result<Self, (Socket, Reason)> {
         let Ok(dialled) = local_address(&socket) else { return Err((socket, Reason::Unreadable)) };
         let (ipv6, peer) = (dialled.is_ipv6(), canonical(peer));
-        // On an accepted socket, this option holds the interface on which the handshake came in.
-        let interface =
-            tcp::get_int(&socket, libc::IPPROTO_IPV6, libc::IPV6_MULTICAST_IF).ok().filter(|&index| index > 0);
-        let arrival = Arrival {
-            client: peer.ip(),
-            dialled: dialled.ip().to_canonical(),
-            interface: interface.map(|index| index as u32),
-        };
+        let interface = tcp::arrival_interface(&socket, ipv6);
+        let arrival = Arrival { client: peer.ip(), dialled: dialled.ip().to_canonical(), interface };
         let route = match arrival.verdict(view, cap) {
             Verdict::Switch(route) => route,
             Verdict::Leave(reason) => return Err((socket, reason)),
@@ -135,7 +129,7 @@ impl Guest {
         let Kind::Switched { socket, label, ipv6, .. } = &mut self.kind else { return true };
         if *ipv6 && !listener_ipv6 && self.local.is_ipv4() {
             *ipv6 = tcp::set_int(&*socket, libc::IPPROTO_IPV6, libc::IPV6_ADDRFORM, libc::AF_INET).is_err();
-            // The kernel converts only while both directions are open. After that, just the addresses can be.
+            // Newer kernels do not convert, and older ones only while both directions are open. The addresses still can be.
             return !*ipv6 || socket.relabel(Label { as_ipv4: true, ..*label }, addresses).is_ok();
         }
         *ipv6 == listener_ipv6

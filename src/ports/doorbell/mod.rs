@@ -2,6 +2,7 @@
 
 mod bell;
 mod door;
+mod family;
 mod guest;
 mod outbox;
 mod ringing;
@@ -76,12 +77,13 @@ impl Ports {
     }
 
     /// `watch` is to report clients with the number that it is given, to [`Self::client_waits`].
-    pub fn add(&mut self, port: u16, listener: Option<OwnedFd>, watch: impl FnOnce(&OwnedFd, usize) -> io::Result<()>) {
-        match listener.filter(|listener| watch(listener, self.places.len()).is_ok()) {
+    pub fn add(&mut self, port: u16, listener: Option<OwnedFd>, watch: impl Fn(&Socket, usize) -> io::Result<()>) {
+        let usable = |listener: &Socket| family::prepare(listener).and_then(|()| watch(listener, self.places.len()));
+        match listener.map(Socket::from).filter(|listener| usable(listener).is_ok()) {
             Some(listener) => {
                 let hosts = &mut self.doors.entry(port).or_default().hosts;
                 self.places.push((port, hosts.len()));
-                hosts.push(HostPort { listener: listener.into(), pending: false });
+                hosts.push(HostPort { listener, pending: false });
             }
             None => self.incomplete = true,
         }

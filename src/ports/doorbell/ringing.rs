@@ -64,11 +64,6 @@ impl Ports {
         true
     }
 
-    /// The next client may not have been reported yet.
-    pub fn expect_client(&mut self, port: u16) {
-        self.doors.get_mut(&port).into_iter().flat_map(|door| &mut door.hosts).for_each(|host| host.pending = true);
-    }
-
     fn follow_up(&mut self, port: u16, now: Instant, namespace: &NetNs) {
         while let Some(door) = self.doors.get_mut(&port)
             && let Some(index) = door.guests.iter().position(|guest| guest.bell.is_some() && guest.check_at <= now)
