@@ -49,8 +49,9 @@ def queued(host, name):
 
 def backlog(host, port):
     """The clients of a published port that nobody has accepted."""
-    [line] = sockets(host, "--tcp", "--listening", f"sport = {port}")
-    return int(line.split()[1])
+    lines = sockets(host, "--tcp", "--listening", f"sport = {port}")
+    assert lines, f"nothing listens on {port}"
+    return sum(int(line.split()[1]) for line in lines)
 
 
 def usage(host):
