@@ -91,7 +91,8 @@ impl Site {
         (own, to): (SocketAddr, SocketAddr),
         route: Route,
     ) -> io::Result<Result<Reply, Reason>> {
-        let settings = Settings::read(&old, own.is_ipv6(), Purpose::Connect, &mut self.defaults)?;
+        let purpose = if task.is_hurried() { Purpose::HurriedConnect } else { Purpose::Connect };
+        let settings = Settings::read(&old, own.is_ipv6(), purpose, &mut self.defaults)?;
         let place = match self.place(task, call.fd(), old.as_fd())? {
             Ok(place) if settings.barred || place.flags & libc::O_ASYNC != 0 => return Ok(Err(Reason::SocketOption)),
             Ok(place) => place,

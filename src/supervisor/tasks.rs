@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
@@ -18,6 +19,10 @@ use crate::sys::procfs;
 
 const MOST_THREADS: usize = 64;
 const MOST_TABLES: usize = 32;
+/// A thread is in a hurry once it has made this many connections, each within this time of the last.
+const HURRY: (u32, Duration) = (256, Duration::from_millis(1));
+/// Even then, one connection in this many gets the full treatment.
+const SAMPLE: u32 = 16;
 
 pub struct Task {
     pub tid: Tid,
@@ -28,6 +33,8 @@ pub struct Task {
     fdinfo: RefCell<Option<(TargetFd, File)>>,
     epolls: OnceCell<Rc<RefCell<Epolls>>>,
     pub repeats: Repeats,
+    /// When it last connected, and how many times it has done so without a pause.
+    streak: Cell<Option<(Instant, u32)>>,
     /// A signal stopped us from giving this shared socket back.
     pub displaced: Cell<Option<(TargetFd, OwnedFd)>>,
 }
@@ -41,8 +48,19 @@ impl Task {
             }
             opened => (opened?, None),
         };
-        let (fdinfo, epolls, repeats, displaced) = Default::default();
-        Ok(Self { tid, handle, leader, fdinfo, epolls, repeats, displaced })
+        let (fdinfo, epolls, repeats, streak, displaced) = Default::default();
+        Ok(Self { tid, handle, leader, fdinfo, epolls, repeats, streak, displaced })
+    }
+
+    /// Notes a `connect`, and tells whether it is one of a long, unbroken run.
+    pub fn is_hurried(&self) -> bool {
+        let now = Instant::now();
+        // A pause only halves the count: it may be the scheduler's doing.
+        let count = self.streak.get().map_or(0, |(last, count)| {
+            if now - last < HURRY.1 { count.saturating_add(1) } else { count.min(2 * HURRY.0) / 2 }
+        });
+        self.streak.set(Some((now, count)));
+        count > HURRY.0 && !count.is_multiple_of(SAMPLE)
     }
 
     pub fn file(&self, fd: TargetFd) -> io::Result<OwnedFd> {

@@ -87,6 +87,24 @@ const OPTIONS: &[(i32, i32, Role)] = &[
     (TCP, TCP_INQ, Carry),
 ];
 
+/// What even a hurried read takes in: all that steers a connection, and what programs commonly set.
+const ALWAYS: &[(i32, i32)] = &[
+    (SOCKET, libc::SO_BINDTOIFINDEX),
+    (SOCKET, libc::SO_MARK),
+    (SOCKET, libc::SO_REUSEADDR),
+    (SOCKET, libc::SO_KEEPALIVE),
+    (SOCKET, libc::SO_LINGER),
+    (SOCKET, libc::SO_RCVTIMEO),
+    (SOCKET, libc::SO_SNDTIMEO),
+    (IP, libc::IP_TOS),
+    (IPV6, libc::IPV6_V6ONLY),
+    (IPV6, libc::IPV6_TCLASS),
+    (TCP, libc::TCP_FASTOPEN_CONNECT),
+    (TCP, libc::TCP_NODELAY),
+    (TCP, libc::TCP_KEEPIDLE),
+    (TCP, libc::TCP_USER_TIMEOUT),
+];
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct Value {
     bytes: [u8; 16],
@@ -124,12 +142,16 @@ pub struct Defaults {
     families: [Option<Pristine>; 2],
     /// Unless the program picks another, congestion control is the host's choice, as it is for unswitched traffic.
     own_congestion: Option<Value>,
+    /// A bit for each of [`OPTIONS`] that the container has ever set.
+    used: u64,
 }
+
+const _: () = assert!(OPTIONS.len() <= 64);
 
 impl Defaults {
     /// `own` is a new socket of the container's namespace.
     pub fn new(own: &Socket) -> Self {
-        Self { families: [None, None], own_congestion: Value::of(own, TCP, libc::TCP_CONGESTION) }
+        Self { families: [None, None], used: 0, own_congestion: Value::of(own, TCP, libc::TCP_CONGESTION) }
     }
 
     fn of(&mut self, ipv6: bool) -> io::Result<&Pristine> {
@@ -153,6 +175,8 @@ impl Defaults {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     Connect,
+    /// For a thread that does nothing but connect: rare options that the container has never set are not read.
+    HurriedConnect,
     Accept,
 }
 
@@ -166,16 +190,28 @@ pub struct Settings {
 
 impl Settings {
     pub fn read(socket: &Socket, ipv6: bool, purpose: Purpose, defaults: &mut Defaults) -> io::Result<Self> {
+        let (used, mut found) = (defaults.used, 0);
         let pristine = defaults.of(ipv6)?;
         let mut settings = Self { changes: Vec::new(), barred: option_memory(socket) != pristine.option_memory };
-        for (&(level, name, role), default) in OPTIONS.iter().zip(&pristine.values) {
-            if default.is_none() || (role, purpose) == (BeforeConnect, Purpose::Accept) {
+        for (index, (&(level, name, role), default)) in OPTIONS.iter().zip(&pristine.values).enumerate() {
+            let wanted = match purpose {
+                Purpose::Connect => true,
+                Purpose::HurriedConnect => used & 1 << index != 0 || ALWAYS.contains(&(level, name)),
+                Purpose::Accept => role != BeforeConnect,
+            };
+            if default.is_none() || !wanted {
                 continue;
             }
             if let Some(value) = Value::of(socket, level, name).filter(|value| Some(value) != default.as_ref()) {
                 settings.barred |= role == Bars;
+                found |= 1 << index;
                 settings.changes.push((level, name, value));
             }
+        }
+        defaults.used |= found;
+        // One new option is a sign of others.
+        if purpose == Purpose::HurriedConnect && found & !used != 0 {
+            return Self::read(socket, ipv6, Purpose::Connect, defaults);
         }
         // Setting a buffer's size ends its automatic tuning, so only what the program has set is set again.
         let locked = tcp::get_int(socket, SOCKET, SO_BUF_LOCK).unwrap_or(0);
@@ -220,6 +256,21 @@ mod tests {
         assert!(settings.apply(&new) && !settings.barred);
         assert_eq!((settings.changes.len(), new.recv_buffer_size().unwrap()), (3, 100_000));
         assert_eq!(read(&new).changes, settings.changes);
+    }
+
+    #[test]
+    fn a_hurried_read_takes_in_each_option_that_was_ever_seen() {
+        let mut defaults = Defaults::new(&tcp_socket(false).unwrap());
+        let mut changes = |purpose, options: &[i32]| {
+            let socket = tcp_socket(false).unwrap();
+            options.iter().for_each(|&name| tcp::set_int(&socket, TCP, name, 1).unwrap());
+            Settings::read(&socket, false, purpose, &mut defaults).unwrap().changes.len()
+        };
+        assert_eq!(changes(Purpose::HurriedConnect, &[libc::TCP_NODELAY, libc::TCP_CORK]), 2);
+        assert_eq!(changes(Purpose::HurriedConnect, &[libc::TCP_CORK]), 1);
+        assert_eq!(changes(Purpose::HurriedConnect, &[TCP_INQ]), 0);
+        assert_eq!(changes(Purpose::Connect, &[TCP_INQ]), 1);
+        assert_eq!(changes(Purpose::HurriedConnect, &[TCP_INQ]), 1);
     }
 
     #[test]
