@@ -40,7 +40,8 @@ class Daemon:
 
     def idle_cpu(self, seconds: float) -> float:
         """Milliseconds of processor time for each second, once the last load has had time to drain."""
-        time.sleep(seconds / 2)
+        # The kernel announces changes to a new interface for some 15 s, and the daemon reads each.
+        time.sleep(2 * seconds)
         script = f"awk '/^usage_usec/ {{ print $2 }}' /sys/fs/cgroup{unit_property('ControlGroup')}/cpu.stat"
         before, start = sum(self.read(script)), time.monotonic()
         time.sleep(seconds)
