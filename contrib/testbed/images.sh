@@ -8,6 +8,7 @@ HOST_PACKAGES=(systemd systemd-sysv dbus dbus-user-session libpam-systemd uidmap
   postgresql-client cockpit-bridge cockpit-ws cockpit-system)
 APP_PACKAGES=(busybox-static apache2 postgresql haproxy nodejs default-jre-headless openssh-server mariadb-server
   iptables libpython3.13-testsuite)
+BENCH_PACKAGES=(mariadb-server sysbench)
 BROWSER_PACKAGES=(chromium fonts-dejavu-core)
 MIRROR=${TESTBED_MIRROR:-http://deb.debian.org/debian}
 
@@ -60,6 +61,13 @@ bootstrap_browser() {
   mkdir "$1/share"
 }
 
+bootstrap_bench() {
+  extend_tools "$1" "${BENCH_PACKAGES[@]}"
+  mkdir "$1/share"
+}
+
+pack_bench() { tar -C "$BENCH" --numeric-owner -cf "$1" .; }
+
 pack_tools() { tar -C "$TOOLS" --numeric-owner --exclude='./var/lib/apt/lists/*' -cf "$1" .; }
 
 pack_apps() {
@@ -74,10 +82,13 @@ recipe() { sha256sum <<<"$*" | cut -c-12; }
 TOOLS=$IMAGES/tools-$(recipe "${TOOL_PACKAGES[@]}" "$(declare -f bootstrap_tools extend_tools)")
 HOST=$IMAGES/host-$(recipe "${TOOLS##*/}" "${HOST_PACKAGES[@]}" "$(declare -f bootstrap_host)")
 BROWSER=$IMAGES/browser-$(recipe "${TOOLS##*/}" "${BROWSER_PACKAGES[@]}")
+BENCH=$IMAGES/bench-$(recipe "${TOOLS##*/}" "${BENCH_PACKAGES[@]}")
+FAR=$HOST
 case ${TESTBED_APPS:-all} in
   all) APPS=$IMAGES/apps-$(recipe "${TOOLS##*/}" "${APP_PACKAGES[@]}" "$(declare -f pack_apps)").tar PACK=pack_apps ;;
   tools) APPS=$TOOLS.tar PACK=pack_tools ;;
-  *) die "TESTBED_APPS \"$TESTBED_APPS\" is not one of all, tools" ;;
+  bench) APPS=$BENCH.tar PACK=pack_bench FAR=$BENCH ;;
+  *) die "TESTBED_APPS \"$TESTBED_APPS\" is not one of all, tools, bench" ;;
 esac
 
 # cached PATH DESCRIPTION CMD...: unless PATH exists, has `CMD... NEW` make it, once for all instances.
@@ -107,11 +118,16 @@ show_progress() {
   done
 }
 
+build_apps() {
+  [[ $FAR != "$BENCH" ]] || cached "$BENCH" "the benchmark's programs" bootstrap_bench
+  cached "$APPS" "the container image" "$PACK"
+}
+
 build_images() {
   [[ ! -e $TOOLS || ! -e $HOST || ! -e $APPS ]] || return 0
   "$HERE/../setup" testbed >&2
   cached "$TOOLS" "the Debian 13 base" bootstrap_tools
-  cached "$APPS" "the container image" "$PACK" &
+  build_apps &
   local apps=$!
   cached "$HOST" "the host image" bootstrap_host &
   local host=$! failed=0
