@@ -3,6 +3,7 @@
 pub mod control;
 pub mod ctl;
 pub mod daemon;
+pub mod local;
 pub mod policy;
 pub mod ports;
 pub mod protocol;

@@ -1,0 +1,3 @@
+//! Connections between containers on one host.
+
+pub mod sockmap;
