@@ -32,7 +32,7 @@ fn a_record() {
     let values = ["mode", "exclude", "outbound_interface", "loopback"].map(|name| options.get(name).unwrap());
     assert_eq!(values, ["egress", "192.0.2.0/24", "eth1", "switch"]);
     let [owner, member] = ["c1", "c2"].map(|id| record.container(id).unwrap());
-    assert!(owner.traps.accept && owner.traps.peer_name && owner.net_admin);
+    assert!(owner.traps.accept && owner.net_admin);
     assert_eq!((member.unsupervised, member.mode, member.row), (Some(Unsupervised::OptedOut), Some(Mode::Off), 1));
 }
 

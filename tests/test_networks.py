@@ -80,7 +80,7 @@ def test_options_are_stored_in_one_spelling(host):
     ("argument", "words"),
     [
         ("--opt=mode=fats", 'mode "fats" is not one of off, egress, full'),
-        ("--opt=speed=high", 'option "speed" is not one of mode, exclude, outbound_interface, loopback, mtu'),
+        ("--opt=speed=high", 'option "speed" is not one of mode, exclude, outbound_interface, loopback, local'),
         ("--opt=exclude=10.0.0.0/33", 'exclude "10.0.0.0/33" is not an address or a range'),
         ("--opt=outbound_interface=eht0", '"eht0" is not one of this host\'s interfaces: eth0'),
         ("--opt=mtu=big", 'mtu "big" is not a number'),

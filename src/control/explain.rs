@@ -25,7 +25,7 @@ fn destination(text: &str) -> Result<SocketAddr, Error> {
 fn decide(record: &Record, id: &str, [own, podman]: &[OwnedFd; 2], to: SocketAddr) -> io::Result<Explanation> {
     let mut view = View::open(own.try_clone()?, podman.try_clone()?)?;
     view.configure(&record.attachments, record.containers.iter().any(|container| container.net_admin));
-    let cap = record.container(id).and_then(|container| container.mode).unwrap_or(Mode::Full);
+    let cap = record.container(id).and_then(|container| container.mode).unwrap_or(Mode::HIGHEST);
     Ok(match view.outbound(cap, to, None) {
         Verdict::Leave(why) => {
             Explanation { reason: Some(why.name().into()), text: why.text().into(), ..Explanation::default() }

@@ -115,7 +115,7 @@ fn container(
     let record = &namespace.record;
     let is_owner = id == record.owner;
     let names = [entry.map_or("", |entry| &entry.name), if is_owner { &record.name } else { "" }];
-    let limit = entry.and_then(|entry| entry.mode).unwrap_or(Mode::Full);
+    let limit = entry.and_then(|entry| entry.mode).unwrap_or(Mode::HIGHEST);
     let (mode, notice) = effective_mode(record, entry, reason.is_none());
     let addresses = record.attachments.iter().flat_map(|attachment| &attachment.addresses);
     Container {
@@ -142,7 +142,7 @@ fn effective_mode(
     supervised: bool,
 ) -> (Mode, Option<&'static str>) {
     let Some(entry) = entry else { return (Mode::Off, None) };
-    let ways_out = record.attachments.iter().map(|found| (found.network.options.mode, found.network.internal));
+    let ways_out = record.attachments.iter().map(|found| (found.network.options.mode, found.network.is_closed()));
     match (policy::supervision(ways_out, entry.mode), entry.unsupervised) {
         (Ok(_), Some(Unsupervised::ModeOff | Unsupervised::Internal)) => {
             (Mode::Off, Some("it started without traps, so nothing is switched until it is restarted"))
@@ -172,8 +172,10 @@ fn counts(namespace: &Namespace, row: usize) -> Counts {
     for outcome in Outcome::all() {
         match (outcome, namespace.journal.count(row, outcome)) {
             (_, 0) => {}
-            (Outcome::SwitchedOut, count) => counts.switched_out = count,
-            (Outcome::SwitchedIn, count) => counts.switched_in = count,
+            (Outcome::SwitchedOut | Outcome::RemoteOut | Outcome::Paired | Outcome::Joined, count) => {
+                counts.switched_out += count
+            }
+            (Outcome::SwitchedIn | Outcome::RemoteIn, count) => counts.switched_in += count,
             (Outcome::Left(why), count) => counts.left.extend([(why.name().into(), count)]),
             (Outcome::Relayed(why), count) => counts.relayed.extend([(why.name().into(), count)]),
             (Outcome::Refused(why), count) => counts.refused.extend([(why.name().into(), count)]),

@@ -20,11 +20,15 @@ const MOST_CONTAINERS: usize = 256;
 fn decide(request: &Announce, record: &Record, hindrance: Option<Unsupervised>) -> Result<Mode, Unsupervised> {
     let opted_out = (request.mode == Some(Mode::Off)).then_some(Unsupervised::OptedOut);
     opted_out.or(request.obstacle).or(hindrance).map_or(Ok(()), Err)?;
-    let networks: Vec<&Network> = match &request.expected {
+    let modes = networks(request, record).into_iter().map(|network| (network.options.mode, network.is_closed()));
+    policy::supervision(modes, request.mode)
+}
+
+fn networks<'a>(request: &'a Announce, record: &'a Record) -> Vec<&'a Network> {
+    match &request.expected {
         Some(expected) => expected.networks.iter().collect(),
         None => record.attachments.iter().map(|attachment| &attachment.network).collect(),
-    };
-    policy::supervision(networks.iter().map(|network| (network.options.mode, network.internal)), request.mode)
+    }
 }
 
 /// Makes room for a container in the record, and gives its row of counters.
@@ -62,8 +66,9 @@ impl Registry {
         let record = &mut namespace.record;
         record.publishes_tcp |= request.expected.as_ref().is_some_and(|expected| expected.publishes_tcp);
         let decided = decide(&request, record, hindrance);
-        let accept = decided == Ok(Mode::Full) && record.publishes_tcp;
-        let (unsupervised, traps) = (decided.err(), Traps { accept, peer_name: accept });
+        let guests = networks(&request, record).iter().any(|network| network.options.brings_guests());
+        let accept = decided.is_ok_and(|mode| guests || (mode >= Mode::Full && record.publishes_tcp));
+        let (unsupervised, traps) = (decided.err(), Traps { accept });
         let Announce { owner, id, name, mode, net_admin, .. } = request;
         let name = if name.is_empty() && row == 0 { record.name.clone() } else { name };
         record.containers.push(Container { id, name, unsupervised, traps, net_admin, mode, row });

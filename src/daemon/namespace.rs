@@ -86,7 +86,7 @@ impl Namespace {
     }
 
     pub fn has_processes(&self) -> bool {
-        procfs::processes().any(|process| procfs::network_of(process) == Some(self.record.netns_inode))
+        procfs::processes_in(self.record.netns_inode).next().is_some()
     }
 
     /// A container's name for the log, or the start of its ID.

@@ -33,6 +33,7 @@ fn act(registry: &mut Registry, owner: &str, report: Report) -> io::Result<()> {
     match report {
         Report::Closed { serial } => registry.remove_listener(owner, serial)?,
         Report::Trouble(text) => return Err(io::Error::other(text)),
+        Report::Listening => {}
         Report::Counted => registry.counted.notify_one(),
         Report::Ports => {
             registry.changed.send_replace(());
@@ -43,6 +44,10 @@ fn act(registry: &mut Registry, owner: &str, report: Report) -> io::Result<()> {
             match outcome {
                 Outcome::SwitchedOut
                 | Outcome::SwitchedIn
+                | Outcome::RemoteOut
+                | Outcome::RemoteIn
+                | Outcome::Paired
+                | Outcome::Joined
                 | Outcome::Left(Reason::Loopback | Reason::PodmanNetwork) => {}
                 Outcome::Left(why) => info!("{name}: a connection stays on the bridge: {}", why.text()),
                 Outcome::Relayed(why) => info!("{name}: a client is relayed: {}", why.text()),

@@ -34,7 +34,7 @@ fn act(daemon: &Daemon, request: Request, fds: Vec<OwnedFd>, channel: &Channel) 
     match request {
         Request::Attach(attach) => {
             let owner = attach.owner.clone();
-            registry.attach(attach, fds.try_into().map_err(|_| io::Error::other("it lacks its two namespaces"))?)?;
+            registry.attach(*attach, fds.try_into().map_err(|_| io::Error::other("it lacks its two namespaces"))?)?;
             channel.send(&Answer::Done, &[])?;
             registry.note_latecomer(&owner)
         }

@@ -25,6 +25,8 @@ pub struct Rules {
     /// There is a rule that expects to see packets.
     pub filters: bool,
     pub barriers: Vec<Barrier>,
+    /// There is a rule that sends packets elsewhere.
+    pub diverts: bool,
     /// Routing depends on something that a lookup by destination does not cover, such as the user.
     pub selective_routing: bool,
 }

@@ -6,6 +6,6 @@ mod reason;
 mod verdict;
 
 pub use barrier::{Barrier, Rules};
-pub use options::{Loopback, Mode, Options};
+pub use options::{Local, Loopback, Mode, Options};
 pub use reason::{Reason, Unsupervised};
 pub use verdict::*;

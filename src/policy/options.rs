@@ -1,7 +1,7 @@
 //! The options of a bypass network (`podman network create -o`), taken as people type them.
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use ipnet::{IpNet, Ipv4Net};
@@ -15,6 +15,17 @@ pub enum Mode {
     Egress,
     #[default]
     Full,
+    Multinode,
+}
+
+/// The way between two containers of one network.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Local {
+    #[default]
+    Bridge,
+    Pair,
+    Sockmap,
 }
 
 /// What happens to clients of a published port that run on the host itself.
@@ -33,6 +44,12 @@ pub struct Options {
     pub exclude: Vec<IpNet>,
     pub outbound_interface: Option<String>,
     pub loopback: Loopback,
+    pub local: Local,
+    pub consul: Option<String>,
+    /// At most one range of each family.
+    pub cluster_subnet: Vec<IpNet>,
+    /// Where other nodes reach this one. Port 0 leaves the choice to the daemon.
+    pub advertise: Option<SocketAddr>,
 }
 
 /// A wrong option or value, in words that name it and the choices.
@@ -55,13 +72,16 @@ fn choose<T: Copy>(option: &str, text: &str, choices: &[T], name: fn(T) -> &'sta
 }
 
 impl Mode {
-    pub const ALL: [Self; 3] = [Self::Off, Self::Egress, Self::Full];
+    pub const ALL: [Self; 4] = [Self::Off, Self::Egress, Self::Full, Self::Multinode];
+    /// The limit of a container that has none of its own.
+    pub const HIGHEST: Self = Self::Multinode;
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Off => "off",
             Self::Egress => "egress",
             Self::Full => "full",
+            Self::Multinode => "multinode",
         }
     }
 }
@@ -91,6 +111,61 @@ impl FromStr for Loopback {
     }
 }
 
+impl Local {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Bridge => "bridge",
+            Self::Pair => "pair",
+            Self::Sockmap => "sockmap",
+        }
+    }
+}
+
+impl FromStr for Local {
+    type Err = BadOption;
+
+    fn from_str(text: &str) -> Result<Self, BadOption> {
+        choose("local", text, &[Self::Bridge, Self::Pair, Self::Sockmap], Self::name)
+    }
+}
+
+fn words(list: &str) -> impl Iterator<Item = &str> {
+    list.split(|c: char| c == ',' || c == ';' || c.is_whitespace()).filter(|word| !word.is_empty())
+}
+
+fn joined(ranges: &[IpNet]) -> String {
+    ranges.iter().map(IpNet::to_string).collect::<Vec<_>>().join(",")
+}
+
+fn cluster_subnet(text: &str) -> Result<Vec<IpNet>, BadOption> {
+    let parse = |word: &str| {
+        let wrong = |_| BadOption(format!("cluster_subnet {word:?} is not a range such as 10.90.0.0/16 or fd90::/48"));
+        word.replace(['[', ']'], "").parse().map(|range: IpNet| range.trunc()).map_err(wrong)
+    };
+    let mut ranges = words(text).map(parse).collect::<Result<Vec<_>, _>>()?;
+    ranges.sort();
+    if ranges.windows(2).any(|two| two[0].addr().is_ipv6() == two[1].addr().is_ipv6()) {
+        return Err(BadOption(format!("cluster_subnet {text:?} has two ranges of one family; keep one of each")));
+    }
+    Ok(ranges)
+}
+
+fn advertise(text: &str) -> Result<Option<SocketAddr>, BadOption> {
+    let text = text.trim();
+    if text.is_empty() {
+        return Ok(None);
+    }
+    let bare = || text.replace(['[', ']'], "").parse().ok().map(|ip: IpAddr| (ip, 0).into());
+    let parsed: Option<SocketAddr> = text.parse().ok().or_else(bare);
+    let address = parsed.map(|address| SocketAddr::new(address.ip().to_canonical(), address.port()));
+    address.filter(|address| super::by_address(address.ip()).is_none()).map(Some).ok_or_else(|| {
+        BadOption(format!(
+            "advertise {text:?} is not an address at which other hosts reach this one, such as 192.0.2.7, \
+             192.0.2.7:7400 or [2001:db8::7]:7400"
+        ))
+    })
+}
+
 fn range(word: &str) -> Result<IpNet, BadOption> {
     let bare = word.replace(['[', ']'], "");
     let net = bare.parse::<IpNet>().or_else(|_| bare.parse::<IpAddr>().map(IpNet::from)).map_err(|_| {
@@ -117,7 +192,8 @@ fn interface(text: &str) -> Result<Option<String>, BadOption> {
 }
 
 impl Options {
-    pub const NAMES: [&str; 4] = ["mode", "exclude", "outbound_interface", "loopback"];
+    pub const NAMES: [&str; 8] =
+        ["mode", "exclude", "outbound_interface", "loopback", "local", "consul", "cluster_subnet", "advertise"];
 
     /// Sets one option. Gives `false` if the name is not one of [`Self::NAMES`].
     pub fn set(&mut self, name: &str, value: &str) -> Result<bool, BadOption> {
@@ -125,13 +201,23 @@ impl Options {
             "mode" => self.mode = value.parse()?,
             "loopback" => self.loopback = value.parse()?,
             "outbound_interface" => self.outbound_interface = interface(value)?,
-            "exclude" => {
-                let words = value.split(|c: char| c == ',' || c == ';' || c.is_whitespace());
-                self.exclude = words.filter(|word| !word.is_empty()).map(range).collect::<Result<_, _>>()?;
-            }
+            "exclude" => self.exclude = words(value).map(range).collect::<Result<_, _>>()?,
+            "local" => self.local = value.parse()?,
+            "consul" => self.consul = Some(value.trim().to_owned()).filter(|url| !url.is_empty()),
+            "cluster_subnet" => self.cluster_subnet = cluster_subnet(value)?,
+            "advertise" => self.advertise = advertise(value)?,
             _ => return Ok(false),
         }
         Ok(true)
+    }
+
+    /// Whether its containers get clients that come by no published port: from other hosts, or as pairs.
+    pub fn brings_guests(&self) -> bool {
+        self.mode == Mode::Multinode || self.local != Local::Bridge
+    }
+
+    pub fn spans(&self, address: IpAddr) -> bool {
+        self.cluster_subnet.iter().any(|range| range.contains(&address))
     }
 
     /// The value of one option in its stored spelling, which [`Self::set`] reads back.
@@ -140,7 +226,14 @@ impl Options {
             "mode" => self.mode.name().to_owned(),
             "loopback" => self.loopback.name().to_owned(),
             "outbound_interface" => self.outbound_interface.clone().unwrap_or_default(),
-            "exclude" => self.exclude.iter().map(IpNet::to_string).collect::<Vec<_>>().join(","),
+            "exclude" => joined(&self.exclude),
+            "local" => self.local.name().to_owned(),
+            "consul" => self.consul.clone().unwrap_or_default(),
+            "cluster_subnet" => joined(&self.cluster_subnet),
+            "advertise" => match self.advertise {
+                Some(address) if address.port() == 0 => address.ip().to_string(),
+                address => address.map(|address| address.to_string()).unwrap_or_default(),
+            },
             _ => return None,
         })
     }
@@ -160,6 +253,10 @@ mod tests {
     fn values_are_taken_as_people_type_them() {
         assert_eq!(stored("mode", " Egress ").unwrap(), "egress");
         assert_eq!(stored("loopback", "SWITCH").unwrap(), "switch");
+        assert_eq!(stored("local", "Pair").unwrap(), "pair");
+        assert_eq!(stored("cluster_subnet", "FD90::/48, 10.90.1.1/16").unwrap(), "10.90.0.0/16,fd90::/48");
+        assert_eq!(stored("advertise", " [2001:DB8::7] ").unwrap(), "2001:db8::7");
+        assert_eq!(stored("advertise", "192.0.2.7:7400").unwrap(), "192.0.2.7:7400");
         assert_eq!(
             stored("exclude", "10.1.2.3/8, 192.0.2.7  [FD00::1],::ffff:198.51.100.0/120,").unwrap(),
             "10.0.0.0/8,192.0.2.7/32,fd00::1/128,198.51.100.0/24"
@@ -168,7 +265,11 @@ mod tests {
 
     #[test]
     fn a_wrong_value_is_named_with_the_choices() {
-        assert_eq!(stored("mode", "fats").unwrap_err(), "mode \"fats\" is not one of off, egress, full");
+        assert_eq!(stored("mode", "fats").unwrap_err(), "mode \"fats\" is not one of off, egress, full, multinode");
+        assert_eq!(stored("local", "veth").unwrap_err(), "local \"veth\" is not one of bridge, pair, sockmap");
+        assert!(stored("cluster_subnet", "10.90.0.0").unwrap_err().contains("10.90.0.0/16"));
+        assert!(stored("cluster_subnet", "10.90.0.0/16 10.91.0.0/16").unwrap_err().contains("one of each"));
+        assert!(stored("advertise", "127.0.0.1").unwrap_err().contains("other hosts"));
         assert!(stored("exclude", "10.0.0.0/8,10.0.0.0/33").unwrap_err().contains("\"10.0.0.0/33\""));
         assert!(stored("outbound_interface", "lo").unwrap_err().contains("loopback"));
         assert!(stored("outbound_interface", "eth0 eth1").unwrap_err().contains("ip link"));

@@ -54,6 +54,11 @@ reasons! {
         Restart "restart" "the daemon was restarting",
         Limit "limit" "a limit was reached, or the host ran out of descriptors or ports",
         Unreadable "unreadable" "the kernel did not let the daemon inspect the program or its network",
+        NoNode "no-node" "no live node of the cluster has the address",
+        NoContainer "no-container" "the other node has no container with the address",
+        Neighbour "neighbour" "the other container is not known to take pairs on the port",
+        Unproven "unproven" "the bridge did not let the connection through at once",
+        BoundPort "bound-port" "the program bound a port before it connected to a neighbour",
     }
 }
 

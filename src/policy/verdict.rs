@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::{Loopback, Mode, Options, Reason, Rules, Unsupervised};
+use super::{Local, Loopback, Mode, Options, Reason, Rules, Unsupervised};
 
 /// The index of `lo` in every namespace.
 pub const LOOPBACK_INTERFACE: u32 = 1;
@@ -116,6 +116,22 @@ impl<'a> Facts<'a> {
         }
     }
 
+    /// Whether the container's routes lead onto a bypass network, and its mode is at least `needed`.
+    fn onto_network(&self, cap: Mode, needed: Mode) -> Result<(OwnHop, &'a Options), Reason> {
+        match (self.path.own, self.network) {
+            (Hop::Local, _) => Err(Reason::Loopback),
+            (Hop::Out(_), Some((options, _))) if options.mode.min(cap) < needed => Err(Reason::Mode),
+            (Hop::Out(hop), Some((options, _))) => Ok((hop, options)),
+            _ => Err(Reason::OwnRoute),
+        }
+    }
+
+    /// The first namespace with a rule that may stop this connection.
+    fn barrier(&self, ends: [SocketAddr; 2]) -> Option<Reason> {
+        let found = [(self.own_rules, Reason::OwnFirewall), (self.podman_rules, Reason::PodmanFirewall)];
+        found.into_iter().find(|(rules, _)| rules.may_stop(ends)).map(|(_, reason)| reason)
+    }
+
     fn uplink(&self) -> Result<PodmanHop, Reason> {
         match self.path.podman {
             Hop::Out(hop) if hop.uplink => Ok(hop),
@@ -200,20 +216,64 @@ pub fn inbound_local(facts: &Facts<'_>, cap: Mode, arrived: Option<u32>) -> Verd
     decide().into()
 }
 
+/// A connection with a container on another host, either way. The host's hop is the one to that host.
+///
+/// No bridge leads there, so only a rule that may concern this very connection is an obstacle. `port` is the
+/// container's, and `arrived` the interface on which a client came in.
+pub fn remote(facts: &Facts<'_>, cap: Mode, port: u16, peer: SocketAddr, arrived: Option<u32>) -> Verdict {
+    let decide = || {
+        let (OwnHop { source, .. }, options) = facts.onto_network(cap, Mode::Multinode)?;
+        let obstacles = [
+            (facts.network.is_some_and(|(_, internal)| internal), Reason::Internal),
+            (options.exclude.iter().any(|range| range.contains(&peer.ip())), Reason::Excluded),
+            (facts.own_rules.diverts, Reason::OwnFirewall),
+            (facts.podman_rules.diverts, Reason::PodmanFirewall),
+        ];
+        let obstacle = obstacles.into_iter().find(|&(present, _)| present).map(|(_, reason)| reason);
+        obstacle.or_else(|| facts.barrier([(source, port).into(), peer])).map_or(Ok(()), Err)?;
+        let interface = facts.host()?.interface;
+        if arrived.is_some_and(|arrived| arrived != interface) {
+            return Err(Reason::HostRoute);
+        }
+        Ok(Route { source, interface })
+    };
+    decide().into()
+}
+
+/// A `connect` to a container of the same network: the source address and the way, if it is to be a pair.
+///
+/// Rules of the container's or of the user's expect to see packets, so they keep every connection on the bridge.
+pub fn neighbour(facts: &Facts<'_>, cap: Mode, to: IpAddr) -> Result<(IpAddr, Local), Reason> {
+    match (facts.path.own, facts.network) {
+        (Hop::Out(OwnHop { direct: true, .. }), Some((options, _))) if options.local != Local::Bridge => {
+            let (hop, _) = facts.onto_network(cap, Mode::Egress)?;
+            if options.exclude.iter().any(|range| range.contains(&to)) {
+                return Err(Reason::Excluded);
+            }
+            facts.no_rules().map(|()| (hop.source, options.local))
+        }
+        _ => Err(Reason::PodmanNetwork),
+    }
+}
+
+/// Whether a pair, or a connection with another host's container, has to end.
+pub fn is_parted(facts: &Facts<'_>, ends: [SocketAddr; 2]) -> bool {
+    facts.onto_network(Mode::Off, Mode::Off).is_err() || facts.barrier(ends).is_some()
+}
+
 /// Whether a connection that was switched earlier has to end, because it would not get through unswitched.
 pub fn is_cut_off(facts: &Facts<'_>, ends: [SocketAddr; 2], local_client: bool) -> bool {
     // `podman network connect` can move the default route, and on stock that ends no connection.
     let moved = matches!(facts.path.own, Hop::Out(OwnHop { other_network: true, .. }));
     (!moved && (facts.gateway().is_err() || (!local_client && facts.uplink().is_err())))
-        || facts.own_rules.may_stop(ends)
-        || facts.podman_rules.may_stop(ends)
+        || facts.barrier(ends).is_some()
 }
 
-/// The most that a new container's networks, each with its mode and whether it is internal, could switch.
+/// The most that a new container's networks could switch, each with its mode and whether it leads nowhere.
 pub fn supervision(networks: impl Iterator<Item = (Mode, bool)>, cap: Option<Mode>) -> Result<Mode, Unsupervised> {
     let highest =
         networks.filter(|(_, internal)| !internal).map(|(mode, _)| mode).max().ok_or(Unsupervised::Internal)?;
-    Some(highest.min(cap.unwrap_or(Mode::Full))).filter(|&mode| mode > Mode::Off).ok_or(Unsupervised::ModeOff)
+    Some(highest.min(cap.unwrap_or(Mode::HIGHEST))).filter(|&mode| mode > Mode::Off).ok_or(Unsupervised::ModeOff)
 }
 
 #[cfg(test)]

@@ -21,7 +21,7 @@ use crate::state::{Attachment, Network, Traps};
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     /// From the plugin, with two descriptors: the container's network namespace, then Podman's rootless one.
-    Attach(Attach),
+    Attach(Box<Attach>),
     /// From the plugin. `cut` ends the connections that were switched through this network.
     Detach { owner: String, network_id: String, cut: bool },
     /// From the hook. The answer is [`Answer::Supervise`] or [`Answer::Leave`].

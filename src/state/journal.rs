@@ -17,9 +17,10 @@ use crate::sys::shared::SharedWords;
 const VERSION: u64 = 1;
 /// Containers of a namespace beyond this many share the last row.
 pub const ROWS: usize = 64;
-/// Room for reasons that are yet to be added.
-const REASONS: usize = 42;
-const ROW: usize = 2 + 3 * REASONS;
+/// Both leave room for more.
+const WAYS: usize = 8;
+const REASONS: usize = 40;
+const ROW: usize = WAYS + 3 * REASONS;
 const _: () = assert!(Reason::ALL.len() <= REASONS);
 /// Slot 0 holds the call being handled, and the others hold parked calls.
 pub const SLOTS: usize = 4097;
@@ -31,6 +32,13 @@ const FIRST_SLOT: usize = 1 + ROWS * ROW;
 pub enum Outcome {
     SwitchedOut,
     SwitchedIn,
+    /// To a container on another host.
+    RemoteOut,
+    RemoteIn,
+    /// To a neighbour. Only the client's side counts these two.
+    Paired,
+    /// A pair that the sockmap helper has joined.
+    Joined,
     /// An outbound connection that stays on the bridge.
     Left(Reason),
     /// A client of a published port that is served through the relay.
@@ -42,16 +50,22 @@ impl Outcome {
     pub fn all() -> impl Iterator<Item = Self> {
         let kinds = [Self::Left, Self::Relayed, Self::Refused];
         let reasoned = kinds.into_iter().flat_map(|kind| Reason::ALL.iter().copied().map(kind));
-        [Self::SwitchedOut, Self::SwitchedIn].into_iter().chain(reasoned)
+        [Self::SwitchedOut, Self::SwitchedIn, Self::RemoteOut, Self::RemoteIn, Self::Paired, Self::Joined]
+            .into_iter()
+            .chain(reasoned)
     }
 
     fn column(self) -> usize {
         match self {
             Self::SwitchedOut => 0,
             Self::SwitchedIn => 1,
-            Self::Left(reason) => 2 + reason as usize,
-            Self::Relayed(reason) => 2 + REASONS + reason as usize,
-            Self::Refused(reason) => 2 + 2 * REASONS + reason as usize,
+            Self::RemoteOut => 2,
+            Self::RemoteIn => 3,
+            Self::Paired => 4,
+            Self::Joined => 5,
+            Self::Left(reason) => WAYS + reason as usize,
+            Self::Relayed(reason) => WAYS + REASONS + reason as usize,
+            Self::Refused(reason) => WAYS + 2 * REASONS + reason as usize,
         }
     }
 }

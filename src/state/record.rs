@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::Paths;
-use crate::policy::{Mode, Options, Unsupervised};
+use crate::policy::{Local, Mode, Options, Unsupervised};
 
 /// The format of the file. New fields get a default, so that it stays the same.
 const VERSION: u32 = 1;
@@ -29,6 +29,13 @@ pub struct Network {
     pub bridge: String,
 }
 
+impl Network {
+    /// Whether nothing on it can be switched, whatever its mode.
+    pub fn is_closed(&self) -> bool {
+        self.internal && self.options.local == Local::Bridge
+    }
+}
+
 /// One interface of a container, on one bypass network.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attachment {
@@ -39,13 +46,17 @@ pub struct Attachment {
     pub gateways: Vec<IpAddr>,
 }
 
+impl Attachment {
+    pub fn is_on_link(&self, address: IpAddr) -> bool {
+        self.addresses.iter().any(|own| own.contains(&address))
+    }
+}
+
 /// The calls that a container traps beyond those that every supervised container does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Traps {
-    /// `accept` and `accept4`, for published TCP ports.
+    /// `accept`, `accept4` and `getpeername`, for clients that the daemon hands over.
     pub accept: bool,
-    /// `getpeername`, for the few clients of published ports whose real address is not the one to show.
-    pub peer_name: bool,
 }
 
 /// A container that the hook has seen.

@@ -18,7 +18,7 @@ use super::tasks::Task;
 use super::{Origin, Site};
 use crate::policy::{self, Reason, Route, Verdict};
 use crate::state::Outcome;
-use crate::switched::{self, Label, PinnedSocket, Purpose, Settings};
+use crate::switched::{self, Label, PinnedSocket, Purpose, Settings, Way};
 use crate::sys::sockaddr::canonical;
 use crate::sys::tcp;
 
@@ -26,7 +26,11 @@ use crate::sys::tcp;
 const WAS_BLOCKING: u64 = 1;
 
 impl Site {
-    pub(super) fn connect(&mut self, call: &Call) -> io::Result<Reply> {
+    pub(super) fn connect(&mut self, call: &Call, resumed: Option<Wait>) -> io::Result<Reply> {
+        if let Some(wait) = resumed {
+            let overdue = wait.deadline.is_some_and(|deadline| deadline <= Instant::now());
+            return Ok(if overdue { Reply::Fail(libc::EINPROGRESS) } else { Reply::Continue });
+        }
         let (task, mut socket) = self.tasks.socket(call, &self.events)?;
 
         match self.origin(&socket) {
@@ -99,7 +103,7 @@ impl Site {
             Err(reason) => return Ok(Err(reason)),
         };
         let bound = !own.ip().to_canonical().is_unspecified();
-        let label = Label { address: (route.source, own.port()).into(), bound, inbound: false, as_ipv4: false };
+        let label = Label { bound, ..Label::new((route.source, own.port()).into(), false, Way::Host) };
         let Ok(Ok(new)) = switched::tcp_socket(own.is_ipv6())
             .map(|new| PinnedSocket::new(new, route.interface, label, &self.view.addresses))
         else {
@@ -129,7 +133,7 @@ impl Site {
         }
         self.tally.count(call.source.row.get(), Outcome::SwitchedOut);
         if own.port() != 0 {
-            self.bound.note(label.address, &new, canonical(to), route.interface);
+            self.outbound.bound.note(label.address, &new, canonical(to), route.interface);
         }
         task.repeats.owe(call, Debt::Started);
         // Our copy closes before the answer: while it is open, the program's `close` would not end its epoll entries.

@@ -37,6 +37,8 @@ pub enum Report {
     },
     /// A counter has moved since [`super::report_next_count`].
     Counted,
+    /// A program is about to listen, in a container on a multinode network.
+    Listening,
     /// [`Published`] has changed.
     Ports,
     Trouble(String),

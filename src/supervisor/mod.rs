@@ -11,6 +11,7 @@ mod helper;
 mod messages;
 mod names;
 mod orders;
+mod outbound;
 mod parked;
 mod repeats;
 mod reuse;

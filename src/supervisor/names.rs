@@ -21,7 +21,7 @@ impl Site {
         let address = match call.kind {
             Kind::SockName => label.seen(real),
             _ => match socket.peer_addr().ok().and_then(|peer| peer.as_socket()) {
-                Some(peer) if label.as_ipv4 || peer.ip().to_canonical().is_loopback() => label.disguise(peer),
+                Some(peer) if label.as_ipv4 || label.disguise(peer) != peer => label.disguise(peer),
                 _ => return Ok(Reply::Continue),
             },
         };

@@ -40,7 +40,7 @@ impl Supervisor {
                     listener,
                     container,
                     row: Cell::new(0),
-                    cap: Cell::new(Mode::Full),
+                    cap: Cell::new(Mode::HIGHEST),
                 }));
                 self.configure();
             }
@@ -97,7 +97,7 @@ impl Supervisor {
         for source in &self.sources {
             if let Some(container) = self.record.container(&source.container) {
                 source.row.set(container.row);
-                source.cap.set(container.mode.unwrap_or(Mode::Full));
+                source.cap.set(container.mode.unwrap_or(Mode::HIGHEST));
                 accepting = accepting.max(container.traps.accept.then(|| source.cap.get()));
             }
         }

@@ -9,7 +9,7 @@ use socket2::Socket;
 use super::call::{Call, Kind, Reply, errno};
 use super::swap::Shared;
 use super::tasks::Task;
-use super::{Origin, Site};
+use super::{Origin, Report, Site};
 use crate::switched::{self, Label, Purpose, Settings};
 use crate::sys::{procfs, sockaddr, tcp};
 
@@ -32,10 +32,15 @@ impl Site {
                     return Ok(Reply::Fail(libc::EINVAL));
                 }
             }
-            (Origin::Own, Kind::Bind) if self.bound.conflicts(&socket, || call.address()) => {
+            (Origin::Own, Kind::Bind) if self.outbound.bound.conflicts(&socket, || call.address()) => {
                 return Ok(Reply::Fail(libc::EADDRINUSE));
             }
-            (Origin::Own, Kind::Listen) => self.prepare_port(&socket),
+            (Origin::Own, Kind::Listen) => {
+                self.prepare_port(&socket);
+                if self.view.is_multinode() && switched::is_tcp(&socket) {
+                    self.tally.tell(&Report::Listening);
+                }
+            }
             _ => {}
         }
         Ok(Reply::Continue)
@@ -59,21 +64,23 @@ impl Site {
     }
 
     fn own_socket_like(&mut self, call: &Call, task: &Task, host: &Socket, flags: i32) -> io::Result<Socket> {
-        let real = switched::local_address(host)?;
+        let label = Label::read(host, &self.view.addresses);
+        let real_ipv6 = switched::local_address(host)?.is_ipv6();
+        let ipv6 = real_ipv6 && !label.is_some_and(|label| label.as_ipv4);
         let own = self.view.namespace().enter(|| {
             // Firewall and routing rules can go by a socket's owner. In here, `status` gives the container's numbers.
             setfsuid(Uid::from_raw(procfs::status(task.tid, "Uid", 3)?));
-            switched::tcp_socket(real.is_ipv6())
+            switched::tcp_socket(ipv6)
         })?;
         own.set_nonblocking(flags & libc::O_NONBLOCK != 0)?;
-        Settings::read(host, real.is_ipv6(), Purpose::Connect, &mut self.defaults)?.apply(&own);
-        if let Some(label) = Label::read(host, &self.view.addresses)
+        Settings::read(host, real_ipv6, Purpose::Connect, &mut self.defaults)?.apply(&own);
+        if let Some(label) = label
             .filter(|label| call.kind != Kind::Bind && !label.inbound && (label.bound || label.address.port() != 0))
         {
-            let any = if real.is_ipv6() { [0u8; 16].into() } else { [0u8; 4].into() };
+            let any = if ipv6 { [0u8; 16].into() } else { [0u8; 4].into() };
             let address = (if label.bound { label.address.ip() } else { any }, label.address.port());
             // The port may have been taken since, and then the kernel picks another.
-            let _ = own.bind(&sockaddr::for_family(address.into(), real.is_ipv6()).into());
+            let _ = own.bind(&sockaddr::for_family(address.into(), ipv6).into());
         }
         Ok(own)
     }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Site;
-use crate::switched::census;
+use crate::switched::{Way, census};
 use crate::sys::tcp;
 
 /// Each container start changes Podman's namespace many times. One look afterwards is enough.
@@ -74,7 +74,7 @@ impl Site {
         }
         let mut remaining = false;
         let counted = census(self.netns_inode, &self.view.addresses.clone(), |held| {
-            match self.view.is_cut_off(held.local, held.peer) {
+            match self.view.is_cut_off(held.local, held.peer, held.way == Way::Host) {
                 // The program sees a reset. If that fails, the socket has closed by itself.
                 Ok(true) => drop(tcp::disconnect(&held.socket)),
                 _ => remaining = true,

@@ -10,9 +10,10 @@ use std::time::Instant;
 use socket2::Socket;
 
 use super::accept::Listening;
-use super::bound::Bound;
+
 use super::call::{Call, Kind, Reply};
 use super::events::{Events, Token};
+use super::outbound::Outbound;
 use super::parked::{Entry, Parked, Wait};
 use super::review::Review;
 use super::swap::Probe;
@@ -48,7 +49,7 @@ pub struct Site {
     pub(super) review: Review,
     pub(super) tasks: Tasks,
     pub(super) defaults: Defaults,
-    pub(super) bound: Bound,
+    pub(super) outbound: Outbound,
     pub(super) listening: Option<Rc<Listening>>,
     pub(super) probe: Probe,
     pub(super) alarm: Alarm,
@@ -80,7 +81,7 @@ impl Site {
             parked: Parked::new(Arc::clone(&journal)),
             review: Review::default(),
             tasks: Tasks::default(),
-            bound: Bound::default(),
+            outbound: Outbound::default(),
             listening: None,
             probe: Probe::new()?,
             alarm: Alarm::new()?,
@@ -104,7 +105,10 @@ impl Site {
     pub(super) fn origin(&self, socket: &Socket) -> Origin {
         match tcp::namespace(socket) {
             Ok(namespace) if namespace == self.view.cookie() => Origin::Own,
-            Ok(namespace) if namespace != self.view.host_cookie => Origin::Nested,
+            Ok(namespace) if namespace != self.view.host_cookie => match self.is_paired(socket, namespace) {
+                true => Origin::Switched,
+                false => Origin::Nested,
+            },
             Ok(_) if switched::is_ours(socket) => Origin::Switched,
             _ => Origin::Other,
         }
@@ -113,8 +117,7 @@ impl Site {
     /// Handles the call in the journal's first slot.
     pub fn handle(&mut self, call: Call, resumed: Option<Wait>) {
         let handled = match call.kind {
-            Kind::Connect if resumed.is_some() => Ok(Reply::Continue),
-            Kind::Connect => self.connect(&call),
+            Kind::Connect => self.connect(&call, resumed),
             Kind::Accept | Kind::Accept4 => self.accept(&call, resumed),
             Kind::Bind | Kind::Listen | Kind::Send => self.reuse(&call),
             Kind::SockName | Kind::PeerName => self.name(&call),
@@ -198,9 +201,11 @@ impl Site {
     /// Does what is due, and gives when to come back.
     pub fn tend(&mut self) -> Option<Instant> {
         let now = Instant::now();
-        while let Some(Entry { call, .. }) = self.parked.take_overdue(now) {
-            let errno = if call.kind == Kind::Connect { libc::EINPROGRESS } else { libc::EAGAIN };
-            self.answer(call, Reply::Fail(errno));
+        while let Some(Entry { call, wait, .. }) = self.parked.take_overdue(now) {
+            match call.kind {
+                Kind::Connect => self.handle(call, Some(wait)),
+                _ => self.answer(call, Reply::Fail(libc::EAGAIN)),
+            }
         }
         for port in self.ports.due(now, self.view.namespace()) {
             self.serve_port(port);

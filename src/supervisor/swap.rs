@@ -109,8 +109,7 @@ impl Site {
 
     /// The old socket, taken from a process with another descriptor table.
     fn foreign_copy(&self, task: &Task, slot: EpollSlot) -> Option<OwnedFd> {
-        procfs::processes()
-            .filter(|&process| procfs::network_of(process) == Some(self.netns_inode))
+        procfs::processes_in(self.netns_inode)
             .filter(|&process| !task.tid.shares_descriptors_with(process).unwrap_or(false))
             .find_map(|process| PidFd::of_process(process).ok()?.copy(numbers_of(slot, process).next()?).ok())
     }

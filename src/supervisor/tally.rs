@@ -29,6 +29,11 @@ impl Tally {
         &self.journal
     }
 
+    /// Gives the main thread news that it can do without while it is busy.
+    pub fn tell(&self, report: &Report) {
+        let _ = self.link.send(report, &[]);
+    }
+
     pub fn count(&self, row: usize, outcome: Outcome) {
         self.add(row, outcome, 1);
     }
@@ -36,7 +41,7 @@ impl Tally {
     /// Only a container's first outcome of each kind is reported for the log, which bounds its lines.
     pub fn add(&self, row: usize, outcome: Outcome, amount: u64) {
         if self.journal.add(row, outcome, amount) == 0 {
-            let _ = self.link.send(&Report::First { row, outcome }, &[]);
+            self.tell(&Report::First { row, outcome });
         }
         if AWAITED.load(Relaxed) && AWAITED.swap(false, Relaxed) && self.link.send(&Report::Counted, &[]).is_err() {
             report_next_count();

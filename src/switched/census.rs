@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 
 use socket2::Socket;
 
-use super::{Label, is_ours, local_address, tcp_socket};
+use super::{Label, Way, is_ours, local_address, tcp_socket};
 use crate::sys::process::{PidFd, TargetFd, Tid};
 use crate::sys::sockaddr::canonical;
 use crate::sys::{procfs, tcp};
@@ -21,6 +21,7 @@ pub struct Held {
     pub local: SocketAddr,
     pub peer: SocketAddr,
     pub inbound: bool,
+    pub way: Way,
 }
 
 fn mount_of(process: Tid, fd: TargetFd) -> Option<u64> {
@@ -35,13 +36,14 @@ fn describe(process: Tid, socket: Socket, addresses: &[IpAddr]) -> Option<Held> 
     let (label, peer) = (Label::read(&socket, addresses), canonical(crate::sys::sockaddr::parse(&peer)?));
     let local = canonical(label.map_or(real, |label| label.seen(real)));
     let open = tcp::Info::of(&socket).ok()?.state != tcp::CLOSE;
-    open.then(|| Held { process, socket, local, peer, inbound: label.is_some_and(|label| label.inbound) })
+    let (inbound, way) = label.map_or((false, Way::Host), |label| (label.inbound, label.way));
+    let peer = if let Way::Remote(remote) = way { remote } else { peer };
+    open.then_some(Held { process, socket, local, peer, inbound, way })
 }
 
 /// The processes in the namespace, and their descendants, which may have left it with sockets in hand.
 fn members(netns_inode: u64) -> Vec<Tid> {
-    let mut found: Vec<_> =
-        procfs::processes().filter(|&process| procfs::network_of(process) == Some(netns_inode)).collect();
+    let mut found: Vec<_> = procfs::processes_in(netns_inode).collect();
     let mut known: HashSet<_> = found.iter().copied().collect();
     let mut next = 0;
     while let Some(&process) = found.get(next) {
@@ -64,7 +66,8 @@ pub fn census(netns_inode: u64, addresses: &[IpAddr], mut each: impl FnMut(Held)
         // Other files are not even copied: closing one can wait for a file server.
         for fd in descriptors.filter(|&fd| mount_of(process, fd) == sockets) {
             let Ok(socket) = handle.copy(fd).map(Socket::from) else { continue };
-            let switched = tcp::namespace(&socket).ok() == Some(host) && is_ours(&socket);
+            let is_paired = || Label::read(&socket, addresses).is_some_and(|label| label.way.is_pair());
+            let switched = is_ours(&socket) && (tcp::namespace(&socket).ok() == Some(host) || is_paired());
             if switched && tcp::cookie(&socket).is_ok_and(|cookie| seen.insert(cookie)) {
                 describe(process, socket, addresses).map(&mut each);
             }

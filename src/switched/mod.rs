@@ -11,7 +11,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use socket2::{Domain, Socket, Type};
 
 pub use census::{Held, census};
-pub use label::Label;
+pub use label::{Label, Way};
 pub use settings::{Defaults, Purpose, Settings};
 
 use crate::sys::tcp;

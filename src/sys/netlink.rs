@@ -108,9 +108,9 @@ impl Netlink {
         }
     }
 
-    fn exchange(&mut self, kind: u16, dump: bool, body: &[u8], mut each: impl FnMut(&[u8])) -> io::Result<()> {
+    fn exchange(&mut self, kind: u16, flags: i32, body: &[u8], mut each: impl FnMut(&[u8])) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
-        let flags = (libc::NLM_F_REQUEST | if dump { libc::NLM_F_DUMP } else { 0 }) as u16;
+        let (dump, flags) = (flags == libc::NLM_F_DUMP, (libc::NLM_F_REQUEST | flags) as u16);
         let length = (HEADER + body.len()) as u32;
         let header =
             [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &self.sequence.to_ne_bytes()];
@@ -136,11 +136,16 @@ impl Netlink {
     /// The body of the one answer.
     pub fn get(&mut self, kind: u16, body: &[u8]) -> io::Result<Vec<u8>> {
         let mut answer = Vec::new();
-        self.exchange(kind, false, body, |body| answer = body.to_vec()).map(|()| answer)
+        self.exchange(kind, 0, body, |body| answer = body.to_vec()).map(|()| answer)
     }
 
     pub fn dump(&mut self, kind: u16, body: &[u8], each: impl FnMut(&[u8])) -> io::Result<()> {
-        self.exchange(kind, true, body, each)
+        self.exchange(kind, libc::NLM_F_DUMP, body, each)
+    }
+
+    /// Makes or changes something.
+    pub fn set(&mut self, kind: u16, body: &[u8]) -> io::Result<()> {
+        self.exchange(kind, libc::NLM_F_CREATE | libc::NLM_F_ACK, body, |_| {})
     }
 }
 

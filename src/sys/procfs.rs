@@ -29,6 +29,11 @@ pub fn processes() -> impl Iterator<Item = Tid> {
     numbered("/proc".into()).into_iter().flatten().map(Tid)
 }
 
+/// The processes in the network namespace with this inode.
+pub fn processes_in(netns_inode: u64) -> impl Iterator<Item = Tid> {
+    processes().filter(move |&process| network_of(process) == Some(netns_inode))
+}
+
 /// The words after `name:` in a file such as `status` or `fdinfo`.
 pub fn words<'a>(text: &'a [u8], name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
     let rest =

@@ -3,6 +3,7 @@
 mod layer;
 pub mod nftables;
 mod routes;
+mod trace;
 
 use std::collections::HashMap;
 use std::io;
@@ -11,10 +12,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use layer::Layer;
-use routes::{Exit, Question, Routes};
+use routes::Routes;
+pub use routes::octets;
+use trace::Key;
 
-use crate::policy::{self, Facts, Hop, HostHop, Mode, OwnHop, Path, PodmanHop, Reason, Verdict};
-use crate::state::Attachment;
+use crate::policy::{self, Facts, Hop, Local, Mode, OwnHop, Path, Reason, Verdict};
+use crate::state::{Attachment, Network};
 use crate::sys::netlink::Netlink;
 use crate::sys::netns::NetNs;
 use crate::sys::tcp;
@@ -37,14 +40,6 @@ fn anywhere(like: IpAddr) -> IpAddr {
         IpAddr::V4(_) => Ipv4Addr::new(192, 0, 2, 1).into(),
         IpAddr::V6(_) => Ipv6Addr::new(0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 1).into(),
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Key {
-    /// A destination, and the address that the program has bound.
-    Out(SocketAddr, Option<IpAddr>),
-    /// A client, and the host's address that it dialled.
-    In(IpAddr, Option<IpAddr>),
 }
 
 #[derive(Debug)]
@@ -90,6 +85,27 @@ impl View {
 
     pub fn namespace(&self) -> &NetNs {
         &self.own.namespace
+    }
+
+    pub fn podman_namespace(&self) -> &NetNs {
+        &self.podman.namespace
+    }
+
+    pub fn is_multinode(&self) -> bool {
+        self.attachments.iter().any(|attachment| !attachment.network.options.cluster_subnet.is_empty())
+    }
+
+    /// The multinode network on which `address` would be another host's container.
+    pub fn cluster_of(&self, address: IpAddr) -> Option<&Network> {
+        let near = self.attachments.iter().any(|attachment| attachment.is_on_link(address));
+        let mut networks = self.attachments.iter().map(|attachment| &attachment.network);
+        networks.find(|network| !near && network.options.spans(address))
+    }
+
+    /// The network that makes pairs, on which `address` would be a neighbour.
+    pub fn pairing_with(&self, address: IpAddr) -> Option<&Network> {
+        let found = self.attachments.iter().find(|attachment| attachment.is_on_link(address));
+        found.map(|attachment| &attachment.network).filter(|network| network.options.local != Local::Bridge)
     }
 
     pub fn cookie(&self) -> u64 {
@@ -156,86 +172,26 @@ impl View {
         }
     }
 
-    fn trace(&mut self, key: Key) -> Path {
-        let (to, port, own_source, host_source) = match key {
-            Key::Out(to, bound) => (to.ip(), to.port(), bound, None),
-            Key::In(client, dialled) => (client, 0, None, dialled),
-        };
-        let own = self.own_hop(to, Question { from: own_source, port, ..Question::default() });
-        let network = self.attachment(own).map(|attachment| attachment.network.clone());
-        let podman = match (own, &network) {
-            (Hop::Out(hop), Some(network)) => self.podman_hop(to, port, hop.source, &network.bridge),
-            _ => Hop::Nowhere,
-        };
-        let chosen =
-            network.and_then(|network| network.options.outbound_interface).filter(|_| matches!(key, Key::Out(..)));
-        Path {
-            own,
-            podman,
-            host: self.host_hop(to, Question { from: host_source, port, ..Question::default() }, chosen),
-        }
-    }
-
-    fn own_hop(&mut self, to: IpAddr, question: Question) -> Hop<OwnHop> {
-        let routes = &mut self.own.routes;
-        // The kernel looks twice too: rules may depend on the source that the first lookup chose.
-        let hop = match routes.lookup(to, question) {
-            Hop::Out(Exit { source, .. }) if source != question.from => {
-                routes.lookup(to, Question { from: source, ..question })
-            }
-            hop => hop,
-        };
-        hop.and_then(|exit| {
-            let (source, link) = (exit.source?, routes.link_at(exit.interface)?);
-            let attachment = self.attachments.iter().position(|attachment| {
-                (link.kind == "veth" && link.name == attachment.interface)
-                    && attachment.addresses.iter().any(|own| own.addr() == source)
-                    && (exit.direct || exit.gateway.is_some_and(|gateway| attachment.gateways.contains(&gateway)))
-            });
-            let mut ends_in_podman = || {
-                link.peer
-                    .and_then(|peer| self.podman.routes.link_at(peer))
-                    .is_some_and(|end| end.peer == Some(link.index))
-            };
-            let other_network = attachment.is_none()
-                && !exit.direct
-                && link.kind == "veth"
-                && !self.attachments.iter().any(|known| known.interface == link.name)
-                && ends_in_podman();
-            Some(OwnHop { source, direct: exit.direct, attachment, other_network })
-        })
-    }
-
-    fn podman_hop(&mut self, to: IpAddr, port: u16, source: IpAddr, bridge: &str) -> Hop<PodmanHop> {
-        let routes = &mut self.podman.routes;
-        let Some(bridge) = routes.link_named(bridge) else { return Hop::Nowhere };
-        let question = Question { from: Some(source), port, arriving: Some(bridge.index), leaving: None };
-        routes.lookup(to, question).and_then(|exit| {
-            // pasta and slirp4netns sit behind a tap device. A VPN's tun device has the same kind, but no Ethernet.
-            let link = routes.link_at(exit.interface)?;
-            Some(PodmanHop { uplink: link.kind == "tun" && link.ethernet, direct: exit.direct })
-        })
-    }
-
-    fn host_hop(&mut self, to: IpAddr, question: Question, chosen: Option<String>) -> Hop<HostHop> {
-        let hop = match (self.host.lookup(to, question), chosen) {
-            (Hop::Local, _) => Hop::Local,
-            (_, Some(name)) => match self.host.link_named(&name) {
-                Some(link) => self.host.lookup(to, Question { leaving: Some(link.index), ..question }),
-                None => Hop::Nowhere,
-            },
-            (hop, None) => hop,
-        };
-        hop.and_then(|exit| Some(HostHop { interface: exit.interface, direct: exit.direct }))
-    }
-
     /// The verdict on a `connect`. No address may be mapped, here or below.
     pub fn outbound(&mut self, cap: Mode, to: SocketAddr, bound: Option<IpAddr>) -> Verdict {
+        // This saves the lookups, which for `localhost` would be most of the work.
         if let Some(reason) = policy::by_address(to.ip()) {
             return Verdict::Leave(reason);
         }
         let facts = self.facts(Key::Out(to, bound));
         facts.map_or(Verdict::Leave(Reason::Unreadable), |facts| policy::outbound(&facts, cap, to.ip()))
+    }
+
+    /// The verdict on a connection between the container's `port` and `peer`, a container of the host at `node`.
+    /// `arrived` is the interface on which a client came in.
+    pub fn remote(&mut self, cap: Mode, port: u16, peer: SocketAddr, node: IpAddr, arrived: Option<u32>) -> Verdict {
+        let facts = self.facts(Key::Peer(peer.ip(), Some(node)));
+        facts.map_or(Verdict::Leave(Reason::Unreadable), |facts| policy::remote(&facts, cap, port, peer, arrived))
+    }
+
+    /// The source address and the way, if a `connect` to a neighbour is to be a pair.
+    pub fn neighbour(&mut self, cap: Mode, to: SocketAddr, bound: Option<IpAddr>) -> Result<(IpAddr, Local), Reason> {
+        policy::neighbour(&self.facts(Key::Out(to, bound)).map_err(|_| Reason::Unreadable)?, cap, to.ip())
     }
 
     fn is_local(&mut self, peer: IpAddr, dialled: Option<IpAddr>) -> io::Result<bool> {
@@ -253,8 +209,9 @@ impl View {
         decided.unwrap_or(Verdict::Leave(Reason::Unreadable))
     }
 
-    /// Whether an open, switched connection has to end. `own` is the address that the program sees.
-    pub fn is_cut_off(&mut self, own: SocketAddr, peer: SocketAddr) -> io::Result<bool> {
+    /// Whether an open, switched connection has to end. `own` is the address that the program sees, and
+    /// `outside` says that the peer is no container.
+    pub fn is_cut_off(&mut self, own: SocketAddr, peer: SocketAddr, outside: bool) -> io::Result<bool> {
         if !self
             .attachments
             .iter()
@@ -262,6 +219,9 @@ impl View {
             .any(|address| address.addr() == own.ip())
         {
             return Ok(true);
+        }
+        if !outside {
+            return Ok(policy::is_parted(&self.facts(Key::Peer(peer.ip(), None))?, [own, peer]));
         }
         let local = self.is_local(peer.ip(), None)?;
         let key = if local { Key::In(anywhere(peer.ip()), None) } else { Key::Out(peer, None) };

@@ -148,6 +148,7 @@ pub fn add_rule(rules: &mut Rules, body: &[u8], without_netavark: bool) {
     let rule = Rule::parse(body);
     if !(without_netavark && rule.is_netavarks()) {
         rules.filters = true;
+        rules.diverts |= rule.diverts && !rule.other_protocol;
         if rule.stops && !rule.other_protocol {
             rules.add_barrier(rule.conditions);
         }

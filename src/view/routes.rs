@@ -3,6 +3,8 @@
 use std::io;
 use std::net::IpAddr;
 
+use ipnet::IpNet;
+
 use crate::policy::Hop;
 use crate::sys::netlink::{Attributes, Netlink, field, push_attribute};
 
@@ -11,6 +13,7 @@ const RTA_DPORT: u16 = 29;
 /// The length of `struct rtmsg`, and of `struct fib_rule_hdr`.
 const ROUTE_HEADER: usize = 12;
 const LINK_HEADER: usize = 16;
+const ADDRESS_HEADER: usize = 8;
 const QDISC_HEADER: usize = 20;
 /// `FRA_UID_RANGE`, `FRA_SPORT_RANGE`, `FRA_DSCP` and `FRA_FLOWLABEL`: what our lookups leave out.
 const SELECTORS: [u16; 4] = [20, 23, 25, 26];
@@ -71,7 +74,7 @@ pub struct Link {
     pub peer: Option<u32>,
 }
 
-fn octets(address: IpAddr) -> Vec<u8> {
+pub fn octets(address: IpAddr) -> Vec<u8> {
     match address {
         IpAddr::V4(v4) => v4.octets().into(),
         IpAddr::V6(v6) => v6.octets().into(),
@@ -116,6 +119,36 @@ impl Routes {
             }),
             _ => Hop::Nowhere,
         }
+    }
+
+    /// Whether `range` is the one route, of any table, that refuses packets for `to`.
+    pub fn only_refusal_is(&mut self, range: IpNet, to: IpAddr) -> bool {
+        let (mut found, mut others) = (false, false);
+        let mut body = [0; ROUTE_HEADER];
+        body[0] = if to.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u8;
+        let dumped = self.0.dump(libc::RTM_GETROUTE, &body, |route| {
+            let [_, bits, .., kind] = field::<8>(route, 0);
+            let start = Attributes::after(route, ROUTE_HEADER).get(libc::RTA_DST).and_then(address);
+            let refuses = matches!(kind, libc::RTN_UNREACHABLE | libc::RTN_BLACKHOLE | libc::RTN_PROHIBIT);
+            if let Some(net) = IpNet::new(start.unwrap_or(to), bits).ok().filter(|net| refuses && net.contains(&to)) {
+                let ours = net == range && kind == libc::RTN_UNREACHABLE;
+
+                (found, others) = (found || ours, others || !ours);
+            }
+        });
+        dumped.is_ok() && found && !others
+    }
+
+    /// The interface that has one of the namespace's own addresses.
+    pub fn holder_of(&mut self, own: IpAddr) -> Option<u32> {
+        let mut holder = None;
+        let dumped = self.0.dump(libc::RTM_GETADDR, &[0; ADDRESS_HEADER], |entry| {
+            let found = Attributes::after(entry, ADDRESS_HEADER);
+            if found.get(libc::IFA_LOCAL).or(found.get(libc::IFA_ADDRESS)).and_then(address) == Some(own) {
+                holder = Some(u32::from_ne_bytes(field(entry, 4)));
+            }
+        });
+        dumped.ok().and(holder)
     }
 
     fn link(&mut self, body: &[u8]) -> Option<Link> {

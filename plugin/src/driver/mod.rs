@@ -97,7 +97,7 @@ fn dns_servers(container: &Container) -> Vec<IpAddr> {
 
 fn attach(paths: &Paths, attach: Attach) -> Result<()> {
     let (container, rootless) = (File::open(&attach.netns_path)?, File::open("/proc/self/ns/net")?);
-    tell(paths, &Request::Attach(attach), &[container.as_fd(), rootless.as_fd()])
+    tell(paths, &Request::Attach(attach.into()), &[container.as_fd(), rootless.as_fd()])
 }
 
 fn tell(paths: &Paths, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<()> {

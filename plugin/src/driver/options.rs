@@ -178,8 +178,8 @@ mod tests {
     #[test]
     fn a_wrong_option_is_named_with_the_choices() {
         for (options, message) in [
-            ("consul=x", "option \"consul\" is not one of mode, exclude, outbound_interface, loopback, mtu,"),
-            ("mode=multinode", "mode \"multinode\" is not one of off, egress, full"),
+            ("speed=x", "option \"speed\" is not one of mode, exclude, outbound_interface, loopback, local,"),
+            ("mode=fats", "mode \"fats\" is not one of off, egress, full, multinode"),
             ("mtu=big", "mtu \"big\" is not a number from 68 to 65535"),
             ("vlan=4095", "vlan \"4095\" is not a number from 1 to 4094"),
             ("isolate=very", "isolate \"very\" is not one of true, false, strict"),

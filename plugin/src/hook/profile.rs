@@ -50,8 +50,8 @@ pub struct Profile {
 fn trapped_calls(traps: Traps) -> Vec<&'static str> {
     let mut calls = vec!["connect", "bind", "listen", "getsockname", "epoll_create", "epoll_create1"];
     calls.extend(SENDS.map(|(name, _)| name));
-    calls.extend(["accept", "accept4"].into_iter().filter(|_| traps.accept));
-    calls.extend(traps.peer_name.then_some("getpeername"));
+    calls.extend(["accept", "accept4", "getpeername"].into_iter().filter(|_| traps.accept));
+
     calls
 }
 

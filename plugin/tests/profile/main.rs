@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 const FASTOPEN: u32 = 0x2000_0000;
 const SOCKETCALL: u32 = 102;
-const EVERY_TRAP: Traps = Traps { accept: true, peer_name: true };
+const EVERY_TRAP: Traps = Traps { accept: true };
 
 /// Each call's name, its numbers on x86-64 and on x86, and its `socketcall` operation. 0 stands for none.
 const CALLS: [(&str, u32, u32, u32); 16] = [
@@ -40,8 +40,7 @@ const CALLS: [(&str, u32, u32, u32); 16] = [
 fn is_trapped(call: &str, args: [u32; 4], traps: Traps) -> bool {
     match call {
         "connect" | "bind" | "listen" | "getsockname" | "epoll_create" | "epoll_create1" => true,
-        "accept" | "accept4" => traps.accept,
-        "getpeername" => traps.peer_name,
+        "accept" | "accept4" | "getpeername" => traps.accept,
         "sendto" | "sendmmsg" => args[3] & FASTOPEN != 0,
         "sendmsg" => args[2] & FASTOPEN != 0,
         _ => false,
@@ -188,10 +187,10 @@ proptest! {
     #[test]
     fn a_rewritten_profile_compiles_and_allows_nothing_that_the_old_one_denied(
         old in any_profile(),
-        (accept, peer_name) in any::<(bool, bool)>(),
+        accept in any::<bool>(),
         samples in prop::collection::vec(prop::array::uniform4(any_value()), 24),
     ) {
-        let traps = Traps { accept, peer_name };
+        let traps = Traps { accept };
         if let Ok(new) = rewrite(&old, traps) && let Some(old) = Filter::compile(&old) {
             compare(&old, &new, traps, &samples);
         }

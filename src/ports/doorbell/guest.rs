@@ -8,7 +8,7 @@ use socket2::Socket;
 
 use super::Bell;
 use crate::policy::{Mode, Reason, Verdict};
-use crate::switched::{Label, PinnedSocket, local_address};
+use crate::switched::{Label, PinnedSocket, Way, local_address};
 use crate::sys::sockaddr::canonical;
 use crate::sys::tcp;
 use crate::view::View;
@@ -83,7 +83,7 @@ impl Guest {
             Verdict::Leave(reason) => return Err((socket, reason)),
         };
         let local = (route.source, port).into();
-        let label = Label { address: local, bound: false, inbound: true, as_ipv4: false };
+        let label = Label::new(local, true, Way::Host);
         let socket = PinnedSocket::new(socket, route.interface, label, &view.addresses)
             .map_err(|socket| (socket, Reason::Unreadable))?;
         Ok(Self::new(Kind::Switched { socket, label, arrival, ipv6 }, label.disguise(peer), local, true))

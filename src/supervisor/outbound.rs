@@ -1,0 +1,32 @@
+//! What a supervisor keeps for the connections that its container makes.
+
+use std::cell::Cell;
+
+use socket2::Socket;
+
+use super::Site;
+use super::bound::Bound;
+use crate::switched::{self, Label};
+use crate::sys::netns;
+
+#[derive(Default)]
+pub struct Outbound {
+    pub bound: Bound,
+    /// The cookie of the last namespace that turned out to be a pair's.
+    private: Cell<u64>,
+}
+
+impl Site {
+    /// Whether a socket of a third namespace is one end of a pair. A label alone could be a nested sandbox's forgery.
+    pub(super) fn is_paired(&self, socket: &Socket, namespace: u64) -> bool {
+        let known = self.outbound.private.get() == namespace;
+        let paired = known
+            || (Label::read(socket, &self.view.addresses).is_some_and(|label| label.way.is_pair())
+                && switched::is_ours(socket)
+                && netns::is_beside(socket, self.view.podman_namespace()).unwrap_or(false));
+        if paired {
+            self.outbound.private.set(namespace);
+        }
+        paired
+    }
+}
