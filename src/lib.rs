@@ -1,5 +1,6 @@
 //! Host-speed TCP for rootless Podman containers. `docs/architecture.md` is the map.
 
+pub mod cluster;
 pub mod control;
 pub mod ctl;
 pub mod daemon;

@@ -1,0 +1,137 @@
+//! What supervisors look up at a `connect`. Each change makes a new table, which shares its nodes with the old one.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, PoisonError, RwLock};
+
+use ipnet::IpNet;
+
+use super::Id;
+use super::node::{Health, Node};
+use super::ticket::{self, Key, Purpose, Serial, Ticket};
+use crate::policy::Reason;
+
+/// By network ID.
+static TABLES: RwLock<BTreeMap<String, Arc<Table>>> = RwLock::new(BTreeMap::new());
+static TICKETS: AtomicU64 = AtomicU64::new(0);
+
+/// Stands in a ticket for an address that does not matter.
+pub const NOWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
+
+/// Another node.
+#[derive(Clone, Debug)]
+pub struct Peer {
+    pub id: Id,
+    pub node: Node,
+    pub health: Health,
+    pub endpoints: usize,
+    /// Each address's place in `node.containers`.
+    places: HashMap<IpAddr, usize>,
+    /// Listed, but the node has said since that they are gone.
+    stale: Arc<RwLock<BTreeSet<SocketAddr>>>,
+}
+
+impl Peer {
+    pub fn new(id: Id, node: Node, health: Health) -> Self {
+        let containers = node.containers.iter().enumerate();
+        let places = containers.flat_map(|(place, found)| found.ports.keys().map(move |&ip| (ip, place))).collect();
+        Self { id, endpoints: node.endpoints(), node, health, places, stale: Arc::default() }
+    }
+
+    /// The container with this address, and whether it is known to listen there.
+    fn find(&self, to: SocketAddr) -> Option<(Id, bool)> {
+        let container = &self.node.containers[*self.places.get(&to.ip())?];
+        let fresh = || self.stale.read().is_ok_and(|stale| !stale.contains(&to));
+        Some((container.id, container.ports[&to.ip()].contains(&to.port()) && fresh()))
+    }
+
+    /// The container stays known: forgetting it would let its name lead to the next one with its address.
+    pub fn mark_stale(&self, endpoint: SocketAddr, container: Option<Id>) {
+        if container.is_some_and(|id| self.find(endpoint) == Some((id, true))) {
+            self.stale.write().unwrap_or_else(PoisonError::into_inner).insert(endpoint);
+        }
+    }
+}
+
+/// This node, as it signs tickets.
+#[derive(Clone, Debug)]
+pub struct Signer {
+    pub id: Id,
+    pub run: u64,
+    /// Never empty. The first is the cluster's secret; some nodes still go by the others.
+    pub keys: Vec<Key>,
+}
+
+pub struct Table {
+    signer: Arc<Signer>,
+    /// The live nodes, by the first address of each lease.
+    leases: BTreeMap<IpAddr, (IpNet, Arc<Peer>)>,
+}
+
+impl Table {
+    pub fn new<'a>(signer: Arc<Signer>, peers: impl Iterator<Item = &'a Arc<Peer>>) -> Self {
+        let live = peers.filter(|peer| peer.health != Health::Down);
+        let leases =
+            live.flat_map(|peer| peer.node.subnets.iter().map(|&net| (net.network(), (net, Arc::clone(peer)))));
+        Self { signer, leases: leases.collect() }
+    }
+
+    pub fn way_to(&self, to: SocketAddr) -> Option<Way> {
+        let to = SocketAddr::new(to.ip().to_canonical(), to.port());
+        let (_, (lease, peer)) = self.leases.range(..=to.ip()).next_back()?;
+        let found = peer.find(to);
+        lease.contains(&to.ip()).then(|| Way {
+            listed: found.is_some_and(|(_, listed)| listed),
+            ..Way::new(&self.signer, peer, to, found.map(|(container, _)| container))
+        })
+    }
+}
+
+/// Puts a network's table in place, or takes it away.
+pub fn install(network_id: &str, table: Option<Table>) {
+    let mut tables = TABLES.write().unwrap_or_else(PoisonError::into_inner);
+    let old = match table {
+        Some(table) => tables.insert(network_id.to_owned(), Arc::new(table)),
+        None => tables.remove(network_id),
+    };
+    // Freeing it takes a while, and supervisors wait for the lock.
+    drop(tables);
+    drop(old);
+}
+
+/// How to reach a container of another node. It does no I/O.
+pub fn way_to(network_id: &str, to: SocketAddr) -> Result<Way, Reason> {
+    let tables = TABLES.read().unwrap_or_else(PoisonError::into_inner);
+    tables.get(network_id).and_then(|table| table.way_to(to)).ok_or(Reason::NoNode)
+}
+
+#[derive(Clone, Debug)]
+pub struct Way {
+    /// The other node's port.
+    pub node: SocketAddr,
+    /// Whether the endpoint is known to listen.
+    pub listed: bool,
+    signer: Arc<Signer>,
+    key: Id,
+    receiver: Id,
+    boot: u64,
+    server: SocketAddr,
+    container: Option<Id>,
+}
+
+impl Way {
+    pub(super) fn new(signer: &Arc<Signer>, peer: &Peer, server: SocketAddr, container: Option<Id>) -> Self {
+        let Node { address: node, key, boot, .. } = peer.node;
+        Self { node, listed: false, signer: Arc::clone(signer), key, receiver: peer.id, boot, server, container }
+    }
+
+    /// Good for one connection. Port 0 in `client` stands for that connection's own source port.
+    pub fn ticket(&self, purpose: Purpose, client: SocketAddr) -> [u8; ticket::LENGTH] {
+        let (Self { receiver, boot, server, container, .. }, Signer { id, run, keys }) = (self, &*self.signer);
+        let serial = Serial { run: *run, count: TICKETS.fetch_add(1, Relaxed) };
+        let (receiver, boot, server, container) = (*receiver, *boot, *server, *container);
+        let key = keys.iter().find(|key| key.id == self.key).unwrap_or(&keys[0]);
+        Ticket { purpose, sender: *id, receiver, boot, serial, client, server, container }.seal(key)
+    }
+}
