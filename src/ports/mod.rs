@@ -3,6 +3,7 @@
 pub mod bind;
 pub mod doorbell;
 mod holder;
+pub mod inbox;
 pub mod relay;
 pub mod udp;
 

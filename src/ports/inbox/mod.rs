@@ -1,0 +1,15 @@
+//! How sockets reach a supervisor from the daemon's other threads: clients from other hosts, and local pairs.
+//!
+//! Threads have descriptor tables of their own, so a socket travels in a Unix socket's queue. The main thread holds
+//! each supervisor's queues, and a sender borrows its descriptor for one message.
+
+mod courier;
+mod directory;
+mod letter;
+
+pub use courier::{Courier, Offer};
+pub use directory::{Decision, Listener, Mailbox, Neighbour, Recipient, neighbour};
+pub use letter::{Letter, Queue};
+
+#[cfg(test)]
+mod tests;
