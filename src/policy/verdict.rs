@@ -252,6 +252,7 @@ pub fn neighbour(facts: &Facts<'_>, cap: Mode, to: IpAddr) -> Result<(IpAddr, Lo
             }
             facts.no_rules().map(|()| (hop.source, options.local))
         }
+        (Hop::Local, _) => Err(Reason::Loopback),
         _ => Err(Reason::PodmanNetwork),
     }
 }

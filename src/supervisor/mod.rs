@@ -12,12 +12,15 @@ mod messages;
 mod names;
 mod orders;
 mod outbound;
+mod pair;
 mod parked;
+mod remote;
 mod repeats;
 mod reuse;
 mod review;
 mod site;
 mod swap;
+mod switch;
 mod tally;
 mod tasks;
 

@@ -6,12 +6,16 @@ use socket2::Socket;
 
 use super::Site;
 use super::bound::Bound;
+use super::pair::Pairs;
+use super::remote::Probes;
 use crate::switched::{self, Label};
 use crate::sys::netns;
 
 #[derive(Default)]
 pub struct Outbound {
     pub bound: Bound,
+    pub probes: Probes,
+    pub pairs: Pairs,
     /// The cookie of the last namespace that turned out to be a pair's.
     private: Cell<u64>,
 }

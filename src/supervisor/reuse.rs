@@ -7,7 +7,7 @@ use nix::unistd::{Uid, setfsuid};
 use socket2::Socket;
 
 use super::call::{Call, Kind, Reply, errno};
-use super::swap::Shared;
+use super::swap::{Place, Shared};
 use super::tasks::Task;
 use super::{Origin, Report, Site};
 use crate::switched::{self, Label, Purpose, Settings};
@@ -50,6 +50,22 @@ impl Site {
     pub(super) fn put_back(&mut self, call: &Call, task: &Task, host: Socket) -> io::Result<Socket> {
         // Whatever goes wrong, the call must not go on with the host socket.
         self.replace_host_socket(call, task, host).map_err(|_| errno(libc::ENOBUFS))
+    }
+
+    /// Undoes a swap that has not been followed by [`Self::rewatch`]: `places` hold `closed`, and get a socket like it.
+    pub(super) fn take_back(
+        &mut self,
+        call: &Call,
+        task: &Task,
+        closed: &Socket,
+        flags: i32,
+        places: &[Place],
+    ) -> io::Result<()> {
+        let own = self
+            .own_socket_like(call, task, closed, flags)
+            .and_then(|own| places.iter().try_for_each(|place| place.fill(call, own.as_fd())).map(|()| own));
+        self.rewatch(places, own.as_ref().unwrap_or(closed).as_fd());
+        own.map(drop).map_err(|_| errno(libc::ENOBUFS))
     }
 
     fn replace_host_socket(&mut self, call: &Call, task: &Task, host: Socket) -> io::Result<Socket> {

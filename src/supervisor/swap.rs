@@ -46,7 +46,11 @@ pub struct Place {
 }
 
 impl Place {
-    fn fill(&self, call: &Call, with: BorrowedFd<'_>) -> io::Result<()> {
+    pub fn is_blocking(&self) -> bool {
+        self.flags & libc::O_NONBLOCK == 0
+    }
+
+    pub fn fill(&self, call: &Call, with: BorrowedFd<'_>) -> io::Result<()> {
         call.source.listener.replace(call.id, self.fd, with, self.flags & libc::O_CLOEXEC != 0)
     }
 }

@@ -3,6 +3,7 @@
 mod census;
 mod label;
 mod settings;
+mod spares;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -13,6 +14,7 @@ use socket2::{Domain, Socket, Type};
 pub use census::{Held, census};
 pub use label::{Label, Way};
 pub use settings::{Defaults, Purpose, Settings};
+pub use spares::Spares;
 
 use crate::sys::tcp;
 

@@ -1,9 +1,15 @@
 //! Socket calls in the raw form that copying one socket's state to another needs.
 
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+
+use nix::poll::{PollFd, PollFlags, ppoll};
+use socket2::Socket;
 
 use super::check;
+use super::netlink::field;
 
 const SO_COOKIE: i32 = 57;
 const SO_BINDTOIFINDEX: i32 = 62;
@@ -68,12 +74,28 @@ pub fn arrival_interface(socket: impl AsFd, ipv6: bool) -> Option<u32> {
     const IP_PKTOPTIONS: i32 = 9;
     let index = match ipv6 {
         true => get_bytes(socket, libc::IPPROTO_IPV6, libc::IPV6_MULTICAST_IF).ok()?,
-        false => super::netlink::field(
-            &get_bytes::<32>(socket, libc::IPPROTO_IP, IP_PKTOPTIONS).ok()?,
-            size_of::<libc::cmsghdr>(),
-        ),
+        false => field(&get_bytes::<32>(socket, libc::IPPROTO_IP, IP_PKTOPTIONS).ok()?, size_of::<libc::cmsghdr>()),
     };
     Some(u32::from_ne_bytes(index)).filter(|&index| index != 0)
+}
+
+/// Starts to connect a non-blocking socket.
+pub fn start(socket: &Socket, to: SocketAddr) -> io::Result<()> {
+    match socket.connect(&to.into()) {
+        Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => Ok(()),
+        other => other,
+    }
+}
+
+/// Whether `event` comes within `limit`, and with no error.
+pub fn await_event(socket: impl AsFd, event: i16, limit: Duration) -> bool {
+    let event = PollFlags::from_bits_retain(event);
+    let mut polled = [PollFd::new(socket.as_fd(), event)];
+    ppoll(&mut polled, Some(limit.into()), None).is_ok() && polled[0].revents() == Some(event)
+}
+
+pub fn await_handshake(socket: impl AsFd, limit: Duration) -> bool {
+    await_event(socket, libc::POLLOUT, limit)
 }
 
 /// `connect(AF_UNSPEC)`: resets the connection, and leaves the socket ready for another.
@@ -98,8 +120,8 @@ pub struct Info {
 impl Info {
     pub fn of(socket: impl AsFd) -> io::Result<Self> {
         let bytes: [u8; 144] = get_bytes(socket, libc::IPPROTO_TCP, libc::TCP_INFO)?;
-        let word = |at: usize| u32::from_ne_bytes(std::array::from_fn(|index| bytes[at + index]));
-        let long = |at: usize| u64::from_ne_bytes(std::array::from_fn(|index| bytes[at + index]));
+        let word = |at: usize| u32::from_ne_bytes(field(&bytes, at));
+        let long = |at: usize| u64::from_ne_bytes(field(&bytes, at));
         Ok(Self {
             state: bytes[0],
             queued: word(24),
