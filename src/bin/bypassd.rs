@@ -2,6 +2,9 @@
 
 use std::process::ExitCode;
 
+use anyhow::Context;
+use bypassd::daemon;
+
 const USAGE: &str = "bypassd: host-speed TCP for rootless Podman containers
 
 systemd starts this daemon when a container needs it. It takes no options but --help and --version.
@@ -24,11 +27,15 @@ fn main() -> ExitCode {
         }
     }
     tracing_subscriber::fmt().with_writer(std::io::stderr).without_time().with_target(false).init();
-    match bypassd::daemon::run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            tracing::error!("{error:#}");
-            ExitCode::FAILURE
-        }
+    run().unwrap_or_else(|error| {
+        tracing::error!("{error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run() -> anyhow::Result<ExitCode> {
+    match daemon::guardian::start().context("cannot run the daemon under its guardian")? {
+        Some(code) => Ok(code),
+        None => daemon::run().map(|()| ExitCode::SUCCESS),
     }
 }

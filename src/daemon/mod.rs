@@ -1,6 +1,7 @@
 //! The main thread: it keeps the records, starts a supervisor for each namespace, and writes the log.
 
 mod admission;
+pub mod guardian;
 pub mod handshake;
 pub mod kernel;
 mod link;

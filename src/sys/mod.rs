@@ -3,6 +3,7 @@
 
 pub mod alarm;
 pub mod diag;
+pub mod fork;
 pub mod netlink;
 pub mod netns;
 pub mod passing;

@@ -5,8 +5,10 @@ import itertools
 import json
 import re
 import time
+from pathlib import Path
 
 from harness import net
+from harness.commands import sh
 from harness.place import Place
 from harness.scope import defer
 from harness.wait import wait_for
@@ -20,6 +22,14 @@ NUMBERS = itertools.count(1)
 
 def unique(kind):
     return f"{kind}-{next(NUMBERS)}"
+
+
+def ready_daemon():
+    shown = dict(line.split("=") for line in sh(f"systemctl --user show -pMainPID,SubState {UNIT}").split())
+    with contextlib.suppress(OSError, ValueError):
+        if shown["SubState"] == "running":
+            return int(Path("/proc/{MainPID}/task/{MainPID}/children".format(**shown)).read_text())
+    return 0
 
 
 class Container(Place, contextlib.AbstractContextManager):
@@ -130,16 +140,16 @@ class Host:
         except TimeoutError as error:
             raise TimeoutError(f"{error}: {self.user.run('podman', 'logs', box.name, check=False)}") from None
 
-    def daemon_pid(self):
-        """0 while the daemon is not running."""
+    def guardian_pid(self):
+        """The service's main process, which is the daemon's parent."""
         return int(self.systemctl("show", "--property=MainPID", "--value", UNIT))
 
-    def wait_for_new_daemon(self, old_pid):
-        def restarted():
-            state = self.systemctl("show", "--property=MainPID,SubState", UNIT).split()
-            return "SubState=running" in state and f"MainPID={old_pid}" not in state
+    def daemon_pid(self):
+        """The process that does the work. 0 until it is ready, and while it is not running."""
+        return self.user(ready_daemon)
 
-        wait_for(restarted)
+    def wait_for_new_daemon(self, old_pid):
+        wait_for(lambda: self.daemon_pid() not in (0, old_pid), seconds=60, what="a new daemon")
 
     def journal(self, since=None, everything=False):
         """What the daemon, and systemd about it, logged since a time.time(). By default, in this run."""

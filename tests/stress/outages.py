@@ -26,6 +26,17 @@ def kill(host):
         host.user(send, pid, signal.SIGKILL)
 
 
+def kill_guardian(host):
+    with replacing(host):
+        host.user(send, host.guardian_pid(), signal.SIGKILL)
+
+
+def kill_service(host):
+    with replacing(host):
+        # It reports a failure if the first process's end takes the second away before its turn.
+        host.systemctl("kill", "--signal=KILL", UNIT, check=False)
+
+
 def restart(host):
     with replacing(host):
         host.systemctl("restart", UNIT)

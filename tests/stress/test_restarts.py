@@ -137,6 +137,22 @@ def test_with_its_socket_stopped_too_the_log_says_why_calls_wait(host, box, far)
     assert eventually(f"switched {FAR}", far, visit, HOST, box.ports[2]) == f"switched {FAR}"
 
 
+def test_the_guardian_holds_nothing_and_tells_systemd_how_the_daemon_ended(host, box):
+    outages.restart(host)
+    # The standard streams, the pipe from the daemon, and its signals.
+    assert eventually(5, lambda: len(host.root(os.listdir, f"/proc/{host.guardian_pid()}/fd"))) == 5
+    since = time.time()
+    outages.kill(host)
+    assert "code=killed, status=9/KILL" in watch.log(host, since)
+    with outages.frozen(host):
+        since = time.time()
+        outages.restart(host)
+    said = watch.log(host, since)
+    assert "stopping with" in said
+    assert "Failed with result" not in said
+    assert box(switches)
+
+
 def program_of(pid):
     return os.readlink(f"/proc/{pid}/exe")
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from harness.host import UNIT
-from harness.wait import poll
+from harness.wait import poll, wait_for
 
 RUNTIME = Path("/run/user/1000/bypassd")
 HELPER = "/usr/libexec/bypassd/helpers/rootlessport"
@@ -55,8 +55,8 @@ def backlog(host, port):
 
 
 def usage(host):
-    shown = dict(line.split("=") for line in host.systemctl("show", "-pMainPID,NFileDescriptorStore", UNIT).split())
-    return host.root(measure, shown["MainPID"]) | {"stored": int(shown["NFileDescriptorStore"])}
+    stored = int(host.systemctl("show", "--value", "-pNFileDescriptorStore", UNIT))
+    return host.root(measure, wait_for(host.daemon_pid)) | {"stored": stored}
 
 
 def growth(host, before, descriptors=0, kib=4096):
