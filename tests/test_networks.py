@@ -21,6 +21,7 @@ from harness.net import (
     new_port,
     own_addresses,
     ping,
+    resolve,
     switched,
     switches,
     tcp,
@@ -28,6 +29,7 @@ from harness.net import (
 )
 from harness.scope import defer
 from harness.servers import answering, reporting
+from harness.wait import eventually
 
 NETWORK_FILES = "/home/dev/.local/share/containers/storage/networks"
 UNITS = UNIT, "bypassd.socket"
@@ -55,13 +57,6 @@ def seccomp(box):
 def trapped(box):
     rules = (seccomp(box) or {}).get("syscalls", [])
     return {name for rule in rules if rule["action"] == "SCMP_ACT_NOTIFY" for name in rule["names"]}
-
-
-def resolve(name):
-    try:
-        return {entry[4][0] for entry in socket.getaddrinfo(name, 0)}
-    except socket.gaierror:
-        return set()
 
 
 def test_options_are_stored_in_one_spelling(host):
@@ -124,7 +119,8 @@ def test_names_aliases_and_fixed_addresses(host):
     server = host.container("--ip=10.77.0.9", "--ip6=fd77::9", "--network-alias=db", network=name)
     server.serve(answering, 8000)
     client = host.container(network=name)
-    assert set(server(own_addresses)) == client(resolve, server.name) == client(resolve, "db") == fixed
+    assert set(server(own_addresses)) == fixed
+    assert [eventually(fixed, client, resolve, name) for name in (server.name, "db")] == [fixed] * 2
     assert [client(visit, address, 8000) for address in fixed] == ["pong", "pong"]
     assert client(switches, FAR) and client(switches, FAR6)
     server.remove()
@@ -153,7 +149,7 @@ def test_dns_servers_of_a_container_and_of_a_network_are_asked(host, far):
         host.container(network=host.network(f"--dns={FAR}")),
         host.container(f"--dns={FAR}", network=host.network("--disable-dns")),
     ):
-        assert box(resolve, "elsewhere.test.") == {"192.0.2.53"}
+        assert eventually({"192.0.2.53"}, box, resolve, "elsewhere.test.") == {"192.0.2.53"}
 
 
 def test_a_container_on_three_networks_has_its_name_on_each(host):
@@ -306,6 +302,7 @@ def test_rootful_podman_gets_a_plain_bridge(host):
 
 
 def test_without_a_daemon_a_bypass_network_is_a_stock_bridge_and_says_so(host):
+    defer(host.systemctl, "start", *UNITS)
     host.systemctl("mask", "--runtime", "--now", *UNITS)
     defer(host.systemctl, "unmask", "--runtime", *UNITS)
     box = host.planned_container()

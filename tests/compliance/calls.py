@@ -93,6 +93,12 @@ def asleep_on(task, first_argument):
     return len(words) > 3 and int(words[1], 16) == first_argument
 
 
+def past_the_trap(task):
+    """Whether a thread sleeps, and not for the daemon's answer."""
+    where = Path(f"/proc/{task}/wchan").read_text()
+    return where != "0" and "seccomp" not in where
+
+
 def when_asleep(sock, action, also=lambda: True):
     """Run `action` in another thread, once this one sleeps in a call on the socket."""
     task, fd = threading.get_native_id(), sock.fileno()

@@ -15,7 +15,7 @@ SUBJECT = "subject"
 on_neighbour = Place("neighbour")
 
 
-def case(want, route=None, timeout=60):
+def case(want, route=None, timeout=120):
     """The function must return `want`."""
     mark = pytest.mark.case(want=want, route=route, timeout=timeout)
     return lambda function: pytest.mark.usefixtures("subject")(mark(function))

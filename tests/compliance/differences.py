@@ -12,12 +12,27 @@ class Differs:
     bypass: object
 
 
+class OneOf:
+    """For the stock side only, where the result depends on how its proxies are scheduled."""
+
+    __hash__ = None
+
+    def __init__(self, *results):
+        self.results = results
+
+    def __eq__(self, got):
+        return got in self.results
+
+    def __repr__(self):
+        return " or ".join(map(repr, self.results))
+
+
 def difference(why):
     return lambda *, stock, bypass: Differs(why, stock, bypass)
 
 
 CLIENT_ADDRESS = difference("A server sees its clients' real addresses, not the container's own.")
-ABORT = difference("A reset reaches the other end as a reset, where stock's proxies turn it into an end of file.")
+ABORT = difference("A reset reaches the other end as a reset, where stock's proxies may make it an end of file.")
 HIDDEN = difference("Switched connections are missing from the container's `ss`, captures and interface counters.")
 LOCAL_PORT = difference("Unless the program binds first, a switched connection's local port is from the host's range.")
 PINNED = difference("A switched socket is bound to one of the host's interfaces, and the program cannot change that.")

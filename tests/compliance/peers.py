@@ -1,25 +1,33 @@
-"""The other ends that single cases start."""
+"""The other ends that single cases start.
+
+A server's first `yield` gives its port, which is a new one: pasta goes on knocking at a port after its client has gone.
+"""
 
 import signal
 
 from compliance.calls import abort
 from compliance.cases import outside
-from harness.net import FAR, HOST, SPARE, answer, background, dial, listener, ping, ready, visit
+from harness.net import FAR, HOST, answer, background, dial, listener, ping, ready, visit
 from harness.place import on_far, told
 from harness.servers import echo, handle_all
 
 
+def port_of(server):
+    return server.getsockname()[1]
+
+
 def gate():
     """Keep clients waiting in connect, by means of a full backlog, until told to let them in. Then echo."""
-    server = listener(SPARE, backlog=0)
-    with dial(FAR, SPARE):
-        yield
+    server = listener(0, backlog=0)
+    with dial(FAR, port_of(server)):
+        assert ready(server)
+        yield port_of(server)
         told()
     server.listen(16)
     handle_all(server, echo)
 
 
-def tally(port=SPARE, addresses=("::",), text="pong"):
+def tally(port=0, addresses=("::",), text="pong"):
     """Answer clients. Each time that it is told to, tell how many have come."""
     clients, servers = [], [listener(port, address) for address in addresses]
 
@@ -31,7 +39,7 @@ def tally(port=SPARE, addresses=("::",), text="pong"):
 
     for server in servers:
         background(serve, server)
-    yield
+    yield port_of(servers[0])
     while True:
         told()
         while any(ready(server, seconds=0) for server in servers):
@@ -53,16 +61,16 @@ def ending(sock):
 
 def farewell():
     """Greet one client, and tell how its connection ends."""
-    server = listener(SPARE)
-    yield
+    server = listener(0)
+    yield port_of(server)
     with server.accept()[0] as sock:
         sock.sendall(b"hello")
         yield ending(sock)
 
 
 def resetting():
-    server = listener(SPARE)
-    yield
+    server = listener(0)
+    yield port_of(server)
     sock = server.accept()[0]
     sock.recv(4)
     abort(sock)

@@ -19,7 +19,7 @@ from compliance.cases import bridged_case, case, switched_case
 from compliance.differences import RECYCLED, UNSEEN
 from compliance.peers import farewell, talked
 from harness.commands import output
-from harness.net import CLOSED, COUNT, ECHO, FAR, SPARE, attempt, background, dial, ping, ready, receive, tcp, whose
+from harness.net import CLOSED, COUNT, ECHO, FAR, attempt, background, dial, ping, ready, receive, tcp, whose
 from harness.place import on_far
 from harness.wait import eventually, wait_for
 
@@ -42,7 +42,7 @@ def test_connection_lasts_until_the_last_duplicate_closes():
     with on_far.serve(farewell) as server:
         sock = tcp()
         copy = sock.dup()
-        sock.connect((FAR, SPARE))
+        sock.connect((FAR, server.first))
         sock.close()
         greeting, still_open = receive(copy), state(copy) == ESTABLISHED
         copy.close()

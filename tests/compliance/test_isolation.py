@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import os
+import select
 import socket
 import struct
 import sys
@@ -40,6 +41,7 @@ from harness.net import (
     dial,
     listener,
     ping,
+    ready,
     switched,
     tcp,
     visit,
@@ -254,7 +256,10 @@ def test_second_thread_rewrites_the_address():
 
         def call():
             with tcp(address) as sock:
+                # An address that is read half rewritten may be one that never answers.
+                sock.setblocking(False)
                 libc("connect", sock, buffer, size)
+                ready(sock, select.POLLOUT, seconds=0.05)
 
         race(lambda side: ctypes.memmove(buffer, targets[side], size), call)
 

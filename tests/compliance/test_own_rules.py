@@ -20,7 +20,6 @@ from harness.net import (
     FAR,
     FAR6,
     HOST,
-    SPARE,
     answer_all,
     attempt,
     background,
@@ -34,7 +33,7 @@ from harness.net import (
 )
 from harness.place import on_far, on_host, told
 from harness.servers import echo
-from harness.wait import eventually, wait_for
+from harness.wait import PATIENCE, eventually, wait_for
 
 CONTAINER = ["--cap-add=NET_ADMIN,NET_RAW,SYS_ADMIN", "--device=/dev/net/tun", *publish(8000)]
 FORWARD = "inet netavark FORWARD"
@@ -118,7 +117,7 @@ def test_block(name):
     opened = {address: talked(proven(dial(address))) for address in (FAR, FAR6, f"::ffff:{FAR}")}
     with blocked(name) as address:
         new = visit(address, ECHO, 0.15) == "ping"
-        still_open = eventually(False, passes, opened[address], seconds=3)
+        still_open = eventually(False, passes, opened[address])
     assert_switching_resumes(address)
     return {"new connection": new, "open connection": still_open}
 
@@ -137,7 +136,7 @@ def test_blocked_connect_gets_the_kernels_error(name, error):
 def test_traffic_control():
     sock = talked(proven(dial()))
     with change(*add("tc qdisc", "dev eth0 root pfifo limit 0")):
-        return visit(FAR, ECHO, 0.15), passes(sock, seconds=10 if on_bypass() else 0.3)
+        return visit(FAR, ECHO, 0.15), passes(sock, seconds=PATIENCE if on_bypass() else 0.3)
 
 
 @case(RESET(stock="ping", bypass="reset"))
@@ -217,7 +216,7 @@ def open_and_probe():
     sock = talked(dial(HOST, outside(8000)))
     yield
     told()
-    yield eventually(False, passes, sock, seconds=3)
+    yield eventually(False, passes, sock)
 
 
 @case(False)
@@ -239,9 +238,9 @@ def tunnel():
     return device
 
 
-def enters(device):
+def enters(device, port):
     """Whether a new connection to far goes into the tunnel."""
-    with start_connect(SPARE)[0]:
+    with start_connect(port)[0]:
         while ready(device):
             if opens_connection_to_far(device.read(2000)):
                 return True
@@ -264,11 +263,11 @@ def enters(device):
 def test_vpn_with_a_kill_switch_does_not_leak(do, undo):
     kill_switch = nft("output", 'oifname != { "lo", "tun0" } reject')
     with on_far.serve(tally) as server, tunnel() as device, change(do, undo):
-        results = [enters(device)]
+        results = [enters(device, server.first)]
         with change(*kill_switch):
-            results.append(enters(device))
+            results.append(enters(device, server.first))
             device.close()
-            results.append("leaked" if visit(FAR, SPARE, 0.2) == "pong" else "blocked")
+            results.append("leaked" if visit(FAR, server.first, 0.2) == "pong" else "blocked")
         return *results, arrivals(server)
 
 
@@ -294,7 +293,7 @@ def test_the_sockets_namespace_counts_and_not_the_threads():
 def behind_legacy_rules(program, address):
     sock = talked(proven(dial(address)))
     with change(*iptables(program, f"OUTPUT -p tcp --dport {ECHO} -j REJECT --reject-with tcp-reset")):
-        during = visit(address, ECHO), eventually(False, passes, sock, seconds=5)
+        during = visit(address, ECHO), eventually(False, passes, sock)
     return *during, visit(address, ECHO)
 
 

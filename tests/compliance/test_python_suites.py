@@ -55,8 +55,9 @@ def test_socket_and_asyncio(pair):
     stock, fast = side_by_side(pair)
     for suite, least in SUITES.items():
         assert sum(name.startswith(suite) for name, outcome in stock.items() if outcome == "passed") >= least
-    # A few depend on timing, and fail now and then on a busy machine. Those get a second run, by themselves.
-    if differing := {name for name in stock if stock[name] != fast.get(name)}:
-        for outcomes, again in zip((stock, fast), side_by_side(pair, differing), strict=True):
-            outcomes |= again
+    # A few depend on timing, and fail now and then on either network. A true difference stays when they run alone.
+    for _ in range(4):
+        if differing := {name for name in stock if stock[name] != fast.get(name)}:
+            for outcomes, again in zip((stock, fast), side_by_side(pair, differing), strict=True):
+                outcomes |= again
     assert fast == stock

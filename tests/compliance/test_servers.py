@@ -25,7 +25,7 @@ from compliance.calls import (
     timeval,
     when_asleep,
 )
-from compliance.cases import case, outside, proven, publish
+from compliance.cases import case, on_bypass, outside, proven, publish
 from compliance.differences import RESTARTED
 from compliance.peers import client, crowd, ending, published_visit, replies
 from harness.net import HOST, answer, answer_all, attempt, background, dial, listener, ready, receive, whose
@@ -124,7 +124,7 @@ def test_accept_times_out():
     return first, visitor.result()
 
 
-@case(RESTARTED(stock="EINTR", bypass="EAGAIN"), timeout=20)
+@case(RESTARTED(stock="EINTR", bypass="EAGAIN"))
 def test_accept_with_a_timeout_ends_under_a_periodic_signal():
     server = listener(options=[(SOL_SOCKET, socket.SO_RCVTIMEO, timeval(0.5))])
     storm(every=0.01)
@@ -237,6 +237,8 @@ def connect_and_abort():
 def test_client_has_reset_before_accept():
     server = listener()
     on_far(connect_and_abort)
+    # Stock's helper forwards clients side by side, so this one could be late enough to meet the next case.
+    assert on_bypass() or ready(server)
     answer_all(server)
     return on_far(published_visit)
 

@@ -66,7 +66,7 @@ def supervise(wire, channel):
         with contextlib.suppress(ChildProcessError):
             os.waitpid(worker, 0)
         # The caller may want the group's ports next, so it must be gone before the channel closes.
-        for _ in range(1000):
+        for _ in range(5000):
             os.killpg(worker, 0)
             time.sleep(0.002)
 

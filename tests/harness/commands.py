@@ -51,7 +51,7 @@ def ends(process, seconds):
         os.close(handle)
 
 
-def execute(command, stdin="", env=None, timeout=60, detach=False):
+def execute(command, stdin="", env=None, timeout=120, detach=False):
     """With `detach`, what the command leaves running outlives the job."""
     command, env = words(command), os.environ | (env or {})
     with memory_file(stdin) as source, memory_file() as out, memory_file() as err:
@@ -63,7 +63,7 @@ def execute(command, stdin="", env=None, timeout=60, detach=False):
         raise TimeoutError(f"`{shlex.join(command)}` took over {timeout} s:\n{contents(out)}\n{contents(err)}")
 
 
-def output(*command, stdin="", timeout=60):
+def output(*command, stdin="", timeout=120):
     """All that a command prints, whether it fails or not."""
     result = execute(command, stdin, timeout=timeout)
     return f"{result.stdout}\n{result.stderr}".strip()

@@ -136,7 +136,7 @@ class Host:
         image = self.slim_image() if remapped else [IMAGE]
         self.podman("run", "-d", f"--name={box.name}", "-v/share:/share", *joining, *args, *image, *box.command)
         try:
-            return box.wait(30)
+            return box.wait()
         except TimeoutError as error:
             raise TimeoutError(f"{error}: {self.user.run('podman', 'logs', box.name, check=False)}") from None
 

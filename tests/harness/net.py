@@ -10,6 +10,7 @@ import threading
 
 from harness.commands import output
 from harness.place import HOST_NAME, RUN
+from harness.wait import PATIENCE, wait_for
 
 NUMBERS = {"a": 1, "far": 2, "b": 3, "c": 4, "d": 5, "e": 6}
 SO_NETNS_COOKIE = 71
@@ -69,7 +70,7 @@ def listener(port=8000, address="0.0.0.0", options=(), backlog=128):
     return sock
 
 
-def ready(sock, event=select.POLLIN, seconds=10):
+def ready(sock, event=select.POLLIN, seconds=PATIENCE):
     poll = select.poll()
     poll.register(sock, event)
     return bool(poll.poll(seconds * 1000))
@@ -99,8 +100,18 @@ def answer_all(server, text="pong"):
     background(loop)
 
 
-def visit(address, port, seconds=10):
+def resolve(name):
+    try:
+        return {entry[4][0] for entry in socket.getaddrinfo(name, 0)}
+    except socket.gaierror:
+        return set()
+
+
+def visit(address, port, seconds=PATIENCE):
     """Be a client. Gives the reply, the error of connect, or "dropped" if the other end hangs up without a word."""
+    if address[0].isalpha() and ":" not in address:
+        # Podman does not wait for its name server to learn of a new container or network.
+        wait_for(resolve, address)
     with tcp(address) as sock:
         sock.settimeout(seconds)
         if (result := attempt(sock.connect, (address, port))) != "ok":

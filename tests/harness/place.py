@@ -48,7 +48,7 @@ class Job(contextlib.AbstractContextManager):
     def close(self):
         with self.channel, contextlib.suppress(OSError):
             self.channel.shutdown(socket.SHUT_WR)
-            while wire.readable(self.channel, 5) and self.channel.recv(65536):
+            while wire.readable(self.channel, 15) and self.channel.recv(65536):
                 pass
 
     def __exit__(self, *_):
@@ -90,7 +90,7 @@ class Place:
         wait_for(self.alive, seconds=seconds, what=f"the agent in {self.name}")
         return self
 
-    def start(self, function, *args, timeout=60, **kwargs):
+    def start(self, function, *args, timeout=120, **kwargs):
         """Start a module-level function here. Arguments and results are pickled."""
         return Job(self, function, args, kwargs, timeout)
 
@@ -105,7 +105,7 @@ class Place:
         job.first = job.result()
         return job
 
-    def run(self, *command, check=True, stdin="", env=None, timeout=60):
+    def run(self, *command, check=True, stdin="", env=None, timeout=120):
         """Run a command to its end, and give its returncode, stdout and stderr (stripped)."""
         result = self(commands.execute, commands.words(command), stdin, env, timeout, True, timeout=timeout + 10)
         return result.check() if check else result

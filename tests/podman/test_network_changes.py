@@ -70,13 +70,13 @@ def test_reload_cuts_nothing_and_disconnect_cuts_all(host, far, option):
     held = [box.serve(holding, FAR, ECHO), box.serve(holding, FAR6, ECHO), far.serve(holding, host.address, echo)]
     assert [job.first for job in held[:2]] == [True, True]
     host.podman("network", "reload", box.name)
-    assert traffic(box, port) == SWITCHED
+    assert eventually(SWITCHED, traffic, box, port) == SWITCHED
     assert [state_of(job) for job in held] == ["open"] * 3
     host.podman("network", "disconnect", "fast", box.name)
-    assert [state_of(job) for job in held] == ["reset"] * 3
+    assert [eventually("reset", state_of, job) for job in held] == ["reset"] * 3
     assert (box(visit, FAR, ECHO), far(visit, host.address, echo)) == ("ENETUNREACH", "dropped")
     host.podman("network", "connect", "fast", box.name)
-    assert traffic(box, port) == SWITCHED
+    assert eventually(SWITCHED, traffic, box, port) == SWITCHED
 
 
 def test_joining_a_stock_network_later_cuts_nothing(host, network):

@@ -7,6 +7,7 @@ import pytest
 from harness.host import UNIT
 from harness.net import FAR, HOST, new_port, switches
 from harness.place import Place
+from stress import watch
 
 
 @dataclasses.dataclass
@@ -19,10 +20,7 @@ class Way:
 
 @pytest.fixture(scope="module")
 def box(host):
-    """`box.ports` are published, each under its own number."""
-    ports = [new_port() for _ in range(4)]
-    box = host.container(*(f"-p{port}:{port}" for port in ports))
-    box.ports = ports
+    box = watch.publishing(host, 4)
     assert box(switches)
     return box
 

@@ -26,6 +26,20 @@ def logged(host, since, text):
     return wait_for(lambda: text in watch.log(host, since), what=f"{text!r} in the log")
 
 
+def assert_counted(box, want, before=None):
+    """A connection may be counted after the program has its answer."""
+
+    def risen():
+        now = watch.counts(box) - collections.Counter(before)
+        return {name: now[name] for name in want}
+
+    assert eventually(want, risen) == want
+
+
+def at_limits(box):
+    return sum(count for name, count in watch.counts(box).items() if name.endswith(" limit"))
+
+
 def visits(address, port, count):
     return collections.Counter(visit(address, port) for _ in range(count))
 
@@ -48,15 +62,19 @@ def test_a_server_that_never_accepts(host, box, far, same_daemon, origin, descri
     assert watch.growth(host, before, descriptors=16) == {}
 
 
-def test_more_waiting_accepts_than_can_be_parked(host, box, far, same_daemon):
-    since, port = time.time(), box.ports[2]
-    box.serve(stalls.parked_accepts, port, PARKED_CALLS)
-    assert watch.LIMIT_REACHED not in watch.log(host, since)
-    box.serve(answering, box.ports[3], addresses=["0.0.0.0"])
+def test_more_waiting_accepts_than_can_be_parked(host, far, same_daemon):
+    box = watch.publishing(host, 2)
+    since, before, (parked, beyond) = time.time(), watch.counts(box), box.ports
+    box.serve(stalls.parked_accepts, parked, PARKED_CALLS)
+    assert not at_limits(box)
+    box.serve(answering, beyond, addresses=["0.0.0.0"])
     logged(host, since, watch.LIMIT_REACHED)
-    assert far(visit, HOST, box.ports[3]) == "pong"
+    assert far(visit, HOST, beyond) == "pong"
+    assert at_limits(box)
+    wait_for(lambda: any(name.startswith("relayed") for name in watch.counts(box) - before))
     assert box(switches)
-    assert far(visits, HOST, port, 100) == {"switched": 100}
+    assert far(visits, HOST, parked, 100) == {"switched": 100}
+    assert_counted(box, {"switched_in": 100}, before)
 
 
 def knock(address, port, count):
@@ -65,8 +83,8 @@ def knock(address, port, count):
 
 
 def test_a_flood_writes_a_few_lines(host, far, same_daemon):
-    box = host.container(f"-p{(port := new_port())}:80")
-    since = time.time()
+    box = watch.publishing(host, 1)
+    since, [port] = time.time(), box.ports
     box(knock, HOST, CLOSED, 500)
     box(knock, FAR, CLOSED, 500)
     assert far(visits, HOST, port, 500) == {"dropped": 500}
@@ -75,15 +93,16 @@ def test_a_flood_writes_a_few_lines(host, far, same_daemon):
     lines = watch.log(host, since).splitlines()
     assert any("nothing in the container listens" in line for line in lines)
     assert len(lines) <= 10, lines
+    assert_counted(
+        box, {"left host-address": 500, "switched_out": 500, "refused no-listener": 500, "relayed local-client": 500}
+    )
 
 
-def test_garbage_and_silence_on_the_daemons_sockets(host, box, far):
+def test_garbage_and_silence_on_the_daemons_sockets(host, box):
     # A new daemon has not used up its allowance of complaints.
     outages.restart(host)
     assert box(switches)
-    # Its helper has handed the ports over again.
-    box.serve(reporting, box.ports[0])
-    assert far(visit, HOST, box.ports[0]) == f"switched {FAR}"
+    watch.await_ports(box)
     pid, since = host.daemon_pid(), time.time()
     before = watch.usage(host)
     assert host.user(runtime.garbage, box.inspect()["Id"], 200) == []
@@ -120,8 +139,9 @@ def short_of_descriptors(host, pid, spare):
 
 
 def test_out_of_descriptors_connections_take_the_bridge_and_clients_wait(host, far, same_daemon):
-    box = host.container(f"-p{(port := new_port())}:80")
-    server, since = box.serve(stalls.deaf_server, 80), time.time()
+    box = watch.publishing(host, 1)
+    [port] = box.ports
+    server, since = box.serve(stalls.deaf_server, port), time.time()
     with short_of_descriptors(host, same_daemon, spare=0):
         clients = far.serve(stalls.waiting_clients, HOST, port, 3)
         assert not box(switches)
@@ -129,6 +149,8 @@ def test_out_of_descriptors_connections_take_the_bridge_and_clients_wait(host, f
     ask(server)
     assert ask(clients) == ["pong"] * 3
     assert box(switches)
+    assert_counted(box, {"switched_out": 1})
+    assert watch.counts(box)["left limit"] > 0
 
 
 @pytest.mark.parametrize("spare", [0, 1])
@@ -163,6 +185,7 @@ def test_the_host_out_of_ports(host, far, same_daemon):
     host.root.run("sysctl", f"{setting}=61000 61019")
     assert box(use_up_ports, port) == ("EADDRNOTAVAIL", True, "ok", True)
     logged(host, since, f"refused: {watch.LIMIT_REACHED}")
+    assert_counted(box, {"refused limit": 1})
 
 
 def test_the_daemon_restarts_with_all_the_listeners_that_it_takes(host, box):

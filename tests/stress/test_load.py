@@ -47,4 +47,4 @@ def timed_accept(port):
 
 
 def test_signals_do_not_keep_a_timed_accept_from_ending(box):
-    assert box(timed_accept, box.ports[0], timeout=15) in [(-1, "EINTR"), (-1, "EAGAIN")]
+    assert box(timed_accept, box.ports[0]) in [(-1, "EINTR"), (-1, "EAGAIN")]

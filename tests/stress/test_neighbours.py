@@ -54,7 +54,7 @@ def test_a_new_daemon_starts_beside_one_that_a_page_fault_keeps_from_ending(host
     fault, old, since = stuck.serve(fuse.endless_fault), host.daemon_pid(), time.time()
     outage(host)
     works_both_ways(ways, count=10)
-    host.user.run("busctl", "--user", "introspect", "io.bypassd.Bypass1", "/io/bypassd/Bypass1")
+    watch.await_bus(host)
     assert host.root(os.path.exists, f"/proc/{old}"), "the fault did not hold the old daemon"
     said = watch.log(host, since)
     assert f"(pid {old}), whose thread for {stuck.inspect()['Id'][:12]} waits" in said

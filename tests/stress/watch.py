@@ -1,11 +1,15 @@
 """What the daemon and the port helpers hold, and what waits for them."""
 
+import collections
 import contextlib
+import json
 import os
 from pathlib import Path
 
 from harness.host import UNIT
-from harness.wait import poll, wait_for
+from harness.net import FAR, new_port, visit
+from harness.servers import reporting
+from harness.wait import PATIENCE, poll, wait_for
 
 RUNTIME = Path("/run/user/1000/bypassd")
 HELPER = "/usr/libexec/bypassd/helpers/rootlessport"
@@ -54,7 +58,40 @@ def backlog(host, port):
     return sum(int(line.split()[1]) for line in lines)
 
 
+def await_bus(host):
+    host.user.run("busctl", "--user", "introspect", "io.bypassd.Bypass1", "/io/bypassd/Bypass1")
+
+
+def await_ports(box):
+    """Until the daemon has the ports of a `publishing` container. The helper relays while a daemon is slow to come."""
+    with box.serve(reporting, box.probe):
+        wait_for(lambda: box.host.testbed.far(visit, box.host.address, box.probe) == f"switched {FAR}")
+
+
+def publishing(host, count):
+    """A container whose `ports` are published, each under its own number."""
+    probe, *ports = (new_port() for _ in range(count + 1))
+    box = host.container(*(f"-p{port}:{port}" for port in (probe, *ports)))
+    box.probe, box.ports = probe, ports
+    await_ports(box)
+    return box
+
+
+def counts(box):
+    """The daemon's counters for a container, by names such as "switched_out" and "left limit"."""
+    status = json.loads(box.host.user.out("bypassctl", "--json", "status"))
+    [found] = (container["counts"] for container in status["containers"] if container["name"] == box.name)
+    flat = collections.Counter()
+    for outcome, value in found.items():
+        flat.update(
+            {f"{outcome} {why}": n for why, n in value.items()} if isinstance(value, dict) else {outcome: value}
+        )
+    return flat
+
+
 def usage(host):
+    # A new daemon opens its last descriptors after it is ready.
+    await_bus(host)
     stored = int(host.systemctl("show", "--value", "-pNFileDescriptorStore", UNIT))
     return host.root(measure, wait_for(host.daemon_pid)) | {"stored": stored}
 
@@ -68,7 +105,7 @@ def growth(host, before, descriptors=0, kib=4096):
             name: (before[name], now) for name, now in usage(host).items() if now > before[name] + allowed.get(name, 0)
         }
 
-    return poll(excess, lambda found: not found, seconds=20)
+    return poll(excess, lambda found: not found, seconds=PATIENCE)
 
 
 def log(host, since):
