@@ -60,11 +60,25 @@ macro_rules! fuzz_targets {
             fn $target() {
                 super::hold(stringify!($target), super::checks::$target);
             })*
+
+            #[test]
+            fn every_fuzz_target_is_here() {
+                let mut here = [$(concat!(stringify!($target), ".rs")),*];
+                here.sort();
+                let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/fuzz/targets")).unwrap();
+                let mut files: Vec<_> = files.map(|file| file.unwrap().file_name()).collect();
+                files.sort();
+                assert_eq!(files, here);
+            }
         }
     };
 }
 
-fuzz_targets!(network job spec port_helper request handshake sockaddr fdinfo netlink nft_rule stored_name options);
+fuzz_targets!(
+    network job spec port_helper containers_conf database
+    request handshake helper_link sockmap varlink sockaddr fdinfo netlink nft_rule stored_name record settings options
+    ticket node
+);
 
 proptest! {
     #![proptest_config(config())]

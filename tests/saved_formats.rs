@@ -5,8 +5,10 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 
+use bypassd::cluster::node::Node;
 use bypassd::policy::{Mode, Reason, Unsupervised};
 use bypassd::protocol::{FromHelper, Request, ToHelper};
+use bypassd::state::settings::{SetMode, Values};
 use bypassd::state::store::Stored;
 use bypassd::state::{Journal, Outcome, Paths, Record};
 use bypassd::switched::{Label, tcp_socket};
@@ -41,6 +43,25 @@ fn a_record_may_gain_fields_but_another_version_is_refused() {
     assert_eq!(load(&RECORD.replace("\"name\"", "\"later\": 1, \"name\"")).unwrap(), load(RECORD).unwrap());
     let error = load(&RECORD.replace("\"version\": 1", "\"version\": 999")).unwrap_err();
     assert!(error.to_string().contains("format 999"), "{error}");
+}
+
+#[test]
+fn the_settings() {
+    let sample = include_str!("samples/settings-1.json");
+    let values: Values = serde_json::from_str(sample).unwrap();
+    assert_eq!(values.modes["n1"], SetMode { mode: Mode::Egress, configured: Mode::Full });
+    assert_eq!(values.network_directories, ["/srv/podman/networks".into()].into());
+    assert_eq!(serde_json::to_string_pretty(&values).unwrap(), sample.trim_end());
+}
+
+#[test]
+fn a_node_in_consul() {
+    let (sample, ranges) = (include_str!("samples/node-1.json"), ["10.200.0.0/16", "fd20::/48"]);
+    let parse = |text: &str| Node::parse(text.as_bytes(), &ranges.map(|range| range.parse().unwrap()));
+    let node = parse(sample).unwrap();
+    assert_eq!((node.address.port(), node.containers[0].name(), node.endpoints()), (7490, "web", 3));
+    assert_eq!(parse(&sample.replace("\"name\"", "\"later\": 1, \"name\"")), Ok(node));
+    assert!(parse(&sample.replace("\"format\": 1", "\"format\": 999")).unwrap_err().contains("format 999"));
 }
 
 #[test]

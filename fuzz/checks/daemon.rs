@@ -1,13 +1,20 @@
 //! What the daemon reads from runtimes, programs, the kernel and systemd.
 
+use std::fmt::Debug;
+
 use bypassd::daemon::handshake;
+use bypassd::local::sockmap;
 use bypassd::policy::{Options, Rules};
-use bypassd::protocol::Request;
-use bypassd::state::is_id;
+use bypassd::protocol::{FromHelper, Request, ToHelper};
+use bypassd::state::settings::Values;
 use bypassd::state::store::Stored;
+use bypassd::state::{Record, is_id};
 use bypassd::sys::netlink::{Attributes, push_attribute};
 use bypassd::sys::{procfs, sockaddr};
 use bypassd::view::nftables;
+use bypassd_dbus::varlink::{Call, frame};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 pub fn handshake(input: &[u8]) -> bool {
     let Ok(Some(greeting)) = handshake::parse(input) else { return false };
@@ -19,9 +26,40 @@ pub fn handshake(input: &[u8]) -> bool {
     true
 }
 
+/// What is read as a `T` can be written, and then reads as the same.
+fn round_trip<T: Debug + DeserializeOwned + Serialize>(input: &[u8]) -> bool {
+    let Ok(value) = serde_json::from_slice::<T>(input) else { return false };
+    let again: T = serde_json::from_slice(&serde_json::to_vec(&value).unwrap()).unwrap();
+    assert_eq!(format!("{again:?}"), format!("{value:?}"));
+    true
+}
+
 pub fn request(input: &[u8]) -> bool {
-    let Ok(request) = serde_json::from_slice::<Request>(input) else { return false };
-    assert_eq!(serde_json::from_slice::<Request>(&serde_json::to_vec(&request).unwrap()).unwrap(), request);
+    round_trip::<Request>(input)
+}
+
+pub fn helper_link(input: &[u8]) -> bool {
+    round_trip::<FromHelper>(input) | round_trip::<ToHelper>(input)
+}
+
+pub fn sockmap(input: &[u8]) -> bool {
+    round_trip::<sockmap::Request>(input) | round_trip::<sockmap::Answer>(input)
+}
+
+pub fn record(input: &[u8]) -> bool {
+    round_trip::<Record>(input)
+}
+
+pub fn settings(input: &[u8]) -> bool {
+    round_trip::<Values>(input)
+}
+
+pub fn varlink(input: &[u8]) -> bool {
+    let Ok(call) = serde_json::from_slice::<Call>(input) else { return false };
+    // Errors quote the caller's words, and a zero byte would end the reply there.
+    let framed = frame(&call).unwrap();
+    assert_eq!(framed.iter().position(|&byte| byte == 0), Some(framed.len() - 1));
+    assert_eq!(serde_json::from_slice::<Call>(&framed[..framed.len() - 1]).unwrap().method, call.method);
     true
 }
 

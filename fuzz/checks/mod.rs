@@ -2,8 +2,10 @@
 //!
 //! The fuzz targets run these, and so does `tests/parsing.rs`, on damaged copies of the seeds.
 
+mod cluster;
 mod daemon;
 mod podman;
 
+pub use cluster::*;
 pub use daemon::*;
 pub use podman::*;

@@ -5,6 +5,8 @@ use std::path::Path;
 use bypassd::state::{Traps, is_id};
 use bypassd_plugin::driver::{self, Host, Job};
 use bypassd_plugin::hook::Spec;
+use bypassd_plugin::podman::conf::Conf;
+use bypassd_plugin::podman::database::Container;
 use bypassd_plugin::port_helper::config::Config;
 use serde_json::Value;
 
@@ -45,4 +47,25 @@ pub fn port_helper(input: &[u8]) -> bool {
         assert_ne!(mapping.host.port().min(mapping.container_port), 0);
     }
     true
+}
+
+pub fn containers_conf(input: &[u8]) -> bool {
+    let (text, mut conf) = (String::from_utf8_lossy(input), Conf::default());
+    conf.merge(&text);
+    let single =
+        |conf: &Conf| (conf.default_subnet, conf.default_subnet_pools.clone(), conf.network_config_dir.clone());
+    let (first, servers) = (single(&conf), conf.dns_servers().to_vec());
+    conf.merge(&text);
+    assert_eq!(single(&conf), first, "only lists grow when a file is read twice");
+    assert!(conf.dns_servers() == servers || conf.dns_servers() == [&servers[..], &servers].concat());
+    first != single(&Conf::default())
+}
+
+/// A container's row in Podman's database.
+pub fn database(input: &[u8]) -> bool {
+    let Some(container) = Container::parse(input) else { return false };
+    if let Ok(Value::Object(row)) = serde_json::from_slice(input) {
+        assert!(container.networks().is_empty() || row["networkMode"] == "bridge", "it would be trapped for nothing");
+    }
+    container.new_port_mappings.iter().any(|mapping| mapping.is_tcp())
 }

@@ -1,0 +1,33 @@
+//! What other hosts send, and what they store in Consul.
+
+use bypassd::cluster::node::{Node, is_name};
+use bypassd::cluster::ticket::{Key, LENGTH, Ticket};
+use ring::hmac;
+
+const SECRET: &str = "secret";
+
+/// The input is a ticket without its seal, which no fuzzer would guess.
+pub fn ticket(input: &[u8]) -> bool {
+    let (keys, mut bytes) = ([Key::new("another"), Key::new(SECRET)], input.to_vec());
+    bytes.resize(LENGTH, 0);
+    assert_eq!(Ticket::open(bytes[..].try_into().unwrap(), &keys[..1]), None, "a stranger's ticket opens");
+    let (body, seal) = bytes.split_at_mut(LENGTH - 32);
+    seal.copy_from_slice(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, SECRET.as_bytes()), body).as_ref());
+    let Some(ticket) = Ticket::open(bytes[..].try_into().unwrap(), &keys) else { return false };
+    assert!((0..=LENGTH).all(|length| Ticket::may_start(&bytes[..length])), "a slow sender would be cut off");
+    assert_eq!(ticket.seal(&keys[1])[..], bytes, "a second spelling of one ticket");
+    true
+}
+
+pub fn node(input: &[u8]) -> bool {
+    let ranges = ["10.200.0.0/16", "fd20::/48"].map(|range| range.parse().unwrap());
+    let Ok(node) = Node::parse(input, &ranges) else { return false };
+    assert!(is_name(&node.name) && !node.address.ip().to_canonical().is_loopback());
+    for container in &node.containers {
+        assert!(container.names.iter().all(|name| is_name(name)), "these go into a resolver's file");
+        let in_cluster = |ip| ranges.iter().any(|range| range.contains(&ip));
+        assert!(container.endpoints().all(|endpoint| in_cluster(endpoint.ip())), "a node would draw others' traffic");
+    }
+    assert_eq!(Node::parse(&serde_json::to_vec(&node).unwrap(), &ranges), Ok(node));
+    true
+}
