@@ -1,4 +1,4 @@
-"""Measures bypassd on a throwaway host. Each cell is a median, ± half the distance between the quartiles."""
+"""Measures bypassd and its peers on throwaway hosts. A cell is a median, ± half the distance between the quartiles."""
 
 import argparse
 import json
@@ -6,44 +6,78 @@ import math
 import os
 import platform
 import re
-from collections.abc import Callable
+import sys
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 
+from cluster import catalog, delays, traffic
+from markdown import grids, render
 from outages import outages
+from report import FORMAT, conclusions, merged, write
 from results import Settings, Table
-from rig import rig, say, user
+from rig import Failure, rig, root, say
 from scale import churn, connections, containers
 from speed import RACES
 from start import start
 
 PARTS: dict[str, Callable[[Settings], list[Table]]] = {
     **RACES,
+    "endpoints": delays,
+    "catalog": catalog,
+    "consul": traffic,
     "start": start,
     "connections": connections,
     "containers": containers,
     "churn": churn,
     "outages": outages,
 }
+COMPARISON = ["out", "in", "local", "across"]
+GROUPS = {
+    "comparison": COMPARISON,
+    "cluster": ["endpoints", "catalog", "consul"],
+    "scale": ["start", "connections", "containers", "churn", "outages"],
+    "all": list(PARTS),
+}
+PACKAGES = "podman", "passt", "slirp4netns", "bypass4netns"
+
+
+def add_choice(parser: argparse.ArgumentParser, option: str, names: Iterable[str]) -> None:
+    known = list(dict.fromkeys(names))
+
+    def chosen(text: str) -> list[str]:
+        if unknown := [name for name in text.split(",") if name not in known]:
+            raise argparse.ArgumentTypeError(f'"{unknown[0]}" is not one of {", ".join(known)}')
+        return text.split(",")
+
+    parser.add_argument(option, type=chosen, default=[], metavar="A,B", help=f"only these of {', '.join(known)}")
 
 
 def parse_arguments() -> tuple[list[str], Settings, Path]:
     parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")
+    known = ", ".join([*PARTS, *GROUPS])
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{known} (default: comparison, the first four)")
+    add_choice(parser, "--contenders", (each.name for race in RACES.values() for each in race.contenders))
+    add_choice(parser, "--workloads", (each.name for race in RACES.values() for each in race.workloads))
     parser.add_argument("--rounds", type=int, default=5, help="how often each figure is taken (default: 5)")
-    parser.add_argument("--seconds", type=float, default=1, help="how long each load runs (default: 1)")
+    parser.add_argument("--seconds", type=float, default=0.4, help="how long each load runs (default: 0.4)")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the counts of connections and containers")
-    parser.add_argument("--json", type=Path, default=Path("target/bench.json"), help="default: %(default)s")
+    saved = "the table and the chart go beside it (default: %(default)s)"
+    parser.add_argument("--json", type=Path, default=Path("target/bench.json"), help=saved)
     given = parser.parse_intermixed_args()
-    if unknown := [part for part in given.parts if part not in PARTS]:
-        parser.error(f'part "{unknown[0]}" is not one of {", ".join(PARTS)}')
-    settings = Settings(given.rounds, given.seconds, given.scale)
-    for name, value in asdict(settings).items():
-        if not 0 < value < math.inf:
+    parts = [part for name in given.parts or COMPARISON for part in GROUPS.get(name, [name])]
+    if unknown := [part for part in parts if part not in PARTS]:
+        parser.error(f'part "{unknown[0]}" is not one of {known}')
+    for name in "rounds", "seconds", "scale":
+        if not 0 < getattr(given, name) < math.inf:
             parser.error(f"--{name} must be above 0")
-    if given.json.is_dir() or not given.json.parent.is_dir():
-        parser.error(f"--json must name a file in a directory that exists, and {given.json} does not")
-    return given.parts or list(PARTS), settings, given.json
+    if given.json.suffix != ".json" or given.json.is_dir() or not given.json.parent.is_dir():
+        parser.error(f"--json must name a .json file in a directory that exists, and {given.json} does not")
+    settings = Settings(given.rounds, given.seconds, given.scale, given.contenders, given.workloads)
+    if all(part in RACES and not RACES[part].chosen(settings).workloads for part in parts):
+        parser.error(f"none of these workloads is in {', '.join(parts)}")
+    return list(dict.fromkeys(parts)), settings, given.json
 
 
 def machine() -> dict[str, object]:
@@ -52,24 +86,37 @@ def machine() -> dict[str, object]:
         "processor": model[1] if model else platform.machine(),
         "cores": len(os.sched_getaffinity(0)),
         "kernel": platform.release(),
-        "podman": user.run("podman", "version", "--format={{.Version}}"),
+        **dict(line.split() for line in root.run("dpkg-query", "--show", *PACKAGES).splitlines()),
         "profile": os.environ.get("PROFILE", "release"),
     }
 
 
 def main() -> None:
     parts, settings, output = parse_arguments()
-    with rig("bench"):
-        results: dict[str, object] = {}
+    tables: list[Table] = []
+    broken = []
+    with rig("bench", apps="bench"):
         about = machine()
         print(", ".join(f"{name}: {value}" for name, value in about.items()), flush=True)
+        run = {"format": FORMAT, "machine": about, "settings": asdict(settings)}
         for part in parts:
-            tables = PARTS[part](settings)
-            print("".join(f"\n{table}\n" for table in tables), flush=True)
-            # After each part, so that a later failure loses nothing.
-            results[part] = [table.as_json() for table in tables]
-            output.write_text(json.dumps({"machine": about, "settings": asdict(settings), "parts": results}, indent=1))
+            began = time.monotonic()
+            try:
+                fresh = PARTS[part](settings)
+            except Failure as error:
+                say(f"The part `{part}` failed: {error}")
+                broken.append(part)
+                fresh = []
+            print("".join(f"\n{render(grid)}" for table in fresh for grid in grids(table)), flush=True)
+            say(f"`{part}` took {time.monotonic() - began:.0f} s")
+            tables += fresh
+            # After each part, so that an interruption loses little.
+            output.write_text(json.dumps({**run, "tables": [table.as_json() for table in tables]}, indent=1))
+    print("\n".join(map(render, conclusions(merged(tables)))))
     say(f"Every sample is in {output}")
+    write(merged(tables), output.with_suffix(".md"), output.with_suffix(".svg"))
+    if broken:
+        sys.exit(f"Error: these parts failed, as told above: {', '.join(broken)}")
 
 
 if __name__ == "__main__":

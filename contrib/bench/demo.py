@@ -1,34 +1,37 @@
 """Runs the same transfers on a stock network, a bypass network and the host's, and shows them side by side."""
 
+from contenders import BYPASSD, HOST, STOCK, Contender
+from paths import outbound, published
 from results import Settings, Summary, Table, layout, number
-from rig import BYPASS, FAR_IP, HOST, STOCK, Network, rig, say
-from speed import TCP, Race, outbound, published
+from rig import FAR_IP, rig, say
+from speed import Race
+from workloads import DOWNLOAD, ROUND_TRIPS, STREAMS, UPLOAD
 
-NETWORKS = (STOCK, BYPASS, HOST)
-FIGURES = {name: TCP[name] for name in ("upload, Gbit/s", "download, Gbit/s", "round trips/s")}
+CONTENDERS = STOCK, BYPASSD, HOST
 SETTINGS = Settings(rounds=3, seconds=1, scale=1)
 
 
 def medians(table: Table) -> list[list[str]]:
     lines = [[table.title, *table.columns]]
-    for figure, row in table.rows.items():
-        summaries = map(Summary.of, row.values())
+    for figure in UPLOAD, DOWNLOAD, ROUND_TRIPS:
+        summaries = (Summary.of(table.samples(figure, column)) for column in table.columns)
         lines.append([f"  {figure}", *(number(summary.median) if summary else "failed" for summary in summaries)])
     return lines
 
 
-def address_seen(network: Network) -> str:
-    with published(network) as client:
-        report = client.iperf(1, "--get-server-output")
+def address_seen(contender: Contender) -> str:
+    with published(contender, ["upload"]) as lane:
+        lane.wait_for("upload")
+        report = lane.iperf("upload", 1 << 20, "--get-server-output")
     return str(report["server_output_json"]["start"]["accepted_connection"]["host"])
 
 
 def main() -> None:
     with rig("demo"):
-        [out] = Race("From a container to another machine", outbound, NETWORKS, FIGURES)(SETTINGS)
-        [into] = Race(f"From {FAR_IP} to a published port", published, NETWORKS, FIGURES)(SETTINGS)
+        [out] = Race("From a container to another machine", outbound, CONTENDERS, STREAMS)(SETTINGS)
+        [into] = Race(f"From {FAR_IP} to a published port", published, CONTENDERS, STREAMS)(SETTINGS)
         say("Asking each server who its client is")
-        seen = ["  address that the server saw", *map(address_seen, NETWORKS)]
+        seen = ["  Address that the server saw", *map(address_seen, CONTENDERS)]
     print(f"\n{layout([*medians(out), [''] * len(seen), *medians(into), seen])}\n")
     print(f"Medians of {SETTINGS.rounds} rounds, just measured with rootless Podman. `make bench` gives more.")
 

@@ -1,20 +1,24 @@
 """What containers lose, and how long they wait, when the daemon is killed or restarted under load."""
 
 import random
-import shutil
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
+from contenders import BYPASSD
+from paths import ECHO
 from results import Settings, Table
-from rig import BYPASS, HERE, Failure, say, testbed, user
+from rig import Failure, root, say, user
 from scale import PATHS
-from speed import Client
+from shell import LOG
 from usage import UNIT, unit_property
+from workloads import Lane
 
-COMMANDS = {"kills": ("kill", "--signal=KILL"), "orderly restarts": ("restart",)}
+KILLS, RESTARTS = "Kills at random moments", "Orderly restarts"
+COUNT, BROKEN, PAUSE = "Outages", "Established connections lost", "Longest pause, ms"
+MOST_LOST = "New connections lost, most for one outage"
 
 
 class Report(NamedTuple):
@@ -25,52 +29,68 @@ class Report(NamedTuple):
 
 
 @contextmanager
-def witness(client: Client) -> Iterator[Callable[[], Report]]:
+def witness(lane: Lane) -> Iterator[Callable[[], Report]]:
     """Gives a function that tells what the load has seen since its last call."""
-    command = client.place.command("python3", "/share/witness.py", client.ip, client.port)
+    lane.wait_for("echo")
+    command = lane.client.command("python3", "/share/witness.py", lane.ip, lane.first_port)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
         def report() -> Report:
             print(file=process.stdin, flush=True)
             if not (line := process.stdout.readline() if process.stdout else ""):
-                raise Failure(f"the load on {client.ip} port {client.port} did not outlive the daemon")
+                raise Failure(f"the load on {lane.ip} port {lane.first_port} did not outlive the daemon")
             return Report(*map(float, line.split()))
 
         report()
         yield report
 
 
-def replace_daemon(command: tuple[str, ...]) -> None:
-    old, deadline = unit_property("MainPID"), time.monotonic() + 30
-    user.run("systemctl", "--user", *command, UNIT)
-    while unit_property("MainPID") in (old, "0"):
-        if time.monotonic() > deadline:
-            raise Failure("the daemon did not come back in 30 s")
+def worker() -> str | None:
+    """The process that serves containers. systemd's main process is only its parent."""
+    main = unit_property("MainPID")
+    return root.run("cat", f"/proc/{main}/task/{main}/children") or None
 
 
-def endure(name: str, count: int) -> Table:
-    table, dice = Table(f"{count} {name} at random moments", list(PATHS)), random.Random(1)
-    say(table.title)
+def await_worker(other_than: str | None = None) -> str:
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
+        # Between two lives there is no main process.
+        with suppress(Failure):
+            if (pid := worker()) and pid != other_than:
+                return pid
+    raise Failure("the daemon did not come back in 30 s")
+
+
+OUTAGES: dict[str, Callable[[str], object]] = {
+    KILLS: lambda pid: root.run("kill", "-KILL", pid),
+    RESTARTS: lambda _: user.run("systemctl", "--user", "restart", UNIT),
+}
+
+
+def endure(title: str, count: int) -> Table:
+    table, dice = Table(title, list(PATHS)), random.Random(1)
+    say(f"{title}: {count} of them")
     with ExitStack() as stack:
-        clients = [stack.enter_context(path(BYPASS)) for path in PATHS.values()]
-        witnesses = [stack.enter_context(witness(client)) for client in clients]
-        rounds = []
+        lanes = [stack.enter_context(path(BYPASSD, ECHO)) for path in PATHS.values()]
+        witnesses = [stack.enter_context(witness(lane)) for lane in lanes]
+        rounds, pid = [], await_worker()
         for _ in range(count):
             time.sleep(dice.uniform(0, 0.2))
-            replace_daemon(COMMANDS[name])
+            OUTAGES[title](pid)
+            pid = await_worker(other_than=pid)
             rounds.append([report() for report in witnesses])
         # Only the server behind the published port is in a container.
-        said = user.sh("podman ps --quiet | xargs --max-args=1 podman logs 2>&1")
+        said = lanes[-1].server.run("cat", LOG)
     for column, reports in zip(PATHS, zip(*rounds, strict=True), strict=True):
-        table.add("established connections lost", column, sum(report.broken for report in reports))
-        table.add("new connections made", column, sum(report.made for report in reports))
-        table.add("new connections lost, mean for each", column, sum(report.lost for report in reports) / count)
-        table.add("new connections lost, most for one", column, max(report.lost for report in reports))
-        table.add("longest pause, ms", column, 1000 * max(report.pause for report in reports))
+        table.add(COUNT, column, count)
+        table.add(BROKEN, column, sum(report.broken for report in reports))
+        table.add("New connections made", column, sum(report.made for report in reports))
+        table.add("New connections lost", column, sum(report.lost for report in reports))
+        table.add(MOST_LOST, column, max(report.lost for report in reports))
+        table.add(PAUSE, column, 1000 * max(report.pause for report in reports))
     table.add("`accept` returned 0", table.columns[-1], said.count("accept returned 0"))
     return table
 
 
 def outages(settings: Settings) -> list[Table]:
-    shutil.copy(HERE / "witness.py", testbed.run("share"))
-    return [endure(name, settings.scaled(100)) for name in COMMANDS]
+    return [endure(title, settings.scaled(100)) for title in OUTAGES]

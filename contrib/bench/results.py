@@ -1,9 +1,9 @@
 """Samples, and how they are summed up and shown."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 # None stands for a round in which the load failed or stalled.
@@ -15,6 +15,9 @@ class Settings:
     rounds: int
     seconds: float
     scale: float
+    # Empty for all.
+    contenders: Sequence[str] = ()
+    workloads: Sequence[str] = ()
 
     def scaled(self, full: int) -> int:
         """A load whose tenth is still a whole number."""
@@ -24,8 +27,8 @@ class Settings:
 @dataclass(frozen=True)
 class Summary:
     median: float
-    # Half the distance between the quartiles.
-    spread: float
+    # Half the distance between the quartiles. One sample has none.
+    spread: float | None
 
     @classmethod
     def of(cls, samples: Samples) -> "Summary | None":
@@ -33,7 +36,10 @@ class Summary:
         if not values or len(values) < len(samples):
             return None
         low, _, high = statistics.quantiles(values, method="inclusive") if len(values) > 1 else values * 3
-        return cls(statistics.median(values), (high - low) / 2)
+        return cls(statistics.median(values), (high - low) / 2 if len(values) > 1 else None)
+
+    def text(self, show: Callable[[float], str]) -> str:
+        return show(self.median) + ("" if self.spread is None else f" ±{show(self.spread)}")
 
 
 def turns(contestants: Sequence[T], round_number: int) -> list[T]:
@@ -47,10 +53,8 @@ def number(value: float) -> str:
     return f"{value:,.{places}f}"
 
 
-def cell(samples: Samples) -> str:
-    if summary := Summary.of(samples):
-        return number(summary.median) + (f" ±{number(summary.spread)}" if len(samples) > 1 else "")
-    return f"failed {samples.count(None)} of {len(samples)}" if samples else ""
+def ratio(value: float) -> str:
+    return f"{value:.2f}"
 
 
 def layout(lines: Sequence[Sequence[str]]) -> str:
@@ -62,34 +66,58 @@ def layout(lines: Sequence[Sequence[str]]) -> str:
 
 @dataclass
 class Table:
-    """Figures in rows, and what is compared in columns. Ratios are to the column `baseline`, round by round."""
+    """Figures in rows, and what is compared in columns."""
 
     title: str
     columns: list[str]
-    baseline: str | None = None
-    rows: dict[str, dict[str, Samples]] = field(default_factory=dict)
+    # The columns that the others are divided by.
+    baselines: list[str] = field(default_factory=list)
+    # Whether the columns are contenders.
+    race: bool = False
+    # For each figure, a row from each run that took it, the latest last.
+    rows: dict[str, list[dict[str, Samples]]] = field(default_factory=dict)
+    # By figure and column, why a sample is missing.
+    failures: dict[str, dict[str, str]] = field(default_factory=dict)
 
     def add(self, figure: str, column: str, sample: float | None) -> None:
-        self.rows.setdefault(figure, {name: [] for name in self.columns})[column].append(sample)
+        self.rows.setdefault(figure, [{}])[-1].setdefault(column, []).append(sample)
 
-    def series(self, figure: str) -> Iterator[tuple[str, Samples]]:
-        row = self.rows[figure]
-        yield from row.items()
-        for column in self.columns:
-            if self.baseline and column != self.baseline:
-                pairs = zip(row[column], row[self.baseline], strict=True)
-                ratios = [ours / base if ours is not None and base else None for ours, base in pairs]
-                yield f"{column} / {self.baseline}", ratios if all(ratios) else []
+    def add_failure(self, figures: Sequence[str], column: str, reason: str) -> None:
+        for figure in figures:
+            self.add(figure, column, None)
+            self.failures.setdefault(figure, {})[column] = reason
 
-    def as_json(self) -> dict[str, object]:
-        def described(samples: Samples) -> dict[str, object]:
-            summary = Summary.of(samples)
-            return {**(asdict(summary) if summary else {"median": None, "spread": None}), "samples": samples}
+    def row(self, figure: str, *columns: str) -> dict[str, Samples]:
+        """From the latest run that has all these columns."""
+        return next((row for row in reversed(self.rows.get(figure, [])) if row.keys() >= set(columns)), {})
 
-        rows = {figure: {name: described(samples) for name, samples in self.series(figure)} for figure in self.rows}
-        return {"title": self.title, "rows": rows}
+    def samples(self, figure: str, column: str) -> Samples:
+        return self.row(figure, column).get(column, [])
 
-    def __str__(self) -> str:
-        heading = [self.title, *(name for name, _ in self.series(next(iter(self.rows))))]
-        lines = [[f"  {figure}", *(cell(samples) for _, samples in self.series(figure))] for figure in self.rows]
-        return layout([heading, *lines])
+    def ratios(self, figure: str, column: str, baseline: str) -> Samples:
+        """Round by round, within one run."""
+        row = self.row(figure, column, baseline)
+        pairs = zip(row[column], row[baseline], strict=True) if row else ()
+        return [above / below if above is not None and below else None for above, below in pairs]
+
+    def merge(self, later: "Table") -> None:
+        self.columns += [column for column in later.columns if column not in self.columns]
+        self.baselines = later.baselines
+        for figure, rows in later.rows.items():
+            self.rows.setdefault(figure, []).extend(rows)
+            self.failures.setdefault(figure, {}).update(later.failures.get(figure, {}))
+
+    def as_json(self) -> dict[str, Any]:
+        """The samples, and for other readers their summaries."""
+
+        def summaries(figure: str) -> dict[str, object]:
+            series = {column: self.samples(figure, column) for column in self.columns}
+            for base in self.baselines:
+                series |= {f"{each} / {base}": self.ratios(figure, each, base) for each in self.columns if each != base}
+            return {name: asdict(summary) for name, samples in series.items() if (summary := Summary.of(samples))}
+
+        return {**asdict(self), "summaries": {figure: summaries(figure) for figure in self.rows}}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Table":
+        return cls(**{name: value for name, value in saved.items() if name != "summaries"})

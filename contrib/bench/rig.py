@@ -1,21 +1,25 @@
-"""A throwaway host with this checkout installed, and the networks to compare on it."""
+"""Throwaway hosts with this checkout installed."""
 
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parent.parent
 TESTBED = CHECKOUT / "contrib/testbed/testbed"
-HOST_IP, FAR_IP = "198.18.0.1", "198.18.0.2"
+FAR_IP = "198.18.0.2"
 LOAD = "/share/load"
 RENO = "net.ipv4.tcp_congestion_control=reno"
+# What is entered here lasts as long as the hosts.
+UNTIL_THE_END = ExitStack()
 
 
 class Failure(Exception):
@@ -49,83 +53,70 @@ class Place:
         return self.run("bash", "-ec", script, timeout=timeout)
 
 
-@dataclass(frozen=True)
-class Network:
-    name: str
-    # For `podman run`.
-    arguments: tuple[str, ...]
-
-
-HOST = Network("host", ("--network=host",))
-BYPASS = Network("bypass", ("--network=fast", f"--sysctl={RENO}"))
-# pasta stalls on uploads under BBR or with a large send buffer, and a stall is no fair baseline.
-STOCK = Network("stock", ("--network=stock", f"--sysctl={RENO}", "--sysctl=net.ipv4.tcp_wmem=4096 16384 524288"))
-
 testbed = Place((str(TESTBED),))
-far, root, user = testbed.within("far"), testbed.within("root", "a"), testbed.within("user", "a")
+far = testbed.within("far")
 
 
 def say(text: str) -> None:
     print(f"==> {text}", file=sys.stderr, flush=True)
 
 
-def podman_run(network: Network, ports: range = range(0)) -> list[str]:
-    """A command that starts a container in the background, up to the program to run."""
-    published = ports if network is not HOST else ()
-    options = [f"--publish={port}:{port}/{protocol}" for port in published for protocol in ("tcp", "udp")]
-    return ["podman", "run", "--detach", "--volume=/share:/share", *network.arguments, *options, "localhost/apps"]
+def share() -> Path:
+    """What the testbed's machines see as /share."""
+    return Path(testbed.run("share"))
 
 
-@contextmanager
-def container(network: Network, script: str = "exec sleep infinity", ports: range = range(0)) -> Iterator[Place]:
-    name = user.run(*podman_run(network, ports), "sh", "-c", script)
-    try:
-        yield user.within("podman", "exec", "--interactive", name)
-    finally:
-        user.run("podman", "rm", "--force", "--time=0", name)
+@dataclass(frozen=True)
+class Host:
+    name: str
+    ip: str
+
+    @property
+    def root(self) -> Place:
+        return testbed.within("root", self.name)
+
+    @property
+    def user(self) -> Place:
+        return testbed.within("user", self.name)
 
 
-@contextmanager
-def far_server(script: str, port: int) -> Iterator[None]:
-    """Runs a script that serves on `port`, in a PID namespace so that all of it ends together."""
-    command = far.command("unshare", "--pid", "--kill-child", "sh", "-c", script)
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL) as process:
-        try:
-            user.run(LOAD, "ready", FAR_IP, port)
-            yield
-        finally:
-            process.kill()
+A, B, C, D = Host("a", "198.18.0.1"), Host("b", "198.18.0.3"), Host("c", "198.18.0.4"), Host("d", "198.18.0.5")
+root, user = A.root, A.user
 
 
-def boot() -> None:
-    say("Booting a throwaway host")
-    subprocess.run(testbed.command("up"), check=True)
-    say("Installing bypassd in it")
-    testbed.run("install", "a", CHECKOUT, timeout=3600)
-    subprocess.run(["cc", "-O2", "-static", "-o", f"{testbed.run('share')}/load", HERE / "load.c"], check=True)
-    for place in root, far:
-        place.run("sysctl", RENO)
+@cache
+def boot(host: Host) -> None:
+    say(f"Booting the throwaway host {host.name}, and installing bypassd in it")
+    subprocess.run(testbed.command("up", host.name), check=True)
+    testbed.run("install", host.name, CHECKOUT, timeout=3600)
     # pasta drops what does not fit its own socket, and the sender then waits for a timeout.
-    root.run("sysctl", "net.ipv4.tcp_wmem=4096 4194304 4194304")
+    host.root.run("sysctl", RENO, "net.ipv4.tcp_wmem=4096 4194304 4194304")
     # Each container would take a kernel keyring, from a quota that the host shares with a user of this machine.
-    root.sh(r"printf '[containers]\nkeyring = false\n' >/etc/containers/containers.conf.d/10-bench.conf")
-    user.run("podman", "network", "create", "--opt=mtu=65520", "stock")
-    user.run("podman", "network", "create", "--driver=bypass", "fast")
+    host.root.sh(r"printf '[containers]\nkeyring = false\n' >/etc/containers/containers.conf.d/10-bench.conf")
+
+
+def furnish() -> None:
+    boot(A)
+    far.run("sysctl", RENO)
+    subprocess.run(["cc", "-O2", "-static", "-o", share() / "load", HERE / "load.c"], check=True)
+    for program in (HERE / "inside").glob("*.*"):
+        shutil.copyfile(program, share() / program.name)
 
 
 @contextmanager
-def rig(name: str) -> Iterator[None]:
+def rig(name: str, apps: str = "tools") -> Iterator[None]:
     """The whole life of a program that measures: it ends the process on a failure, and leaves no host behind."""
     if os.geteuid():
         sys.exit(f"Error: booting a host needs root; run `make {name}`, which uses sudo")
     os.environ["TESTBED_NAME"] = f"{name}-{os.getpid()}"
+    os.environ["TESTBED_APPS"] = apps
     os.umask(0o022)
     for ending in signal.SIGTERM, signal.SIGHUP:
         signal.signal(ending, signal.default_int_handler)
     try:
-        with ExitStack() as stack:
-            stack.callback(testbed.run, "down")
-            boot()
+        with UNTIL_THE_END:
+            UNTIL_THE_END.callback(testbed.run, "down")
+            furnish()
             yield
     except (Failure, subprocess.CalledProcessError) as error:
         sys.exit(f"Error: {error}")

@@ -3,39 +3,54 @@
 import shlex
 import subprocess
 import time
+from collections.abc import Generator
+from contextlib import closing
 
+from contenders import BYPASSD, STOCK, Contender, publish_options
+from paths import ECHO, PORTS, outbound, published
 from results import Settings, Table
-from rig import BYPASS, FAR_IP, HOST_IP, LOAD, Failure, far, far_server, podman_run, say, user
-from speed import PORTS, Client, outbound, published
-from usage import Daemon
+from rig import FAR_IP, LOAD, A, Failure, far, say, user
+from shell import far_shell
+from usage import IDLE_CPU, Daemon
+from workloads import Lane, serve
 
 PATHS = {"outbound": outbound, "to a published port": published}
 FIRST_CONTAINER_PORT = 10_000
+HELD, CHURNED = "Open connections, {}", "After so many connections, {}"
+CONTAINERS, NO_CONTAINERS = "Containers, each with a published port", "No containers"
+TIME_TO_OPEN, WORKING = "Time to open, ms", "Still working"
+TIME_TO_START, OVER_STOCK = "Time to start them on {}, s", "Time to start them, bypassd / stock"
+MEMORY_FOR_EACH = "The daemon's memory for each, MiB"
 
 
-def hold(client: Client, count: int, daemon: Daemon, table: Table) -> None:
+def growth_table(title: str, full: int) -> Table:
+    return Table(title, [f"{full // 10:,}", f"{full:,}"], [f"{full // 10:,}"])
+
+
+def hold(lane: Lane, count: int, daemon: Daemon, table: Table) -> None:
     column = f"{count:,}"
-    command = client.place.command(LOAD, "hold", client.ip, client.port, count)
+    command = lane.client.command(LOAD, "hold", lane.ip, lane.first_port, count)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         seconds = process.stdout.readline() if process.stdout else ""
         if not seconds:
             raise Failure(f"could not open {column} connections")
-        table.add("time to open, ms", column, float(seconds) * 1000)
+        table.add(TIME_TO_OPEN, column, float(seconds) * 1000)
         daemon.record(table, column)
-        table.add("still working", column, float(process.communicate()[0] or 0))
+        table.add(WORKING, column, float(process.communicate()[0] or 0))
 
 
 def connections(settings: Settings) -> list[Table]:
     full = settings.scaled(10_000)
     tables = []
     for name, path in PATHS.items():
-        table = Table(f"Open connections, {name}", [f"{full // 10:,}", f"{full:,}"], f"{full // 10:,}")
+        table = growth_table(HELD.format(name), full)
         for number in range(settings.rounds):
             say(f"{table.title}: round {number + 1} of {settings.rounds}")
             daemon = Daemon()
-            with path(BYPASS) as client:
+            with path(BYPASSD, ECHO) as lane:
+                lane.wait_for("echo")
                 for count in full // 10, full:
-                    hold(client, count, daemon, table)
+                    hold(lane, count, daemon, table)
         tables.append(table)
     return tables
 
@@ -44,49 +59,65 @@ def churn(settings: Settings) -> list[Table]:
     full = settings.scaled(1_000_000)
     tables = []
     for name, path in PATHS.items():
-        table = Table(f"After so many connections, {name}", [f"{full // 10:,}", f"{full:,}"], f"{full // 10:,}")
+        table = growth_table(CHURNED.format(name), full)
         daemon = Daemon()
-        with path(BYPASS) as client:
+        with path(BYPASSD, ECHO) as lane:
+            lane.wait_for("echo")
             for column, more in zip(table.columns, (full // 10, full - full // 10), strict=True):
                 say(f"{table.title}: up to {column}")
-                table.add("connections/s, 4 clients", column, client.load("churn", more, 4, timeout=3600))
+                table.add("Connections/s, four clients", column, lane.load("churn", more, 4, timeout=3600))
                 daemon.record(table, column)
         tables.append(table)
     return tables
 
 
-def start_containers(ports: range, far_port: int) -> float:
-    """Each makes one outbound connection, and then serves a published port. Gives the seconds that it took."""
+def fill(contender: Contender, full: int) -> Generator[tuple[range, float], None, None]:
+    """Starts a tenth of the containers and then the rest, giving their ports and the seconds that it has taken so far.
+
+    Each makes one outbound connection, and then serves a published port.
+    """
+    far_port, running, seconds = next(PORTS)[0], 0, 0.0
     script = f"{LOAD} ready {FAR_IP} {far_port} && exec {LOAD} serve $0"
-    commands = [[*podman_run(BYPASS, range(port, port + 1)), "sh", "-c", script, str(port)] for port in ports]
-    start = time.monotonic()
-    user.sh("\n".join(map(shlex.join, commands)), timeout=3600)
-    return time.monotonic() - start
+
+    def command(port: int) -> str:
+        options = "--detach", *publish_options(range(port, port + 1))
+        return shlex.join([*contender.untuned().podman_run(*options), "sh", "-c", script, str(port)])
+
+    with far_shell() as beyond:
+        serve(beyond, far_port, ECHO)
+        try:
+            for count in full // 10, full:
+                say(f"Starting containers on {contender.name}, up to {count}")
+                ports = range(FIRST_CONTAINER_PORT, FIRST_CONTAINER_PORT + count)
+                commands, start = "\n".join(map(command, ports[running:])), time.monotonic()
+                user.sh(commands, timeout=3600)
+                running, seconds = count, seconds + time.monotonic() - start
+                yield ports, seconds
+        finally:
+            say("Removing the containers")
+            user.run("podman", "rm", "--all", "--force", "--time=0", timeout=3600)
 
 
 def containers(settings: Settings) -> list[Table]:
-    full, far_port = settings.scaled(100), next(PORTS)
-    rest = 10 * settings.seconds
+    full = settings.scaled(100)
+    table, idle = growth_table(CONTAINERS, full), Table(NO_CONTAINERS, ["before", "after"])
+    # Podman itself slows down as containers add up, and stock shows by how much.
+    stock = {len(ports): seconds for ports, seconds in fill(STOCK, full)}
     daemon = Daemon()
-    idle = Table("No containers", ["before", "after"])
-    table = Table("Containers with a published port", [str(full // 10), str(full)], str(full // 10))
     daemon.record(idle, "before")
-    idle.add("daemon, idle CPU ms/s", "before", daemon.idle_cpu(rest))
-    empty, running, seconds = daemon.memory(), 0, 0.0
-    with far_server(f"exec {LOAD} serve {far_port}", far_port):
-        for count in full // 10, full:
-            say(f"Starting containers, up to {count}")
-            column, ports = str(count), range(FIRST_CONTAINER_PORT, FIRST_CONTAINER_PORT + count)
-            seconds += start_containers(ports[running:], far_port)
-            running = count
-            table.add("time to start, s", column, seconds)
-            answers = far.sh("\n".join(f"{LOAD} ready {HOST_IP} {port} && echo ok || true" for port in ports), 3600)
-            table.add("answering", column, answers.count("ok"))
+    idle.add(IDLE_CPU, "before", daemon.idle_cpu(settings))
+    empty = daemon.memory()
+    with closing(fill(BYPASSD, full)) as steps:
+        for ports, seconds in steps:
+            count, column = len(ports), f"{len(ports):,}"
+            table.add(TIME_TO_START.format(STOCK.name), column, stock[count])
+            table.add(TIME_TO_START.format(BYPASSD.name), column, seconds)
+            table.add(OVER_STOCK, column, seconds / stock[count])
+            answers = far.sh("\n".join(f"{LOAD} ready {A.ip} {port} && echo ok || true" for port in ports), 3600)
+            table.add(WORKING, column, answers.count("ok"))
             daemon.record(table, column)
-            table.add("daemon, MiB more for each", column, (daemon.memory() - empty) / count)
-            table.add("daemon, idle CPU ms/s", column, daemon.idle_cpu(rest))
-    say("Removing the containers")
-    user.run("podman", "rm", "--all", "--force", "--time=0", timeout=3600)
-    idle.add("daemon, idle CPU ms/s", "after", daemon.idle_cpu(rest))
+            table.add(MEMORY_FOR_EACH, column, (daemon.memory() - empty) / count)
+            table.add(IDLE_CPU, column, daemon.idle_cpu(settings))
+    idle.add(IDLE_CPU, "after", daemon.idle_cpu(settings))
     daemon.record(idle, "after")
     return [table, idle]

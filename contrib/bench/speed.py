@@ -1,133 +1,127 @@
-"""Throughput and latency of each network along one path, measured turn and turn about."""
+"""The comparison: each contender's speed along one path, measured turn and turn about."""
 
-import itertools
-import json
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 
-from results import Settings, Table, turns
-from rig import (
-    BYPASS,
-    FAR_IP,
+import paths
+from contenders import (
+    BYPASS4NETNS,
+    BYPASSD,
     HOST,
-    HOST_IP,
-    LOAD,
+    PAIR,
+    PASTA,
+    ROOTFUL,
+    SLIRP4NETNS,
+    SOCKMAP,
     STOCK,
-    Failure,
-    Network,
-    Place,
-    container,
-    far,
-    far_server,
-    say,
-    user,
+    UNCAPPED_STOCK,
+    Contender,
 )
+from results import Settings, Table, turns
+from rig import Failure, say
+from workloads import CONNECTIONS, FILE_WORK, STREAMS, TCP, UDP, Lane, Workload
 
-# Each set of servers takes three ports: the echo server's, and an iperf3 for each direction.
-PORTS = itertools.count(7400, 3)
-
-
-def servers(port: int) -> str:
-    return f"for port in {port + 1} {port + 2}; do iperf3 --server --daemon -J -p $port; done; exec {LOAD} serve {port}"
-
-
-@dataclass(frozen=True)
-class Client:
-    """A place to run loads from, and where it finds the servers."""
-
-    place: Place
-    ip: str
-    port: int
-
-    def load(self, verb: str, *arguments: object, timeout: float = 120) -> float:
-        return float(self.place.run(LOAD, verb, self.ip, self.port, *arguments, timeout=timeout))
-
-    def iperf(self, seconds: float, *options: str, reverse: bool = False) -> Any:
-        whole = max(1, round(seconds))
-        aim = ["-c", self.ip, "-p", self.port + 1 + reverse, *["--reverse"] * reverse]
-        report = json.loads(self.place.run("timeout", whole + 15, "iperf3", "-J", "-t", whole, *aim, *options))
-        if "error" in report:
-            raise Failure(f"iperf3: {report['error']}")
-        return report
-
-    def gigabits(self, seconds: float, reverse: bool = False) -> float:
-        report = self.iperf(seconds, "--interval=0.1", reverse=reverse)
-        moved = [interval["sum"]["bytes"] for interval in report["intervals"]]
-        if moved.count(0) > len(moved) / 2:
-            raise Failure("iperf3 stalled for most of its time")
-        return float(report["end"]["sum_received"]["bits_per_second"]) / 1e9
+# A load that has failed this often in a row counts as failed in the remaining rounds too, since each stall takes long.
+CHANCES = 2
 
 
-Figures = dict[str, Callable[[Client, float], float]]
-TCP: Figures = {
-    "upload, Gbit/s": Client.gigabits,
-    "download, Gbit/s": lambda client, seconds: client.gigabits(seconds, reverse=True),
-    "round trips/s": lambda client, seconds: client.load("rr", seconds),
-    "connections/s, 1 client": lambda client, seconds: client.load("crr", seconds, 1),
-    "connections/s, 4 clients": lambda client, seconds: client.load("crr", seconds, 4),
-}
-FILES: Figures = {"file operations/s": lambda client, seconds: float(client.place.run(LOAD, "files", seconds))}
-UDP: Figures = {
-    "round trips/s": lambda client, seconds: client.load("udp", seconds, 1),
-    "datagrams/s, 32 under way": lambda client, seconds: client.load("udp", seconds, 32),
-}
+@dataclass
+class Runner:
+    """A contender in a race. Whatever fails in it is reported, and the race goes on."""
 
+    name: str
+    lane: Lane | None = None
+    # Why each service cannot be reached.
+    unreachable: dict[str, str] = field(default_factory=dict)
+    failures: dict[str, list[str]] = field(default_factory=dict)
 
-@contextmanager
-def outbound(network: Network) -> Iterator[Client]:
-    port = next(PORTS)
-    with far_server(servers(port), port), container(network) as box:
-        yield Client(box, FAR_IP, port)
+    def check(self, services: Sequence[str]) -> None:
+        for service in services:
+            try:
+                if self.lane:
+                    self.lane.wait_for(service)
+            except Failure as error:
+                self.unreachable[service] = f"the server did not answer ({error})"
 
-
-@contextmanager
-def published(network: Network) -> Iterator[Client]:
-    port = next(PORTS)
-    with container(network, servers(port), range(port, port + 3)):
-        far.run(LOAD, "ready", HOST_IP, port)
-        yield Client(far, HOST_IP, port)
-
-
-@contextmanager
-def loopback(network: Network) -> Iterator[Client]:
-    with published(network) as client:
-        yield Client(user, "127.0.0.1", client.port)
-
-
-def attempt(measure: Callable[[Client, float], float], client: Client, seconds: float) -> float | None:
-    try:
-        return measure(client, seconds) or None
-    except Failure as error:
-        say(str(error))
-        return None
+    def measure(self, workload: Workload, seconds: float) -> list[float]:
+        failures = self.failures.setdefault(workload.figures[0], [])
+        if not self.lane or workload.service in self.unreachable:
+            raise Failure(self.unreachable[workload.service])
+        if len(failures) >= CHANCES:
+            raise Failure(failures[-1])
+        try:
+            if not all(samples := workload.measure(self.lane, seconds)):
+                raise Failure("stalled: nothing was done")
+        except (Failure, ValueError) as error:
+            say(f"{self.name}, {workload.figures[0]}: {error}")
+            failures.append(str(error))
+            raise Failure(error) from None
+        failures.clear()
+        return samples
 
 
 @dataclass(frozen=True)
 class Race:
-    """The first of `networks` is the baseline."""
-
     title: str
-    path: Callable[[Network], AbstractContextManager[Client]]
-    networks: tuple[Network, ...]
-    figures: Figures
+    path: paths.Path
+    contenders: Sequence[Contender]
+    workloads: Sequence[Workload]
+    # How many of the first contenders the others are compared with.
+    baselines: int = 1
 
-    def __call__(self, settings: Settings) -> list[Table]:
-        table = Table(self.title, [network.name for network in self.networks], self.networks[0].name)
+    def chosen(self, settings: Settings) -> "Race":
+        """The baselines always run, since a ratio is never taken between runs."""
+        baselines, rest = self.contenders[: self.baselines], self.contenders[self.baselines :]
+        rest = [each for each in rest if not settings.contenders or each.name in settings.contenders]
+        workloads = [each for each in self.workloads if not settings.workloads or each.name in settings.workloads]
+        return replace(self, contenders=[*baselines, *rest], workloads=workloads)
+
+    def line_up(self, stack: ExitStack) -> list[Runner]:
+        services = list(dict.fromkeys(workload.service for workload in self.workloads))
+        runners = [Runner(contender.name) for contender in self.contenders]
+        say(f"{self.title}: starting {', '.join(runner.name for runner in runners)}")
+        for runner, contender in zip(runners, self.contenders, strict=True):
+            try:
+                runner.lane = stack.enter_context(self.path(contender, services))
+            except Failure as error:
+                say(f"{runner.name}: {error}")
+                runner.unreachable = dict.fromkeys(services, f"did not start ({error})")
+        for runner in runners:
+            runner.check(services)
+        return runners
+
+    def run(self, settings: Settings) -> Table:
+        names = [contender.name for contender in self.contenders]
+        table = Table(self.title, names, names[: self.baselines], race=True)
         with ExitStack() as stack:
-            clients = [(network.name, stack.enter_context(self.path(network))) for network in self.networks]
+            runners = self.line_up(stack)
             for number in range(settings.rounds):
                 say(f"{self.title}: round {number + 1} of {settings.rounds}")
-                for figure, measure in self.figures.items():
-                    for name, client in turns(clients, number):
-                        table.add(figure, name, attempt(measure, client, settings.seconds))
-        return [table]
+                for workload in (each for each in self.workloads if number % each.every == 0):
+                    for runner in turns(runners, number):
+                        try:
+                            samples = runner.measure(workload, settings.seconds)
+                        except Failure as error:
+                            table.add_failure(workload.figures, runner.name, str(error))
+                            continue
+                        for figure, sample in zip(workload.figures, samples, strict=True):
+                            table.add(figure, runner.name, sample)
+        return table
+
+    def __call__(self, settings: Settings) -> list[Table]:
+        race = self.chosen(settings)
+        return [race.run(settings)] if race.workloads else []
 
 
-RACES = {
-    "out": Race("Container to another machine", outbound, (HOST, BYPASS, STOCK), TCP | FILES),
-    "in": Race("Another machine to a published port", published, (HOST, BYPASS, STOCK), TCP),
-    "self": Race("The host itself to a published port", loopback, (STOCK, BYPASS), TCP),
-    "udp": Race("Another machine to a published UDP port", published, (STOCK, BYPASS), UDP),
-}
+EVERYONE = HOST, BYPASSD, ROOTFUL, STOCK, PASTA, SLIRP4NETNS, BYPASS4NETNS
+# pasta and slirp4netns give a container no neighbours.
+NEIGHBOURS = HOST, UNCAPPED_STOCK, BYPASSD, PAIR, SOCKMAP, ROOTFUL, BYPASS4NETNS
+
+OUT = Race("Container to another machine", paths.outbound, EVERYONE, [*TCP, FILE_WORK])
+IN = Race("Another machine to a published port", paths.published, EVERYONE, TCP)
+LOCAL = Race("Container to container", paths.neighbours, NEIGHBOURS, TCP, baselines=2)
+ACROSS = Race("Container to container on another host", paths.across, (HOST, paths.MESH, paths.VXLAN), TCP)
+SELF = Race("The host itself to a published port", paths.loopback, (STOCK, BYPASSD), [*STREAMS, *CONNECTIONS])
+DATAGRAMS = Race("Another machine to a published UDP port", paths.published, (STOCK, BYPASSD), UDP)
+RACES = {"out": OUT, "in": IN, "local": LOCAL, "across": ACROSS, "self": SELF, "udp": DATAGRAMS}

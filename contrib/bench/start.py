@@ -1,20 +1,20 @@
 """How long `podman run --detach` takes: on a bypass network, and on others with and without the drop-in."""
 
 import shlex
-from dataclasses import replace
 
+from contenders import BYPASSD, NO_PORTS, STOCK, Contender, publish_options
 from results import Settings, Table, turns
-from rig import BYPASS, STOCK, Network, container, podman_run, root, say, user
+from rig import root, say, user
 
 DROP_IN = "/etc/containers/containers.conf.d/50-bypass.conf"
 # One start varies by more than the difference to be found.
 STARTS_A_ROUND = 4
-PORTS = {"no port, ms": range(0), "a published port, ms": range(7300, 7301)}
+PORTS = {"No port, ms": NO_PORTS, "A published port, ms": range(7300, 7301)}
+START, ADDED = "Container start", "Added to a start on another network"
 
 
-def milliseconds(network: Network, ports: range, drop_in: bool) -> float:
-    # The settings that keep pasta from stalling would count against one side.
-    command = shlex.join([*podman_run(replace(network, arguments=network.arguments[:1]), ports), "sleep", "infinity"])
+def milliseconds(contender: Contender, ports: range, drop_in: bool) -> float:
+    command = shlex.join([*contender.untuned().podman_run("--detach", *publish_options(ports)), "sleep", "infinity"])
     if not drop_in:
         root.run("mv", DROP_IN, f"{DROP_IN}.off")
     times = user.sh(f"echo $EPOCHREALTIME; id=$({command}); echo $EPOCHREALTIME; podman rm -ft0 $id >/dev/null")
@@ -25,11 +25,11 @@ def milliseconds(network: Network, ports: range, drop_in: bool) -> float:
 
 
 def start(settings: Settings) -> list[Table]:
-    contestants = [("stock", STOCK, False), ("stock, installed", STOCK, True), ("bypass", BYPASS, True)]
-    table = Table("Container start", [name for name, _, _ in contestants], "stock")
-    added = Table("Added to a start on another network", ["by installing"])
+    contestants = [("stock", STOCK, False), ("stock, installed", STOCK, True), ("bypassd", BYPASSD, True)]
+    table = Table(START, [name for name, _, _ in contestants], ["stock"])
+    added = Table(ADDED, ["by installing"])
     # With a container on each network, no start has to make a bridge or Podman's rootless namespace.
-    with container(STOCK), container(BYPASS):
+    with STOCK.container(), BYPASSD.container():
         for number in range(settings.rounds * STARTS_A_ROUND):
             if number % STARTS_A_ROUND == 0:
                 say(f"{table.title}: round {number // STARTS_A_ROUND + 1} of {settings.rounds}")

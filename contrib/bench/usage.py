@@ -2,32 +2,43 @@
 
 import time
 
-from results import Table
+from results import Settings, Table
 from rig import Failure, root, user
 
 UNIT = "bypassd.service"
 HELPER = "/usr/libexec/bypassd/helpers/rootlessport"
+MEMORY, DESCRIPTORS = "The daemon's memory, MiB", "The daemon's descriptors"
+IDLE_CPU = "The daemon's CPU time at rest, ms/s"
 
 
 def unit_property(name: str) -> str:
     return user.run("systemctl", "--user", "show", "--value", f"--property={name}", UNIT)
 
 
+def cgroup() -> str:
+    return f"/sys/fs/cgroup{unit_property('ControlGroup')}"
+
+
+def processes() -> list[str]:
+    return sorted(root.run("cat", f"{cgroup()}/cgroup.procs").split())
+
+
 class Daemon:
-    """A daemon that has just started, so that no earlier load is in its figures."""
+    """All processes of a daemon that has just started, so that no earlier load is in its figures."""
 
     def __init__(self) -> None:
         user.run("systemctl", "--user", "restart", UNIT)
-        self.pid = unit_property("MainPID")
+        self.pids = processes()
 
     def read(self, script: str) -> list[float]:
-        if unit_property("MainPID") != self.pid:
+        if processes() != self.pids:
             raise Failure(f"the daemon ended under load: {user.run('journalctl', '--user', '-n20', '-u', UNIT)}")
         return [float(word) for word in root.sh(script).split()]
 
     def memory(self) -> float:
         """Resident MiB."""
-        return sum(self.read(f"awk '/^Rss:/ {{ print $2 }}' /proc/{self.pid}/smaps_rollup")) / 1024
+        rollups = " ".join(f"/proc/{pid}/smaps_rollup" for pid in self.pids)
+        return sum(self.read(f"awk '/^Rss:/ {{ print $2 }}' {rollups}")) / 1024
 
     def helper_memory(self) -> float:
         """Proportional MiB of all port helpers, which share their program's pages."""
@@ -36,18 +47,19 @@ class Daemon:
 
     def descriptors(self) -> float:
         """Summed over threads, since each container's thread has a table of its own."""
-        return sum(self.read(f"find /proc/{self.pid}/task/*/fd -type l 2>/dev/null | wc -l"))
+        tables = " ".join(f"/proc/{pid}/task/*/fd" for pid in self.pids)
+        return sum(self.read(f"find {tables} -type l 2>/dev/null | wc -l"))
 
-    def idle_cpu(self, seconds: float) -> float:
+    def idle_cpu(self, settings: Settings) -> float:
         """Milliseconds of processor time for each second, once the last load has had time to drain."""
         # The kernel announces changes to a new interface for some 15 s, and the daemon reads each.
-        time.sleep(2 * seconds)
-        script = f"awk '/^usage_usec/ {{ print $2 }}' /sys/fs/cgroup{unit_property('ControlGroup')}/cpu.stat"
+        time.sleep(20 * min(1, settings.scale))
+        script = f"awk '/^usage_usec/ {{ print $2 }}' {cgroup()}/cpu.stat"
         before, start = sum(self.read(script)), time.monotonic()
-        time.sleep(seconds)
+        time.sleep(10 * min(1, settings.scale))
         return (sum(self.read(script)) - before) / 1000 / (time.monotonic() - start)
 
     def record(self, table: Table, column: str) -> None:
-        table.add("daemon, MiB", column, self.memory())
-        table.add("daemon, descriptors", column, self.descriptors())
-        table.add("port helpers, MiB", column, self.helper_memory())
+        table.add(MEMORY, column, self.memory())
+        table.add(DESCRIPTORS, column, self.descriptors())
+        table.add("The port helpers' memory, MiB", column, self.helper_memory())

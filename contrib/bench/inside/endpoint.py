@@ -1,0 +1,45 @@
+"""Opens ports, and times how soon another host can use them. The hosts share a kernel, and so a clock.
+
+endpoint.py open FIRST COUNT STAMP   listen on COUNT ports and write the time to STAMP; end when STAMP is removed
+endpoint.py reach HOST PORT STAMP    wait for STAMP, and print the milliseconds from its time to the first answer
+"""
+
+import os
+import resource
+import selectors
+import socket
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+
+def open_ports(first: str, count: str, stamp: str) -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    began = time.monotonic()
+    listeners = [socket.create_server(("", int(first) + offset)) for offset in range(int(count))]
+    Path(f"{stamp}.new").write_text(str(began))
+    os.rename(f"{stamp}.new", stamp)
+    with selectors.DefaultSelector() as selector:
+        selector.register(listeners[0], selectors.EVENT_READ)
+        while os.path.exists(stamp):
+            if selector.select(0.1):
+                with listeners[0].accept()[0] as client:
+                    client.send(b"x")
+
+
+def reach(host: str, port: str, stamp: str) -> None:
+    while not os.path.exists(stamp):
+        time.sleep(0.001)
+    while True:
+        with suppress(OSError), socket.create_connection((host, int(port)), timeout=5) as server:
+            if server.recv(1):
+                break
+        time.sleep(0.005)
+    print(1000 * (time.monotonic() - float(Path(stamp).read_text())))
+
+
+if __name__ == "__main__":
+    verb, *arguments = sys.argv[1:]
+    (open_ports if verb == "open" else reach)(*arguments)

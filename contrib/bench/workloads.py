@@ -1,0 +1,185 @@
+"""The loads, and the figures that each gives."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from rig import LOAD, Failure, far
+from shell import Shell
+
+# Each service has the port at its index, counted from the first of a server's ports. The values ask whether it is up.
+SERVICES = {
+    "echo": LOAD + " ready {ip} {port}",
+    "upload": "iperf3 -c {ip} -p {port} -n 1K -l 1K",
+    "download": "iperf3 -c {ip} -p {port} -n 1K -l 1K",
+    "sockperf": ": </dev/tcp/{ip}/{port}",
+    "redis": "redis-cli -h {ip} -p {port} ping",
+    "nginx": "curl --silent --fail --output /dev/null http://{ip}:{port}",
+    "mariadb": "mariadb-admin --no-defaults --skip-ssl -h {ip} -P {port} status",
+}
+# A load that runs this many seconds over its time has stalled.
+PATIENCE = 8
+
+UPLOAD, DOWNLOAD = "iperf3 upload, Gbit/s", "iperf3 download, Gbit/s"
+UPLOAD_CPU, DOWNLOAD_CPU = "CPU time, upload, ms/GB ↓", "CPU time, download, ms/GB ↓"
+ROUND_TRIPS, LATENCY = "Round trips/s", "sockperf round trip, µs ↓"
+ONE_CLIENT, FOUR_CLIENTS = "Connections/s, one client", "Connections/s, four clients"
+REDIS, MARIADB = "Redis, requests/s", "MariaDB, transactions/s"
+KEEP_ALIVE, NO_KEEP_ALIVE = "nginx with keep-alive, requests/s", "nginx without keep-alive, requests/s"
+FILES = "File operations/s"
+
+
+def less_is_better(figure: str) -> bool:
+    return figure.endswith("↓")
+
+
+@cache
+def make_tables() -> None:
+    far.run("bash", "/share/serve.sh", "tables")
+
+
+def serve(shell: Shell, first_port: int, services: Iterable[str]) -> None:
+    for service in services:
+        if service == "mariadb":
+            make_tables()
+        shell.start("bash", "/share/serve.sh", service, first_port + list(SERVICES).index(service))
+
+
+@dataclass(frozen=True)
+class Lane:
+    """One contender on one path: where its loads run, and where they find its servers."""
+
+    client: Shell
+    server: Shell
+    ip: str
+    first_port: int
+    # How much work a second each service took last time.
+    paces: dict[str, float] = field(default_factory=dict)
+
+    def port(self, service: str) -> int:
+        return self.first_port + list(SERVICES).index(service)
+
+    def wait_for(self, service: str) -> None:
+        probe = SERVICES[service].format(ip=self.ip, port=self.port(service))
+        self.client.sh(f"until {probe}; do sleep 0.1; done", timeout=30)
+
+    def load(self, verb: str, *arguments: object, timeout: float) -> float:
+        return float(self.client.run(LOAD, verb, self.ip, self.first_port, *arguments, timeout=timeout))
+
+    def amount(self, service: str, seconds: float, pilot: int, run: Callable[[int], object]) -> int:
+        """How much work lasts about `seconds`, for a tool that counts only whole seconds, or none."""
+        if service not in self.paces:
+            run(pilot)
+        return max(pilot, round(self.paces[service] * seconds))
+
+    def iperf(self, service: str, size: int, *options: str, timeout: float = 30) -> Any:
+        aim = ["-c", self.ip, "-p", self.port(service), *["--reverse"] * (service == "download")]
+        report = json.loads(self.client.run("iperf3", "--json", "--bytes", size, *aim, *options, timeout=timeout))
+        if "error" in report:
+            raise Failure(f"iperf3: {report['error']}")
+        self.paces[service] = report["end"]["sum_received"]["bits_per_second"] / 8
+        return report
+
+
+def find(pattern: str, output: str) -> float:
+    if not (found := re.search(pattern, output)):
+        raise Failure(f"no figure in: {' '.join(output.split())[-200:]}")
+    return float(found[1])
+
+
+def busy_milliseconds() -> float:
+    """Of the whole machine, so that the kernel's work and every helper process count."""
+    user, nice, system, _, _, irq, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return (user + nice + system + irq + softirq) * 1000 / os.sysconf("SC_CLK_TCK")
+
+
+def transfer(service: str, lane: Lane, seconds: float) -> list[float]:
+    size = lane.amount(service, seconds, 64 << 20, lambda size: lane.iperf(service, size))
+    before = busy_milliseconds()
+    report = lane.iperf(service, size, "--interval=0.1", timeout=3 * seconds + PATIENCE)
+    busy, received = busy_milliseconds() - before, report["end"]["sum_received"]
+    moved = [interval["sum"]["bytes"] for interval in report["intervals"]]
+    if moved.count(0) > len(moved) / 2:
+        raise Failure("stalled: iperf3 moved nothing for most of its time")
+    return [received["bits_per_second"] / 1e9, busy / (received["bytes"] / 1e9)]
+
+
+def latency(lane: Lane, seconds: float) -> list[float]:
+    aim = ["--tcp", "--ip", lane.ip, "--port", lane.port("sockperf")]
+    whole = max(1, round(seconds))
+    output = lane.client.run("sockperf", "ping-pong", *aim, "--full-rtt", "--time", whole, timeout=whole + PATIENCE)
+    return [find(r"percentile 50\.000 = *([\d.]+)", output)]
+
+
+def counted(service: str, pilot: int, command: str, pattern: str) -> Callable[[Lane, float], list[float]]:
+    """A tool that does `{count}` operations, and prints their rate."""
+
+    def measure(lane: Lane, seconds: float) -> list[float]:
+        def run(count: int) -> float:
+            words = command.format(ip=lane.ip, port=lane.port(service), count=count).split()
+            lane.paces[service] = find(pattern, lane.client.run(*words, timeout=3 * seconds + PATIENCE))
+            return lane.paces[service]
+
+        return [run(lane.amount(service, seconds, pilot, run))]
+
+    return measure
+
+
+def wrk(lane: Lane, seconds: float, *options: str) -> list[float]:
+    # It takes only whole seconds, but sums up when it is interrupted.
+    stopwatch = ["timeout", "--preserve-status", "--signal=INT", seconds]
+    load = ["wrk", "--threads=1", "--connections=16", "--duration=1h", *options]
+    output = lane.client.run(*stopwatch, *load, f"http://{lane.ip}:{lane.port('nginx')}/", timeout=seconds + PATIENCE)
+    if errors := re.search(r"(Socket errors|Non-2xx).*", output):
+        raise Failure(f"wrk: {errors[0]}")
+    return [find(r"Requests/sec: *([\d.]+)", output)]
+
+
+def small(verb: str, *arguments: int) -> Callable[[Lane, float], list[float]]:
+    return lambda lane, seconds: [lane.load(verb, seconds, *arguments, timeout=seconds + PATIENCE)]
+
+
+@dataclass(frozen=True)
+class Workload:
+    # Several may share one, and are then chosen together.
+    name: str
+    service: str
+    figures: list[str]
+    measure: Callable[[Lane, float], list[float]]
+    # It runs in one round of so many.
+    every: int = 1
+
+
+REDIS_BENCHMARK = "redis-benchmark -h {ip} -p {port} -n {count} -c 50 -t get --csv"
+SYSBENCH = (
+    "sysbench oltp_read_write --mysql-host={ip} --mysql-port={port} --rand-type=uniform --time=0 --events={count} run"
+)
+STREAMS = [
+    Workload("iperf3", "upload", [UPLOAD, UPLOAD_CPU], lambda lane, seconds: transfer("upload", lane, seconds)),
+    Workload("iperf3", "download", [DOWNLOAD, DOWNLOAD_CPU], lambda lane, seconds: transfer("download", lane, seconds)),
+    Workload("rr", "echo", [ROUND_TRIPS], small("rr")),
+]
+CONNECTIONS = [
+    Workload("connect", "echo", [ONE_CLIENT], small("crr", 1)),
+    Workload("connect", "echo", [FOUR_CLIENTS], small("crr", 4)),
+]
+TCP = [
+    *STREAMS,
+    # It sleeps for seconds before each run.
+    Workload("sockperf", "sockperf", [LATENCY], latency, every=2),
+    *CONNECTIONS,
+    Workload("redis", "redis", [REDIS], counted("redis", 2000, REDIS_BENCHMARK, r'"GET","([\d.]+)"')),
+    Workload("nginx", "nginx", [KEEP_ALIVE], wrk),
+    Workload("nginx", "nginx", [NO_KEEP_ALIVE], lambda lane, seconds: wrk(lane, seconds, "--header=Connection: close")),
+    Workload("mariadb", "mariadb", [MARIADB], counted("mariadb", 20, SYSBENCH, r"transactions:.*\(([\d.]+) per sec")),
+]
+FILE_WORK = Workload("files", "echo", [FILES], lambda lane, seconds: [float(lane.client.run(LOAD, "files", seconds))])
+UDP = [
+    Workload("rr", "echo", [ROUND_TRIPS], small("udp", 1)),
+    Workload("datagrams", "echo", ["Datagrams/s, 32 under way"], small("udp", 32)),
+]
