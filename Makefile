@@ -35,6 +35,8 @@ define FILES
 644  $(GENERATED)/bypassctl.1             @DATADIR@/man/man1/bypassctl.1
 644  $(GENERATED)/bypassctl-status.1      @DATADIR@/man/man1/bypassctl-status.1
 644  $(GENERATED)/bypassctl-connections.1 @DATADIR@/man/man1/bypassctl-connections.1
+644  $(GENERATED)/bypassctl-nodes.1       @DATADIR@/man/man1/bypassctl-nodes.1
+644  $(GENERATED)/bypassctl-endpoints.1   @DATADIR@/man/man1/bypassctl-endpoints.1
 644  $(GENERATED)/bypassctl-monitor.1     @DATADIR@/man/man1/bypassctl-monitor.1
 644  $(GENERATED)/bypassctl-top.1         @DATADIR@/man/man1/bypassctl-top.1
 644  $(GENERATED)/bypassctl-explain.1     @DATADIR@/man/man1/bypassctl-explain.1

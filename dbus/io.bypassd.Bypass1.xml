@@ -6,9 +6,11 @@
   /io/bypassd/Bypass1                  Manager, and org.freedesktop.DBus.ObjectManager
   /io/bypassd/Bypass1/network/NAME     Network, for each bypass network, in use or not
   /io/bypassd/Bypass1/container/ID     Container, for each running container on one
+  /io/bypassd/Bypass1/node/NETWORK_ID  Node, for each host on each multinode network
 
   Every property that is not const signals its changes, counts about once a second.
-  A mode is "off", "egress" or "full". An empty string stands for "none".
+  A mode is "off", "egress", "full" or "multinode". A way is "host", "remote", "pair" or "sockmap".
+  An empty string stands for "none".
   Errors are io.bypassd.Bypass1.Error.{NoSuchNetwork,NoSuchContainer,InvalidArgument,AccessDenied,Failed}.
 -->
 <node>
@@ -25,10 +27,21 @@
     <!--
       The open, switched connections of all containers. Relayed ones and those on the bridge are not listed.
       Each is (id, container's ID, container's name, direction "in" or "out", local address, peer address,
-      TCP state, bytes sent, bytes received, round-trip time in microseconds, process ID on the host).
+      TCP state, bytes sent, bytes received, round-trip time in microseconds, process ID on the host, way).
     -->
     <method name="ListConnections">
-      <arg name="connections" type="a(tssssssttuu)" direction="out"/>
+      <arg name="connections" type="a(tssssssttuus)" direction="out"/>
+    </method>
+    <!--
+      The TCP ports on which containers of multinode networks listen, on all live nodes. Each is (network, node,
+      container, aliases, ADDRESS:PORT). "filter" keeps those that have the text in some field, and "total" counts
+      them. Only the first "limit" are given, unless that is 0. A network's Revision says when to ask again.
+    -->
+    <method name="ListEndpoints">
+      <arg name="filter" type="s" direction="in"/>
+      <arg name="limit" type="u" direction="in"/>
+      <arg name="endpoints" type="a(sssass)" direction="out"/>
+      <arg name="total" type="u" direction="out"/>
     </method>
     <!--
       Byte totals, to be polled; a rate is the difference of two answers. For each container:
@@ -69,9 +82,37 @@
     <!-- The mode in effect. -->
     <property name="Mode" type="s" access="read"/>
     <property name="Name" type="s" access="read"/>
-    <!-- The bypass driver's other options: exclude, outbound_interface, loopback. -->
+    <!-- The bypass driver's other options, such as exclude and cluster_subnet. -->
     <property name="Options" type="a{ss}" access="read"/>
     <property name="Subnets" type="as" access="read"/>
+    <!-- The way between its containers that is in effect: "bridge", "pair" or "sockmap". -->
+    <property name="Local" type="s" access="read"/>
+    <!-- A clause for people, if that is not the way that was asked for. -->
+    <property name="Notice" type="s" access="read"/>
+    <!-- The rest is false, empty or 0 unless ConfiguredMode is "multinode". -->
+    <property name="Joined" type="b" access="read"/>
+    <property name="ConsulReachable" type="b" access="read"/>
+    <!-- What last went wrong, while it lasts. -->
+    <property name="ClusterProblem" type="s" access="read"/>
+    <!-- Those of all live nodes. -->
+    <property name="Endpoints" type="u" access="read"/>
+    <!-- Changes whenever ListEndpoints may give something else. -->
+    <property name="Revision" type="t" access="read"/>
+  </interface>
+
+  <interface name="io.bypassd.Bypass1.Node">
+    <!-- Its node port, as ADDRESS:PORT. -->
+    <property name="Address" type="s" access="read"/>
+    <property name="Alive" type="b" access="read"/>
+    <property name="Endpoints" type="u" access="read"/>
+    <!-- Unique on its network. -->
+    <property name="Id" type="s" access="read"/>
+    <property name="Name" type="s" access="read"/>
+    <property name="Network" type="s" access="read"/>
+    <property name="NetworkId" type="s" access="read"/>
+    <!-- Its lease. -->
+    <property name="Subnets" type="as" access="read"/>
+    <property name="ThisHost" type="b" access="read"/>
   </interface>
 
   <interface name="io.bypassd.Bypass1.Container">
@@ -80,7 +121,7 @@
       <arg name="mode" type="s" direction="in"/>
       <arg name="notices" type="as" direction="out"/>
     </method>
-    <!-- What a connect to ADDRESS:PORT would meet now. No packet is sent. The last three are set if switched. -->
+    <!-- What a connect to ADDRESS:PORT would meet now. No packet is sent. Those after text need it switched. -->
     <method name="Explain">
       <arg name="destination" type="s" direction="in"/>
       <arg name="switched" type="b" direction="out"/>
@@ -89,10 +130,12 @@
       <arg name="network" type="s" direction="out"/>
       <arg name="source" type="s" direction="out"/>
       <arg name="host_interface" type="s" direction="out"/>
+      <arg name="way" type="s" direction="out"/>
+      <arg name="node" type="s" direction="out"/>
     </method>
     <!-- As the Manager's, for this container. -->
     <method name="ListConnections">
-      <arg name="connections" type="a(tssssssttuu)" direction="out"/>
+      <arg name="connections" type="a(tssssssttuus)" direction="out"/>
     </method>
     <!-- On bypass networks, each with its prefix length. -->
     <property name="Addresses" type="as" access="read"/>
@@ -101,7 +144,7 @@
     <property name="Left" type="a{st}" access="read"/>
     <!-- The mode in effect: the highest of its networks', capped by ModeLimit; "off" unless it is supervised. -->
     <property name="Mode" type="s" access="read"/>
-    <!-- Its own cap, from the annotation io.bypassd.mode or SetMode; "full" if it has none. -->
+    <!-- Its own cap, from the annotation io.bypassd.mode or SetMode; "multinode" if it has none. -->
     <property name="ModeLimit" type="s" access="read"/>
     <property name="Name" type="s" access="read"/>
     <!-- The names of its bypass networks. -->
@@ -122,5 +165,7 @@
     <property name="Supervised" type="b" access="read"/>
     <property name="SwitchedIn" type="t" access="read"/>
     <property name="SwitchedOut" type="t" access="read"/>
+    <!-- Those two together, by way. Only the client counts a pair. -->
+    <property name="Ways" type="a{st}" access="read"/>
   </interface>
 </node>

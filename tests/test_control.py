@@ -1,5 +1,6 @@
 """Seeing and steering: busctl, varlinkctl and bypassctl, against running containers."""
 
+import contextlib
 import json
 import re
 import socket
@@ -37,7 +38,7 @@ def shown(host, kind, name):
 
 
 def bus(host, path, member, *args):
-    signature = ["s" * len(args)] if args else []
+    signature = ["".join("u" if isinstance(arg, int) else "s" for arg in args)] if args else []
     interface, method = f"{NAME}.{member}".rsplit(".", 1)
     reply = host.user.out("busctl", "--user", "-j", "call", NAME, path, interface, method, *signature, *args)
     return json.loads(reply)["data"]
@@ -66,9 +67,9 @@ def following(*command):
 
 def until(stream, matches):
     """All that a job yields, up to the first that matches."""
-    seen = [stream.result(20)]
+    seen = [stream.result()]
     while not matches(seen[-1]):
-        seen.append(stream.result(20))
+        seen.append(stream.result())
     return seen
 
 
@@ -116,17 +117,31 @@ def members(xml):
     return {node.get("name"): sorted(map(shape, node)) for node in ours}
 
 
-def test_the_committed_descriptions_are_true(host, web):
-    committed, served = host.testbed.checkout / "dbus", {}
-    for path in ROOT, web.path, bus(host, ROOT, "Manager.GetNetwork", web.network)[0]:
-        served |= members(host.user.out("busctl", "--user", "introspect", "--xml-interface", NAME, path))
-    assert served == members((committed / f"{NAME}.xml").read_text())
+def served_interfaces(host, path):
+    return members(host.user.out("busctl", "--user", "introspect", "--xml-interface", NAME, path))
 
-    # Every field that varlink sends is declared, and none is missing.
+
+def committed_interfaces(host):
+    return members((host.testbed.checkout / f"dbus/{NAME}.xml").read_text())
+
+
+def declared_fields(host):
+    """Those of each type of the varlink interface, and of each method's reply."""
     description = host.user.out("varlinkctl", "introspect", SOCKET, INTERFACE)
     description = re.sub(r"#.*|(?<=kind: )\([^)]*\)", "", description)
     blocks = re.findall(r"(?:type (\w+)|method (\w+)\([^)]*\) ->) ?\(([^)]*)\)", description)
-    declared = {kind or method: set(re.findall(r"(\w+):", fields)) for kind, method, fields in blocks}
+    return {kind or method: set(re.findall(r"(\w+):", fields)) for kind, method, fields in blocks}
+
+
+def test_the_committed_descriptions_are_true(host, web):
+    """But for what only a multinode network has, which cluster/test_status.py checks."""
+    served, committed, declared = {}, committed_interfaces(host), declared_fields(host)
+    for path in ROOT, web.path, bus(host, ROOT, "Manager.GetNetwork", web.network)[0]:
+        served |= served_interfaces(host, path)
+    del committed[f"{NAME}.Node"], declared["Cluster"], declared["Node"], declared["Endpoint"]
+    assert served == committed
+
+    # Every field that varlink sends is declared, and none is missing.
     web.serve(talking)
     status, connections, traffic = (varlink(host, method) for method in ("GetStatus", "ListConnections", "GetTraffic"))
     container = shown(host, "containers", web.name)
@@ -138,6 +153,8 @@ def test_the_committed_descriptions_are_true(host, web):
         "Counts": container["counts"],
         "ListConnections": connections,
         "Connection": connections["connections"][0],
+        "ListNodes": varlink(host, "ListNodes"),
+        "ListEndpoints": varlink(host, "ListEndpoints"),
         "GetTraffic": traffic,
         "Totals": traffic["containers"][0],
         "Explain": varlink(host, "Explain", container=web.name, destination=f"{FAR}:80"),
@@ -155,6 +172,11 @@ def test_every_interface_shows_the_same_container_and_counts(host, far, web):
     assert far(visit, HOST, web.port).startswith("switched")
     assert host.user(visit, "127.0.0.1", web.port).startswith("unswitched")
 
+    def is_counted():
+        counts = shown(host, "containers", web.name)["counts"]
+        return counts["switched_in"] > before["switched_in"] and counts["relayed"]
+
+    wait_for(is_counted)
     container = shown(host, "containers", web.name)
     assert container in varlink(host, "GetStatus")["containers"]
     counts = container.pop("counts")
@@ -195,7 +217,9 @@ def test_connections_show_their_container_bytes_and_round_trip_time(host, far, w
     [[row]] = bus(host, web.path, "Container.ListConnections")
     assert row[1:4] == [web.id, web.name, "in"] and row[9] > 0
     assert {row[2] for row in bus(host, ROOT, "Manager.ListConnections")[0]} == {web.name, neighbour.name}
-    assert re.search(rf"^{neighbour.name} +out .* 4 B +4 B +[\d.]+ ms", host.user.out("bypassctl", "connections"), re.M)
+    assert re.search(
+        rf"^{neighbour.name} +out +host .* 4 B +4 B +[\d.]+ ms", host.user.out("bypassctl", "connections"), re.M
+    )
 
     def totals():
         return next(row[2:5] for row in bus(host, ROOT, "Manager.GetTraffic")[1] if row[1] == neighbour.name)
@@ -225,7 +249,7 @@ def test_explain_gives_the_reason(host, web):
     }
     assert {to: ctl(host, "explain", web.name, to)["reason"] for to in want} == want
     yes, _, _, *way = bus(host, web.path, "Container.Explain", f"{FAR}:80")
-    assert (yes, way) == (True, [web.network, web.address, "eth0"])
+    assert (yes, way) == (True, [web.network, web.address, "eth0", "host", ""])
     assert host.user.out("bypassctl", "explain", web.name, f"{HOST}:80").startswith("Not switched (host-address)")
 
 
@@ -238,6 +262,51 @@ def test_a_container_that_is_not_supervised_says_why(host):
     assert "not supervised" in refusal(host, "bypassctl", "set-mode", "--container", out.name, "full")
     path = bus(host, ROOT, "Manager.GetContainer", joiner.name)[0]
     assert eventually("no-hook", lambda: properties(host, path, "Container")["Reason"]) == "no-hook"
+
+
+def test_a_new_name_is_followed(host, web):
+    for box in web, host.container("--rm"):
+        path = bus(host, ROOT, "Manager.GetContainer", box.name)[0]
+        with contextlib.ExitStack() as stack:
+            host.podman("rename", box.name, "renamed")
+            stack.callback(host.podman, "rename", "renamed", box.name)
+            assert eventually("renamed", lambda path=path: properties(host, path, "Container")["Name"]) == "renamed"
+            assert ctl(host, "explain", "renamed", f"{FAR}:80")["switched"]
+        wait_for(shown, host, "containers", box.name)
+
+
+def test_a_pair_shows_its_way_and_sockmap_says_that_it_falls_back(host):
+    network = host.network("-o", "local=sockmap")
+    client, server = host.container(network=network), host.container(network=network)
+    address = server.inspect()["NetworkSettings"]["Networks"][network]["IPAddress"]
+    found = shown(host, "networks", network)
+    assert (found["local"], found["options"]["local"]) == ("pair", "sockmap")
+    assert f"{network}: local=sockmap falls back to pair: the root helper" in host.user.out("bypassctl")
+    [(name, finding)] = diagnosis(host).items()
+    assert name == "sockmap" and re.match("warning: .*systemctl enable --now bypassd-sockmap.socket", finding)
+
+    def explained():
+        found = ctl(host, "explain", client.name, f"{address}:8000")
+        return found["way"], found["reason"]
+
+    def ways():
+        return [(found["direction"], found["way"]) for found in ctl(host, "connections")["connections"]]
+
+    assert explained() == (None, "neighbour")
+    server.serve(echoing, 8000)
+    assert eventually(("pair", None), explained) == ("pair", None)
+    client.serve(talking, address, 8000)
+    assert sorted(ways()) == [("in", "pair"), ("out", "pair")]
+    assert eventually({"pair": 1}, lambda: shown(host, "containers", client.name)["counts"]["ways"]) == {"pair": 1}
+    assert re.search(
+        r'^bypassd_switched_connections_total\{.*way="pair"\} 1$', host.user.out("bypassctl", "metrics"), re.M
+    )
+
+
+def test_multinode_cannot_be_set_on_a_network_that_was_created_without(host, web):
+    assert "was not created with mode=multinode" in refusal(host, "bypassctl", "set-mode", web.network, "multinode")
+    assert shown(host, "networks", web.network)["mode"] == "full"
+    assert "There is no multinode network" in host.user.out("bypassctl", "nodes")
 
 
 def test_signals_and_events_follow_a_network_and_a_container(host, web):

@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use zbus::proxy;
 use zbus::zvariant::OwnedObjectPath;
 
-use crate::{Connection, Error, Port, Totals};
+use crate::{Connection, Endpoint, Error, Port, Totals};
 
-/// Switched, reason, text, network, source, host interface.
-pub type Explained = (bool, String, String, String, String, String);
+/// Switched, reason, text, network, source, host interface, way, node.
+pub type Explained = (bool, String, String, String, String, String, String, String);
 
 #[proxy(
     interface = "io.bypassd.Bypass1.Manager",
@@ -19,6 +19,7 @@ pub trait Manager {
     fn get_network(&self, name: &str) -> Result<OwnedObjectPath, Error>;
     fn get_container(&self, name: &str) -> Result<OwnedObjectPath, Error>;
     fn list_connections(&self) -> Result<Vec<Connection>, Error>;
+    fn list_endpoints(&self, filter: &str, limit: u32) -> Result<(Vec<Endpoint>, u32), Error>;
     fn get_traffic(&self) -> Result<(u64, Vec<Totals>), Error>;
     #[zbus(property(emits_changed_signal = "const"))]
     fn kernel_lack(&self) -> zbus::Result<String>;
@@ -47,6 +48,42 @@ pub trait Network {
     fn options(&self) -> zbus::Result<HashMap<String, String>>;
     #[zbus(property)]
     fn subnets(&self) -> zbus::Result<Vec<String>>;
+    #[zbus(property)]
+    fn local(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn notice(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn joined(&self) -> zbus::Result<bool>;
+    #[zbus(property)]
+    fn consul_reachable(&self) -> zbus::Result<bool>;
+    #[zbus(property)]
+    fn cluster_problem(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn endpoints(&self) -> zbus::Result<u32>;
+    #[zbus(property)]
+    fn revision(&self) -> zbus::Result<u64>;
+}
+
+#[proxy(interface = "io.bypassd.Bypass1.Node", default_service = "io.bypassd.Bypass1")]
+pub trait Node {
+    #[zbus(property)]
+    fn address(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn alive(&self) -> zbus::Result<bool>;
+    #[zbus(property)]
+    fn endpoints(&self) -> zbus::Result<u32>;
+    #[zbus(property)]
+    fn id(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn name(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn network(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn network_id(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn subnets(&self) -> zbus::Result<Vec<String>>;
+    #[zbus(property)]
+    fn this_host(&self) -> zbus::Result<bool>;
 }
 
 #[proxy(interface = "io.bypassd.Bypass1.Container", default_service = "io.bypassd.Bypass1")]
@@ -88,4 +125,6 @@ pub trait Container {
     fn switched_in(&self) -> zbus::Result<u64>;
     #[zbus(property)]
     fn switched_out(&self) -> zbus::Result<u64>;
+    #[zbus(property)]
+    fn ways(&self) -> zbus::Result<HashMap<String, u64>>;
 }

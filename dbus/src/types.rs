@@ -11,6 +11,7 @@ pub struct Status {
     pub kernel_lack: Option<String>,
     pub networks: Vec<Network>,
     pub containers: Vec<Container>,
+    pub nodes: Vec<Node>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,6 +24,52 @@ pub struct Network {
     pub subnets: Vec<String>,
     pub options: BTreeMap<String, String>,
     pub containers: Vec<String>,
+    pub local: String,
+    pub notice: Option<String>,
+    pub cluster: Option<Cluster>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cluster {
+    pub joined: bool,
+    pub consul_reachable: bool,
+    pub problem: Option<String>,
+    pub endpoints: u32,
+    pub revision: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    pub id: String,
+    pub name: String,
+    pub network: String,
+    pub network_id: String,
+    pub address: String,
+    pub subnets: Vec<String>,
+    pub this_host: bool,
+    pub alive: bool,
+    pub endpoints: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Nodes {
+    pub nodes: Vec<Node>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Type)]
+#[zvariant(crate = "zbus::zvariant")]
+pub struct Endpoint {
+    pub network: String,
+    pub node: String,
+    pub container: String,
+    pub aliases: Vec<String>,
+    pub address: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Endpoints {
+    pub endpoints: Vec<Endpoint>,
+    pub total: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,6 +105,7 @@ pub type ByReason = BTreeMap<String, u64>;
 pub struct Counts {
     pub switched_out: u64,
     pub switched_in: u64,
+    pub ways: BTreeMap<String, u64>,
     pub left: ByReason,
     pub relayed: ByReason,
     pub refused: ByReason,
@@ -77,6 +125,7 @@ pub struct Connection {
     pub bytes_received: u64,
     pub rtt_usec: u32,
     pub pid: u32,
+    pub way: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,6 +159,8 @@ pub struct Explanation {
     pub network: Option<String>,
     pub source: Option<String>,
     pub host_interface: Option<String>,
+    pub way: Option<String>,
+    pub node: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -117,19 +168,21 @@ pub struct Notices {
     pub notices: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum EventKind {
     Added,
     Changed,
     Removed,
+    #[default]
     Ready,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {
     pub kind: EventKind,
     pub network: Option<Network>,
     pub container: Option<Container>,
+    pub node: Option<Node>,
     pub changed: Vec<String>,
 }

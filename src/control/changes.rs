@@ -1,29 +1,32 @@
 //! The events that lead from one status to the next.
 
-use bypassd_dbus::{Container, Event, EventKind, Network, Status};
+use std::collections::HashMap;
+
+use bypassd_dbus::{Container, Event, EventKind, Network, Node, Status};
 use serde::Serialize;
 use serde_json::json;
 
 pub fn between(old: &Status, new: &Status) -> Vec<Event> {
-    let networks = differences(&old.networks, &new.networks, |network: &Network| &network.id);
-    let containers = differences(&old.containers, &new.containers, |container: &Container| &container.id);
-    let networks = networks.map(|(kind, item, changed)| Event { kind, network: Some(item), container: None, changed });
+    let networks = differences(&old.networks, &new.networks, |network: &Network| [&network.id, ""]);
+    let containers = differences(&old.containers, &new.containers, |container: &Container| [&container.id, ""]);
+    let nodes = differences(&old.nodes, &new.nodes, |node: &Node| [&node.network_id, &node.id]);
+    let networks = networks.into_iter().map(|(item, event)| Event { network: Some(item), ..event });
     networks
-        .chain(containers.map(|(kind, item, changed)| Event { kind, network: None, container: Some(item), changed }))
+        .chain(containers.into_iter().map(|(item, event)| Event { container: Some(item), ..event }))
+        .chain(nodes.into_iter().map(|(item, event)| Event { node: Some(item), ..event }))
         .collect()
 }
 
-fn differences<T: Clone + PartialEq + Serialize>(
-    old: &[T],
-    new: &[T],
-    id: fn(&T) -> &String,
-) -> impl Iterator<Item = (EventKind, T, Vec<String>)> {
-    let removed = old.iter().filter(move |item| new.iter().all(|other| id(other) != id(item)));
-    let others = new.iter().filter_map(move |item| match old.iter().find(|other| id(other) == id(item)) {
-        None => Some((EventKind::Added, item.clone(), Vec::new())),
-        Some(before) => (before != item).then(|| (EventKind::Changed, item.clone(), fields(before, item))),
+/// Each item that differs, with an event that is yet to hold it.
+fn differences<T: Clone + PartialEq + Serialize>(old: &[T], new: &[T], id: fn(&T) -> [&str; 2]) -> Vec<(T, Event)> {
+    let [before, after] = [old, new].map(|items| items.iter().map(|item| (id(item), item)).collect::<HashMap<_, _>>());
+    let event = |kind, item: &T, changed| (item.clone(), Event { kind, changed, ..Event::default() });
+    let removed = old.iter().filter(|item| !after.contains_key(&id(item)));
+    let others = new.iter().filter_map(|item| match before.get(&id(item)) {
+        None => Some(event(EventKind::Added, item, Vec::new())),
+        Some(&before) => (before != item).then(|| event(EventKind::Changed, item, fields(before, item))),
     });
-    removed.map(|item| (EventKind::Removed, item.clone(), Vec::new())).chain(others)
+    removed.map(|item| event(EventKind::Removed, item, Vec::new())).chain(others).collect()
 }
 
 fn fields(before: &impl Serialize, after: &impl Serialize) -> Vec<String> {

@@ -6,7 +6,8 @@ use std::{fs, io};
 use bypassd_dbus::{Connection, Connections, Container, Error};
 
 use super::model::Model;
-use crate::switched::{Held, census};
+use crate::cluster::ticket;
+use crate::switched::{Held, Way, census};
 use crate::sys::process::Tid;
 use crate::sys::tcp;
 
@@ -64,6 +65,8 @@ fn describe(held: &Held, container: &Container) -> io::Result<Connection> {
     // The kernel counts our SYN, and either side's FIN, as a byte.
     let marks_sent = u64::from(!held.inbound) + u64::from(state == "fin-wait-2");
     let marks_received = u64::from(matches!(state, "close-wait" | "last-ack" | "closing"));
+    let ticket = if matches!(held.way, Way::Remote(_)) { ticket::LENGTH as u64 } else { 0 };
+    let (ticket_sent, ticket_received) = if held.inbound { (0, ticket) } else { (ticket, 0) };
     Ok(Connection {
         id: tcp::cookie(&held.socket)?,
         container_id: container.id.clone(),
@@ -72,10 +75,11 @@ fn describe(held: &Held, container: &Container) -> io::Result<Connection> {
         local: held.local.to_string(),
         peer: held.peer.to_string(),
         state: state.into(),
-        bytes_sent: info.bytes_acked.saturating_sub(marks_sent),
-        bytes_received: info.bytes_received.saturating_sub(marks_received),
+        bytes_sent: info.bytes_acked.saturating_sub(marks_sent + ticket_sent),
+        bytes_received: info.bytes_received.saturating_sub(marks_received + ticket_received),
         rtt_usec: info.round_trip_micros,
         pid: held.process.0 as u32,
+        way: held.way.name().into(),
     })
 }
 

@@ -110,6 +110,12 @@ impl Watcher {
         Definitions { networks: self.files.values().flatten().cloned().collect(), complete }
     }
 
+    /// For JSON files that are not definitions: [`Self::changed`] tells of those in these directories.
+    pub fn watch_only(&mut self, directories: BTreeSet<PathBuf>) {
+        self.directories = directories;
+        self.watch();
+    }
+
     /// For a directory that is yet to be made, the nearest one above it is watched.
     fn watch(&mut self) {
         let Some((inotify, _)) = &self.inotify else { return };

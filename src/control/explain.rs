@@ -1,16 +1,19 @@
 //! What a `connect` would meet. The same view and policy decide as for a real one, but no packet is sent.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 
-use bypassd_dbus::{Error, Explanation};
+use bypassd_dbus::{Error, Explanation, Status};
 use nix::net::if_::if_indextoname;
 
 use super::connections::aside;
 use super::model::{Model, no_such_container};
-use crate::policy::{Mode, Verdict};
+use crate::cluster;
+use crate::policy::{Local, Mode, Reason, Route, Verdict};
+use crate::ports::inbox;
 use crate::state::Record;
+use crate::switched::Way;
 use crate::sys::sockaddr::canonical;
 use crate::view::View;
 
@@ -22,28 +25,80 @@ fn destination(text: &str) -> Result<SocketAddr, Error> {
     })
 }
 
-fn decide(record: &Record, id: &str, [own, podman]: &[OwnedFd; 2], to: SocketAddr) -> io::Result<Explanation> {
-    let mut view = View::open(own.try_clone()?, podman.try_clone()?)?;
-    view.configure(&record.attachments, record.containers.iter().any(|container| container.net_admin));
-    let cap = record.container(id).and_then(|container| container.mode).unwrap_or(Mode::HIGHEST);
-    Ok(match view.outbound(cap, to, None) {
-        Verdict::Leave(why) => {
-            Explanation { reason: Some(why.name().into()), text: why.text().into(), ..Explanation::default() }
+fn left(why: Reason) -> Explanation {
+    Explanation { reason: Some(why.name().into()), text: why.text().into(), ..Explanation::default() }
+}
+
+/// One container's question, with all that a blocking task needs to answer it.
+struct Question {
+    record: Record,
+    cap: Mode,
+    to: SocketAddr,
+    status: Status,
+}
+
+impl Question {
+    fn answer(&self, [own, podman]: &[OwnedFd; 2]) -> io::Result<Explanation> {
+        let mut view = View::open(own.try_clone()?, podman.try_clone()?)?;
+        view.configure(&self.record.attachments, self.record.containers.iter().any(|container| container.net_admin));
+        if let Some(network) = view.cluster_of(self.to.ip()).map(|network| network.id.clone()) {
+            let found = self.remote(&mut view, &network)?;
+            let text = format!("{}; no bridge leads to other nodes, so the connect fails", found.text);
+            return Ok(if found.switched { found } else { Explanation { text, ..found } });
         }
-        Verdict::Switch(route) => {
-            let interface = if_indextoname(route.interface)?.to_string_lossy().into_owned();
-            let mut attachments = record.attachments.iter();
-            let through = attachments.find(|found| found.addresses.iter().any(|own| own.addr() == route.source));
-            Explanation {
-                switched: true,
-                reason: None,
-                text: format!("it gets a socket of the host's, pinned to {interface}"),
-                network: through.map(|attachment| attachment.network.name.clone()),
-                source: Some(route.source.to_string()),
-                host_interface: Some(interface),
-            }
+        if let Some(network) = view.pairing_with(self.to.ip()).map(|network| network.id.clone()) {
+            return Ok(self.neighbour(&mut view, &network).unwrap_or_else(left));
         }
-    })
+        match view.outbound(self.cap, self.to, None) {
+            Verdict::Leave(why) => Ok(left(why)),
+            Verdict::Switch(route) => self.through_host(Way::Host, route),
+        }
+    }
+
+    fn switched(&self, way: &str, source: IpAddr, text: String) -> Explanation {
+        let mut attachments = self.record.attachments.iter();
+        let through = attachments.find(|found| found.addresses.iter().any(|own| own.addr() == source));
+        Explanation {
+            switched: true,
+            text,
+            network: through.map(|attachment| attachment.network.name.clone()),
+            source: Some(source.to_string()),
+            way: Some(way.into()),
+            ..Explanation::default()
+        }
+    }
+
+    fn through_host(&self, way: Way, route: Route) -> io::Result<Explanation> {
+        let interface = if_indextoname(route.interface)?.to_string_lossy().into_owned();
+        let text = format!("it gets a socket of the host's, pinned to {interface}");
+        Ok(Explanation { host_interface: Some(interface), ..self.switched(way.name(), route.source, text) })
+    }
+
+    fn remote(&self, view: &mut View, network: &str) -> io::Result<Explanation> {
+        let way = match cluster::way_to(network, self.to) {
+            Ok(way) => way,
+            Err(why) => return Ok(left(why)),
+        };
+        let found = match view.remote(self.cap, 0, self.to, way.node.ip(), None) {
+            Verdict::Leave(why) => return Ok(left(why)),
+            Verdict::Switch(route) => self.through_host(Way::Remote(self.to), route)?,
+        };
+        let port = way.node.to_string();
+        let node = self.status.nodes.iter().find(|node| node.network_id == network && node.address == port);
+        let node = node.map_or("?", |node| &node.name).to_owned();
+        let doubt = if way.listed { "" } else { "; no such endpoint is listed, so that node is asked first" };
+        Ok(Explanation { text: format!("{}, to node {node} at {port}{doubt}", found.text), node: Some(node), ..found })
+    }
+
+    fn neighbour(&self, view: &mut View, network: &str) -> Result<Explanation, Reason> {
+        let (source, _) = view.neighbour(self.cap, self.to, None)?;
+        inbox::neighbour(network, self.to).ok_or(Reason::Neighbour)?;
+        let found = self.status.networks.iter().find(|found| found.id == network).ok_or(Reason::Unreadable)?;
+        let joined = if found.local == Local::Sockmap.name() { ", which the sockmap helper joins" } else { "" };
+        let notice = found.notice.as_ref().map(|notice| format!(" ({notice})")).unwrap_or_default();
+        let text = format!("once the bridge has allowed it, both ends become a loopback pair{joined}{notice}");
+        Ok(self.switched(&found.local, source, text))
+    }
 }
 
 impl Model {
@@ -60,6 +115,9 @@ impl Model {
             .get(&container.owner)
             .and_then(|namespace| Some((namespace.record.clone(), namespace.descriptors.clone()?)));
         let (record, descriptors) = found.ok_or_else(|| no_such_container(name))?;
-        aside("read the container's network", move || decide(&record, &container.id, &descriptors, to)).await
+        let cap = record.container(&container.id).and_then(|container| container.mode).unwrap_or(Mode::HIGHEST);
+        self.ask_sockmap_helper().await;
+        let question = Question { record, cap, to, status: self.status() };
+        aside("read the container's network", move || question.answer(&descriptors)).await
     }
 }

@@ -3,12 +3,15 @@
 //! All of it runs on the main thread or in blocking tasks, and none of it talks to a supervisor.
 
 mod changes;
+mod cluster;
 mod connections;
 mod dbus;
 mod definitions;
 mod explain;
 mod model;
 mod modes;
+mod names;
+mod sockmap;
 mod status;
 mod traffic;
 mod varlink;

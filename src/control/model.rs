@@ -1,43 +1,60 @@
 //! The state that both servers show, and the tasks that keep it current. None wakes while nothing happens.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use bypassd_dbus::{Container, Error, Network, Status};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use super::definitions::{Definitions, Watcher};
 use super::status::{self, Memory};
 use super::traffic::Meter;
+use super::{cluster, names, sockmap};
 use crate::daemon::Daemon;
+use crate::state::settings::usual_network_directory;
 use crate::supervisor::report_next_count;
 
 /// How often counts that keep moving are published.
 const PACE: Duration = Duration::from_secs(1);
+/// How often a cluster that keeps changing is.
+const CLUSTER_PACE: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct Known {
     pub definitions: Definitions,
+    /// Why the sockmap helper would join nothing, when it was last asked.
+    pub sockmap_lack: Option<String>,
+    /// By container ID.
+    names: HashMap<String, String>,
+    /// Counts the changes of all clusters.
+    revision: u64,
     memory: Memory,
 }
 
 pub struct Model {
     pub daemon: Daemon,
     pub meter: tokio::sync::Mutex<Meter>,
+    /// There is news, or somebody is watching.
+    pub stirred: Notify,
     known: Mutex<Known>,
     published: watch::Sender<Arc<Status>>,
 }
 
 impl Model {
     pub fn start(daemon: Daemon) -> Arc<Self> {
-        let (meter, known, published) = Default::default();
-        let model = Arc::new(Self { daemon, meter, known, published });
+        let (meter, stirred, known, published) = Default::default();
+        let model = Arc::new(Self { daemon, meter, stirred, known, published });
         let mut watcher = Watcher::new();
         model.read_definitions(&mut watcher);
+        let mut lists = Watcher::new();
+        model.read_names(&mut lists);
         model.restore_modes();
         model.publish();
-        tokio::spawn(Arc::clone(&model).follow_changes(watcher));
+        tokio::spawn(Arc::clone(&model).follow_changes(watcher, lists));
         tokio::spawn(Arc::clone(&model).follow_counts());
+        tokio::spawn(Arc::clone(&model).follow_clusters());
+        tokio::spawn(Arc::clone(&model).follow_sockmap_helper());
         model
     }
 
@@ -50,7 +67,11 @@ impl Model {
     pub fn status(&self) -> Status {
         let registry = self.daemon.registry();
         let known = &mut *self.known();
-        status::describe(&registry, &known.definitions, &mut known.memory)
+        let mut status = status::describe(&registry, &known.definitions, &known.names, &mut known.memory);
+        drop(registry);
+        cluster::describe(&mut status, known.revision);
+        sockmap::describe(&mut status, known.sockmap_lack.as_deref());
+        status
     }
 
     pub fn subscribe(&self) -> watch::Receiver<Arc<Status>> {
@@ -60,7 +81,11 @@ impl Model {
     /// Gives whether there was news.
     pub fn publish(&self) -> bool {
         let status = Arc::new(self.status());
-        self.published.send_if_modified(|old| std::mem::replace(old, Arc::clone(&status)) != status)
+        let news = self.published.send_if_modified(|old| std::mem::replace(old, Arc::clone(&status)) != status);
+        if news {
+            self.stirred.notify_one();
+        }
+        news
     }
 
     pub fn network(&self, name: &str) -> Result<Network, Error> {
@@ -81,11 +106,20 @@ impl Model {
         self.forget_removed_networks();
     }
 
-    async fn follow_changes(self: Arc<Self>, mut watcher: Watcher) {
+    fn read_names(&self, lists: &mut Watcher) {
+        let networks = self.daemon.registry().settings.values().network_directories.clone();
+        let networks = networks.into_iter().chain(usual_network_directory()).collect::<Vec<_>>();
+        let directories = networks.iter().flat_map(|directory| names::directories(directory));
+        lists.watch_only(directories.clone().collect());
+        self.known().names = names::read(directories);
+    }
+
+    async fn follow_changes(self: Arc<Self>, mut watcher: Watcher, mut lists: Watcher) {
         let mut changes = self.daemon.registry().changed.subscribe();
         loop {
             if !watcher.covers(&self.daemon.registry().settings.values().network_directories) {
                 self.read_definitions(&mut watcher);
+                self.read_names(&mut lists);
             }
             // The last report may have been lost with its supervisor.
             report_next_count();
@@ -94,8 +128,19 @@ impl Model {
             tokio::select! {
                 _ = changes.changed() => {}
                 () = watcher.changed() => self.read_definitions(&mut watcher),
+                () = lists.changed() => self.read_names(&mut lists),
                 () = tokio::time::sleep_until(due.unwrap_or_else(Instant::now).into()), if due.is_some() => {}
             }
+        }
+    }
+
+    async fn follow_clusters(self: Arc<Self>) {
+        let mut changes = crate::cluster::changes();
+        loop {
+            self.known().revision += 1;
+            self.publish();
+            tokio::time::sleep(CLUSTER_PACE).await;
+            changes.changed().await;
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use bypassd_dbus::{Container, Error, Notices};
+use bypassd_dbus::{Container, Error, Network, Notices};
 use tracing::{info, warn};
 
 use super::model::{Model, no_such_container};
@@ -35,6 +35,13 @@ impl Model {
     pub fn set_network_mode(&self, name: &str, mode: &str) -> Result<Notices, Error> {
         let (mode, network) = (parse(mode)?, self.network(name)?);
         let set = SetMode { mode, configured: parse(&network.configured_mode)? };
+        if mode == Mode::Multinode && set.configured != mode {
+            return Err(Error::InvalidArgument(format!(
+                "{} was not created with mode=multinode, so its subnet is not a lease from a cluster; create a \
+                 network with -o mode=multinode -o consul=URL -o cluster_subnet=CIDR",
+                network.name
+            )));
+        }
         let mut registry = self.daemon.registry();
         let saved = registry.settings.change(|values| {
             values.modes.remove(&network.id);
@@ -52,10 +59,14 @@ impl Model {
         if let Some(why) = found.reason_text {
             return Err(Error::Failed(format!("{} is not supervised, so its mode stays off: {why}", found.name)));
         }
+        // Where `full` is the most that its networks allow, it lifts the limit.
+        let spans_hosts = |network: &Network| network.cluster.is_some() && network.containers.contains(&found.id);
+        let is_lifted = mode == Mode::Full && !self.status().networks.iter().any(spans_hosts);
+        let limit = if is_lifted { Mode::HIGHEST } else { mode };
         let mut registry = self.daemon.registry();
         let entries = registry.namespaces.get_mut(&found.owner).map(|namespace| &mut namespace.record.containers);
         let entry = entries.into_iter().flatten().find(|entry| entry.id == found.id);
-        entry.ok_or_else(|| no_such_container(name))?.mode = Some(mode);
+        entry.ok_or_else(|| no_such_container(name))?.mode = Some(limit);
         registry.commit(&found.owner).map_err(failed)?;
         drop(registry);
         info!("{} is limited to mode {}", found.name, mode.name());

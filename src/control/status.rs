@@ -13,6 +13,7 @@ use crate::state::{self, Outcome};
 
 /// The name and the text of the one reason for being unsupervised that passes by itself.
 pub const STARTING: (&str, &str) = ("starting", "it is starting, or has just joined the network");
+const RELAYED: &str = "it started without traps for accept, so clients are relayed until it is restarted";
 /// How long a container may lack a seccomp listener before that counts as a fault.
 const START: Duration = Duration::from_secs(3);
 
@@ -50,7 +51,12 @@ impl Memory {
     }
 }
 
-pub fn describe(registry: &Registry, definitions: &Definitions, memory: &mut Memory) -> Status {
+pub fn describe(
+    registry: &Registry,
+    definitions: &Definitions,
+    names: &HashMap<String, String>,
+    memory: &mut Memory,
+) -> Status {
     let (mut containers, mut phases) = (Vec::new(), HashMap::new());
     let mut networks: BTreeMap<_, _> =
         definitions.networks.iter().map(|found| (&found.network.id, network(registry, found))).collect();
@@ -72,7 +78,9 @@ pub fn describe(registry: &Registry, definitions: &Definitions, memory: &mut Mem
                 }
                 (None, _) => continue,
             };
-            containers.push(container(namespace, id, entry, reason));
+            let mut found = container(namespace, id, entry, reason);
+            names.get(id).inspect(|name| found.name.clone_from(name));
+            containers.push(found);
         }
         for attachment in &record.attachments {
             let unlisted = || {
@@ -87,7 +95,8 @@ pub fn describe(registry: &Registry, definitions: &Definitions, memory: &mut Mem
     let mut networks: Vec<_> = networks.into_values().collect();
     networks.sort_by(|one, other| one.name.cmp(&other.name));
     containers.sort_by(|one, other| one.name.cmp(&other.name));
-    Status { version: env!("CARGO_PKG_VERSION").into(), kernel_lack: registry.lack.clone(), networks, containers }
+    let version = env!("CARGO_PKG_VERSION").into();
+    Status { version, kernel_lack: registry.lack.clone(), networks, containers, nodes: Vec::new() }
 }
 
 fn network(registry: &Registry, Definition { network, subnets }: &Definition) -> Network {
@@ -102,7 +111,8 @@ fn network(registry: &Registry, Definition { network, subnets }: &Definition) ->
         internal: network.internal,
         subnets: subnets.iter().map(ToString::to_string).collect(),
         options: options.filter(|(_, value)| !value.is_empty()).collect(),
-        containers: Vec::new(),
+        local: network.options.local.name().into(),
+        ..Network::default()
     }
 }
 
@@ -147,8 +157,9 @@ fn effective_mode(
         (Ok(_), Some(Unsupervised::ModeOff | Unsupervised::Internal)) => {
             (Mode::Off, Some("it started without traps, so nothing is switched until it is restarted"))
         }
+        (Ok(Mode::Multinode), None) if supervised && !entry.traps.accept => (Mode::Multinode, Some(RELAYED)),
         (Ok(Mode::Full), None) if supervised && record.publishes_tcp && !entry.traps.accept => {
-            (Mode::Egress, Some("it started without traps for accept, so clients are relayed until it is restarted"))
+            (Mode::Egress, Some(RELAYED))
         }
         (Ok(mode), _) if supervised => (mode, None),
         _ => (Mode::Off, None),
@@ -167,15 +178,23 @@ fn ports(namespace: &Namespace) -> Vec<Port> {
     ports.collect()
 }
 
+fn switched(counts: &mut Counts, way: &str, [outward, inward]: [u64; 2]) {
+    counts.switched_out += outward;
+    counts.switched_in += inward;
+    *counts.ways.entry(way.into()).or_default() += outward + inward;
+}
+
 fn counts(namespace: &Namespace, row: usize) -> Counts {
     let mut counts = Counts::default();
     for outcome in Outcome::all() {
         match (outcome, namespace.journal.count(row, outcome)) {
             (_, 0) => {}
-            (Outcome::SwitchedOut | Outcome::RemoteOut | Outcome::Paired | Outcome::Joined, count) => {
-                counts.switched_out += count
-            }
-            (Outcome::SwitchedIn | Outcome::RemoteIn, count) => counts.switched_in += count,
+            (Outcome::SwitchedOut, count) => switched(&mut counts, "host", [count, 0]),
+            (Outcome::SwitchedIn, count) => switched(&mut counts, "host", [0, count]),
+            (Outcome::RemoteOut, count) => switched(&mut counts, "remote", [count, 0]),
+            (Outcome::RemoteIn, count) => switched(&mut counts, "remote", [0, count]),
+            (Outcome::Paired, count) => switched(&mut counts, "pair", [count, 0]),
+            (Outcome::Joined, count) => switched(&mut counts, "sockmap", [count, 0]),
             (Outcome::Left(why), count) => counts.left.extend([(why.name().into(), count)]),
             (Outcome::Relayed(why), count) => counts.relayed.extend([(why.name().into(), count)]),
             (Outcome::Refused(why), count) => counts.refused.extend([(why.name().into(), count)]),

@@ -76,6 +76,7 @@ fn survey(groups: &[Group]) -> io::Result<(Vec<Connection>, Vec<Totals>)> {
 
 impl Model {
     pub async fn traffic(&self) -> Result<Traffic, Error> {
+        self.stirred.notify_one();
         // Held throughout, so that samples reach the meter in order.
         let mut meter = self.meter.lock().await;
         let groups = self.groups();

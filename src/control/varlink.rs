@@ -57,7 +57,7 @@ async fn converse(model: &Model, connection: OwnedFd) -> io::Result<()> {
 async fn monitor(model: &Model, stream: &mut UnixStream) -> io::Result<()> {
     model.publish();
     let (mut statuses, mut told) = (model.subscribe(), Arc::new(Status::default()));
-    let mut ready = Some(Event { kind: EventKind::Ready, network: None, container: None, changed: Vec::new() });
+    let mut ready = Some(Event { kind: EventKind::Ready, ..Event::default() });
     loop {
         let status = Arc::clone(&statuses.borrow_and_update());
         for event in changes::between(&told, &status).into_iter().chain(ready.take()) {
@@ -120,7 +120,16 @@ fn arguments<'a, const N: usize>(call: &'a Call, names: [&str; N]) -> Result<[&'
 async fn answer(model: &Model, call: &Call) -> Result<Reply, Reply> {
     let no_interface = |name: &str| refusal("InterfaceNotFound", json!({"interface": name}));
     Ok(match call.method.rsplit_once('.').unwrap_or((INTERFACE, "")) {
-        (INTERFACE, "GetStatus") => arguments(call, []).map(|[]| success(model.status()))?,
+        (INTERFACE, "GetStatus") => {
+            arguments(call, [])?;
+            model.ask_sockmap_helper().await;
+            success(model.status())
+        }
+        (INTERFACE, "ListNodes") => outcome(model.nodes(optional_arguments(call, ["network"])?[0])),
+        (INTERFACE, "ListEndpoints") => {
+            let [network, filter] = optional_arguments(call, ["network", "filter"])?;
+            outcome(model.endpoints(network, filter.unwrap_or_default()).await)
+        }
         (INTERFACE, "ListConnections") => outcome(model.connections(optional_arguments(call, ["container"])?[0]).await),
         (INTERFACE, "GetTraffic") => {
             arguments(call, [])?;

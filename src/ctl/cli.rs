@@ -36,6 +36,21 @@ pub enum Command {
         /// Only this container's
         container: Option<String>,
     },
+    /// List the hosts of multinode networks
+    ///
+    /// This is what the daemon last heard from Consul, and what it goes by. The status says whether Consul answers.
+    Nodes {
+        /// Only this network's
+        network: Option<String>,
+    },
+    /// List the TCP ports on which containers of multinode networks listen, on all live nodes
+    Endpoints {
+        /// Only this network's
+        network: Option<String>,
+        /// Only those that have this text in a name or in their address
+        #[arg(short, long, value_name = "TEXT")]
+        filter: Option<String>,
+    },
     /// Print changes as they happen
     ///
     /// It begins with all that exists, and does so again after a restart of the daemon.
@@ -51,7 +66,7 @@ pub enum Command {
         #[arg(short = 'n', long)]
         count: Option<u64>,
     },
-    /// Say whether a connection would be switched, and why
+    /// Say whether a connection would be switched, which way it would take, and why
     ///
     /// No packet is sent. What depends on the socket itself, such as its options, cannot be foreseen.
     Explain {
@@ -73,7 +88,8 @@ pub enum Command {
         /// The network, or the container
         #[arg(value_name = "NETWORK")]
         name: String,
-        /// What is switched: nothing, outbound connections, or those and the clients of published ports
+        /// What is switched: nothing, outbound connections, the clients of published ports too, or also
+        /// connections between hosts, if the network was created with that mode
         #[arg(ignore_case = true)]
         #[arg(value_parser = PossibleValuesParser::new(Mode::ALL.map(Mode::name)).try_map(|name| name.parse::<Mode>()))]
         mode: Mode,
@@ -82,8 +98,8 @@ pub enum Command {
     Metrics,
     /// Check the installation, try a real switch, and give the cure for each fault
     ///
-    /// The trial makes a network and a container, and removes them. It needs no image, and its traffic stays on the
-    /// host's loopback. The exit status is 1 if there is a fault.
+    /// The trial makes a network and two containers, and removes them. It needs no image, and its traffic stays
+    /// on this host. The exit status is 1 if there is a fault.
     Doctor,
     /// Make a bypass network the default of a plain `podman run`
     ///
@@ -99,6 +115,9 @@ pub enum Command {
     /// Be the server in the container of `doctor`
     #[command(skip)]
     Probe,
+    /// Be its client, in another one
+    #[command(skip)]
+    Dial { server: String },
     /// Write the man pages and the completions
     #[command(skip)]
     Generate { directory: PathBuf },
@@ -110,10 +129,11 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
 }
 
 impl Cli {
-    /// The two commands that are not for people are kept from clap, whose completions list hidden ones too.
+    /// The commands that are not for people are kept from clap, whose completions list hidden ones too.
     pub fn read() -> Self {
         let command = match &std::env::args_os().skip(1).collect::<Vec<_>>()[..] {
             [verb] if verb == "internal-probe" => Command::Probe,
+            [verb, server] if verb == "internal-dial" => Command::Dial { server: server.to_string_lossy().into() },
             [verb, directory] if verb == "internal-generate" => Command::Generate { directory: directory.into() },
             _ => return Self::parse(),
         };

@@ -1,6 +1,6 @@
 //! `bypassctl metrics`: Prometheus's text format.
 
-use bypassd_dbus::{Status, Traffic};
+use bypassd_dbus::{Cluster, Status, Traffic};
 
 use super::show;
 
@@ -27,16 +27,42 @@ fn labels<'a>(kind: &'static str, name: &'a str, id: &'a str, more: &[(&'static 
     [&[(kind, name), ("id", id.get(..12).unwrap_or(id))], more].concat()
 }
 
+/// Nodes are counted, not listed: each host would repeat a series for every other.
+fn clusters(status: &Status) -> String {
+    let all = || status.networks.iter().filter_map(|network| Some((network, network.cluster.as_ref()?)));
+    let each = |value: fn(&Cluster) -> u64| {
+        all().map(move |(network, cluster)| (labels("network", &network.name, &network.id, &[]), value(cluster)))
+    };
+    let nodes = all().flat_map(|(network, _)| {
+        [("alive", true), ("dead", false)].map(|(state, alive)| {
+            let nodes = status.nodes.iter().filter(|node| node.network_id == network.id && node.alive == alive);
+            (labels("network", &network.name, &network.id, &[("state", state)]), nodes.count() as u64)
+        })
+    });
+    [
+        family(
+            "cluster_joined",
+            "Whether this host has joined the network's cluster.",
+            each(|found| found.joined.into()),
+        ),
+        family("cluster_consul_reachable", "Whether Consul answers.", each(|found| found.consul_reachable.into())),
+        family("cluster_nodes", "The network's nodes, as this host knows them.", nodes),
+        family("cluster_endpoints", "The listening ports on its live nodes.", each(|found| found.endpoints.into())),
+    ]
+    .concat()
+}
+
 pub fn render(status: &Status, traffic: &Traffic) -> String {
     let networks = status.networks.iter().map(|found| {
-        let modes = [("mode", &*found.mode), ("configured_mode", &found.configured_mode)];
+        let modes = [("mode", &*found.mode), ("configured_mode", &found.configured_mode), ("local", &found.local)];
         (labels("network", &found.name, &found.id, &modes), 1)
     });
-    let (mut containers, mut supervised, mut connections) = (Vec::new(), Vec::new(), Vec::new());
+    let [mut containers, mut supervised, mut connections, mut ways] = <[Vec<_>; 4]>::default();
     for found in &status.containers {
         let with = |more: &[_]| labels("container", &found.name, &found.id, more);
         containers.push((with(&[("mode", &*found.mode), ("reason", found.reason.as_deref().unwrap_or_default())]), 1));
         supervised.push((with(&[]), found.supervised.into()));
+        ways.extend(found.counts.ways.iter().map(|(way, &count)| (with(&[("way", way)]), count)));
         let switched = [("switched_out", "", found.counts.switched_out), ("switched_in", "", found.counts.switched_in)];
         let others = show::outcomes(&found.counts).into_iter().flat_map(|(outcome, reasons)| {
             reasons.iter().map(move |(reason, &count)| (outcome, reason.as_str(), count))
@@ -58,9 +84,11 @@ pub fn render(status: &Status, traffic: &Traffic) -> String {
         family("container_info", "Each container, with its mode and why it is not supervised.", containers),
         family("container_supervised", "Whether the daemon sees the container's socket calls.", supervised),
         family("connections_total", "Connections, by what became of them and why.", connections),
+        family("switched_connections_total", "Switched connections, by the way that they took.", ways),
         family("open_connections", "Switched connections that are open.", open),
         family("sent_bytes_total", "Bytes sent. Switched ones are sampled, and miss short connections.", sent),
         family("received_bytes_total", "Bytes received. Switched ones are sampled likewise.", received),
+        clusters(status),
     ]
     .concat()
 }

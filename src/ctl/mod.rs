@@ -2,6 +2,7 @@
 
 mod cli;
 mod client;
+mod cluster;
 mod conf;
 mod default;
 mod doctor;
@@ -57,6 +58,13 @@ fn run(command: Command, output: Output) -> Result<ExitCode> {
             let found: Connections = client::call("ListConnections", json!({"container": container}))?;
             output.print(&found, show::connections)?;
         }
+        Command::Nodes { network } => cluster::list_nodes(output, network.as_deref())?,
+        Command::Endpoints { network, filter } => {
+            output.print(
+                &client::call("ListEndpoints", json!({"network": network, "filter": filter}))?,
+                cluster::endpoints,
+            )?;
+        }
         Command::Explain { container, destination } => {
             let found: Explanation =
                 client::call("Explain", json!({"container": container, "destination": destination}))?;
@@ -79,6 +87,7 @@ fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Doctor => return doctor::run(output),
         Command::Default { network, undo } => default::run(output, network.as_deref(), undo)?,
         Command::Probe => doctor::probe()?,
+        Command::Dial { server } => doctor::dial(&server)?,
         Command::Generate { directory } => cli::generate(&directory)?,
     }
     Ok(ExitCode::SUCCESS)

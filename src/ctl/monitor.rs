@@ -1,11 +1,11 @@
 //! `bypassctl monitor`.
 
 use anyhow::Result;
-use bypassd_dbus::{Container, Event, EventKind, Network};
+use bypassd_dbus::{Container, Event, EventKind, Network, Node};
 use serde_json::{Value, json};
 
 use super::text::plain;
-use super::{Output, client, show};
+use super::{Output, client, cluster, show};
 
 pub fn run(output: Output) -> Result<()> {
     loop {
@@ -18,9 +18,10 @@ pub fn run(output: Output) -> Result<()> {
 }
 
 fn line(event: &Event) -> String {
-    let (subject, details) = match (&event.network, &event.container) {
-        (Some(found), _) => (format!("network {}", found.name), network(found, event)),
-        (_, Some(found)) => (format!("container {}", found.name), container(found, event)),
+    let (subject, details) = match (&event.network, &event.container, &event.node) {
+        (Some(found), ..) => (format!("network {}", found.name), network(found, event)),
+        (_, Some(found), _) => (format!("container {}", found.name), container(found, event)),
+        (.., Some(found)) => (format!("node {} of {}", found.name, found.network), node(found, event)),
         _ => return "watching for changes".into(),
     };
     plain(&match event.kind {
@@ -44,9 +45,21 @@ fn setting(name: &str, of: &Value) -> String {
 fn network(network: &Network, event: &Event) -> Vec<String> {
     let describe = |name| match name {
         "containers" => format!("containers={}", network.containers.len()),
+        "cluster" => {
+            let fields = ["joined", "consul_reachable", "endpoints"].map(|name| setting(name, &json!(network.cluster)));
+            fields
+                .into_iter()
+                .chain(cluster::trouble(network).map(|why| format!("({why})")))
+                .collect::<Vec<_>>()
+                .join(" ")
+        }
         _ => setting(name, &json!(network)),
     };
     fields(event, &["mode", "subnets"]).into_iter().map(describe).collect()
+}
+
+fn node(node: &Node, event: &Event) -> Vec<String> {
+    fields(event, &["address", "subnets", "alive"]).into_iter().map(|name| setting(name, &json!(node))).collect()
 }
 
 fn container(container: &Container, event: &Event) -> Vec<String> {
@@ -56,6 +69,7 @@ fn container(container: &Container, event: &Event) -> Vec<String> {
             let others = show::outcomes(counts).into_iter().flat_map(|(outcome, reasons)| {
                 reasons.iter().map(move |(reason, count)| format!(" {outcome}:{reason}={count}"))
             });
+            let others = counts.ways.iter().map(|(way, count)| format!(" way:{way}={count}")).chain(others);
             let (out, inward) = (counts.switched_out, counts.switched_in);
             Some(format!("switched_out={out} switched_in={inward}{}", others.collect::<String>()))
         }

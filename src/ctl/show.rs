@@ -4,8 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use bypassd_dbus::{ByReason, Connections, Container, Counts, Explanation, Network, Notices, Port, Status};
 
+use super::cluster;
 use super::text::{bytes, plain, table};
-use crate::policy::Reason;
+use crate::policy::{Mode, Reason};
 
 pub fn status(status: &Status) -> String {
     let mut parts = Vec::new();
@@ -19,12 +20,16 @@ pub fn status(status: &Status) -> String {
         ["NETWORK", "MODE", "CONFIGURED", "SUBNETS", "CONTAINERS", "OPTIONS"],
         status.networks.iter().map(network),
     ));
+    let remarks: Vec<_> = status.networks.iter().flat_map(|found| network_remarks(found, status)).collect();
+    parts.extend((!remarks.is_empty()).then(|| remarks.join("\n")));
     if status.containers.is_empty() {
         parts.push("No container is running on a bypass network.".into());
         return parts.join("\n\n");
     }
     let header = ["CONTAINER", "NETWORKS", "MODE", "ADDRESSES", "PORTS", "SWITCHED OUT", "SWITCHED IN", "NOT SWITCHED"];
     parts.push(table(header, status.containers.iter().map(container)));
+    let ways: Vec<_> = status.containers.iter().flat_map(ways).collect();
+    parts.extend((!ways.is_empty()).then(|| table(["CONTAINER", "WAY", "COUNT", "MEANING"], ways)));
     let reasons: Vec<_> = status.containers.iter().flat_map(reasons).collect();
     parts.extend((!reasons.is_empty()).then(|| table(["CONTAINER", "NOT SWITCHED", "COUNT", "REASON"], reasons)));
     let remarks: Vec<_> = status
@@ -37,8 +42,8 @@ pub fn status(status: &Status) -> String {
 }
 
 fn network(network: &Network) -> [String; 6] {
-    let unusual =
-        network.options.iter().filter(|(name, value)| (name.as_str(), value.as_str()) != ("loopback", "relay"));
+    let usual = [("loopback", "relay"), ("local", "bridge")];
+    let unusual = network.options.iter().filter(|(name, value)| !usual.contains(&(name, value)));
     let options =
         unusual.map(|(name, value)| format!("{name}={value}")).chain(network.internal.then(|| "internal".into()));
     [
@@ -49,6 +54,30 @@ fn network(network: &Network) -> [String; 6] {
         network.containers.len().to_string(),
         options.collect::<Vec<_>>().join(" "),
     ]
+}
+
+fn network_remarks(network: &Network, status: &Status) -> Vec<String> {
+    let size = network.cluster.as_ref().filter(|cluster| cluster.joined).map(|cluster| {
+        let nodes = status.nodes.iter().filter(|node| node.network_id == network.id);
+        let (alive, all) = (nodes.clone().filter(|node| node.alive).count(), nodes.count());
+        format!("nodes alive: {alive} of {all}, endpoints: {}", cluster.endpoints)
+    });
+    let remarks = [size, cluster::trouble(network), network.notice.clone()].into_iter().flatten();
+    remarks.map(|remark| plain(&format!("{}: {remark}", network.name))).collect()
+}
+
+/// Nothing for a container that has known only the host's way, since its row above says as much.
+fn ways(container: &Container) -> Vec<[String; 4]> {
+    let meaning = |way: &str| match way {
+        "host" => "a socket of the host's",
+        "remote" => "a socket of the host's, with a container on another node",
+        "pair" => "a loopback pair with a neighbour",
+        "sockmap" => "a pair that the sockmap helper has joined",
+        _ => "",
+    };
+    let ways = &container.counts.ways;
+    let rows = ways.iter().filter(|_| ways.keys().any(|way| way != "host"));
+    rows.map(|(way, count)| [container.name.clone(), way.clone(), count.to_string(), meaning(way).into()]).collect()
 }
 
 fn container(container: &Container) -> [String; 8] {
@@ -101,7 +130,8 @@ fn reasons(container: &Container) -> Vec<[String; 4]> {
 /// Why a container has a lower mode than its networks.
 pub fn remark(container: &Container) -> Option<String> {
     let unsupervised = container.reason_text.as_ref().map(|why| format!("not supervised: {why}"));
-    let limited = (container.mode_limit != "full").then(|| format!("limited to mode {}", container.mode_limit));
+    let limited =
+        (container.mode_limit != Mode::HIGHEST.name()).then(|| format!("limited to mode {}", container.mode_limit));
     container.notice.clone().or(unsupervised).or(limited)
 }
 
@@ -114,6 +144,7 @@ pub fn connections(Connections { connections }: &Connections) -> String {
         [
             found.container_name.clone(),
             found.direction.clone(),
+            found.way.clone(),
             found.local.clone(),
             found.peer.clone(),
             found.state.clone(),
@@ -123,14 +154,14 @@ pub fn connections(Connections { connections }: &Connections) -> String {
             found.pid.to_string(),
         ]
     });
-    table(["CONTAINER", "WAY", "LOCAL", "PEER", "STATE", "SENT", "RECEIVED", "RTT", "PID"], rows)
+    table(["CONTAINER", "DIRECTION", "WAY", "LOCAL", "PEER", "STATE", "SENT", "RECEIVED", "RTT", "PID"], rows)
 }
 
 pub fn explanation(found: &Explanation) -> String {
-    let [reason, network, source] =
-        [&found.reason, &found.network, &found.source].map(|word| word.as_deref().unwrap_or("-"));
+    let [reason, network, source, way] =
+        [&found.reason, &found.network, &found.source, &found.way].map(|word| word.as_deref().unwrap_or("-"));
     plain(&match found.switched {
-        true => format!("Switched, through network {network} as {source}: {}.", found.text),
+        true => format!("Switched ({way}), through network {network} as {source}: {}.", found.text),
         false => format!("Not switched ({reason}): {}.", found.text),
     })
 }

@@ -1,4 +1,4 @@
-//! The D-Bus server: it keeps an object on the session bus for each network and container of the model.
+//! The D-Bus server: it keeps an object on the session bus for each network, container and node of the model.
 
 mod objects;
 
@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bypassd_dbus::{BUS_NAME, Container, Network, ROOT_PATH, Status};
+use bypassd_dbus::{BUS_NAME, Container, Network, Node, ROOT_PATH, Status};
 use objects::{Manager, Object};
 use zbus::fdo::{ObjectManager, Properties};
 use zbus::object_server::Interface;
@@ -36,7 +36,7 @@ pub async fn serve(model: Arc<Model>) {
 async fn session(model: &Arc<Model>, failures: &mut usize) -> zbus::Result<()> {
     let builder = connection::Builder::session()?.serve_at(ROOT_PATH, Manager(Arc::clone(model)))?;
     let bus = builder.serve_at(ROOT_PATH, ObjectManager)?.build().await?;
-    let (mut statuses, mut networks, mut containers) = (model.subscribe(), BTreeSet::new(), BTreeSet::new());
+    let (mut statuses, [mut networks, mut containers, mut nodes]) = (model.subscribe(), Default::default());
     let mut named = false;
     loop {
         let status = Arc::clone(&statuses.borrow_and_update());
@@ -44,6 +44,7 @@ async fn session(model: &Arc<Model>, failures: &mut usize) -> zbus::Result<()> {
         export(&bus, model, &mut networks, by_path.collect()).await?;
         let by_path = status.containers.iter().map(|container| (container_path(container), container));
         export(&bus, model, &mut containers, by_path.collect()).await?;
+        export(&bus, model, &mut nodes, status.nodes.iter().map(|node| (node_path(node), node)).collect()).await?;
         // Not before the objects are there: a call that has activated the daemon is delivered at once.
         if !std::mem::replace(&mut named, true) {
             bus.request_name_with_flags(BUS_NAME, zbus::fdo::RequestNameFlags::DoNotQueue.into()).await?;
@@ -91,18 +92,24 @@ where
 }
 
 /// Escaped as systemd does, but for a digit at the start.
-fn path(kind: &str, label: &str) -> String {
+fn element(label: &str) -> String {
     let escape = |byte: u8| if byte.is_ascii_alphanumeric() { char::from(byte).into() } else { format!("_{byte:02x}") };
-    format!(
-        "{ROOT_PATH}/{kind}/{}",
-        if label.is_empty() { "_".into() } else { label.bytes().map(escape).collect::<String>() }
-    )
+    if label.is_empty() { "_".into() } else { label.bytes().map(escape).collect() }
+}
+
+fn path(kind: &str, label: &str) -> String {
+    format!("{ROOT_PATH}/{kind}/{}", element(label))
 }
 
 /// Networks in two of Podman's storage roots can share a name.
 fn network_path(status: &Status, network: &Network) -> String {
     let shared = status.networks.iter().any(|other| other.name == network.name && other.id != network.id);
     path("network", if shared { &network.id } else { &network.name })
+}
+
+/// Hosts can share a name, and one host can be on several networks.
+fn node_path(node: &Node) -> String {
+    format!("{}_{}", path("node", node.network_id.get(..12).unwrap_or(&node.network_id)), element(&node.id))
 }
 
 fn container_path(container: &Container) -> String {

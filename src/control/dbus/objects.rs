@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use bypassd_dbus::{Connection, Container, Error, Network, Port, Totals};
+use bypassd_dbus::{Connection, Container, Endpoint, Error, Network, Node, Port, Totals};
 use zbus::fdo::DBusProxy;
 use zbus::interface;
 use zbus::message::Header;
@@ -65,6 +65,20 @@ impl Manager {
     ) -> Result<(Vec<Connection>,), Error> {
         admit(bus, &call).await?;
         Ok((self.0.connections(None).await?.connections,))
+    }
+
+    #[zbus(out_args("endpoints", "total"))]
+    async fn list_endpoints(
+        &self,
+        filter: &str,
+        limit: u32,
+        #[zbus(connection)] bus: &zbus::Connection,
+        #[zbus(header)] call: Header<'_>,
+    ) -> Result<(Vec<Endpoint>, u32), Error> {
+        admit(bus, &call).await?;
+        let mut found = self.0.endpoints(None, filter).await?;
+        found.endpoints.truncate(if limit == 0 { usize::MAX } else { limit as usize });
+        Ok((found.endpoints, found.total))
     }
 
     #[zbus(out_args("monotonic_usec", "containers"))]
@@ -151,6 +165,89 @@ impl Object<Network> {
     fn containers(&self) -> Vec<String> {
         self.shown.containers.clone()
     }
+
+    #[zbus(property)]
+    fn local(&self) -> &str {
+        &self.shown.local
+    }
+
+    #[zbus(property)]
+    fn notice(&self) -> &str {
+        self.shown.notice.as_deref().unwrap_or_default()
+    }
+
+    #[zbus(property)]
+    fn joined(&self) -> bool {
+        self.shown.cluster.as_ref().is_some_and(|cluster| cluster.joined)
+    }
+
+    #[zbus(property)]
+    fn consul_reachable(&self) -> bool {
+        self.shown.cluster.as_ref().is_some_and(|cluster| cluster.consul_reachable)
+    }
+
+    #[zbus(property)]
+    fn cluster_problem(&self) -> &str {
+        self.shown.cluster.as_ref().and_then(|cluster| cluster.problem.as_deref()).unwrap_or_default()
+    }
+
+    #[zbus(property)]
+    fn endpoints(&self) -> u32 {
+        self.shown.cluster.as_ref().map_or(0, |cluster| cluster.endpoints)
+    }
+
+    #[zbus(property)]
+    fn revision(&self) -> u64 {
+        self.shown.cluster.as_ref().map_or(0, |cluster| cluster.revision)
+    }
+}
+
+#[interface(name = "io.bypassd.Bypass1.Node", introspection_docs = false)]
+impl Object<Node> {
+    #[zbus(property)]
+    fn address(&self) -> &str {
+        &self.shown.address
+    }
+
+    #[zbus(property)]
+    fn id(&self) -> &str {
+        &self.shown.id
+    }
+
+    #[zbus(property)]
+    fn network(&self) -> &str {
+        &self.shown.network
+    }
+
+    #[zbus(property)]
+    fn network_id(&self) -> &str {
+        &self.shown.network_id
+    }
+
+    #[zbus(property)]
+    fn name(&self) -> &str {
+        &self.shown.name
+    }
+
+    #[zbus(property)]
+    fn this_host(&self) -> bool {
+        self.shown.this_host
+    }
+
+    #[zbus(property)]
+    fn alive(&self) -> bool {
+        self.shown.alive
+    }
+
+    #[zbus(property)]
+    fn subnets(&self) -> Vec<String> {
+        self.shown.subnets.clone()
+    }
+
+    #[zbus(property)]
+    fn endpoints(&self) -> u32 {
+        self.shown.endpoints
+    }
 }
 
 #[interface(name = "io.bypassd.Bypass1.Container", introspection_docs = false)]
@@ -166,18 +263,19 @@ impl Object<Container> {
         Ok((self.model.set_container_mode(&self.shown.id, mode)?.notices,))
     }
 
-    #[zbus(out_args("switched", "reason", "text", "network", "source", "host_interface"))]
+    #[zbus(out_args("switched", "reason", "text", "network", "source", "host_interface", "way", "node"))]
     async fn explain(
         &self,
         destination: &str,
         #[zbus(connection)] bus: &zbus::Connection,
         #[zbus(header)] call: Header<'_>,
-    ) -> Result<(bool, String, String, String, String, String), Error> {
+    ) -> Result<(bool, String, String, String, String, String, String, String), Error> {
         admit(bus, &call).await?;
         let found = self.model.explain(&self.shown.id, destination).await?;
-        let [reason, network, source, interface] =
-            [found.reason, found.network, found.source, found.host_interface].map(Option::unwrap_or_default);
-        Ok((found.switched, reason, found.text, network, source, interface))
+        let [reason, network, source, interface, way, node] =
+            [found.reason, found.network, found.source, found.host_interface, found.way, found.node]
+                .map(Option::unwrap_or_default);
+        Ok((found.switched, reason, found.text, network, source, interface, way, node))
     }
 
     #[zbus(out_args("connections"))]
@@ -258,6 +356,11 @@ impl Object<Container> {
     #[zbus(property)]
     fn switched_in(&self) -> u64 {
         self.shown.counts.switched_in
+    }
+
+    #[zbus(property)]
+    fn ways(&self) -> HashMap<String, u64> {
+        self.shown.counts.ways.clone().into_iter().collect()
     }
 
     #[zbus(property)]

@@ -1,5 +1,6 @@
 //! `bypassctl doctor`. Each check stands alone, so that it works whatever else is broken.
 
+mod networks;
 mod services;
 mod trial;
 mod wiring;
@@ -9,7 +10,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use serde::Serialize;
-pub use trial::probe;
+pub use trial::{dial, probe};
 
 use super::Output;
 use super::text::plain;
@@ -96,7 +97,8 @@ pub fn run(output: Output) -> Result<ExitCode> {
     report.add("bus", services::bus());
     report.add("default", services::default_network());
     let untried = || Err(warning("not tried", "cure the faults above, and run `bypassctl doctor` again"));
-    report.add("switch", if report.healthy { trial::run() } else { untried() });
+    let trials = if report.healthy { trial::run() } else { vec![("switch", untried())] };
+    trials.into_iter().chain(networks::checks()).for_each(|(name, checked)| report.add(name, checked));
     output.print(&report, Report::render)?;
     Ok(if report.healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -9,8 +9,8 @@ use serde_json::Value;
 use super::{Checked, READ_LOG, REINSTALL, fault, warning};
 use crate::ctl::{client, default, programs};
 
-const PATIENCE: Duration = Duration::from_secs(5);
-const RESTART: &str = "run `systemctl --user restart bypassd`; containers keep running";
+pub const PATIENCE: Duration = Duration::from_secs(5);
+pub const RESTART: &str = "run `systemctl --user restart bypassd`; containers keep running";
 
 pub fn kernel() -> Checked {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();

@@ -1,7 +1,8 @@
 //! A real switch that needs no image and no other machine.
 //!
 //! This program runs in a container made of the host's libraries, on a network with `loopback=switch`. A client on
-//! the host's loopback then passes through the plugin, the hook, the port helper and the daemon.
+//! the host's loopback then passes through the plugin, the hook, the port helper and the daemon. A second container
+//! then connects to the first, which with `local=pair` is a switched `connect` that leaves no namespace of ours.
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
@@ -10,14 +11,17 @@ use std::time::{Duration, Instant};
 use std::{env, fs, process, thread};
 
 use anyhow::Result;
-use bypassd_dbus::Container;
+use bypassd_dbus::{Container, Explanation};
+use serde_json::json;
 
-use super::{Checked, READ_LOG, fault};
+use super::{Checked, READ_LOG, fault, warning};
 use crate::ctl::{client, programs, show};
 use crate::sys::tcp;
 
 const PREFIX: &str = "bypassctl-doctor-";
 const PORT: u16 = 8000;
+/// Reserved for documentation. Nothing is sent there.
+const ELSEWHERE: &str = "192.0.2.1:443";
 const SWITCHED: &str = "switched";
 /// What a dynamically linked program needs, on any distribution.
 const BORROWED: [&str; 6] = ["/usr", "/lib", "/lib64", "/nix", "/gnu", "/etc/ld.so.cache"];
@@ -41,6 +45,18 @@ pub fn probe() -> Result<()> {
     Ok(())
 }
 
+/// In the second container: prints whether a connection to the first gets a socket from another network namespace.
+pub fn dial(server: &str) -> Result<()> {
+    let own = tcp::namespace(&TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?)?;
+    for _ in 0..MOST_ANSWERS {
+        if tcp::namespace(&TcpStream::connect((server.parse::<Ipv4Addr>()?, PORT))?)? != own {
+            return Ok(writeln!(std::io::stdout(), "{SWITCHED}")?);
+        }
+        thread::sleep(Duration::from_millis(50));
+    }
+    Ok(())
+}
+
 /// The name of a network, a container and a directory, which all go when this is dropped.
 struct Stage(String);
 
@@ -52,13 +68,25 @@ impl Stage {
     fn start(&self, port: u16) -> Result<()> {
         let name = &self.0;
         fs::create_dir_all(self.root())?;
-        programs::podman(&["network", "create", "--driver=bypass", "--disable-dns", "--opt=loopback=switch", name])?;
-        let mut run: Vec<_> = ["run", "--detach", "--rm", "--security-opt=label=disable"].map(String::from).into();
-        run.extend([format!("--name={name}"), format!("--network={name}"), format!("-p127.0.0.1:{port}:{PORT}")]);
+        let options = ["--disable-dns", "--opt=loopback=switch", "--opt=local=pair"];
+        programs::podman(&[&["network", "create", "--driver=bypass"][..], &options, &[name]].concat())?;
+        let options = ["--detach".into(), format!("--name={name}"), format!("-p127.0.0.1:{port}:{PORT}")];
+        self.run(&options, &["internal-probe"]).map(drop)
+    }
+
+    /// Runs this program in a container on the network.
+    fn run(&self, options: &[String], arguments: &[&str]) -> Result<String> {
+        let mut run: Vec<_> = ["run", "--rm", "--security-opt=label=disable"].map(String::from).into();
+        run.extend(options.iter().cloned().chain([format!("--network={}", self.0)]));
         run.extend(BORROWED.iter().filter(|path| Path::new(path).exists()).map(|path| format!("-v{path}:{path}:ro")));
         run.extend([format!("-v{}:/probe:ro", env::current_exe()?.display()), "--rootfs".into()]);
-        run.extend([self.root().display().to_string(), "/probe".into(), "internal-probe".into()]);
-        programs::podman(&run).map(drop)
+        run.extend([self.root().display().to_string(), "/probe".into()]);
+        run.extend(arguments.iter().map(|word| word.to_string()));
+        programs::podman(&run)
+    }
+
+    fn container(&self) -> Option<Container> {
+        client::status_within(PATIENCE).ok()?.containers.into_iter().find(|container| container.name == self.0)
     }
 }
 
@@ -111,9 +139,35 @@ fn diagnosis(container: Option<Container>) -> String {
     }
 }
 
-pub fn run() -> Checked {
+pub fn run() -> Vec<(&'static str, Checked)> {
     tidy();
     let stage = Stage(format!("{PREFIX}{}", process::id()));
+    let first = inbound(&stage);
+    let second = first.is_ok().then(|| ("outbound", outbound(&stage)));
+    [("switch", first)].into_iter().chain(second).collect()
+}
+
+/// A `connect` is switched for real, but to a neighbour. The way to other machines is only looked up.
+fn outbound(stage: &Stage) -> Checked {
+    let addresses = stage.container().map(|container| container.addresses).unwrap_or_default();
+    let server = addresses.first().and_then(|address| address.split('/').next()).unwrap_or_default();
+    match stage.run(&[], &["internal-dial", server]) {
+        Ok(answer) if answer == SWITCHED => {}
+        Ok(_) => return Err(fault("the trial's connect to its neighbour was not switched", READ_LOG)),
+        Err(error) => return Err(fault(format!("the trial's client failed: {error:#}"), READ_LOG)),
+    }
+    let question = json!({"container": stage.0, "destination": ELSEWHERE});
+    let found: Explanation = client::call("Explain", question).map_err(|error| fault(error, READ_LOG))?;
+    match found.host_interface {
+        Some(interface) => Ok(format!("a connect was switched; one to another machine would go by {interface}")),
+        None => Err(warning(
+            format!("a connect to another machine would not be switched: {}", found.text),
+            "see that the host has a default route; `bypassctl explain` tells of any one address",
+        )),
+    }
+}
+
+fn inbound(stage: &Stage) -> Checked {
     let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|listener| listener.local_addr());
     let port = free.map_err(|error| fault(format!("no port is free on 127.0.0.1: {error}"), "bring `lo` up"))?.port();
     stage.start(port).map_err(|error| {
@@ -123,8 +177,7 @@ pub fn run() -> Checked {
     match visit(port).as_deref() {
         Some(SWITCHED) => Ok("a server in a container got its client's socket from the host".into()),
         Some(_) => {
-            let containers = client::status_within(PATIENCE).map(|status| status.containers).unwrap_or_default();
-            let why = diagnosis(containers.into_iter().find(|container| container.name == stage.0));
+            let why = diagnosis(stage.container());
             let cure = format!("{READ_LOG}; see that nothing passes --hooks-dir or a seccomp profile to Podman");
             Err(fault(format!("the trial's client was not switched: {why}"), cure))
         }

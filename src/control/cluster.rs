@@ -1,0 +1,93 @@
+//! The nodes and endpoints of multinode networks, in the public form.
+
+use std::io;
+
+use bypassd_dbus::{Cluster, Endpoint, Endpoints, Error, Node, Nodes, Status};
+
+use super::connections::aside;
+use super::model::Model;
+use crate::cluster::{self, EndpointInfo, Health, NodeInfo};
+use crate::policy::Mode;
+
+const NO_MEMBERSHIP: &str = "the daemon has no lease for it; if that lasts, remove the network and create it again";
+
+pub fn describe(status: &mut Status, revision: u64) {
+    let memberships = cluster::memberships();
+    for network in status.networks.iter_mut().filter(|network| network.configured_mode == Mode::Multinode.name()) {
+        network.cluster = Some(match memberships.iter().find(|membership| membership.network_id == network.id) {
+            None => Cluster { problem: Some(NO_MEMBERSHIP.into()), ..Cluster::default() },
+            Some(found) => {
+                // It may have come from CONSUL_HTTP_ADDR.
+                network.options.insert("consul".into(), found.consul.clone());
+                Cluster {
+                    joined: found.joined,
+                    consul_reachable: found.consul_reachable,
+                    problem: found.error.clone(),
+                    endpoints: found.endpoints as u32,
+                    revision,
+                }
+            }
+        });
+    }
+    status.nodes = cluster::nodes().into_iter().map(node).collect();
+    status.nodes.retain(|node| status.networks.iter().any(|network| network.id == node.network_id));
+    status
+        .nodes
+        .sort_by(|one, other| (&one.network, &one.name, &one.id).cmp(&(&other.network, &other.name, &other.id)));
+}
+
+fn node(found: NodeInfo) -> Node {
+    Node {
+        id: found.id,
+        name: found.name,
+        network: found.network,
+        network_id: found.network_id,
+        address: found.address.to_string(),
+        subnets: found.subnets.iter().map(ToString::to_string).collect(),
+        this_host: found.is_self,
+        alive: found.health != Health::Down,
+        endpoints: found.endpoints as u32,
+    }
+}
+
+/// Those with `filter` in some field, in any case, sorted by network, container and address.
+fn select(mut all: Vec<EndpointInfo>, filter: &str) -> Endpoints {
+    let filter = filter.trim().to_lowercase();
+    let fits = |found: &Endpoint| {
+        let fields = [&found.network, &found.node, &found.container, &found.address].into_iter().chain(&found.aliases);
+        filter.is_empty() || fields.into_iter().any(|field| field.to_lowercase().contains(&filter))
+    };
+    all.sort_by(|one, other| {
+        (&one.network, &one.container, one.address).cmp(&(&other.network, &other.container, other.address))
+    });
+    let public = all.into_iter().map(|EndpointInfo { network, node_name, container, aliases, address, .. }| Endpoint {
+        network,
+        node: node_name,
+        container,
+        aliases,
+        address: address.to_string(),
+    });
+    let endpoints: Vec<_> = public.filter(fits).collect();
+    Endpoints { total: endpoints.len() as u32, endpoints }
+}
+
+impl Model {
+    /// The ID of a multinode network.
+    fn cluster_id(&self, name: &str) -> Result<String, Error> {
+        let network = self.network(name)?;
+        network.cluster.map(|_| network.id).ok_or_else(|| {
+            Error::InvalidArgument(format!("{} was not created with mode=multinode, so it has no nodes", network.name))
+        })
+    }
+
+    pub fn nodes(&self, network: Option<&str>) -> Result<Nodes, Error> {
+        let (only, mut nodes) = (network.map(|name| self.cluster_id(name)).transpose()?, self.status().nodes);
+        nodes.retain(|node| only.as_ref().is_none_or(|only| *only == node.network_id));
+        Ok(Nodes { nodes })
+    }
+
+    pub async fn endpoints(&self, network: Option<&str>, filter: &str) -> Result<Endpoints, Error> {
+        let (only, filter) = (network.map(|name| self.cluster_id(name)).transpose()?, filter.to_owned());
+        aside("list endpoints", move || io::Result::Ok(select(cluster::endpoints(only.as_deref()), &filter))).await
+    }
+}
