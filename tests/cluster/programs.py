@@ -1,0 +1,55 @@
+"""Clients and servers, for use inside a container."""
+
+import select
+import socket
+
+from harness.net import answer, attempt, dial, listener, ping, tcp
+from harness.place import told
+
+
+def bare(address):
+    return address.removeprefix("::ffff:")
+
+
+def greet(sock, name):
+    local = sock.getsockname()
+    answer(sock, f"{name} at {bare(local[0])}:{local[1]} greets {bare(sock.getpeername()[0])}")
+
+
+def greeting(name, port, address="::"):
+    """Answer each `visit` with who is here, and with the addresses of the connection."""
+    server = listener(port, address)
+    yield
+    while True:
+        sock, _ = server.accept()
+        if attempt(greet, sock, name) != "ok":
+            sock.close()
+
+
+def connecting(address, port):
+    """What a blocking connect gives."""
+    with tcp(address) as sock:
+        return attempt(sock.connect, (address, port))
+
+
+def resolve(name, family=socket.AF_INET):
+    try:
+        return sorted({found[4][0] for found in socket.getaddrinfo(name, None, family)})
+    except socket.gaierror:
+        return []
+
+
+def conversation(address, port):
+    """Keep a connection to an echo server, and yield whether it still carries data each time it is told to."""
+    with dial(address, port) as sock:
+        yield ping(sock) == "ping"
+        while told():
+            yield ping(sock) == "ping"
+
+
+def listening_on_many(ports):
+    servers = [listener(port) for port in ports]
+    yield
+    while True:
+        for server in select.select(servers, [], [])[0]:
+            answer(server.accept()[0])

@@ -1,0 +1,166 @@
+"""Consul, a daemon, a node or the wire between them goes away, and comes back."""
+
+import time
+
+import pytest
+
+from cluster import wire
+from cluster.consul import Consul
+from cluster.mesh import PATIENCE, PORT, Mesh, await_reach, greeted, reaches, settles
+from cluster.programs import connecting, conversation, greeting, resolve
+from harness.net import FAR, new_port, visit
+from harness.servers import echoing
+from stress import outages
+from test_control import shown, talks
+
+# Longer than it takes to give a silent node up.
+LONG_OUTAGE = 16
+
+
+@pytest.fixture(scope="module")
+def boxes(mesh, nodes):
+    return [mesh.container(node) for node in nodes]
+
+
+@pytest.fixture
+def talk(mesh, nodes, boxes):
+    """An open connection from the first box to the second, in a cluster where all know all."""
+    for box in boxes:
+        box.serve(greeting, box.name, PORT)
+    mesh.await_nodes(*nodes)
+    await_reach(*boxes)
+    boxes[1].serve(echoing, port := new_port())
+    job = boxes[0].serve(conversation, boxes[1].address, port)
+    assert job.first
+    assert settles([boxes[1].address], boxes[0], resolve, boxes[1].name) == [boxes[1].address]
+    return job
+
+
+def start_again(mesh, box):
+    box.host.podman("start", box.name)
+    mesh.locate(box.wait()).serve(greeting, box.name, PORT)
+
+
+def is_critical(consul, box):
+    return any(check["Status"] == "critical" for check in consul.endpoints(box.address).get(PORT, {}).get("Checks", []))
+
+
+def sees_consul(mesh, host):
+    return shown(host, "networks", mesh.name)["cluster"]["consul_reachable"]
+
+
+def test_all_that_is_known_works_while_consul_is_down(consul, mesh, nodes, boxes, talk):
+    client, server, _ = boxes
+    end, port = time.monotonic() + LONG_OUTAGE, new_port()
+    consul.stop()
+    try:
+        assert settles(False, sees_consul, mesh, client.host) is False
+        server.serve(greeting, server.name, port)
+        late = mesh.server(nodes[2])
+        assert reaches(client, server, port) and reaches(late, client) and reaches(client, late)
+        assert client(connecting, server.address, new_port()) == "ECONNREFUSED"
+        # Neither daemon can ask Consul for what it knew.
+        for host in nodes[:2]:
+            outages.restart(host)
+        while True:
+            assert client(visit, server.name, PORT) == greeted(client, server) and talks(talk)
+            if time.monotonic() > end:
+                break
+            time.sleep(0.5)
+    finally:
+        consul.start()
+    assert settles(True, sees_consul, mesh, client.host)
+    assert settles([late.address], client, resolve, late.name) == [late.address]
+    assert settles(True, lambda: port in consul.endpoints(server.address))
+    assert talks(talk)
+
+
+def test_everything_heals_when_consul_comes_back_empty(testbed, nodes):
+    *members, newcomer = nodes
+    consul = Consul(testbed)
+    mesh = Mesh(consul).of(*members)
+    boxes = [mesh.server(node) for node in members]
+    await_reach(*boxes)
+    consul.stop()
+    consul.wipe()
+    consul.start()
+    assert settles(True, lambda: all(PORT in consul.endpoints(box.address) for box in boxes))
+    mesh.await_nodes(*members)
+    await_reach(*boxes)
+
+    # A newcomer finds the leases and the secret there again.
+    [taken] = mesh.lease(members[0])
+    assert str(taken) in mesh.refusal(newcomer, f"--subnet={taken}")
+    mesh.join(newcomer)
+    late = mesh.server(newcomer)
+    await_reach(*boxes, late)
+    assert settles([late.address], boxes[0], resolve, late.name) == [late.address]
+
+
+@pytest.mark.parametrize("outage", [outages.restart, outages.kill])
+@pytest.mark.parametrize("side", [0, 1], ids=["client", "server"])
+def test_a_new_daemon_carries_on(mesh, boxes, talk, outage, side):
+    client, server, _ = boxes
+    host = boxes[side].host
+    port = mesh.node_port(host)
+    outage(host)
+    assert reaches(client, server) and reaches(server, client) and talks(talk)
+    assert client(resolve, server.name) == [server.address] and mesh.node_port(host) == port
+
+
+def test_a_partition_between_two_nodes_stops_only_them_and_heals(boxes, talk):
+    client, server, third = boxes
+    with wire.partition(server.host, client.host.address):
+        assert client(visit, server.address, PORT, 1) in ("ETIMEDOUT", "EHOSTUNREACH")
+        assert reaches(client, third) and reaches(third, server)
+    await_reach(*boxes)
+    assert talks(talk)
+
+
+def test_a_node_that_loses_only_consul_stays_in_use_and_catches_up(mesh, boxes, talk):
+    client, server, _ = boxes
+    with wire.partition(server.host, FAR):
+        late = mesh.server(server.host)
+        assert reaches(client, server) and reaches(client, late) and reaches(late, client) and talks(talk)
+    assert settles([late.address], client, resolve, late.name) == [late.address]
+
+
+def test_a_node_that_is_cut_off_from_all_is_given_up_and_taken_back(consul, mesh, nodes, boxes, talk):
+    client, other, lonely = boxes
+    with wire.partition(lonely.host, FAR, client.host.address, other.host.address):
+        mesh.await_nodes(client.host, other.host)
+        assert settles(True, is_critical, consul, lonely)
+    mesh.await_nodes(*nodes)
+    await_reach(*boxes)
+    assert settles(False, is_critical, consul, lonely) is False
+
+
+def test_a_node_that_dies_is_given_up_and_joins_again_at_its_boot(testbed, consul, mesh, nodes, boxes, talk):
+    client, other, victim = boxes
+    node, lease = victim.host, mesh.lease(victim.host)
+    assert settles([PORT], mesh.listed, client.host, victim) == [PORT]
+    # The wire stays silent, as it does when a machine behind a router loses power.
+    with wire.rules(client.host.root, ("filter", "input", f"ip saddr {node.address} drop")):
+        node.check_health()
+        testbed.call("crash", node.name)
+        try:
+            early = [client.start(connecting, victim.address, port, timeout=PATIENCE) for port in (PORT, new_port())]
+            mesh.await_nodes(client.host, other.host)
+            assert client(connecting, victim.address, PORT) == "EHOSTUNREACH"
+            assert settles([], client, resolve, victim.name) == []
+            assert {job.result() for job in early} <= {"ETIMEDOUT", "EHOSTUNREACH"}
+            assert reaches(client, other)
+        finally:
+            testbed.call("up", node.name)
+            node.start_agents()
+    start_again(mesh, victim)
+    assert mesh.lease(node) == lease
+    await_reach(*boxes)
+
+
+def test_a_node_comes_back_from_a_reboot_under_its_names(mesh, boxes, talk):
+    client, _, victim = boxes
+    victim.host.reboot()
+    start_again(mesh, victim)
+    assert settles(greeted(client, victim), client, visit, victim.name, PORT) == greeted(client, victim)
+    await_reach(*boxes)
