@@ -1,5 +1,6 @@
 """The panel, in real Cockpit under headless Chromium. TESTBED_SCREENSHOTS=DIRECTORY saves a picture of each state."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -8,11 +9,14 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from cluster.consul import Consul
+from cluster.mesh import Mesh, reaches
+from cluster.programs import conversation, listening_on_many
 from harness.commands import execute
-from harness.host import IMAGE, UNIT
+from harness.host import UNIT
 from harness.net import CLOSED, ECHO, FAR, FAR6, new_port, switches, visit
 from harness.scope import defer
-from harness.servers import answering
+from harness.servers import answering, echoing
 from harness.testbed import CHECKOUT
 from harness.wait import wait_for
 from test_install import keeping_a_connection
@@ -156,23 +160,24 @@ def test_the_mode_switches_change_the_verdict(server, panel):
 
 def stream(box, far, address, port, *options):
     far.spawn("iperf3", "--server", f"--port={port}", port=port)
-    return box.spawn("iperf3", "--client", address, f"--port={port}", "--bitrate=20M", "--time=120", *options)
+    return box.spawn("iperf3", "--client", address, f"--port={port}", "--bitrate=20M", "--time=900", *options)
 
 
-def check_the_looks(page, panel):
+def check_the_looks(page, panel, prefix=""):
     for style, dark in ("dark", 1), ("light", 0):
         button(page, "Session").click()
         button(page, style.title()).click()
         page.keyboard.press("Escape")
         expect(panel.locator("html.pf-v6-theme-dark")).to_have_count(dark)
-        photograph(page, style)
+        photograph(page, prefix + style)
 
     defer(page.set_viewport_size, WIDE)
     for width in 1030, 400:
         page.set_viewport_size({"width": width, "height": 2400})
         fits = f"main => main.scrollWidth <= Math.min(main.clientWidth, {width})"
         wait_for(panel.get_by_role("main").evaluate, fits, what=f"the page to fit in {width} pixels")
-        photograph(page, f"width-{width}")
+        photograph(page, f"{prefix}width-{width}")
+    page.set_viewport_size(WIDE)
 
 
 def test_reasons_and_traffic_show_live_in_each_style_and_width(server, far, page, panel):
@@ -197,7 +202,7 @@ def test_reasons_and_traffic_show_live_in_each_style_and_width(server, far, page
     expect(sent).to_contain_text(re.compile(r"Switched [\d.]+ Mbps"))
     expect(received).to_contain_text(re.compile(r"Switched [\d.]+ K?bps.*Bridge [\d.]+ Mbps"))
     busiest = connections.get_by_role("row").nth(1)
-    expect(busiest).to_contain_text(re.compile(rf"webOutbound.*{FAR6}\]:{sink}Established[\d.]+ MB"))
+    expect(busiest).to_contain_text(re.compile(rf"webHost, out.*{FAR6}\]:{sink}Established[\d.]+ MB"))
     connections.get_by_label("Filter").fill("nothing like it")
     expect(connections).to_contain_text("No matching connections")
     connections.get_by_label("Filter").clear()
@@ -207,17 +212,78 @@ def test_reasons_and_traffic_show_live_in_each_style_and_width(server, far, page
     expect(connections).to_contain_text("No switched connections")
 
 
-def test_a_name_with_markup_stays_text(server, panel):
-    """Podman refuses such a name, so it goes straight into Podman's database, from which bypassd reads names."""
-    network, box = server.network("--disable-dns"), server.planned_container()
-    server.podman("create", f"--name={box.name}", "-v/share:/share", f"--network={network}", IMAGE, *box.command)
-    rename = "UPDATE ContainerConfig SET JSON = json_set(CAST(JSON AS TEXT), '$.name', ?) WHERE Name = ?"
-    script = "import sqlite3, sys; sqlite3.connect(sys.argv[1], autocommit=True).execute(sys.argv[2], sys.argv[3:])"
-    server.user.run(
-        "python3", "-c", script, "/home/dev/.local/share/containers/storage/db.sql", rename, MARKUP, box.name
+def test_a_host_joins_a_cluster_in_the_dialog_and_shows_its_nodes_and_endpoints(testbed, host, server, page, panel):
+    consul = Consul(testbed)
+    mesh = Mesh(consul).of(host)
+    defer(mesh.leave, server)
+    button(panel, "Create network").click()
+    dialog = panel.get_by_role("dialog")
+    dialog.get_by_label("Name").fill(mesh.name)
+    choose(dialog, "Multinode")
+    choose(dialog, "Sockmap")
+    expect(button(dialog, "Create")).to_be_disabled()
+    dialog.get_by_label("Cluster subnet").fill(mesh.subnets[0])
+    dialog.get_by_label("Consul").fill(f"http://{FAR}:{CLOSED}")
+    button(dialog, "Create").click()
+    expect(dialog.locator(".pf-m-danger")).to_contain_text(f"{FAR}:{CLOSED}")
+    photograph(page, "cluster-dialog")
+    dialog.get_by_label("Consul").fill(consul.url)
+    button(dialog, "Create").click()
+    expect(dialog).to_be_hidden()
+
+    expect(entry(panel, "Networks", mesh.name)).to_contain_text("falls back to pair")
+    nodes, endpoints = (panel.get_by_role("region", name=name) for name in ("Nodes", "Endpoints"))
+    other = entry(panel, "Nodes", host.name)
+    expect(cell(entry(panel, "Nodes", server.name), "State")).to_have_text("This host")
+    expect(cell(other, "State")).to_have_text("Alive")
+    expect(endpoints).to_contain_text("No endpoints")
+
+    remote, client = mesh.server(host, "--network-alias=database"), mesh.container(server)
+    expect(endpoints.get_by_role("row").nth(1)).to_contain_text(re.compile(f"{remote.address}:8000.*database"))
+    assert reaches(client, remote)
+    remote.serve(echoing, 7)
+    client.serve(conversation, remote.address, 7)
+    expect(panel.get_by_role("region", name="Connections")).to_contain_text(
+        re.compile(f"Remote, out.*{remote.address}:7")
     )
-    server.podman("start", box.name)
-    with box.wait().serve(keeping_a_connection):
+    row = entry(panel, "Containers", client.name)
+    button(row, "Details").click()
+    expect(row).to_contain_text("2 with containers on other nodes")
+    check_the_looks(page, panel, "cluster-")
+
+    with remote.serve(listening_on_many, range(10_000, 10_500)):
+        expect(endpoints).to_contain_text("These are 50 of 502 endpoints")
+        endpoints.get_by_label("Filter").fill(":10499")
+        expect(endpoints.get_by_role("row")).to_have_count(2)
+    expect(endpoints).to_contain_text("No matching endpoints")
+    endpoints.get_by_label("Filter").clear()
+
+    consul.stop()
+    expect(nodes).to_contain_text(f"Consul does not answer for {mesh.name}")
+    expect(cell(other, "State")).to_have_text("Last seen alive")
+    expect(endpoints).to_contain_text(remote.name)
+    photograph(page, "cluster-without-consul")
+    consul.start()
+    expect(cell(other, "State")).to_have_text("Alive")
+    mesh.leave(host)
+    expect(other).to_be_hidden()
+
+
+@contextlib.contextmanager
+def change_in(host, path, old, new):
+    text = host.user.out("cat", path)
+    host.user.write(path, text.replace(old, new), 0o600)
+    try:
+        yield
+    finally:
+        host.user.write(path, text, 0o600)
+
+
+def test_a_name_with_markup_stays_text(server, panel):
+    """Podman refuses such a name, so it goes straight into the list in which bypassd looks for new names."""
+    box = server.container(network=server.network())
+    names = "/home/dev/.local/share/containers/storage/overlay-containers/containers.json"
+    with change_in(server, names, f'"{box.name}"', f'"{MARKUP}"'), box.serve(keeping_a_connection):
         expect(cell(entry(panel, "Containers", MARKUP), "Name")).to_have_text(MARKUP)
         connection = panel.get_by_role("row").filter(has_text=f"{FAR}:{ECHO}")
         expect(cell(connection, "Container")).to_have_text(MARKUP)

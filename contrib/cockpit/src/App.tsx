@@ -4,16 +4,19 @@ import type { Peer } from "./bus";
 import { Connections } from "./Connections";
 import { Containers } from "./Containers";
 import { CreateDialog } from "./CreateDialog";
+import { Endpoints } from "./Endpoints";
 import { capitalised } from "./format";
-import type { Model } from "./model";
+import { isMultinode, type Model } from "./model";
 import { Networks } from "./Networks";
+import { Nodes } from "./Nodes";
 import { Alert, Page, PageSection } from "./patternfly";
 import { DaemonDown, Loading, NoNetworks } from "./States";
 import { Throughput } from "./Throughput";
 import { useDaemon } from "./useDaemon";
 
 function Overview({ daemon, model, onCreate }: { daemon: Peer; model: Model; onCreate: () => void }): ReactNode {
-  const { manager, networks, containers } = model;
+  const { manager, networks, containers, nodes } = model;
+  const clusters = networks.filter(isMultinode);
   return (
     <>
       {manager.KernelLack && (
@@ -27,8 +30,10 @@ function Overview({ daemon, model, onCreate }: { daemon: Peer; model: Model; onC
         <>
           <Throughput daemon={daemon} />
           <Networks daemon={daemon} networks={networks} onCreate={onCreate} />
+          {clusters.length > 0 && <Nodes networks={clusters} nodes={nodes} />}
           <Containers daemon={daemon} model={model} />
           <Connections daemon={daemon} />
+          {clusters.length > 0 && <Endpoints daemon={daemon} networks={clusters} />}
         </>
       )}
     </>

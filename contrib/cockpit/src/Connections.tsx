@@ -3,17 +3,16 @@ import { type ReactNode, useState } from "react";
 import type { Peer } from "./bus";
 import { capitalised, formatCount, formatMicroseconds } from "./format";
 import type { Connection } from "./model";
-import { Alert, EmptyState, SearchInput, Spinner, Table, Tbody, Td, Tr } from "./patternfly";
-import { Head, Note, Nothing, Section } from "./Section";
+import { Alert, EmptyState, Spinner, Table, Tbody, Td, Tr } from "./patternfly";
+import { Filter, Head, MOST_ROWS, Note, Nothing, Section } from "./Section";
 import { usePoll } from "./usePoll";
 
-const MOST_ROWS = 50;
-const TEXTS = ["Container", "Direction", "Local", "Peer", "State"];
-const CLASSES = ["bypass-name", "", "bypass-address", "bypass-address"];
+const TEXTS = ["Container", "Way", "Local", "Peer", "State"];
+const CLASSES = ["bypass-name", "bypass-word", "bypass-address", "bypass-address"];
 const NUMBERS = ["Sent", "Received", "Round trip"];
 
-function texts([, , container, direction, local, peer, state]: Connection): string[] {
-  return [container, direction === "in" ? "Inbound" : "Outbound", local, peer, capitalised(state.toLowerCase())];
+function texts([, , container, direction, local, peer, state, , , , , way]: Connection): string[] {
+  return [container, `${capitalised(way)}, ${direction}`, local, peer, capitalised(state.toLowerCase())];
 }
 
 function numbers([, , , , , , , sent, received, roundTrip]: Connection): string[] {
@@ -79,17 +78,8 @@ export function Connections({ daemon }: { daemon: Peer }): ReactNode {
   const [reply, setReply] = useState<[Connection[]]>();
   const [filter, setFilter] = useState("");
   const problem = usePoll(daemon, "ListConnections", setReply);
-  const search = (
-    <SearchInput
-      aria-label="Filter connections"
-      placeholder="Filter"
-      value={filter}
-      onChange={(_, text) => setFilter(text)}
-      onClear={() => setFilter("")}
-    />
-  );
   return (
-    <Section title="Connections" actions={search}>
+    <Section title="Connections" actions={<Filter of="connections" text={filter} onChange={setFilter} />}>
       {problem && <Alert variant="warning" isInline isPlain title={`This list is not current: ${problem}`} />}
       {reply ? <List connections={reply[0]} filter={filter} /> : !problem && <EmptyState icon={Spinner} variant="xs" />}
     </Section>

@@ -28,7 +28,7 @@ function State({ container: { Supervised, Mode, ReasonText, Notice } }: { contai
   );
 }
 
-function Row(props: { daemon: Peer; container: Container; reasons: Record<string, string>; index: number }): ReactNode {
+function Row(props: { daemon: Peer; container: Container; model: Model; index: number }): ReactNode {
   const { container, index } = props;
   const [open, setOpen] = useState(false);
   const counts = [
@@ -68,7 +68,7 @@ function Row(props: { daemon: Peer; container: Container; reasons: Record<string
 }
 
 export function Containers({ daemon, model }: { daemon: Peer; model: Model }): ReactNode {
-  const { containers, networks, manager } = model;
+  const { containers, networks } = model;
   return (
     <Section title="Containers">
       {containers.length === 0 ? (
@@ -79,7 +79,7 @@ export function Containers({ daemon, model }: { daemon: Peer; model: Model }): R
         <Table aria-label="Containers" variant="compact" isExpandable>
           <Head texts={TEXTS} numbers={NUMBERS} expandable />
           {containers.map((container, index) => (
-            <Row key={container.path} daemon={daemon} container={container} reasons={manager.Reasons} index={index} />
+            <Row key={container.path} daemon={daemon} container={container} model={model} index={index} />
           ))}
         </Table>
       )}

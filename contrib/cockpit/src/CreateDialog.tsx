@@ -1,7 +1,7 @@
 import { type FormEvent, type ReactNode, useState } from "react";
 
 import { capitalised } from "./format";
-import { ModeChoice, MODES } from "./ModeSwitch";
+import { MODES, Toggles } from "./ModeSwitch";
 import {
   Alert,
   Button,
@@ -20,15 +20,31 @@ import {
 import { useAction } from "./useAction";
 
 const PODMAN_PREAMBLE = /^Error: (plugin .* failed: netavark: )?/;
-const BLANK = { name: "", mode: "full", subnet: "", exclude: "", ipv6: false };
+const WAYS: Record<string, string> = {
+  bridge: "Containers on this host talk over the bridge.",
+  pair: "Once the bridge has allowed a connection, it becomes a loopback pair, which is faster.",
+  sockmap: "As Pair, and faster still, but it needs the root helper bypassd-sockmap.socket.",
+};
+const TEXTS = { name: "", subnet: "", exclude: "", consul: "", cluster_subnet: "", advertise: "", tokenFile: "" };
+const BLANK = { ...TEXTS, mode: "full", local: "bridge", ipv6: false };
 type Settings = typeof BLANK;
 
 /** Podman and the plugin judge the values, so the dialog takes just what the command line takes. */
-function command({ name, mode, subnet, exclude, ipv6 }: Settings): string[] {
+function command(settings: Settings): string[] {
+  const { name, mode, subnet, ipv6, tokenFile } = settings;
+  const multinode = mode === "multinode";
+  const options = [
+    "mode",
+    "local",
+    "exclude",
+    ...(multinode ? (["consul", "cluster_subnet", "advertise"] as const) : []),
+  ] as const;
   return [
-    ...["podman", "network", "create", "--driver=bypass", `--opt=mode=${mode}`],
+    // A token itself would show in the list of processes.
+    ...(multinode && tokenFile.trim() ? ["env", `CONSUL_HTTP_TOKEN_FILE=${tokenFile.trim()}`] : []),
+    ...["podman", "network", "create", "--driver=bypass"],
     ...subnet.split(/[\s,]+/).flatMap((range) => (range ? [`--subnet=${range}`] : [])),
-    ...(exclude.trim() ? [`--opt=exclude=${exclude.trim()}`] : []),
+    ...options.flatMap((option) => (settings[option].trim() ? [`--opt=${option}=${settings[option].trim()}`] : [])),
     ...(ipv6 ? ["--ipv6"] : []),
     ...["--", name.trim()],
   ];
@@ -53,9 +69,11 @@ export function CreateDialog({ onClose }: { onClose: () => void }): ReactNode {
   const [settings, setSettings] = useState(BLANK);
   const { busy, problem, run } = useAction();
   const set = (change: Partial<Settings>): void => setSettings((old) => ({ ...old, ...change }));
-  const input = (id: "name" | "subnet" | "exclude", placeholder?: string): ReactNode => (
+  const input = (id: keyof typeof TEXTS, placeholder?: string): ReactNode => (
     <TextInput id={id} value={settings[id]} placeholder={placeholder} onChange={(_, text) => set({ [id]: text })} />
   );
+  const multinode = settings.mode === "multinode";
+  const complete = settings.name.trim() && (!multinode || settings.cluster_subnet.trim());
   const submit = (event: FormEvent): void => {
     event.preventDefault();
     run(async () => {
@@ -78,7 +96,34 @@ export function CreateDialog({ onClose }: { onClose: () => void }): ReactNode {
             {input("name")}
           </Field>
           <Field id="mode" label="Mode" help={MODES[settings.mode]}>
-            <ModeChoice label="Mode" mode={settings.mode} onChoose={(mode) => set({ mode })} />
+            <Toggles label="Mode" choices={MODES} chosen={settings.mode} onChoose={(mode) => set({ mode })} />
+          </Field>
+          {multinode && (
+            <>
+              <Field id="consul" label="Consul" help="Use the same Consul, name and cluster subnet on each host.">
+                {input("consul", "http://HOST:8500")}
+              </Field>
+              <Field
+                id="cluster_subnet"
+                label="Cluster subnet"
+                help="Each host leases a part. For IPv6, add a second range."
+              >
+                {input("cluster_subnet", "10.90.0.0/16")}
+              </Field>
+              <Field id="tokenFile" label="Token file" help="A file on this host, if Consul has ACLs.">
+                {input("tokenFile", "None")}
+              </Field>
+              <Field
+                id="advertise"
+                label="Advertise"
+                help="The IP[:PORT] at which other hosts reach this one. Traffic between hosts is not encrypted."
+              >
+                {input("advertise", "Automatic")}
+              </Field>
+            </>
+          )}
+          <Field id="local" label="Neighbours" help={WAYS[settings.local]}>
+            <Toggles label="Neighbours" choices={WAYS} chosen={settings.local} onChoose={(local) => set({ local })} />
           </Field>
           <Field id="subnet" label="Subnet" help="Such as 10.90.0.0/24.">
             {input("subnet", "Automatic")}
@@ -92,7 +137,7 @@ export function CreateDialog({ onClose }: { onClose: () => void }): ReactNode {
         </Form>
       </ModalBody>
       <ModalFooter>
-        <Button type="submit" form="create" isLoading={busy} isDisabled={busy || !settings.name.trim()}>
+        <Button type="submit" form="create" isLoading={busy} isDisabled={busy || !complete}>
           Create
         </Button>
         <Button variant="link" onClick={onClose}>

@@ -4,7 +4,7 @@ import { type FormEvent, type ReactNode, useState } from "react";
 
 import type { Peer } from "./bus";
 import { capitalised, formatCount, formatPort } from "./format";
-import { CONTAINER, type Container, type Counts, type Explanation } from "./model";
+import { CONTAINER, type Container, type Counts, type Explanation, isMultinode, type Model } from "./model";
 import { ModeSwitch } from "./ModeSwitch";
 import {
   Button,
@@ -18,6 +18,13 @@ import {
 } from "./patternfly";
 import { Lines } from "./Section";
 import { useAction } from "./useAction";
+
+const WAYS: Record<string, string> = {
+  host: "by a socket of the host’s",
+  remote: "with containers on other nodes",
+  pair: "as pairs with neighbours",
+  sockmap: "as pairs joined by sockmap",
+};
 
 function Item({ term, children }: { term: string; children: ReactNode }): ReactNode {
   return (
@@ -41,14 +48,10 @@ function Tally(props: { term: string; counts: Counts; reasons: Record<string, st
   );
 }
 
-function Verdict({
-  explanation: [switched, , text, network, , hostInterface],
-}: {
-  explanation: Explanation;
-}): ReactNode {
+function Verdict({ explanation: [switched, , text, network, , , way] }: { explanation: Explanation }): ReactNode {
   return (
     <HelperTextItem variant={switched ? "success" : "warning"}>
-      {switched ? `Switched, from ${network} to the host’s ${hostInterface}` : `Not switched: ${text}`}
+      {switched ? `Switched (${way}), through ${network}: ${text}` : `Not switched: ${text}`}
     </HelperTextItem>
   );
 }
@@ -83,8 +86,9 @@ function Explain({ daemon, path }: { daemon: Peer; path: string }): ReactNode {
   );
 }
 
-export function Details(props: { daemon: Peer; container: Container; reasons: Record<string, string> }): ReactNode {
-  const { daemon, container, reasons } = props;
+export function Details({ daemon, container, model }: { daemon: Peer; container: Container; model: Model }): ReactNode {
+  const reasons = model.manager.Reasons;
+  const multinode = model.networks.some((network) => isMultinode(network) && network.Containers.includes(container.Id));
   const { path, Name, ModeLimit } = container;
   return (
     <div className="bypass-details">
@@ -103,12 +107,20 @@ export function Details(props: { daemon: Peer; container: Container; reasons: Re
               path={path}
               iface={CONTAINER}
               label={`Mode limit of ${Name}`}
-              mode={ModeLimit}
+              mode={multinode || ModeLimit !== "multinode" ? ModeLimit : "full"}
+              multinode={multinode}
             />
           </Item>
         )}
       </DescriptionList>
       <DescriptionList isHorizontal isCompact>
+        <Item term="Switched">
+          <Lines
+            lines={Object.entries(container.Ways)
+              .sort()
+              .map(([way, count]) => `${formatCount(count)} ${WAYS[way] ?? way}`)}
+          />
+        </Item>
         <Tally term="Left alone" counts={container.Left} reasons={reasons} />
         <Tally term="Relayed" counts={container.Relayed} reasons={reasons} />
         <Tally term="Refused" counts={container.Refused} reasons={reasons} />

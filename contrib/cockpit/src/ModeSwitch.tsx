@@ -9,25 +9,32 @@ export const MODES: Record<string, string> = {
   off: "Switches nothing: all traffic stays on the bridge.",
   egress: "Switches outbound TCP.",
   full: "Switches outbound TCP, and the clients of published TCP ports.",
+  multinode: "Does all that Full does, and connects containers on different hosts through Consul.",
 };
 
 interface Choice {
   label: string;
   mode: string;
+  /** Whether that mode is on offer. */
+  multinode: boolean;
 }
 
-export function ModeChoice(props: Choice & { onChoose: (mode: string) => void }): ReactNode {
-  // A mode that this list lacks is still shown while it holds.
-  const modes = new Set([...Object.keys(MODES), props.mode]);
+/** `choices` maps each one to what it means. One that it lacks is still shown while it holds. */
+export function Toggles(props: {
+  label: string;
+  choices: Record<string, string>;
+  chosen: string;
+  onChoose: (choice: string) => void;
+}): ReactNode {
   return (
     <ToggleGroup aria-label={props.label} isCompact>
-      {[...modes].map((mode) => (
+      {[...new Set([...Object.keys(props.choices), props.chosen])].map((choice) => (
         <ToggleGroupItem
-          key={mode}
-          text={capitalised(mode)}
-          title={MODES[mode]}
-          isSelected={mode === props.mode}
-          onChange={() => props.onChoose(mode)}
+          key={choice}
+          text={capitalised(choice)}
+          title={props.choices[choice]}
+          isSelected={choice === props.chosen}
+          onChange={() => props.onChoose(choice)}
         />
       ))}
     </ToggleGroup>
@@ -39,12 +46,20 @@ export function ModeSwitch({
   daemon,
   path,
   iface,
-  ...choice
+  label,
+  mode,
+  multinode,
 }: Choice & { daemon: Peer; path: string; iface: string }): ReactNode {
   const { problem, run } = useAction();
+  const choices = Object.fromEntries(Object.entries(MODES).filter(([name]) => multinode || name !== "multinode"));
   return (
     <>
-      <ModeChoice {...choice} onChoose={(mode) => run(() => daemon.call(path, iface, "SetMode", "s", mode))} />
+      <Toggles
+        label={label}
+        choices={choices}
+        chosen={mode}
+        onChoose={(choice) => run(() => daemon.call(path, iface, "SetMode", "s", choice))}
+      />
       {problem && (
         <HelperText isLiveRegion>
           <HelperTextItem variant="error">{capitalised(problem)}</HelperTextItem>

@@ -1,14 +1,17 @@
 import type { ReactNode } from "react";
 
 import type { Peer } from "./bus";
-import { formatCount } from "./format";
-import { NETWORK, type Network } from "./model";
+import { capitalised, formatCount } from "./format";
+import { isMultinode, NETWORK, type Network } from "./model";
 import { ModeSwitch } from "./ModeSwitch";
 import { Button, Table, Tbody, Td, Tr } from "./patternfly";
 import { Head, Lines, Note, Section } from "./Section";
 
+const USUAL = ["local=bridge", "loopback=relay"];
+
 function Row({ daemon, network }: { daemon: Peer; network: Network }): ReactNode {
   const { path, Name, Mode } = network;
+  const options = Object.entries(network.Options).map((option) => option.join("="));
   return (
     <Tr aria-label={Name}>
       <Td dataLabel="Name" className="bypass-name">
@@ -16,15 +19,25 @@ function Row({ daemon, network }: { daemon: Peer; network: Network }): ReactNode
       </Td>
       <Td dataLabel="Mode">
         <div>
-          <ModeSwitch daemon={daemon} path={path} iface={NETWORK} label={`Mode of ${Name}`} mode={Mode} />
-          {network.Internal && <Note>It has no way out, so nothing is switched</Note>}
+          <ModeSwitch
+            daemon={daemon}
+            path={path}
+            iface={NETWORK}
+            label={`Mode of ${Name}`}
+            mode={Mode}
+            multinode={isMultinode(network)}
+          />
+          {network.Internal && (
+            <Note>It has no way out, so {network.Local === "bridge" ? "nothing is" : "only pairs are"} switched</Note>
+          )}
+          {network.Notice && <Note>{capitalised(network.Notice)}</Note>}
         </div>
       </Td>
       <Td dataLabel="Subnets">
         <Lines lines={network.Subnets} />
       </Td>
       <Td dataLabel="Options" modifier="breakWord">
-        <Lines lines={Object.entries(network.Options).map((option) => option.join("="))} />
+        <Lines lines={options.sort().filter((option) => !USUAL.includes(option))} />
       </Td>
       <Td dataLabel="Containers" className="bypass-number">
         {formatCount(network.Containers.length)}

@@ -2,7 +2,18 @@
 
 import type { ReactNode } from "react";
 
-import { Card, CardBody, CardHeader, CardTitle, EmptyState, EmptyStateBody, Th, Thead, Tr } from "./patternfly";
+import {
+  Card,
+  CardBody,
+  CardHeader,
+  CardTitle,
+  EmptyState,
+  EmptyStateBody,
+  SearchInput,
+  Th,
+  Thead,
+  Tr,
+} from "./patternfly";
 
 export function Section(props: { title: string; actions?: ReactNode; children: ReactNode }): ReactNode {
   return (
@@ -12,6 +23,21 @@ export function Section(props: { title: string; actions?: ReactNode; children: R
       </CardHeader>
       <CardBody>{props.children}</CardBody>
     </Card>
+  );
+}
+
+/** A longer list shows only its first rows, and is searched. */
+export const MOST_ROWS = 50;
+
+export function Filter(props: { of: string; text: string; onChange: (text: string) => void }): ReactNode {
+  return (
+    <SearchInput
+      aria-label={`Filter ${props.of}`}
+      placeholder="Filter"
+      value={props.text}
+      onChange={(_, text) => props.onChange(text)}
+      onClear={() => props.onChange("")}
+    />
   );
 }
 

@@ -1,8 +1,21 @@
 import type { Peer } from "./bus";
-import { CONTAINER, type Container, MANAGER, type Manager, type Model, NETWORK, type Network, ROOT } from "./model";
+import {
+  CONTAINER,
+  type Container,
+  MANAGER,
+  type Manager,
+  type Model,
+  NETWORK,
+  type Network,
+  NODE,
+  type Node,
+  ROOT,
+} from "./model";
 
 type Variants = Record<string, { v: unknown }>;
 type Interfaces = Record<string, Variants>;
+
+const ORDER = new Intl.Collator(undefined, { numeric: true });
 
 /** A copy of one daemon's objects, which its signals keep current. */
 export class Mirror {
@@ -24,7 +37,8 @@ export class Mirror {
       this.objects[path] = { ...this.objects[path], ...added };
     });
     on<[string, string[]]>("InterfacesRemoved", (_, [path, removed]) => {
-      if (removed.includes(NETWORK) || removed.includes(CONTAINER)) Reflect.deleteProperty(this.objects, path);
+      if ([NETWORK, CONTAINER, NODE].some((iface) => removed.includes(iface)))
+        Reflect.deleteProperty(this.objects, path);
     });
     on<[string, Variants]>("PropertiesChanged", (path, [iface, values]) => {
       Object.assign(this.objects[path]?.[iface] ?? {}, values);
@@ -46,13 +60,14 @@ export class Mirror {
       manager: unwrap<Manager>(ROOT, this.manager),
       networks: this.all<Network>(NETWORK),
       containers: this.all<Container>(CONTAINER),
+      nodes: this.all<Node>(NODE),
     };
   }
 
   private all<T extends { Name: string }>(iface: string): T[] {
     return Object.entries(this.objects)
       .flatMap(([path, { [iface]: properties }]) => (properties ? [unwrap<T>(path, properties)] : []))
-      .sort((a, b) => a.Name.localeCompare(b.Name, undefined, { numeric: true }));
+      .sort((a, b) => ORDER.compare(a.Name, b.Name));
   }
 }
 

@@ -4,9 +4,10 @@ export const NAME = "io.bypassd.Bypass1";
 export const ROOT = "/io/bypassd/Bypass1";
 export const MANAGER = `${NAME}.Manager`;
 export const NETWORK = `${NAME}.Network`;
+export const NODE = `${NAME}.Node`;
 export const CONTAINER = `${NAME}.Container`;
 
-/** Connections, by the name of a reason. */
+/** Connections, by the name of a reason or of a way. */
 export type Counts = Record<string, number>;
 
 export interface Manager {
@@ -16,6 +17,7 @@ export interface Manager {
 
 export interface Network {
   path: string;
+  Id: string;
   Name: string;
   Mode: string;
   ConfiguredMode: string;
@@ -23,7 +25,31 @@ export interface Network {
   Subnets: string[];
   Options: Record<string, string>;
   Containers: string[];
+  Local: string;
+  Notice: string;
+  Joined: boolean;
+  ConsulReachable: boolean;
+  ClusterProblem: string;
+  Endpoints: number;
+  Revision: number;
 }
+
+/** Whether it was created so, whatever its mode is now. */
+export const isMultinode = (network: Network): boolean => network.ConfiguredMode === "multinode";
+
+export interface Node {
+  path: string;
+  Name: string;
+  Network: string;
+  NetworkId: string;
+  Address: string;
+  Subnets: string[];
+  ThisHost: boolean;
+  Alive: boolean;
+  Endpoints: number;
+}
+
+export type Endpoint = [network: string, node: string, container: string, aliases: string[], address: string];
 
 export interface Container {
   path: string;
@@ -40,6 +66,7 @@ export interface Container {
   Notice: string;
   SwitchedIn: number;
   SwitchedOut: number;
+  Ways: Counts;
   Left: Counts;
   Relayed: Counts;
   Refused: Counts;
@@ -49,6 +76,7 @@ export interface Model {
   manager: Manager;
   networks: Network[];
   containers: Container[];
+  nodes: Node[];
 }
 
 export type Connection = [
@@ -63,6 +91,7 @@ export type Connection = [
   received: number,
   roundTripMicroseconds: number,
   pid: number,
+  way: string,
 ];
 
 export type Totals = [
@@ -84,4 +113,6 @@ export type Explanation = [
   network: string,
   source: string,
   hostInterface: string,
+  way: string,
+  node: string,
 ];

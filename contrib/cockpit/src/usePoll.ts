@@ -10,12 +10,14 @@ function onVisibilityChange(listener: () => void): () => void {
   return () => cockpit.removeEventListener("visibilitychange", listener);
 }
 
+export const useHidden = (): boolean => useSyncExternalStore(onVisibilityChange, () => cockpit.hidden);
+
 /**
  * Hands each reply of one of the manager's methods to `take`, while the page is in view. Returns the latest error.
  * This is for byte counts, which the daemon does not see change and so cannot signal.
  */
 export function usePoll<Reply>(daemon: Peer, method: string, take: (reply: Reply) => void): string | undefined {
-  const hidden = useSyncExternalStore(onVisibilityChange, () => cockpit.hidden);
+  const hidden = useHidden();
   const [problem, setProblem] = useState<string>();
 
   useEffect(() => {
