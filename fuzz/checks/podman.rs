@@ -32,7 +32,7 @@ pub fn spec(input: &[u8]) -> bool {
     if spec.obstacle().is_some() {
         return false;
     }
-    let traps = Traps { accept: true };
+    let traps = Traps { accept: true, ..Traps::default() };
     let output = spec.supervised(traps, Path::new("/socket"), "owner").expect("there was no obstacle");
     let output: Value = serde_json::from_slice(&output).unwrap();
     assert_eq!(output["linux"]["seccomp"]["listenerMetadata"], "owner");

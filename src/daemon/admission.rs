@@ -68,7 +68,8 @@ impl Registry {
         let decided = decide(&request, record, hindrance);
         let guests = networks(&request, record).iter().any(|network| network.options.brings_guests());
         let accept = decided.is_ok_and(|mode| guests || (mode >= Mode::Full && record.publishes_tcp));
-        let (unsupervised, traps) = (decided.err(), Traps { accept });
+        let (unsupervised, traps) =
+            (decided.err(), Traps { accept, killable: decided.is_ok() && request.killable && !accept });
         let Announce { owner, id, name, mode, net_admin, .. } = request;
         let name = if name.is_empty() && row == 0 { record.name.clone() } else { name };
         record.containers.push(Container { id, name, unsupervised, traps, net_admin, mode, row });

@@ -53,6 +53,9 @@ pub struct Announce {
     /// Set if the hook will not add its rules, whatever the answer.
     pub obstacle: Option<Unsupervised>,
     pub net_admin: bool,
+    /// The runtime and the kernel can do [`Traps::killable`].
+    #[serde(default)]
+    pub killable: bool,
     /// Set if the plugin is yet to run, as with `--userns=keep-id`.
     pub expected: Option<Expected>,
 }

@@ -52,11 +52,14 @@ impl Attachment {
     }
 }
 
-/// The calls that a container traps beyond those that every supervised container does.
+/// How a container's filter goes beyond that of every supervised container.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Traps {
     /// `accept`, `accept4` and `getpeername`, for clients that the daemon hands over.
     pub accept: bool,
+    /// Once the daemon has a call, no signal but a fatal one takes it back. A parked `accept` could not bear that.
+    #[serde(default)]
+    pub killable: bool,
 }
 
 /// A container that the hook has seen.

@@ -9,6 +9,7 @@ use libseccomp::{ScmpArch, ScmpSyscall};
 
 use super::parked::Wait;
 use crate::policy::Mode;
+use crate::state::Traps;
 use crate::sys::process::{TargetFd, Tid};
 use crate::sys::seccomp::{Listener, Notification};
 use crate::sys::sockaddr;
@@ -21,6 +22,7 @@ pub struct Source {
     pub row: Cell<usize>,
     /// The container's own mode.
     pub cap: Cell<Mode>,
+    pub traps: Cell<Traps>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,12 +3,11 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
 use socket2::Socket;
 
 use super::call::{Call, Reply};
-use super::events::Token;
+
 use super::parked::Wait;
 use super::repeats::Debt;
 use super::switch::WAS_BLOCKING;
@@ -60,8 +59,7 @@ pub fn route(verdict: Verdict) -> Result<Route, Reason> {
 impl Site {
     pub(super) fn connect(&mut self, call: &Call, resumed: Option<Wait>) -> io::Result<Reply> {
         if let Some(wait) = resumed.filter(|wait| !self.outbound.probes.has(wait.cookie)) {
-            let overdue = wait.deadline.is_some_and(|deadline| deadline <= Instant::now());
-            return Ok(if overdue { Reply::Fail(libc::EINPROGRESS) } else { Reply::Continue });
+            return self.wait_on(call, wait);
         }
         let (task, mut socket) = self.tasks.socket(call, &self.events)?;
         match self.origin(&socket) {
@@ -75,7 +73,7 @@ impl Site {
                 if !info.is_unconnected() {
                     // Connecting, connected or failed: the kernel starts no new connection on any of those.
                     let unheard = info.state == tcp::SYN_SENT && task.repeats.debt(call, note) == Some(Debt::Started);
-                    return if unheard { self.under_way(&socket) } else { Ok(Reply::Continue) };
+                    return if unheard { self.under_way(call, &socket) } else { Ok(Reply::Continue) };
                 }
                 socket = self.put_back(call, &task, socket)?;
             }
@@ -125,21 +123,5 @@ impl Site {
     pub(super) fn refuse(&self, call: &Call, errno: i32, reason: Reason) -> Reply {
         self.tally.count(call.source.row.get(), Outcome::Refused(reason));
         Reply::Fail(errno)
-    }
-
-    /// The first answer for a connection that we have started. The kernel does the waiting, unless there is a time
-    /// limit: it would end that with `EALREADY`.
-    pub(super) fn under_way(&self, socket: &Socket) -> io::Result<Reply> {
-        if socket.nonblocking()? {
-            return Ok(Reply::Fail(libc::EINPROGRESS));
-        }
-        let Some(limit) = socket.write_timeout()? else { return Ok(Reply::Continue) };
-        self.wait_for(socket, libc::EPOLLOUT, Instant::now().checked_add(limit))
-    }
-
-    pub(super) fn wait_for(&self, socket: &Socket, event: i32, deadline: Option<Instant>) -> io::Result<Reply> {
-        let cookie = tcp::cookie(socket)?;
-        self.events.once(socket, Token::Ready(cookie), event)?;
-        Ok(Reply::Park(Wait { cookie, deadline, direct: None }))
     }
 }

@@ -23,6 +23,7 @@ mod swap;
 mod switch;
 mod tally;
 mod tasks;
+mod timed;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};

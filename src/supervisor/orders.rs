@@ -41,6 +41,7 @@ impl Supervisor {
                     container,
                     row: Cell::new(0),
                     cap: Cell::new(Mode::HIGHEST),
+                    traps: Cell::default(),
                 }));
                 self.configure();
             }
@@ -97,6 +98,7 @@ impl Supervisor {
         for source in &self.sources {
             if let Some(container) = self.record.container(&source.container) {
                 source.row.set(container.row);
+                source.traps.set(container.traps);
                 source.cap.set(container.mode.unwrap_or(Mode::HIGHEST));
                 accepting = accepting.max(container.traps.accept.then(|| source.cap.get()));
             }

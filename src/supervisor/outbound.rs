@@ -8,6 +8,7 @@ use super::Site;
 use super::bound::Bound;
 use super::pair::Pairs;
 use super::remote::Probes;
+use super::timed::Limits;
 use crate::switched::{self, Label};
 use crate::sys::netns;
 
@@ -15,6 +16,7 @@ use crate::sys::netns;
 pub struct Outbound {
     pub bound: Bound,
     pub probes: Probes,
+    pub limits: Limits,
     pub pairs: Pairs,
     /// The cookie of the last namespace that turned out to be a pair's.
     private: Cell<u64>,

@@ -82,7 +82,7 @@ impl Site {
         task.repeats.owe(call, Debt::Started);
         // Our copy closes before the answer: while it is open, the program's `close` would not end its epoll entries.
         Ok(match (blocking, settings.has(libc::SOL_SOCKET, libc::SO_SNDTIMEO)) {
-            (true, true) => self.under_way(new.socket())?,
+            (true, true) => self.under_way(call, new.socket())?,
             (true, false) => Reply::Continue,
             (false, _) => Reply::Fail(libc::EINPROGRESS),
         })

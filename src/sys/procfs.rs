@@ -47,6 +47,13 @@ pub fn status(tid: Tid, name: &str, nth: usize) -> io::Result<u32> {
     words(&text, name).nth(nth).and_then(|word| word.parse().ok()).ok_or_else(|| io::ErrorKind::InvalidData.into())
 }
 
+/// Whether a signal waits that the thread does not block.
+pub fn is_signalled(tid: Tid) -> io::Result<bool> {
+    let text = fs::read(format!("/proc/{}/status", tid.0))?;
+    let mask = |name| words(&text, name).next().and_then(|word| u128::from_str_radix(word, 16).ok()).unwrap_or(0);
+    Ok((mask("SigPnd") | mask("ShdPnd")) & !mask("SigBlk") != 0)
+}
+
 /// The `flags` of an `fdinfo` file, which hold `O_CLOEXEC` as well as the file's own.
 pub fn open_flags(fdinfo: &[u8]) -> Option<i32> {
     i32::from_str_radix(words(fdinfo, "flags").next()?, 8).ok()

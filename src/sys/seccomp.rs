@@ -34,6 +34,14 @@ impl From<&RawNotification> for Notification {
     }
 }
 
+/// Whether the kernel has `SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV` (5.19). It checks the flags before the program.
+pub fn can_wait_killably() -> bool {
+    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    // SAFETY: with no program to read, the call can only fail.
+    let tried = check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, 0usize) });
+    tried.is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
+}
+
 /// Every method that takes an `id` fails with `ENOENT` or `ESRCH` once a signal has cancelled that call.
 #[derive(Debug)]
 pub struct Listener(OwnedFd);

@@ -11,6 +11,7 @@ use std::path::Path;
 use bypassd::policy::{Mode, Unsupervised};
 use bypassd::protocol::{self, Announce, Answer, Request};
 use bypassd::state::is_id;
+use bypassd::sys::seccomp;
 
 pub use spec::Spec;
 
@@ -35,8 +36,11 @@ pub fn run(input: &[u8]) -> Option<Vec<u8>> {
     };
     let foreign = has_own_kernel(&container.runtime) || spec.handler().is_some_and(has_own_kernel);
     let (mode, obstacle) = (spec.mode(), foreign.then_some(Unsupervised::Runtime).or_else(|| spec.obstacle()));
+    // runc knows the flag only from 1.4 on, and would not start the container.
+    let killable = file_name(&container.runtime) == "crun" && seccomp::can_wait_killably();
     let net_admin = spec.net_admin();
-    let announce = Announce { owner: owner.clone(), id, name: container.name, mode, obstacle, net_admin, expected };
+    let announce =
+        Announce { owner: owner.clone(), id, name: container.name, mode, obstacle, net_admin, killable, expected };
     match protocol::ask(&paths, &Request::Announce(announce), &[]).ok()? {
         Answer::Supervise(traps) if obstacle.is_none() && mode != Some(Mode::Off) => {
             spec.supervised(traps, &paths.seccomp_socket(), &owner)
@@ -51,9 +55,12 @@ fn container_id(bundle: &Path) -> Option<String> {
     (bundle.ends_with("userdata") && is_id(id)).then(|| id.to_owned())
 }
 
+fn file_name(runtime: &str) -> &str {
+    runtime.rsplit('/').next().unwrap_or(runtime)
+}
+
 fn has_own_kernel(runtime: &str) -> bool {
-    let name = runtime.rsplit('/').next().unwrap_or(runtime);
-    OWN_KERNEL.iter().any(|known| name.contains(known))
+    OWN_KERNEL.iter().any(|known| file_name(runtime).contains(known))
 }
 
 #[cfg(test)]

@@ -25,9 +25,11 @@ const OPERATIONS: [&str; 20] = [
 const SENDS: [(&str, u32); 3] = [("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)];
 const FASTOPEN: u64 = libc::MSG_FASTOPEN as u64;
 
-/// The first would make a parked `accept` deaf to signals. The kernel refuses the second beside a listener, and it
-/// protects nothing: the `exec` that follows leaves one thread.
-const UNWANTED_FLAGS: [&str; 2] = ["SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV", "SECCOMP_FILTER_FLAG_TSYNC"];
+const KILLABLE: &str = "SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV";
+/// The kernel refuses it beside a listener, and it protects nothing: the `exec` that follows leaves one thread.
+const ALL_THREADS: &str = "SECCOMP_FILTER_FLAG_TSYNC";
+/// What the runtimes set for a profile that names no flag.
+const DEFAULT_FLAG: &str = "SECCOMP_FILTER_FLAG_SPEC_ALLOW";
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -88,7 +90,11 @@ impl Profile {
         }
         let rules = self.rewritten(&trapped_calls(traps)).filter(|rules| rules.iter().any(notifies));
         self.syscalls = rules.ok_or(Unsupervised::Profile)?;
-        self.flags.retain(|flag| !UNWANTED_FLAGS.contains(&flag.as_str()));
+        self.flags.retain(|flag| flag != KILLABLE && flag != ALL_THREADS);
+        if traps.killable {
+            let default = self.flags.is_empty().then_some(DEFAULT_FLAG);
+            self.flags.extend(default.into_iter().chain([KILLABLE]).map(String::from));
+        }
         Ok(self)
     }
 

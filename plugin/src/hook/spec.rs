@@ -45,7 +45,9 @@ impl Spec {
 
     /// Why the traps cannot be added, whichever the daemon asks for.
     pub fn obstacle(&self) -> Option<Unsupervised> {
-        [Traps::default(), Traps { accept: true }].iter().find_map(|&traps| self.profile(traps).err())
+        [Traps::default(), Traps { accept: true, ..Traps::default() }]
+            .iter()
+            .find_map(|&traps| self.profile(traps).err())
     }
 
     fn profile(&self, traps: Traps) -> Result<Profile, Unsupervised> {

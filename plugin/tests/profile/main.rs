@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 const FASTOPEN: u32 = 0x2000_0000;
 const SOCKETCALL: u32 = 102;
-const EVERY_TRAP: Traps = Traps { accept: true };
+const EVERY_TRAP: Traps = Traps { accept: true, killable: false };
 
 /// Each call's name, its numbers on x86-64 and on x86, and its `socketcall` operation. 0 stands for none.
 const CALLS: [(&str, u32, u32, u32); 16] = [
@@ -158,6 +158,8 @@ fn flags_that_do_not_go_with_our_listener_are_dropped() {
     old["flags"] =
         ["LOG", "WAIT_KILLABLE_RECV", "TSYNC"].map(|flag| format!("SECCOMP_FILTER_FLAG_{flag}")).to_vec().into();
     assert_eq!(rewrite(&old, EVERY_TRAP).unwrap()["flags"], json!(["SECCOMP_FILTER_FLAG_LOG"]));
+    let killable = Traps { killable: true, ..Traps::default() };
+    assert_eq!(rewrite(&old, killable).unwrap()["flags"], json!(old["flags"].as_array().unwrap()[..2]));
 }
 
 fn any_value() -> impl Strategy<Value = u32> + Clone {
@@ -190,7 +192,7 @@ proptest! {
         accept in any::<bool>(),
         samples in prop::collection::vec(prop::array::uniform4(any_value()), 24),
     ) {
-        let traps = Traps { accept };
+        let traps = Traps { accept, ..Traps::default() };
         if let Ok(new) = rewrite(&old, traps) && let Some(old) = Filter::compile(&old) {
             compare(&old, &new, traps, &samples);
         }
