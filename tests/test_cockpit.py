@@ -146,7 +146,7 @@ def test_the_mode_switches_change_the_verdict(server, panel):
     choose(row, "Egress")
     expect(cell(row, "State")).to_have_text("Switching outbound")
 
-    for destination, answer in (f"{FAR}:80", "Switched, from"), ("127.0.0.1:80", "Not switched: the destination is"):
+    for destination, answer in (f"{FAR}:80", "Switched (host)"), ("127.0.0.1:80", "Not switched: the destination is"):
         row.get_by_label("Destination").fill(destination)
         button(row, "Explain").click()
         expect(row).to_contain_text(answer)
