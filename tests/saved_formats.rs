@@ -78,6 +78,7 @@ fn the_names_of_stored_descriptors() {
             Stored::Journal { .. },
             Stored::OwnNamespace { .. },
             Stored::PodmanNamespace { .. },
+            Stored::Vault { .. },
         ]
     ));
 }

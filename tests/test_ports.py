@@ -15,7 +15,7 @@ from harness.net import FAR, FAR6, HOST, HOST6, background, dial, listener, new_
 from harness.place import told
 from harness.scope import defer
 from harness.servers import answering, echoing, reporting
-from harness.wait import eventually, wait_for
+from harness.wait import PATIENCE, eventually, wait_for
 
 HANDED_OVER, RELAYED = f"switched {FAR}", "unswitched container"
 # More ports than the link to the daemon has room for at once, and clear of `new_port`.
@@ -33,7 +33,7 @@ def shouting(port):
 
 def datagram(address, port, data=b"ping"):
     with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as sock:
-        sock.settimeout(10)
+        sock.settimeout(PATIENCE)
         sock.connect((address, port))
         sock.send(data)
         return sock.recv(65536)
@@ -93,7 +93,7 @@ def test_connections_go_on_and_new_ones_are_handed_over_after(host, far, verb):
     box.serve(echoing, 8001)
     held = [far.serve(holding, HOST, echo), host.user.serve(holding, "127.0.0.1", echo)]
     host.podman("network", verb, *([host.network()] if verb == "connect" else []), box.name)
-    assert eventually(HANDED_OVER, far, visit, HOST, port, seconds=5) == HANDED_OVER
+    assert eventually(HANDED_OVER, far, visit, HOST, port) == HANDED_OVER
     assert [ping_again(job) for job in held] == ["ping", "ping"]
 
 

@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use bypassd::daemon;
+use bypassd::ports::relay::apart;
 
 const USAGE: &str = "bypassd: host-speed TCP for rootless Podman containers
 
@@ -20,6 +21,11 @@ fn main() -> ExitCode {
         Some(Some("--help" | "-h")) => {
             println!("{USAGE}");
             return ExitCode::SUCCESS;
+        }
+        Some(Some(apart::ARGUMENT)) => {
+            let served = apart::serve()
+                .inspect_err(|error| eprintln!("the relay, which is the daemon's to start, failed: {error}"));
+            return served.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
         }
         Some(_) => {
             eprintln!("{USAGE}");

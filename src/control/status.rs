@@ -1,7 +1,6 @@
 //! Putting the registry into the public form.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::PoisonError;
 use std::time::{Duration, Instant};
 
 use bypassd_dbus::{Container, Counts, Network, Port, Status};
@@ -168,7 +167,7 @@ fn effective_mode(
 
 fn ports(namespace: &Namespace) -> Vec<Port> {
     // The supervisor takes this lock only when the port helper comes or goes.
-    let published = namespace.published.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    let published = namespace.published.list();
     let ports = published.into_iter().map(|port| Port {
         protocol: if port.udp { "udp" } else { "tcp" }.into(),
         host_address: port.mapping.host.ip().to_string(),

@@ -134,7 +134,7 @@ async fn serve(passed: Vec<(String, OwnedFd)>) -> Result<()> {
         complaints: Mutex::new((Instant::now(), 0)),
     }));
     let mut handshakes = JoinSet::new();
-    for (connection, serial) in recovery::recover(&mut daemon.registry(), stored) {
+    for (connection, serial) in recovery::recover(&daemon, stored) {
         handshakes.spawn(handshake::serve(daemon.clone(), connection, serial));
     }
     tokio::spawn(sweep(daemon.clone()));

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::link::Link;
+use crate::ports::inbox::Mailbox;
 use crate::state::store::{Stored, short};
 use crate::state::{Journal, Record};
 use crate::supervisor::{self, Order, Published};
@@ -21,12 +22,13 @@ pub struct Namespace {
     /// The container of each seccomp listener, by serial number.
     pub listeners: BTreeMap<u64, String>,
     pub(super) link: Arc<Link>,
+    _mailbox: Mailbox,
     pub(super) touched: Instant,
 }
 
 impl Namespace {
-    /// `journal` is the one that an earlier daemon stored, if there is one.
-    pub fn start(record: Record, journal: Option<OwnedFd>) -> io::Result<Self> {
+    /// `journal` and `vault` are those that an earlier daemon stored, if it did.
+    pub fn start(record: Record, journal: Option<OwnedFd>, vault: Option<OwnedFd>) -> io::Result<Self> {
         let complain =
             |error: &io::Error| tracing::error!("calls in flight in {:.12} hang until a signal: {error}", record.owner);
         let journal = Arc::new(match journal.and_then(|file| Journal::open(file.as_fd()).inspect_err(complain).ok()) {
@@ -39,9 +41,20 @@ impl Namespace {
                 journal
             }
         });
+        let (fresh, mailbox) = (vault.is_none(), Mailbox::new(&record.owner, vault)?);
+        if fresh {
+            let name = Stored::Vault { owner: record.owner.clone() };
+            name.forget();
+            name.keep(mailbox.vault());
+        }
         let published = Arc::<Published>::default();
         let name = short(&record.owner).to_owned();
-        let link = Arc::new(Link::new(supervisor::spawn(name, Arc::clone(&journal), Arc::clone(&published))?)?);
+        let link = Arc::new(Link::new(supervisor::spawn(
+            name,
+            Arc::clone(&journal),
+            Arc::clone(&published),
+            mailbox.recipient(),
+        )?)?);
         Ok(Self {
             record,
             journal,
@@ -49,6 +62,7 @@ impl Namespace {
             descriptors: None,
             listeners: BTreeMap::new(),
             link,
+            _mailbox: mailbox,
             touched: Instant::now(),
         })
     }
@@ -77,7 +91,7 @@ impl Namespace {
     }
 
     pub fn is_publishing(&self) -> bool {
-        self.published.lock().is_ok_and(|ports| !ports.is_empty())
+        !self.published.is_empty()
     }
 
     /// Whether Podman still has its file for the namespace, or a process is in it.
@@ -101,6 +115,7 @@ impl Namespace {
         self.link.close();
         let listeners = self.listeners.iter().map(|(&serial, container)| self.stored_listener(serial, container));
         let journal = Stored::Journal { owner: self.record.owner.clone() };
-        listeners.chain(self.stored_namespaces()).chain([journal]).for_each(|name| name.forget());
+        let vault = Stored::Vault { owner: self.record.owner.clone() };
+        listeners.chain(self.stored_namespaces()).chain([journal, vault]).for_each(|name| name.forget());
     }
 }

@@ -4,22 +4,29 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
+use super::Daemon;
 use super::namespace::Namespace;
 use super::registry::Registry;
 use crate::state::Record;
 use crate::state::store::{Stored, short};
 use crate::supervisor::Order;
 
+/// The pause before another try at a namespace doubles from the first of these to the second.
+const PAUSES: (Duration, Duration) = (Duration::from_millis(50), Duration::from_secs(5));
+
 #[derive(Default)]
 struct Remains {
     journal: Option<OwnedFd>,
+    vault: Option<OwnedFd>,
     namespaces: [Option<OwnedFd>; 2],
     listeners: Vec<(u64, String, OwnedFd)>,
 }
 
 /// Gives the runtimes' connections whose listeners are yet to be read, with their serial numbers.
-pub fn recover(registry: &mut Registry, stored: Vec<(Stored, OwnedFd)>) -> Vec<(OwnedFd, u64)> {
+pub fn recover(daemon: &Daemon, stored: Vec<(Stored, OwnedFd)>) -> Vec<(OwnedFd, u64)> {
+    let registry = &mut *daemon.registry();
     let (mut owners, mut handshakes) = (BTreeMap::<String, Remains>::new(), Vec::new());
     for (name, fd) in stored {
         match name {
@@ -28,6 +35,7 @@ pub fn recover(registry: &mut Registry, stored: Vec<(Stored, OwnedFd)>) -> Vec<(
                 owners.entry(owner).or_default().listeners.push((serial, container, fd))
             }
             Stored::Journal { owner } => owners.entry(owner).or_default().journal = Some(fd),
+            Stored::Vault { owner } => owners.entry(owner).or_default().vault = Some(fd),
             Stored::OwnNamespace { owner } => owners.entry(owner).or_default().namespaces[0] = Some(fd),
             Stored::PodmanNamespace { owner } => owners.entry(owner).or_default().namespaces[1] = Some(fd),
         }
@@ -45,32 +53,53 @@ pub fn recover(registry: &mut Registry, stored: Vec<(Stored, OwnedFd)>) -> Vec<(
             let _ = std::fs::remove_file(file.path());
         }
     }
-    for (owner, remains) in owners {
+    for (owner, mut remains) in owners {
         let record = records.remove(&owner).unwrap_or_else(|| {
             tracing::warn!("container {owner} runs unswitched until it is restarted: its record cannot be read");
             Record::new(&owner)
         });
-        if let Err(error) = resume(registry, record, remains) {
-            tracing::error!(
-                "container {owner} cannot be served, and its socket calls hang; restart it or the daemon: {error}"
-            );
+        if let Err(error) = resume(registry, &record, &mut remains) {
+            tracing::error!("container {owner} cannot be served yet, and its socket calls wait: {error}");
+            tokio::spawn(persist(daemon.clone(), record, remains));
         }
     }
     handshakes
 }
 
-fn resume(registry: &mut Registry, record: Record, remains: Remains) -> io::Result<()> {
-    let namespace = registry.insert(Namespace::start(record, remains.journal)?);
-    match remains.namespaces {
-        [Some(own), Some(podman)] => namespace.descriptors = Some(Arc::new([own, podman])),
-        _ => namespace.stored_namespaces().iter().for_each(Stored::forget),
+/// What fails is a want of descriptors, memory or threads, which passes.
+async fn persist(daemon: Daemon, record: Record, mut remains: Remains) {
+    let mut pause = PAUSES.0;
+    loop {
+        tokio::time::sleep(pause).await;
+        if resume(&mut daemon.registry(), &record, &mut remains).is_ok() {
+            return tracing::info!("container {:.12} is served again", record.owner);
+        }
+        pause = PAUSES.1.min(2 * pause);
+    }
+}
+
+/// After a failure, another call goes on from where this one stopped.
+fn resume(registry: &mut Registry, record: &Record, remains: &mut Remains) -> io::Result<()> {
+    if !registry.namespaces.contains_key(&record.owner) {
+        let copy = |fd: &Option<OwnedFd>| fd.as_ref().map(OwnedFd::try_clone).transpose();
+        registry.insert(Namespace::start(record.clone(), copy(&remains.journal)?, copy(&remains.vault)?)?);
+    }
+    let namespace = registry.namespaces.get_mut(&record.owner).ok_or(io::ErrorKind::NotFound)?;
+    if namespace.descriptors.is_none() {
+        // Between two tries, a `podman exec` may have brought it here with an empty record.
+        namespace.record.clone_from(record);
+        match std::mem::take(&mut remains.namespaces) {
+            [Some(own), Some(podman)] => namespace.descriptors = Some(Arc::new([own, podman])),
+            _ => namespace.stored_namespaces().iter().for_each(Stored::forget),
+        }
     }
     namespace.brief()?;
-    for (serial, container, listener) in remains.listeners {
+    while let Some((serial, container, listener)) = remains.listeners.last() {
         let known = namespace.record.containers.iter().find(|known| short(&known.id) == container);
-        let container = known.map_or(container, |known| known.id.clone());
-        namespace.listeners.insert(serial, container.clone());
-        namespace.order(Order::Listener { serial, container }, &[listener.as_fd()])?;
+        let container = known.map_or(container, |known| &known.id).clone();
+        namespace.order(Order::Listener { serial: *serial, container: container.clone() }, &[listener.as_fd()])?;
+        namespace.listeners.insert(*serial, container);
+        remains.listeners.pop();
     }
     namespace.order(Order::Start { recovering: true }, &[])
 }

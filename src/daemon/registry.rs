@@ -62,7 +62,8 @@ impl Registry {
             if self.namespaces.len() >= MOST_NAMESPACES {
                 return Err(io::Error::other(format!("the daemon holds {MOST_NAMESPACES} containers already")));
             }
-            self.insert(Namespace::start(Record::new(owner), None)?).order(Order::Start { recovering: false }, &[])?;
+            self.insert(Namespace::start(Record::new(owner), None, None)?)
+                .order(Order::Start { recovering: false }, &[])?;
         }
         let namespace = self.namespaces.get_mut(owner).ok_or(io::ErrorKind::NotFound)?;
         namespace.touched = Instant::now();

@@ -1,13 +1,14 @@
 //! Opening published ports on the host, and saying why when that fails.
 
 use std::collections::HashSet;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv6Addr, SocketAddr};
 use std::{fmt, fs, io};
 
 use socket2::{Domain, Socket, Type};
 
 use super::holder;
 use crate::protocol::Mapping;
+use crate::sys::sockaddr::for_family;
 
 pub(super) const BACKLOG: i32 = 4096;
 
@@ -47,23 +48,23 @@ pub fn open(transport: Transport, mappings: &[Mapping]) -> Result<Vec<Port>, Bin
 }
 
 fn open_socket(transport: Transport, host: SocketAddr, dual_stack: bool) -> io::Result<Socket> {
-    let kind = if transport == Transport::Tcp { Type::STREAM } else { Type::DGRAM }.nonblocking();
     // An accepted `AF_INET6` socket can pass for an `AF_INET` one, but not the other way round.
-    let (socket, address) = match Socket::new(Domain::IPV6, kind, None) {
-        Ok(socket) => {
-            socket.set_only_v6(host.is_ipv6() && !dual_stack)?;
-            let address = match host.ip() {
-                _ if dual_stack => Ipv6Addr::UNSPECIFIED,
-                IpAddr::V4(address) => address.to_ipv6_mapped(),
-                IpAddr::V6(address) => address,
-            };
-            (socket, SocketAddr::from((address, host.port())))
-        }
+    let wide = if dual_stack { (Ipv6Addr::UNSPECIFIED, host.port()).into() } else { for_family(host, true) };
+    match socket_at(transport, wide, host.is_ipv6() && !dual_stack) {
         Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) && host.is_ipv4() => {
-            (Socket::new(Domain::IPV4, kind, None)?, host)
+            socket_at(transport, host, false)
         }
-        Err(error) => return Err(error),
-    };
+        opened => opened,
+    }
+}
+
+/// A non-blocking socket of the address's family, which listens if it is TCP.
+pub(super) fn socket_at(transport: Transport, address: SocketAddr, only_v6: bool) -> io::Result<Socket> {
+    let kind = if transport == Transport::Tcp { Type::STREAM } else { Type::DGRAM }.nonblocking();
+    let socket = Socket::new(Domain::for_address(address), kind, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(only_v6)?;
+    }
     // Set nothing else here: accepted sockets inherit it, and programs would see it. On UDP this would share the port.
     socket.set_reuse_address(transport == Transport::Tcp)?;
     socket.bind(&address.into())?;

@@ -12,7 +12,7 @@ use crate::sys::passing;
 // systemd passes all names in one environment variable, which the kernel limits to 128 KiB. With more stored than
 // these three allow, the daemon could never start again.
 pub const MOST_NAMESPACES: usize = 1000;
-pub const MOST_LISTENERS: usize = 1900;
+pub const MOST_LISTENERS: usize = 1450;
 pub const MOST_HANDSHAKES: usize = 128;
 
 /// The start of an ID, as names hold it.
@@ -35,6 +35,10 @@ pub enum Stored {
     Journal {
         owner: String,
     },
+    /// The queue that holds copies of waiting clients.
+    Vault {
+        owner: String,
+    },
     OwnNamespace {
         owner: String,
     },
@@ -51,6 +55,7 @@ impl fmt::Display for Stored {
                 write!(f, "1l.{}.{}.{serial:x}", short(owner), short(container))
             }
             Self::Journal { owner } => write!(f, "1j.{}", short(owner)),
+            Self::Vault { owner } => write!(f, "1v.{}", short(owner)),
             Self::OwnNamespace { owner } => write!(f, "1n.{}", short(owner)),
             Self::PodmanNamespace { owner } => write!(f, "1p.{}", short(owner)),
         }
@@ -66,6 +71,7 @@ impl Stored {
                 Self::Listener { owner: owner.into(), container: container.into(), serial: number(serial)? }
             }
             ["1j", owner] => Self::Journal { owner: owner.into() },
+            ["1v", owner] => Self::Vault { owner: owner.into() },
             ["1n", owner] => Self::OwnNamespace { owner: owner.into() },
             ["1p", owner] => Self::PodmanNamespace { owner: owner.into() },
             _ => return None,
@@ -125,7 +131,7 @@ mod tests {
         let (owner, serial) = ("f".repeat(64), (1 << 48) - 1);
         let size = |name: Stored| name.to_string().len() + 1;
         let listener = size(Stored::Listener { owner: owner.clone(), container: owner.clone(), serial });
-        let namespace = 3 * size(Stored::Journal { owner });
+        let namespace = 4 * size(Stored::Journal { owner });
         let all = MOST_NAMESPACES * namespace
             + MOST_LISTENERS * listener
             + MOST_HANDSHAKES * size(Stored::Handshake { serial });

@@ -1,41 +1,27 @@
-//! `accept` and `accept4` on a listener behind a published port.
+//! `accept` and `accept4` on a listener that guests may come for.
 
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
-use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
+use super::Site;
 use super::call::{Call, Kind, Reply};
 use super::events::Token;
+use super::listening::Listening;
 use super::parked::Wait;
 use super::tasks::Task;
-use super::{Origin, Site};
-use crate::policy::{Mode, Reason};
+use crate::policy::Reason;
 use crate::ports::doorbell::{Bell, Guest, Server};
-use crate::state::Outcome;
-use crate::switched::{self, Purpose, Settings};
 use crate::sys::sockaddr::for_family;
 use crate::sys::tcp;
 
-/// Reading a listener's options takes longer than the rest of an `accept`. They are kept for a tenth of the time for
-/// which it has been accepting without a pause, up to this long.
-const MOST_KEPT: Duration = Duration::from_millis(20);
-const PAUSE: Duration = Duration::from_millis(1);
 /// We accept only from a queue that is not empty. This ends the wait if something unsupervised was quicker.
 const PATIENCE: Duration = Duration::from_millis(50);
 /// Placeholders that one call clears away before others get a turn.
 const MOST_ROUNDS: usize = 64;
-
-/// A program's listening socket.
-pub struct Listening {
-    server: Server,
-    settings: Settings,
-    busy_since: Instant,
-    fresh_until: Instant,
-}
 
 impl Site {
     pub(super) fn accept(&mut self, call: &Call, resumed: Option<Wait>) -> io::Result<Reply> {
@@ -50,8 +36,8 @@ impl Site {
         }
         let Some(listening) = self.listening(&socket, cookie)? else { return Ok(Reply::Continue) };
         let server = &listening.server;
-        // Behind a firewall every client is relayed, and the kernel's own `accept` gives the socket its right owner.
-        if !self.ports.has_guests(server.address.port()) && self.view.has_filters() {
+        // Behind a firewall only other hosts send guests, and the kernel's own `accept` gives a socket its right owner.
+        if !self.ports.has_guests(server.address.port()) && !self.view.is_multinode() && self.view.has_filters() {
             return Ok(Reply::Continue);
         }
         for _ in 0..MOST_ROUNDS {
@@ -86,48 +72,22 @@ impl Site {
                 .and_then(|limit| self.parked.deadline_of(call).or(Instant::now().checked_add(limit))),
         };
         self.events.once(&socket, Token::Ready(cookie), libc::EPOLLIN)?;
-        Ok(Reply::Park(Wait { cookie, deadline, direct: server.alone.then_some(server.address) }))
-    }
-
-    /// `None` unless it is a TCP socket of the container's, on a port that is published.
-    fn listening(&mut self, socket: &Socket, cookie: u64) -> io::Result<Option<Rc<Listening>>> {
-        let (now, known) = (Instant::now(), self.listening.as_ref().filter(|known| known.server.cookie == cookie));
-        let busy_since = match known {
-            Some(known) if now < known.fresh_until => return Ok(Some(Rc::clone(known))),
-            Some(known) if now < known.fresh_until + PAUSE => known.busy_since,
-            _ => now,
-        };
-        let address = switched::local_address(socket).ok().filter(|address| self.ports.may_publish(address.port()));
-        let Some(address) = address.filter(|_| self.origin(socket) == Origin::Own && tcp::Info::of(socket).is_ok())
-        else {
-            return Ok(None);
-        };
-        let settings = Settings::read(socket, address.is_ipv6(), Purpose::Accept, &mut self.defaults)?;
-        let shared = settings.has(libc::SOL_SOCKET, libc::SO_REUSEPORT);
-        let server = Server {
-            cookie,
-            address,
-            only_v6: address.is_ipv6() && socket.only_v6().unwrap_or(false),
-            alone: !shared && !settings.barred,
-            deferring: tcp::get_int(socket, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT).is_ok_and(|seconds| seconds > 0),
-        };
-        self.ports.meet(&server, shared);
-        let fresh_until = now + ((now - busy_since) / 10).min(MOST_KEPT);
-        Ok(Some(Rc::clone(self.listening.insert(Rc::new(Listening { server, settings, busy_since, fresh_until })))))
+        Ok(Reply::Park(Wait { cookie, deadline, direct: server.is_alone().then_some(server.address) }))
     }
 
     /// Accepts from the program's listener. A placeholder stands for its guest; a spent one gives nothing.
     fn take_from_queue(&mut self, socket: &Socket, server: &Server) -> Option<Guest> {
         let (connection, peer) = self.alarm.within(PATIENCE, || socket.accept()).ok()?;
-        self.ports.identify(server, connection, peer.as_socket()?)
+        self.ports.identify(server, connection, peer.as_socket()?, &mut self.view)
     }
 
     /// Makes the guest's socket what the kernel would have made, or else has it relayed.
     fn prepare(&mut self, call: &Call, mut guest: Guest, listening: &Listening, flags: i32) -> Option<Guest> {
         let server = &listening.server;
+        guest.leave_vault();
         let obstacle = if !guest.is_switched() {
             None
-        } else if call.source.cap.get() < Mode::Full {
+        } else if call.source.cap.get() < guest.needed_mode() {
             Some(Reason::Mode)
         } else if listening.settings.barred {
             Some(Reason::SocketOption)
@@ -154,8 +114,7 @@ impl Site {
         }
         let cloexec = flags & libc::SOCK_CLOEXEC != 0;
         match named.and_then(|()| call.source.listener.finish_with(call.id, guest.socket().as_fd(), cloexec)) {
-            Ok(()) if guest.is_switched() => self.tally.count(call.source.row.get(), Outcome::SwitchedIn),
-            Ok(()) => {}
+            Ok(()) => guest.outcome().into_iter().for_each(|outcome| self.tally.count(call.source.row.get(), outcome)),
             // The kernel, too, drops the connection if it cannot write the address.
             Err(error) if matches!(error.raw_os_error(), Some(libc::EFAULT | libc::EINVAL)) => return Err(error),
             // A signal, or a full descriptor table: the client waits for the next call.
@@ -170,7 +129,6 @@ impl Site {
     /// The placeholder is still in the queue. It stands for the next guest if there is one, and goes otherwise.
     fn pass_bell_on(&mut self, bell: Bell, socket: &Socket, server: &Server) {
         let port = server.address.port();
-
         self.ports.admit(port, &mut self.view);
         if !self.ports.reuse_bell(port, bell)
             && tcp::Info::of(socket).is_ok_and(|info| info.queued > 0)

@@ -10,8 +10,9 @@ use crate::sys::process::Tid;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Token {
-    Inbox,
+    Orders,
     Helper,
+    Inbox,
     /// One of the view's event sockets, by position.
     Change(usize),
     /// A host port, by position.
@@ -24,8 +25,9 @@ pub enum Token {
 impl From<Token> for u64 {
     fn from(token: Token) -> Self {
         let (tag, value) = match token {
-            Token::Inbox => (0, 0),
+            Token::Orders => (0, 0),
             Token::Helper => (1, 0),
+            Token::Inbox => (1, 1),
             Token::Change(index) => (2, index as u64),
             Token::Client(index) => (3, index as u64),
             Token::Exit(tid) => (4, tid.0 as u64),
@@ -38,8 +40,9 @@ impl From<Token> for u64 {
 impl From<u64> for Token {
     fn from(data: u64) -> Self {
         match (data & 7, data >> 3) {
-            (0, _) => Self::Inbox,
-            (1, _) => Self::Helper,
+            (0, _) => Self::Orders,
+            (1, 0) => Self::Helper,
+            (1, _) => Self::Inbox,
             (2, index) => Self::Change(index as usize),
             (3, index) => Self::Client(index as usize),
             (4, tid) => Self::Exit(Tid(tid as i32)),

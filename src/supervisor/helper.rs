@@ -1,15 +1,13 @@
 //! The supervisor's end of the link to the port helper.
 
-use std::collections::HashSet;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
-use std::sync::PoisonError;
 
 use socket2::Socket;
 
 use super::events::{Events, Token};
-use super::messages::{Published, PublishedPort};
+use super::messages::Published;
 use super::site::Site;
 use crate::policy::Reason;
 use crate::protocol::{Channel, FromHelper};
@@ -25,7 +23,7 @@ impl Site {
     /// The program is about to listen on `socket`.
     pub(super) fn prepare_port(&mut self, socket: &Socket) {
         let Ok(address) = local_address(socket) else { return };
-        self.ports.listener_changed(address.port());
+        self.listener_changed(socket, address);
         let takes_ipv4 = match address.ip().to_canonical() {
             IpAddr::V4(own) => !own.is_loopback(),
             IpAddr::V6(own) => own.is_unspecified() && !socket.only_v6().unwrap_or(true),
@@ -36,6 +34,7 @@ impl Site {
             });
         }
     }
+
     pub fn adopt_helper(&mut self, link: OwnedFd, published: &Published) -> io::Result<()> {
         self.drop_helper(published);
         let link = Channel::from(link);
@@ -46,7 +45,7 @@ impl Site {
 
     fn drop_helper(&mut self, published: &Published) {
         self.ports.close(|fd| self.events.unwatch(fd));
-        published.lock().unwrap_or_else(PoisonError::into_inner).clear();
+        published.clear();
     }
 
     /// Gives whether the list of ports is now another.
@@ -67,24 +66,16 @@ impl Site {
     }
 
     fn on_helper_message(&mut self, message: FromHelper, fd: Option<OwnedFd>, published: &Published) -> bool {
-        let list = |mapping, udp| {
-            published.lock().unwrap_or_else(PoisonError::into_inner).push(PublishedPort { mapping, udp })
-        };
         match message {
             FromHelper::Target(address) => self.ports.set_target(address),
-            FromHelper::Udp(mapping) => list(mapping, true),
+            FromHelper::Udp(mapping) => published.add(mapping, true),
             FromHelper::Tcp(mapping) => {
-                list(mapping, false);
+                published.add(mapping, false);
                 self.ports.add(mapping.container_port, fd, watcher(&self.events));
             }
             FromHelper::Refused(count) => self.tally.add(0, Outcome::Refused(Reason::Limit), count),
             FromHelper::Ready => {
-                // A mapping may have a listener for each family.
-                let mut seen = HashSet::new();
-                published
-                    .lock()
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .retain(|port| seen.insert((port.mapping.host, port.udp)));
+                published.complete();
                 self.ports.take_over();
                 return true;
             }

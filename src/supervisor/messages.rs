@@ -1,6 +1,7 @@
 //! What the main thread and a supervisor say to each other. Their descriptor tables differ, so it goes by socket.
 
-use std::sync::Mutex;
+use std::collections::HashSet;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
@@ -21,7 +22,7 @@ pub enum Order {
     Away { network_id: String },
     /// A network has gone for good. With the plugin's connection, which is answered once its connections are cut.
     Cut,
-    /// Pass waiting clients to the relay, and end.
+    /// Leave waiting clients to the next daemon, and end.
     Stop,
 }
 
@@ -51,4 +52,33 @@ pub struct PublishedPort {
 }
 
 /// The ports that the helper holds, for the status.
-pub type Published = Mutex<Vec<PublishedPort>>;
+#[derive(Debug, Default)]
+pub struct Published(Mutex<Vec<PublishedPort>>);
+
+impl Published {
+    fn ports(&self) -> MutexGuard<'_, Vec<PublishedPort>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn list(&self) -> Vec<PublishedPort> {
+        self.ports().clone()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ports().is_empty()
+    }
+
+    pub(super) fn add(&self, mapping: Mapping, udp: bool) {
+        self.ports().push(PublishedPort { mapping, udp });
+    }
+
+    /// A mapping may have a listener for each family, and is to be listed once.
+    pub(super) fn complete(&self) {
+        let mut seen = HashSet::new();
+        self.ports().retain(|port| seen.insert((port.mapping.host, port.udp)));
+    }
+
+    pub(super) fn clear(&self) {
+        self.ports().clear();
+    }
+}

@@ -8,6 +8,7 @@ mod connect;
 mod epolls;
 mod events;
 mod helper;
+mod listening;
 mod messages;
 mod names;
 mod orders;
@@ -44,6 +45,7 @@ use site::{Origin, Site};
 use tally::Tally;
 pub use tally::report_next_count;
 
+use crate::ports::inbox::Recipient;
 use crate::protocol::Channel;
 use crate::state::{Journal, Record};
 use crate::sys::seccomp::Notification;
@@ -52,7 +54,12 @@ use crate::sys::table::{self, OwnTable};
 const STACK: usize = 512 << 10;
 
 /// Starts a supervisor, and gives the channel to it. The thread ends when the channel closes.
-pub fn spawn(name: String, journal: Arc<Journal>, published: Arc<Published>) -> io::Result<Channel> {
+pub fn spawn(
+    name: String,
+    journal: Arc<Journal>,
+    published: Arc<Published>,
+    recipient: Arc<Recipient>,
+) -> io::Result<Channel> {
     let (ours, theirs) = Channel::pair()?;
     table::spawn(thread::Builder::new().name(name).stack_size(STACK), theirs.into(), move |table, link| {
         // A signal in the middle of a hand-over would leave the program's `accept` without its descriptor.
@@ -60,7 +67,7 @@ pub fn spawn(name: String, journal: Arc<Journal>, published: Arc<Published>) -> 
         signals.remove(Signal::SIGALRM);
         let run = || {
             signals.thread_block()?;
-            Supervisor::new(table, link, journal, published)?.run()
+            Supervisor::new(table, link, journal, published, recipient)?.run()
         };
         if let Err(error) = run() {
             tracing::error!("a supervisor failed: {error}");
@@ -76,6 +83,7 @@ struct Supervisor {
     tally: Rc<Tally>,
     journal: Arc<Journal>,
     published: Arc<Published>,
+    recipient: Arc<Recipient>,
     record: Record,
     sources: Vec<Rc<Source>>,
     decoder: Decoder,
@@ -86,9 +94,15 @@ struct Supervisor {
 }
 
 impl Supervisor {
-    fn new(table: OwnTable, link: OwnedFd, journal: Arc<Journal>, published: Arc<Published>) -> io::Result<Self> {
+    fn new(
+        table: OwnTable,
+        link: OwnedFd,
+        journal: Arc<Journal>,
+        published: Arc<Published>,
+        recipient: Arc<Recipient>,
+    ) -> io::Result<Self> {
         let (link, events) = (Rc::new(Channel::from(link)), Rc::new(Events::new()?));
-        events.watch(&*link, Token::Inbox, libc::EPOLLIN)?;
+        events.watch(&*link, Token::Orders, libc::EPOLLIN)?;
         let tally = Rc::new(Tally::new(Arc::clone(&journal), Rc::clone(&link)));
         let (record, sources, decoder, site, started, stopped) = Default::default();
         Ok(Self {
@@ -98,6 +112,7 @@ impl Supervisor {
             tally,
             journal,
             published,
+            recipient,
             record,
             sources,
             decoder,
@@ -161,7 +176,7 @@ impl Supervisor {
             (tokens, more) = self.events.take();
             for token in tokens {
                 match (token, &mut self.site) {
-                    (Token::Inbox, _) => self.obey(),
+                    (Token::Orders, _) => self.obey(),
                     (Token::Helper, Some(site)) => {
                         if site.hear_helper(&self.published) {
                             self.report(&Report::Ports);

@@ -66,7 +66,7 @@ impl Supervisor {
             }
             Order::Stop => {
                 self.stopped = true;
-                self.site.iter_mut().for_each(|site| site.ports.evacuate());
+                self.site.iter_mut().filter(|_| self.started).for_each(|site| site.ports.evacuate(&mut site.view));
             }
         }
         Ok(())
@@ -74,10 +74,11 @@ impl Supervisor {
 
     fn update(&mut self, record: Record, fds: Vec<OwnedFd>) -> io::Result<()> {
         self.record = record;
+        let had_site = self.site.is_some();
         match (&mut self.site, fds.try_into()) {
             (None, Ok(namespaces)) => {
                 let (table, events, tally) = (Rc::clone(&self.table), Rc::clone(&self.events), Rc::clone(&self.tally));
-                self.site = Some(Site::open(namespaces, table, events, tally)?);
+                self.site = Some(Site::open(namespaces, table, events, tally, Arc::clone(&self.recipient))?);
             }
             (Some(site), Ok(namespaces)) => site.follow_podman(namespaces)?,
             (_, Err(_)) => {}
@@ -89,7 +90,17 @@ impl Supervisor {
             site.review.welcome(|id| attachments.iter().any(|attachment| attachment.network.id == id));
         }
         self.configure();
+        if self.started && !had_site {
+            self.open_inbox();
+        }
         Ok(())
+    }
+
+    /// Not before we know which containers are supervised, since their guests would be relayed.
+    fn open_inbox(&mut self) {
+        if let Some(Err(error)) = self.site.as_mut().map(Site::open_inbox) {
+            self.report(&Report::Trouble(format!("clients from other hosts cannot reach it: {error}")));
+        }
     }
 
     /// Applies the record to the listeners that there are now.
@@ -105,12 +116,15 @@ impl Supervisor {
         }
         if let Some(site) = &mut self.site {
             site.ports.set_cap(accepting);
+            site.ports.set_networks(&self.record.attachments, &mut site.view);
             site.ports.reconsider(&mut site.view);
         }
     }
 
     pub(super) fn start(&mut self, recovering: bool) {
-        self.started = true;
+        if !std::mem::replace(&mut self.started, true) {
+            self.open_inbox();
+        }
         let journal = Arc::clone(&self.journal);
         for slot in journal.occupied() {
             match &mut self.site {

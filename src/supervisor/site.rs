@@ -2,17 +2,15 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
 use socket2::Socket;
 
-use super::accept::Listening;
-
 use super::call::{Call, Kind, Reply};
 use super::events::{Events, Token};
+use super::listening::Listeners;
 use super::outbound::Outbound;
 use super::parked::{Entry, Parked, Wait};
 use super::review::Review;
@@ -21,6 +19,7 @@ use super::tally::Tally;
 use super::tasks::Tasks;
 use crate::policy::Reason;
 use crate::ports::doorbell::Ports;
+use crate::ports::inbox::Recipient;
 use crate::state::{Journal, Outcome};
 use crate::switched::{self, Defaults};
 use crate::sys::alarm::Alarm;
@@ -50,7 +49,7 @@ pub struct Site {
     pub(super) tasks: Tasks,
     pub(super) defaults: Defaults,
     pub(super) outbound: Outbound,
-    pub(super) listening: Option<Rc<Listening>>,
+    pub(super) listeners: Listeners,
     pub(super) probe: Probe,
     pub(super) alarm: Alarm,
     pub(super) table: Rc<OwnTable>,
@@ -67,6 +66,7 @@ impl Site {
         table: Rc<OwnTable>,
         events: Rc<Events>,
         tally: Rc<Tally>,
+        recipient: Arc<Recipient>,
     ) -> io::Result<Self> {
         let netns_inode = nix::sys::stat::fstat(&own)?.st_ino;
         let view = View::open(own, podman)?;
@@ -77,12 +77,12 @@ impl Site {
             defaults: Defaults::new(&view.namespace().enter(|| switched::tcp_socket(false))?),
             disarmed: (0..view.event_sockets().count()).collect(),
             view,
-            ports: Ports::new(Box::new(move |outcome| counter.count(0, outcome))),
+            ports: Ports::new(recipient, Box::new(move |outcome, amount| counter.add(0, outcome, amount)))?,
             parked: Parked::new(Arc::clone(&journal)),
             review: Review::default(),
             tasks: Tasks::default(),
             outbound: Outbound::default(),
-            listening: None,
+            listeners: Listeners::default(),
             probe: Probe::new()?,
             alarm: Alarm::new()?,
             table,
@@ -90,6 +90,11 @@ impl Site {
             journal,
             tally,
         })
+    }
+
+    pub fn open_inbox(&mut self) -> io::Result<()> {
+        self.ports.recover(&mut self.view);
+        self.events.watch(self.ports.inbox(), Token::Inbox, libc::EPOLLIN | libc::EPOLLET)
     }
 
     /// Podman makes its rootless namespace anew when the last container leaves, as a reload does for a moment.
@@ -185,7 +190,11 @@ impl Site {
             Token::Change(index) => {
                 self.disarmed.push(index);
                 self.view.invalidate();
-                self.review.after_change(self.view.event_sockets().nth(index).is_some_and(|socket| socket.1));
+                let own = self.view.event_sockets().nth(index).is_some_and(|socket| socket.1);
+                self.review.after_change(own);
+                if own {
+                    self.ports.advertise(&mut self.view);
+                }
                 self.ports.reconsider(&mut self.view);
             }
             Token::Client(index) => self.ports.client_waits(index),
@@ -194,7 +203,8 @@ impl Site {
                 self.parked.discard(|entry| entry.call.tid == tid && !entry.call.is_waiting());
             }
             Token::Ready(cookie) => self.wake(|_, wait| wait.cookie == cookie),
-            Token::Inbox | Token::Helper => {}
+            Token::Inbox => _ = self.ports.collect(&mut self.view),
+            Token::Orders | Token::Helper => {}
         }
     }
 

@@ -12,8 +12,6 @@ use crate::sys::process::{PidFd, TargetFd, Tid};
 use crate::sys::sockaddr::canonical;
 use crate::sys::{procfs, tcp};
 
-const SO_PEERNAME: i32 = 28;
-
 pub struct Held {
     pub process: Tid,
     pub socket: Socket,
@@ -30,10 +28,7 @@ fn mount_of(process: Tid, fd: TargetFd) -> Option<u64> {
 
 fn describe(process: Tid, socket: Socket, addresses: &[IpAddr]) -> Option<Held> {
     let real = local_address(&socket).ok()?;
-    // Unlike `getpeername`, this option also answers while the handshake is under way.
-    let mut peer = vec![0; if real.is_ipv6() { 28 } else { 16 }];
-    tcp::get(&socket, libc::SOL_SOCKET, SO_PEERNAME, &mut peer).ok()?;
-    let (label, peer) = (Label::read(&socket, addresses), canonical(crate::sys::sockaddr::parse(&peer)?));
+    let (label, peer) = (Label::read(&socket, addresses), canonical(tcp::peer(&socket, real.is_ipv6())?));
     let local = canonical(label.map_or(real, |label| label.seen(real)));
     let open = tcp::Info::of(&socket).ok()?.state != tcp::CLOSE;
     let (inbound, way) = label.map_or((false, Way::Host), |label| (label.inbound, label.way));

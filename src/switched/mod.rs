@@ -30,8 +30,10 @@ pub struct PinnedSocket(Socket);
 impl PinnedSocket {
     /// Gives the socket back if it cannot be pinned.
     pub fn new(socket: Socket, interface: u32, label: Label, addresses: &[IpAddr]) -> Result<Self, Socket> {
-        let pinned = interface != 0
-            && label.write(&socket, addresses).and_then(|()| tcp::bind_to_interface(&socket, interface)).is_ok();
+        // An earlier daemon may have pinned it, and that cannot be done twice.
+        let pin =
+            || tcp::bind_to_interface(&socket, interface).is_ok() || tcp::interface(&socket).ok() == Some(interface);
+        let pinned = interface != 0 && label.write(&socket, addresses).is_ok() && pin();
         if pinned { Ok(Self(socket)) } else { Err(socket) }
     }
 

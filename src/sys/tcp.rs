@@ -11,6 +11,7 @@ use socket2::Socket;
 use super::check;
 use super::netlink::field;
 
+const SO_PEERNAME: i32 = 28;
 const SO_COOKIE: i32 = 57;
 const SO_BINDTOIFINDEX: i32 = 62;
 const SO_NETNS_COOKIE: i32 = 71;
@@ -47,6 +48,12 @@ pub fn get_int(socket: impl AsFd, level: i32, name: i32) -> io::Result<i32> {
 
 pub fn set_int(socket: impl AsFd, level: i32, name: i32, value: i32) -> io::Result<()> {
     set(socket, level, name, &value.to_ne_bytes())
+}
+
+/// Unlike `getpeername`, this also answers while the handshake is under way, and after a reset.
+pub fn peer(socket: impl AsFd, ipv6: bool) -> Option<SocketAddr> {
+    let bytes = &mut [0; 28][..if ipv6 { 28 } else { 16 }];
+    get(socket, libc::SOL_SOCKET, SO_PEERNAME, bytes).ok().and_then(|_| super::sockaddr::parse(bytes))
 }
 
 /// Names one socket until the next boot.

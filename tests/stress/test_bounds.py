@@ -19,7 +19,7 @@ from stress import load, outages, runtime, stalls, watch
 from stress.load import ask
 
 # From docs/limits.md.
-PARKED_CALLS, LISTENERS, ALL_LISTENERS = 4096, 512, 1900
+PARKED_CALLS, LISTENERS, ALL_LISTENERS = 4096, 512, 1450
 
 
 def logged(host, since, text):

@@ -23,6 +23,8 @@ pub struct Bell {
     pub to: SocketAddr,
     /// It was rung for an earlier guest, so nobody has been woken for this one.
     pub reused: bool,
+    /// A neighbour has made it over the bridge, to prove that it may have a pair.
+    pub is_proof: bool,
     knocked: bool,
 }
 
@@ -39,6 +41,15 @@ pub enum Fate {
 }
 
 impl Bell {
+    /// `socket` is non-blocking, and is reset when it closes.
+    pub fn proof(socket: Socket, from: SocketAddr, to: SocketAddr) -> Self {
+        Self { socket, from, to, reused: false, is_proof: true, knocked: false }
+    }
+
+    pub fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
     /// Urgent data is no part of the stream, so the connection can still serve as a relay's.
     pub fn knock(&mut self) {
         self.knocked = self.knocked || self.socket.send_with_flags(b"!", libc::MSG_OOB | libc::MSG_NOSIGNAL).is_ok();
@@ -88,14 +99,14 @@ impl Bells {
             self.idle[usize::from(to.is_ipv6())].pop().map_or_else(|| namespace.enter(|| make(to.is_ipv6())), Ok)?;
         match socket.connect(&to.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-            _ => Ok(Bell { from: local_address(&socket)?, socket, to, reused: false, knocked: false }),
+            _ => Ok(Bell { from: local_address(&socket)?, socket, to, reused: false, is_proof: false, knocked: false }),
         }
     }
 
     /// Resets the placeholder, wherever it is.
     pub fn silence(&mut self, bell: Bell) {
         let idle = &mut self.idle[usize::from(bell.to.is_ipv6())];
-        if idle.len() < MOST_IDLE && tcp::disconnect(&bell.socket).is_ok() {
+        if !bell.is_proof && idle.len() < MOST_IDLE && tcp::disconnect(&bell.socket).is_ok() {
             idle.push(bell.socket);
         }
     }

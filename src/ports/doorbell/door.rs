@@ -1,4 +1,4 @@
-//! One port of the container, with the host ports that lead to it.
+//! One port of the container, with the host ports that lead to it and the guests who wait there.
 
 use std::collections::VecDeque;
 use std::io;
@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
-use super::Guest;
+use super::{Bell, Guest};
 use crate::policy::Reason;
 use crate::sys::tcp;
 
-/// Listeners that share a port may each be slow, so several guests can wait for them at once. Otherwise one does,
-/// and all other clients stay in the host port's backlog, where they cost nothing and outlive a crash.
+/// Listeners that share a port may each be slow, so we ring for several guests at once. Otherwise we ring for one,
+/// and a published port's other clients stay in its backlog, where they cost nothing.
 const MOST_SHARED: usize = 32;
 /// How long a port is left to the relay after its server turned out not to take a hand-over.
 const DIVERTED_FOR: Duration = Duration::from_secs(10);
@@ -36,16 +36,39 @@ pub struct Door {
 }
 
 impl Door {
-    pub fn is_full(&self) -> bool {
-        self.guests.len() >= if self.shared { MOST_SHARED } else { 1 }
+    pub fn is_needed(&self) -> bool {
+        !self.hosts.is_empty() || !self.guests.is_empty()
+    }
+
+    fn room(&self) -> usize {
+        if self.shared { MOST_SHARED } else { 1 }
     }
 
     pub fn may_admit(&self) -> bool {
-        !self.is_full() && self.hosts.iter().any(|host| host.pending)
+        let mut published = self.guests.iter().filter(|guest| guest.is_published());
+        self.hosts.iter().any(|host| host.pending) && published.nth(self.room() - 1).is_none()
     }
 
-    pub fn has_unrung(&self) -> bool {
-        self.guests.iter().any(|guest| guest.bell.is_none())
+    fn bells(&self) -> impl Iterator<Item = &Bell> {
+        self.guests.iter().filter_map(|guest| guest.bell.as_ref()).filter(|bell| !bell.is_proof)
+    }
+
+    /// Listeners that share the port have as many bells between them as there can be.
+    pub fn is_crowded(&self) -> bool {
+        self.shared && self.bells().nth(MOST_SHARED - 1).is_some()
+    }
+
+    /// Each of the container's addresses has only so many bells at a time. The other guests wait their turn.
+    pub fn next_to_ring(&self) -> Option<usize> {
+        let mut busy = Vec::new();
+        self.guests.iter().position(|guest| {
+            if guest.bell.is_some() || busy.contains(&guest.local) {
+                return false;
+            }
+            let full = self.bells().filter(|bell| bell.to == guest.local).nth(self.room() - 1).is_some();
+            busy.extend(full.then_some(guest.local));
+            !full
+        })
     }
 
     /// Asks the host ports, which is quicker than an `accept` that finds nobody.

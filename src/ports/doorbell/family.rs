@@ -11,9 +11,9 @@ use socket2::Socket;
 
 use super::Ports;
 use super::door::HostPort;
-use crate::ports::bind::BACKLOG;
+use crate::ports::bind::{self, BACKLOG, Transport};
 use crate::protocol::ToHelper;
-use crate::switched::{local_address, tcp_socket};
+use crate::switched::local_address;
 use crate::sys::sockaddr::{canonical, for_family};
 use crate::sys::tcp;
 
@@ -27,12 +27,7 @@ pub(super) fn prepare(listener: &Socket) -> io::Result<()> {
 }
 
 fn open(address: SocketAddr) -> io::Result<Socket> {
-    let socket = tcp_socket(address.is_ipv6())?;
-    if address.is_ipv6() {
-        socket.set_only_v6(canonical(address).is_ipv6())?;
-    }
-    socket.set_reuse_address(true)?;
-    socket.bind(&address.into())?;
+    let socket = bind::socket_at(Transport::Tcp, address, canonical(address).is_ipv6())?;
     prepare(&socket).map(|()| socket)
 }
 
@@ -65,16 +60,22 @@ impl Ports {
         watch: impl Fn(&Socket, usize) -> io::Result<()>,
         unwatch: impl Fn(&Socket),
     ) {
-        let Some(door) = self.doors.get_mut(&port).filter(|_| self.ready) else { return };
+        let Some(door) = self.doors.get_mut(&port).filter(|_| self.hosts.ready) else { return };
         if door.has_backlog() {
             return;
         }
-        let places: Vec<_> =
-            self.places.iter().enumerate().filter(|(_, at)| at.0 == port).map(|(place, at)| (place, at.1)).collect();
+        let places: Vec<_> = self
+            .hosts
+            .places
+            .iter()
+            .enumerate()
+            .filter(|(_, at)| at.0 == port)
+            .map(|(place, at)| (place, at.1))
+            .collect();
         for (place, index) in places {
             let old = &door.hosts[index].listener;
             let Some(addresses) = successors(old, ipv6) else { continue };
-            let new_places = [place, self.places.len()];
+            let new_places = [place, self.hosts.places.len()];
             let watched = |new: &[Socket]| new.iter().zip(new_places).all(|(new, place)| watch(new, place).is_ok());
             let Some((new, copies)) = reopen(old, addresses).ok().filter(|(new, _)| watched(new)) else {
                 let _ = old.listen(BACKLOG);
@@ -84,7 +85,7 @@ impl Ports {
             let mut new = new.into_iter().map(|listener| HostPort { listener, pending: false });
             door.hosts.splice(index..=index, new.next());
             for host in new {
-                self.places.push((port, door.hosts.len()));
+                self.hosts.places.push((port, door.hosts.len()));
                 door.hosts.push(host);
             }
             self.outbox.send(ToHelper::Reopened { place }, copies);

@@ -2,12 +2,17 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsFd;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
 use super::Bell;
-use crate::policy::{Mode, Reason, Verdict};
+use super::source::{Objection, Source};
+use crate::policy::{LOOPBACK_INTERFACE, Mode, Reason};
+use crate::ports::inbox::{Decision, Deposit, Letter, Recipient, Vault};
+use crate::state::Outcome;
 use crate::switched::{Label, PinnedSocket, Way, local_address};
 use crate::sys::sockaddr::canonical;
 use crate::sys::tcp;
@@ -23,79 +28,153 @@ pub struct Server {
     pub cookie: u64,
     pub address: SocketAddr,
     pub only_v6: bool,
-    /// The kernel would give it every client for its address, so it needs no ring to be chosen.
-    pub alone: bool,
+    /// It has `SO_REUSEPORT`.
+    pub shared: bool,
+    /// It has an option that a host socket cannot honour.
+    pub barred: bool,
     pub deferring: bool,
 }
 
+impl Server {
+    /// The kernel would give it every client for its address, so it needs no ring to be chosen.
+    pub fn is_alone(&self) -> bool {
+        !self.shared && !self.barred
+    }
+}
+
 #[derive(Debug)]
-pub(super) enum Kind {
-    /// From a host port, with what its verdict rested on.
-    Switched { socket: PinnedSocket, label: Label, arrival: Arrival, ipv6: bool },
+enum Kind {
+    Switched {
+        socket: PinnedSocket,
+        label: Label,
+        source: Source,
+        ipv6: bool,
+    },
     /// From the queue of the listener with this cookie, whose `accept` then could not be answered.
     Returned(Socket, u64),
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Arrival {
-    client: IpAddr,
-    dialled: IpAddr,
-    interface: Option<u32>,
-}
-
-impl Arrival {
-    pub(super) fn verdict(self, view: &mut View, cap: Mode) -> Verdict {
-        view.inbound(cap, self.client, self.dialled, self.interface)
-    }
-}
-
 #[derive(Debug)]
 pub struct Guest {
-    pub(super) kind: Kind,
+    kind: Kind,
     /// As the program is to see them, unmapped.
     pub peer: SocketAddr,
     pub local: SocketAddr,
     pub(super) bell: Option<Bell>,
+    /// The number of a pair's offer, until it is claimed.
+    pub(super) offer: Option<u64>,
+    pub(super) deposit: Option<Deposit>,
     pub(super) since: Instant,
     pub(super) check_at: Instant,
-    nonblocking: bool,
+    /// We have asked at least once what became of its bell.
+    pub(super) looked_at: bool,
+    /// Unknown, for one that may have come from an earlier daemon.
+    nonblocking: Option<bool>,
+}
+
+pub(super) fn reset(socket: Socket) {
+    let _ = socket.set_linger(Some(Duration::ZERO));
 }
 
 impl Guest {
-    fn new(kind: Kind, peer: SocketAddr, local: SocketAddr, nonblocking: bool) -> Self {
-        let since = Instant::now();
-        Self { kind, peer, local, bell: None, since, check_at: since + FIRST_CHECK, nonblocking }
+    fn new(kind: Kind, peer: SocketAddr, local: SocketAddr) -> Self {
+        let (since, (bell, offer, deposit, looked_at)) = (Instant::now(), Default::default());
+        let nonblocking = matches!(kind, Kind::Switched { .. }).then_some(true);
+        Self { kind, peer, local, bell, offer, deposit, since, check_at: since + FIRST_CHECK, looked_at, nonblocking }
     }
 
     /// Pins a non-blocking client of a host port, or gives it back with the reason to relay it.
-    pub(super) fn switched(
+    pub(super) fn published(
         (socket, peer): (Socket, SocketAddr),
         port: u16,
         view: &mut View,
         cap: Mode,
     ) -> Result<Self, (Socket, Reason)> {
         let Ok(dialled) = local_address(&socket) else { return Err((socket, Reason::Unreadable)) };
-        let (ipv6, peer) = (dialled.is_ipv6(), canonical(peer));
+        let (ipv6, client) = (dialled.is_ipv6(), canonical(peer));
         let interface = tcp::arrival_interface(&socket, ipv6);
-        let arrival = Arrival { client: peer.ip(), dialled: dialled.ip().to_canonical(), interface };
-        let route = match arrival.verdict(view, cap) {
-            Verdict::Switch(route) => route,
-            Verdict::Leave(reason) => return Err((socket, reason)),
+        let source = Source::Port { client, dialled: dialled.ip().to_canonical(), interface };
+        let route = match source.route(view, cap) {
+            Ok(route) => route,
+            Err(objection) => return Err((socket, objection.reason())),
         };
-        let local = (route.source, port).into();
-        let label = Label::new(local, true, Way::Host);
+        let label = Label::new((route.source, port).into(), true, Way::Host);
         let socket = PinnedSocket::new(socket, route.interface, label, &view.addresses)
             .map_err(|socket| (socket, Reason::Unreadable))?;
-        Ok(Self::new(Kind::Switched { socket, label, arrival, ipv6 }, label.disguise(peer), local, true))
+        Ok(Self::new(Kind::Switched { socket, label, source, ipv6 }, label.disguise(client), label.address))
     }
 
-    pub(super) fn returned(socket: Socket, peer: SocketAddr, server: &Server) -> io::Result<Self> {
+    /// Pins a non-blocking client from another host, or gives it back.
+    pub(super) fn remote(
+        socket: Socket,
+        [peer, local]: [SocketAddr; 2],
+        view: &mut View,
+        cap: Mode,
+    ) -> Result<Self, (Socket, Objection)> {
+        let ipv6 = local_address(&socket).is_ok_and(|own| own.is_ipv6());
+        let Some(node) = tcp::peer(&socket, ipv6) else { return Err((socket, Objection::Reset(Reason::Unreadable))) };
+        let interface = tcp::arrival_interface(&socket, ipv6);
+        let source = Source::Node { peer, local, node: node.ip().to_canonical(), interface };
+        let route = match source.route(view, cap) {
+            Ok(route) => route,
+            Err(objection) => return Err((socket, objection)),
+        };
+        let label = Label::new(local, true, Way::Remote(peer));
+        let socket = PinnedSocket::new(socket, route.interface, label, &view.addresses)
+            .map_err(|socket| (socket, Objection::Relay(Reason::Unreadable)))?;
+        Ok(Self::new(Kind::Switched { socket, label, source, ipv6 }, peer, local))
+    }
+
+    /// Labels the server's end of a pair. `addresses` is the record's list.
+    pub(super) fn paired(
+        socket: Socket,
+        [peer, local]: [SocketAddr; 2],
+        joined: bool,
+        addresses: &[IpAddr],
+    ) -> Result<Self, Socket> {
+        let ipv6 = local_address(&socket).is_ok_and(|own| own.is_ipv6());
+        let label = Label::new(local, true, if joined { Way::Sockmap } else { Way::Pair });
+        let socket = PinnedSocket::new(socket, LOOPBACK_INTERFACE, label, addresses)?;
+        Ok(Self::new(Kind::Switched { socket, label, source: Source::Pair { peer, local }, ipv6 }, peer, local))
+    }
+
+    pub(super) fn returned(socket: Socket, peer: SocketAddr, listener: u64) -> io::Result<Self> {
         let local = canonical(local_address(&socket)?);
-        Ok(Self::new(Kind::Returned(socket, server.cookie), canonical(peer), local, false))
+        Ok(Self::new(Kind::Returned(socket, listener), canonical(peer), local))
+    }
+
+    fn source(&self) -> Option<Source> {
+        match self.kind {
+            Kind::Switched { source, .. } => Some(source),
+            Kind::Returned(..) => None,
+        }
     }
 
     pub fn is_switched(&self) -> bool {
-        matches!(self.kind, Kind::Switched { .. })
+        self.source().is_some()
+    }
+
+    pub(super) fn is_published(&self) -> bool {
+        matches!(self.source(), Some(Source::Port { .. }))
+    }
+
+    /// The lowest mode in which a container is handed it.
+    pub fn needed_mode(&self) -> Mode {
+        self.source().map_or(Mode::Off, Source::needed_mode)
+    }
+
+    /// What its hand-over counts as.
+    pub fn outcome(&self) -> Option<Outcome> {
+        self.source()?.outcome()
+    }
+
+    /// Why it can no longer be handed over, if that is so.
+    pub(super) fn objection(&self, view: &mut View, cap: Mode) -> Option<Objection> {
+        self.source()?.route(view, cap).err()
+    }
+
+    pub(super) fn is_undecided(&self, recipient: &Recipient) -> bool {
+        self.offer.is_some_and(|offer| recipient.decision(offer) != Decision::Confirmed)
     }
 
     pub fn socket(&self) -> &Socket {
@@ -109,6 +188,34 @@ impl Guest {
         self.bell.take()
     }
 
+    fn proof(&self) -> Option<&Bell> {
+        self.bell.as_ref().filter(|bell| bell.is_proof)
+    }
+
+    /// Gives whether the vault had room.
+    pub(super) fn put_in(&mut self, vault: &Rc<Vault>) -> bool {
+        let (peer, local) = (self.peer, self.local);
+        let letter = match self.kind {
+            Kind::Returned(_, listener) => Letter::Returned { peer, listener },
+            Kind::Switched { source: Source::Port { client, .. }, .. } => Letter::Published { peer: client, local },
+            Kind::Switched { source: Source::Node { .. }, .. } => Letter::Remote { peer, local },
+            Kind::Switched { label, .. } => {
+                Letter::Pair { offer: None, peer, local, joined: label.way == Way::Sockmap }
+            }
+        };
+        // An `accept` that a signal ended may have left it blocking.
+        if self.set_nonblocking(true).is_ok() {
+            let sockets = [self.socket()].into_iter().chain(self.proof().map(Bell::socket));
+            self.deposit = vault.put(&letter, &sockets.map(AsFd::as_fd).collect::<Vec<_>>());
+        }
+        self.deposit.is_some()
+    }
+
+    /// Before a hand-over: a crash right after it must not leave a copy for the next daemon to hand over again.
+    pub fn leave_vault(&mut self) {
+        self.deposit = None;
+    }
+
     /// Whether a listener with this address would get it. An IPv6 one may yet refuse IPv4.
     pub(super) fn is_for(&self, address: SocketAddr) -> bool {
         let bound = address.ip().to_canonical();
@@ -119,7 +226,8 @@ impl Guest {
         match self.kind {
             Kind::Returned(_, cookie) => cookie == server.cookie,
             Kind::Switched { .. } => {
-                server.alone && self.is_for(server.address) && !(server.only_v6 && self.local.is_ipv4())
+                let reached = self.is_for(server.address) && !(server.only_v6 && self.local.is_ipv4());
+                server.is_alone() && reached && self.proof().is_none()
             }
         }
     }
@@ -136,11 +244,20 @@ impl Guest {
     }
 
     pub fn set_nonblocking(&mut self, nonblocking: bool) -> io::Result<()> {
-        if self.nonblocking != nonblocking {
+        if self.nonblocking != Some(nonblocking) {
             self.socket().set_nonblocking(nonblocking)?;
-            self.nonblocking = nonblocking;
+            self.nonblocking = Some(nonblocking);
         }
         Ok(())
+    }
+
+    pub(super) fn is_due(&self, now: Instant) -> bool {
+        self.bell.is_some() && self.check_at <= now
+    }
+
+    /// Its bell is a new one, however long it has waited for its turn.
+    pub(super) fn check_soon(&mut self) {
+        self.check_at = Instant::now() + FIRST_CHECK;
     }
 
     pub(super) fn postpone_check(&mut self, now: Instant) {

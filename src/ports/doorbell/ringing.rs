@@ -5,25 +5,31 @@ use std::time::{Duration, Instant};
 use super::bell::Fate;
 use super::{Bell, Guest, Ports, RETRY};
 use crate::policy::Reason;
-use crate::state::Outcome;
+use crate::ports::inbox::Decision;
 use crate::sys::netns::NetNs;
 
 /// When a shared port is full, a guest that has waited this long is relayed, to make room for other listeners.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 impl Ports {
-    /// Rings for each guest of the port that has no bell.
+    /// Rings for each guest of the port whose turn it is.
     pub fn ring(&mut self, port: u16, namespace: &NetNs) {
         while let Some(door) = self.doors.get_mut(&port)
-            && let Some(index) = door.guests.iter().position(|guest| guest.bell.is_none())
+            && let Some(index) = door.next_to_ring()
         {
+            let diversion = door.diversion();
             let guest = &mut door.guests[index];
-            let reason = match self.bells.ring(guest.local, namespace) {
+            let rung = match diversion.filter(|_| guest.is_switched()) {
+                Some(reason) => Err(reason),
+                None => self.bells.ring(guest.local, namespace).map_err(|_| Reason::Limit),
+            };
+            let reason = match rung {
                 Ok(bell) if bell.is_refused() => {
                     self.bells.silence(bell);
                     Reason::NoListener
                 }
                 Ok(mut bell) => {
+                    guest.check_soon();
                     match door.deferring {
                         Some(true) => bell.knock(),
                         Some(false) => {}
@@ -32,7 +38,7 @@ impl Ports {
                     guest.bell = Some(bell);
                     continue;
                 }
-                Err(_) => Reason::Limit,
+                Err(reason) => reason,
             };
             if let Some(guest) = door.guests.remove(index) {
                 self.dismiss(guest, reason);
@@ -41,12 +47,11 @@ impl Ports {
     }
 
     fn dismiss(&mut self, guest: Guest, reason: Reason) {
+        let has_other_address = guest.is_published() && Some(guest.local.ip()) != self.hosts.target;
         match reason {
-            Reason::NoListener if Some(guest.local.ip()) == self.target || !guest.is_switched() => {
-                (self.count)(Outcome::Refused(reason));
-            }
             // The relay dials the container's other address, as stock Podman does.
-            Reason::NoListener => self.turn_away(guest, Reason::Family),
+            Reason::NoListener if has_other_address => self.turn_away(guest, Reason::Family),
+            Reason::NoListener => self.refuse(guest, reason),
             _ => self.turn_away(guest, reason),
         }
     }
@@ -55,7 +60,10 @@ impl Ports {
     pub fn reuse_bell(&mut self, port: u16, bell: Bell) -> bool {
         let guests = self.doors.get_mut(&port).into_iter().flat_map(|door| &mut door.guests);
         match guests.filter(|guest| guest.bell.is_none()).find(|guest| guest.local == bell.to) {
-            Some(guest) => guest.bell.insert(bell).reused = true,
+            Some(guest) => {
+                guest.bell.insert(bell).reused = true;
+                guest.check_soon();
+            }
             None => {
                 self.bells.silence(bell);
                 return false;
@@ -65,17 +73,29 @@ impl Ports {
     }
 
     fn follow_up(&mut self, port: u16, now: Instant, namespace: &NetNs) {
+        let mut index = 0;
         while let Some(door) = self.doors.get_mut(&port)
-            && let Some(index) = door.guests.iter().position(|guest| guest.bell.is_some() && guest.check_at <= now)
+            && let Some(further) = door.guests.range(index..).position(|guest| guest.is_due(now))
         {
-            let crowded = door.shared && door.is_full();
+            index += further;
+            let crowded = door.is_crowded();
             let guest = &mut door.guests[index];
             guest.postpone_check(now);
+            match guest.offer.map(|offer| self.recipient.decision(offer)) {
+                Some(Decision::Open) => continue,
+                Some(Decision::Gone) => {
+                    door.guests.remove(index);
+                    continue;
+                }
+                Some(Decision::Confirmed) | None => guest.looked_at = true,
+            }
             let Some(mut bell) = guest.take_bell() else { continue };
             let reason = match self.bells.fate(&bell, namespace) {
                 Fate::Taken => Reason::Unsupervised,
-                Fate::Waiting if crowded && now - guest.since > PATIENCE => Reason::Limit,
+                Fate::Waiting if crowded && !bell.is_proof && now - guest.since > PATIENCE => Reason::Limit,
                 Fate::Refused => Reason::NoListener,
+                // Over the bridge, the client would have been reset with the listener's queue.
+                Fate::Reset if bell.is_proof => Reason::NoListener,
                 fate @ (Fate::Waiting | Fate::Deferred) if !bell.reused => {
                     if fate == Fate::Deferred {
                         bell.knock();
@@ -89,13 +109,9 @@ impl Ports {
                     continue;
                 }
             };
-            if reason == Reason::Unsupervised {
-                door.divert(reason);
-            }
             match door.guests.remove(index) {
                 Some(guest) if reason == Reason::NoListener => self.dismiss(guest, reason),
-                // The placeholder becomes the relay's connection into the container.
-                Some(guest) => self.relay(port, vec![guest.into_socket(), bell.into_socket()], reason),
+                Some(guest) => self.relay_through(guest, bell, reason),
                 None => {}
             }
         }
@@ -106,25 +122,32 @@ impl Ports {
         while let Some((bell, _placeholder)) = self.answered.pop() {
             self.bells.silence(bell);
         }
-        self.paused_until = self.paused_until.filter(|&until| now < until);
+        self.hosts.paused_until.take_if(|until| *until <= now);
         self.outbox.flush();
         let mut ports: Vec<_> = self.active.iter().copied().collect();
         ports.iter().for_each(|&port| self.follow_up(port, now, namespace));
+        self.dial(namespace);
+        self.keep(now);
         self.active.retain(|port| self.doors.get(port).is_some_and(|door| door.may_admit() || !door.guests.is_empty()));
+        if self.active.is_empty() {
+            self.keep_at = None;
+        }
         ports.retain(|&port| self.has_work(port));
         ports
     }
 
     fn has_work(&self, port: u16) -> bool {
-        self.doors.get(&port).is_some_and(|door| door.has_unrung() || (self.is_open() && door.may_admit()))
+        self.doors.get(&port).is_some_and(|door| door.next_to_ring().is_some() || (self.is_open() && door.may_admit()))
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        if !self.answered.is_empty() || self.active.iter().any(|&port| self.has_work(port)) {
+        let chores = !self.answered.is_empty() || !self.undialled.is_empty();
+        if chores || self.active.iter().any(|&port| self.has_work(port)) {
             return Some(Instant::now());
         }
         let guests = self.active.iter().filter_map(|port| self.doors.get(port)).flat_map(|door| &door.guests);
+        let checks = guests.filter(|guest| guest.bell.is_some()).map(|guest| guest.check_at);
         let retry = self.outbox.is_stalled().then(|| Instant::now() + RETRY);
-        guests.map(|guest| guest.check_at).chain(retry).chain(self.paused_until).min()
+        checks.chain(retry).chain(self.hosts.paused_until).chain(self.keep_at).min()
     }
 }

@@ -47,7 +47,7 @@ impl Courier {
         let (inbox, number) = (to.recipient.inbox(&self.0)?, to.recipient.open_offer()?);
         let offer = Offer { courier: self.clone(), to: to.clone(), number, port: local.port(), decided: false };
         inbox.send(
-            &Letter::Pair { offer: number, peer: canonical(peer), local: canonical(local), joined },
+            &Letter::Pair { offer: Some(number), peer: canonical(peer), local: canonical(local), joined },
             &[server_end, proof],
         )?;
         Ok(offer)

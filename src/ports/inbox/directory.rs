@@ -118,7 +118,6 @@ impl Recipient {
         lock(&self.listeners).remove(&port);
     }
 
-    /// Numbers start at 1.
     pub(super) fn open_offer(&self) -> io::Result<u64> {
         static LAST: AtomicU64 = AtomicU64::new(0);
         let (mut offers, number) = (lock(&self.offers), LAST.fetch_add(1, Relaxed) + 1);

@@ -19,11 +19,12 @@ pub enum Letter {
     /// With a client from another host.
     Remote { peer: SocketAddr, local: SocketAddr },
     /// With the server's end of a pair, and then the client's connection over the bridge if it is still there.
-    Pair { offer: u64, peer: SocketAddr, local: SocketAddr, joined: bool },
+    /// An offer that needs no decision any more has no number.
+    Pair { offer: Option<u64>, peer: SocketAddr, local: SocketAddr, joined: bool },
     /// An offer has been decided, and that cannot wait for the supervisor's next look.
     Decided { port: u16 },
     /// With a client of a published port.
-    Published { peer: SocketAddr, port: u16 },
+    Published { peer: SocketAddr, local: SocketAddr },
     /// With a connection from the queue of the listener that has this cookie.
     Returned { peer: SocketAddr, listener: u64 },
 }
@@ -51,17 +52,8 @@ impl Queue {
 
     /// `None` if it is empty. The letter is `None` if a newer daemon wrote it.
     pub fn receive(&self) -> Option<(Option<Letter>, Vec<OwnedFd>)> {
-        self.read(0)
-    }
-
-    /// Copies the first letter and its sockets, and leaves them there.
-    pub fn peek(&self) -> Option<(Option<Letter>, Vec<OwnedFd>)> {
-        self.read(libc::MSG_PEEK)
-    }
-
-    fn read(&self, flags: i32) -> Option<(Option<Letter>, Vec<OwnedFd>)> {
         let mut bytes = [0; 256];
-        let (size, sockets) = passing::receive(self.as_fd(), &mut bytes, flags).ok().filter(|got| got.0 > 0)?;
+        let (size, sockets) = passing::receive(self.as_fd(), &mut bytes, 0).ok().filter(|got| got.0 > 0)?;
         Some((serde_json::from_slice(&bytes[..size]).ok(), sockets))
     }
 

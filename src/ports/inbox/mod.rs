@@ -6,10 +6,12 @@
 mod courier;
 mod directory;
 mod letter;
+mod vault;
 
 pub use courier::{Courier, Offer};
 pub use directory::{Decision, Listener, Mailbox, Neighbour, Recipient, neighbour};
 pub use letter::{Letter, Queue};
+pub use vault::{Deposit, Vault};
 
 #[cfg(test)]
 mod tests;

@@ -71,7 +71,7 @@ fn an_offer_is_either_claimed_or_withdrawn() {
     let (inbox, to) = (recipient.open().unwrap().0, neighbour("net", local).unwrap());
     let offer = || {
         let offer = Courier::new().unwrap().offer(&to, socket.as_fd(), socket.as_fd(), at("10.2.0.3:9"), local, false);
-        let Some((Some(Letter::Pair { offer: number, .. }), _)) = inbox.receive() else { panic!("no letter") };
+        let Some((Some(Letter::Pair { offer: Some(number), .. }), _)) = inbox.receive() else { panic!("no letter") };
         (offer.unwrap(), number)
     };
     let (claimed, number) = offer();
@@ -81,4 +81,21 @@ fn an_offer_is_either_claimed_or_withdrawn() {
     assert_eq!(recipient.decision(number), Decision::Confirmed);
     let (withdrawn, number) = offer();
     assert!(withdrawn.withdraw() && !recipient.settle(number));
+}
+
+#[test]
+fn a_vault_leaves_the_next_daemon_exactly_those_who_still_wait() {
+    let mailbox = Mailbox::new("vault", None).unwrap();
+    let open = || Vault::new(mailbox.recipient().open().unwrap().1);
+    let (vault, sockets) = (open(), [(); 5].map(|()| tcp_socket(false).unwrap()));
+    let put = |port: u16| vault.put(&Letter::Decided { port }, &[sockets[usize::from(port)].as_fd()]);
+    let mut deposits = [0, 1, 2, 3, 4].map(put);
+    for leaving in [2, 0, 4] {
+        drop(deposits[leaving].take().unwrap());
+    }
+    vault.close();
+    drop(deposits);
+    let left: Vec<_> = open().leftovers().map(|(letter, held)| (letter, tcp::cookie(&held[0]).unwrap())).collect();
+    let expected = |port: u16| (Some(Letter::Decided { port }), tcp::cookie(&sockets[usize::from(port)]).unwrap());
+    assert!(left.len() == 2 && left.contains(&expected(1)) && left.contains(&expected(3)), "{left:?}");
 }

@@ -1,7 +1,8 @@
 //! Carries TCP clients that cannot be handed over into the container, inside the caller's epoll loop.
 //!
-//! The thread must be in the container's network namespace.
+//! To dial, the thread must be in the container's network namespace.
 
+pub mod apart;
 mod connection;
 mod pipes;
 mod stream;

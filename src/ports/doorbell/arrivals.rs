@@ -1,0 +1,147 @@
+//! Guests that come through the inbox: clients from other hosts, and neighbours' pairs.
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
+
+use socket2::Socket;
+
+use super::guest::reset;
+use super::source::Objection;
+use super::{Bell, Guest, Ports};
+use crate::policy::{Local, Mode, Reason};
+use crate::ports::inbox::{Decision, Letter};
+use crate::state::{Attachment, Outcome};
+use crate::view::View;
+
+/// More than an inbox holds, so whatever is left came meanwhile, and has announced itself.
+const MOST_LETTERS: usize = 1024;
+/// Clients from other hosts that wait for `accept`: at one port, and at all.
+const MOST_AT_DOOR: usize = 4096;
+const MOST_GUESTS: usize = 2 * MOST_AT_DOOR;
+
+/// What the container's networks may send it.
+#[derive(Default)]
+pub struct Networks {
+    multinode: bool,
+    /// Its addresses on networks that make pairs, each with the network's ID and mode.
+    pairing: Vec<(String, IpAddr, Mode)>,
+    /// Whether neighbours were last told that it takes pairs, unless that has to be said again.
+    advertised: Option<bool>,
+}
+
+impl Networks {
+    pub fn bring_guests(&self) -> bool {
+        self.multinode || !self.pairing.is_empty()
+    }
+}
+
+impl Ports {
+    pub fn inbox(&self) -> BorrowedFd<'_> {
+        self.inbox.as_fd()
+    }
+
+    pub fn makes_pairs(&self) -> bool {
+        !self.networks.pairing.is_empty()
+    }
+
+    pub fn set_networks(&mut self, attachments: &[Attachment], view: &mut View) {
+        let mut pairing = Vec::new();
+        for Attachment { network, addresses, .. } in attachments {
+            let addresses = addresses.iter().filter(|_| network.options.local != Local::Bridge);
+            pairing.extend(addresses.map(|own| (network.id.clone(), own.addr(), network.options.mode)));
+        }
+        let advertised = self.networks.advertised.filter(|_| pairing == self.networks.pairing);
+        self.networks = Networks { multinode: view.is_multinode(), pairing, advertised };
+        self.advertise(view);
+    }
+
+    /// Tells neighbours whether to offer pairs. Firewall rules expect to see packets, so they rule that out.
+    pub fn advertise(&mut self, view: &mut View) {
+        let open = self.makes_pairs() && self.cap > Some(Mode::Off) && !view.has_filters();
+        if self.networks.advertised.replace(open) != Some(open) {
+            let pairing = self.networks.pairing.iter().filter(|(_, _, mode)| open && *mode > Mode::Off);
+            let addresses: Vec<_> = pairing.map(|(network, address, _)| (network.clone(), *address)).collect();
+            self.recipient.advertise(view.cookie(), &addresses);
+        }
+    }
+
+    /// Reads the inbox, and gives whether it held anything.
+    pub fn collect(&mut self, view: &mut View) -> bool {
+        for read in 0..MOST_LETTERS {
+            match self.inbox.receive() {
+                Some((letter, sockets)) => self.open_letter(letter, sockets, view),
+                None => return read > 0,
+            }
+        }
+        true
+    }
+
+    pub(super) fn open_letter(&mut self, letter: Option<Letter>, sockets: Vec<OwnedFd>, view: &mut View) {
+        let mut sockets = sockets.into_iter().map(Socket::from);
+        match (letter, sockets.next()) {
+            (Some(Letter::Decided { port }), _) => self.look_at_offers(port),
+            (Some(Letter::Remote { peer, local }), Some(socket)) => self.receive_remote(socket, peer, local, view),
+            (Some(Letter::Pair { offer, peer, local, joined }), Some(socket)) => {
+                match Guest::paired(socket, [peer, local], joined, &view.addresses) {
+                    Ok(guest) => self.receive_pair(guest, offer, sockets.next()),
+                    Err(socket) => self.lose(Some(socket), offer, Reason::Unreadable),
+                }
+            }
+            (Some(Letter::Published { peer, local }), Some(socket)) => {
+                match Guest::published((socket, peer), local.port(), view, self.cap.unwrap_or(Mode::Off)) {
+                    Ok(guest) => self.seat(guest),
+                    Err((socket, reason)) => self.dial_later(socket, local, reason),
+                }
+            }
+            (Some(Letter::Returned { peer, listener }), Some(socket)) => {
+                Guest::returned(socket, peer, listener).into_iter().for_each(|guest| self.seat(guest));
+            }
+            // The kernel has closed the sockets for which we had no descriptor.
+            (Some(Letter::Pair { offer, .. }), None) => self.lose(None, offer, Reason::Limit),
+            (_, socket) => self.lose(socket, None, Reason::Limit),
+        }
+    }
+
+    fn lose(&mut self, socket: Option<Socket>, offer: Option<u64>, reason: Reason) {
+        offer.inspect(|&offer| _ = self.recipient.settle(offer));
+        socket.into_iter().for_each(reset);
+        self.count(Outcome::Refused(reason));
+    }
+
+    fn receive_remote(&mut self, socket: Socket, peer: SocketAddr, local: SocketAddr, view: &mut View) {
+        let waiting = |port: &u16| self.doors.get(port).map_or(0, |door| door.guests.len());
+        if waiting(&local.port()) >= MOST_AT_DOOR || self.active.iter().map(waiting).sum::<usize>() >= MOST_GUESTS {
+            return self.lose(Some(socket), None, Reason::Limit);
+        }
+        // No bridge leads here from another host, so a server that is not supervised still gets its clients.
+        match Guest::remote(socket, [peer, local], view, self.cap.unwrap_or(Mode::HIGHEST)) {
+            Ok(guest) if self.cap.is_none() => self.turn_away(guest, Reason::Unsupervised),
+            Ok(guest) => self.seat(guest),
+            Err((socket, Objection::Relay(reason))) => self.dial_later(socket, local, reason),
+            Err((socket, Objection::Reset(reason))) => self.lose(Some(socket), None, reason),
+        }
+    }
+
+    fn receive_pair(&mut self, mut guest: Guest, offer: Option<u64>, proof: Option<Socket>) {
+        (guest.offer, guest.bell) = (offer, proof.map(|proof| Bell::proof(proof, guest.peer, guest.local)));
+        match offer.map(|offer| self.recipient.decision(offer)) {
+            Some(Decision::Gone) => {}
+            Some(_) if guest.bell.is_none() => self.refuse(guest, Reason::Limit),
+            _ => self.seat(guest),
+        }
+    }
+
+    fn look_at_offers(&mut self, port: u16) {
+        let (now, Some(door)) = (Instant::now(), self.doors.get_mut(&port)) else { return };
+        let decision = |guest: &Guest| guest.offer.map(|offer| self.recipient.decision(offer));
+        door.guests.retain(|guest| decision(guest) != Some(Decision::Gone));
+        for guest in door.guests.iter_mut().filter(|guest| !guest.looked_at) {
+            match (decision(guest), door.deferring, &mut guest.bell) {
+                (Some(Decision::Confirmed), Some(true), Some(proof)) => proof.knock(),
+                (Some(Decision::Confirmed), None, _) => guest.check_at = now,
+                _ => {}
+            }
+        }
+    }
+}

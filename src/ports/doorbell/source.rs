@@ -1,0 +1,70 @@
+//! Where a guest has come from, and whether it may be handed over.
+
+use std::net::{IpAddr, SocketAddr};
+
+use crate::policy::{LOOPBACK_INTERFACE, Mode, Reason, Route, Verdict};
+use crate::state::Outcome;
+use crate::view::View;
+
+/// No address is mapped. `interface` is the host's, on which the connection came in.
+#[derive(Clone, Copy, Debug)]
+pub enum Source {
+    Port { client: SocketAddr, dialled: IpAddr, interface: Option<u32> },
+    Node { peer: SocketAddr, local: SocketAddr, node: IpAddr, interface: Option<u32> },
+    Pair { peer: SocketAddr, local: SocketAddr },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Objection {
+    Relay(Reason),
+    /// The container does not let this client in. A relay would come from its own address, and so get past its rules.
+    Reset(Reason),
+}
+
+impl Objection {
+    pub fn reason(self) -> Reason {
+        let (Self::Relay(reason) | Self::Reset(reason)) = self;
+        reason
+    }
+}
+
+impl Source {
+    pub fn route(self, view: &mut View, cap: Mode) -> Result<Route, Objection> {
+        match self {
+            Self::Port { client, dialled, interface } => match view.inbound(cap, client.ip(), dialled, interface) {
+                Verdict::Switch(route) => Ok(route),
+                Verdict::Leave(reason) => Err(Objection::Relay(reason)),
+            },
+            Self::Node { peer, local, node, interface } => {
+                match view.remote(cap, local.port(), peer, node, interface) {
+                    Verdict::Switch(route) if route.source == local.ip() => Ok(route),
+                    Verdict::Switch(_) => Err(Objection::Reset(Reason::OwnRoute)),
+                    Verdict::Leave(reason @ (Reason::HostRoute | Reason::HostAddress)) => Err(Objection::Relay(reason)),
+                    Verdict::Leave(reason) => Err(Objection::Reset(reason)),
+                }
+            }
+            Self::Pair { peer, local } => match view.is_cut_off(local, peer, false) {
+                Ok(true) if view.has_filters() => Err(Objection::Reset(Reason::OwnFirewall)),
+                Ok(true) => Err(Objection::Reset(Reason::OwnRoute)),
+                _ => Ok(Route { source: local.ip(), interface: LOOPBACK_INTERFACE }),
+            },
+        }
+    }
+
+    pub fn needed_mode(self) -> Mode {
+        match self {
+            Self::Port { .. } => Mode::Full,
+            Self::Node { .. } => Mode::Multinode,
+            Self::Pair { .. } => Mode::Egress,
+        }
+    }
+
+    /// The client's side counts pairs.
+    pub fn outcome(self) -> Option<Outcome> {
+        match self {
+            Self::Port { .. } => Some(Outcome::SwitchedIn),
+            Self::Node { .. } => Some(Outcome::RemoteIn),
+            Self::Pair { .. } => None,
+        }
+    }
+}
