@@ -151,3 +151,58 @@ fn a_container_is_supervised_for_the_most_that_a_network_with_a_way_out_allows()
     assert_eq!(decide(&[(Mode::Full, true)], None), Err(Unsupervised::Internal));
     assert_eq!(decide(&[(Mode::Off, false)], None), Err(Unsupervised::ModeOff));
 }
+
+#[test]
+fn only_a_rule_that_may_concern_it_stops_a_connection_between_hosts() {
+    let verdict = |change: Change, cap, arrived| {
+        let mut world = World::new(|world| world.options.mode = Mode::Multinode);
+        change(&mut world);
+        remote(&world.facts(), cap, 80, "10.90.7.2:40000".parse().unwrap(), arrived)
+    };
+    let allowed: [Change; 3] = [
+        |world| world.own_hop(true, Some(0)),
+        |world| world.own.add_barrier(Barrier { ports: vec![22], ranges: Vec::new() }),
+        |world| world.path.podman = Hop::Nowhere,
+    ];
+    for change in allowed {
+        assert_eq!(verdict(change, Mode::HIGHEST, Some(ETH0)), switched(ETH0));
+    }
+    let obstacles: [(Change, Reason); 8] = [
+        (|world| world.options.mode = Mode::Full, Reason::Mode),
+        (|world| world.internal = true, Reason::Internal),
+        (|world| world.options.exclude = vec!["10.90.7.0/24".parse().unwrap()], Reason::Excluded),
+        (|world| world.own_hop(false, None), Reason::OwnRoute),
+        (|world| world.own.add_barrier(Barrier { ports: vec![80], ranges: Vec::new() }), Reason::OwnFirewall),
+        (|world| world.own.diverts = true, Reason::OwnFirewall),
+        (|world| world.podman.add_barrier(Barrier::default()), Reason::PodmanFirewall),
+        (|world| world.path.host = Hop::Out(HostHop { interface: LOOPBACK_INTERFACE, direct: true }), Reason::HostRoute),
+    ];
+    for (change, reason) in obstacles {
+        assert_eq!(verdict(change, Mode::HIGHEST, None), Verdict::Leave(reason));
+    }
+    assert_eq!(verdict(|_| {}, Mode::Full, None), Verdict::Leave(Reason::Mode));
+    assert_eq!(verdict(|_| {}, Mode::HIGHEST, Some(ETH0 + 1)), Verdict::Leave(Reason::HostRoute));
+}
+
+#[test]
+fn neighbours_are_paired_only_where_no_rule_expects_their_packets() {
+    let verdict = |change: Change| {
+        let mut world = World::new(|world| world.own_hop(true, Some(0)));
+        world.options.local = Local::Pair;
+        change(&mut world);
+        neighbour(&world.facts(), Mode::HIGHEST, ip("10.89.0.3"))
+    };
+    assert_eq!(verdict(|world| world.internal = true), Ok((ip("10.89.0.2"), Local::Pair)));
+    let obstacles: [(Change, Reason); 7] = [
+        (|world| world.options.local = Local::Bridge, Reason::PodmanNetwork),
+        (|world| world.own_hop(false, Some(0)), Reason::PodmanNetwork),
+        (|world| world.path.own = Hop::Local, Reason::Loopback),
+        (|world| world.options.mode = Mode::Off, Reason::Mode),
+        (|world| world.options.exclude = vec!["10.89.0.3/32".parse().unwrap()], Reason::Excluded),
+        (|world| world.own.filters = true, Reason::OwnFirewall),
+        (|world| world.podman.filters = true, Reason::PodmanFirewall),
+    ];
+    for (change, reason) in obstacles {
+        assert_eq!(verdict(change), Err(reason));
+    }
+}
