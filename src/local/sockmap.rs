@@ -6,27 +6,50 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::{Deserialize, Serialize};
-use socket2::{Domain, SockAddr, Socket, Type};
+use socket2::{Domain, SockAddr, SockRef, Socket, Type};
 
 use crate::protocol::Channel;
+use crate::sys::sockmap::{self, Next};
+use crate::sys::tcp;
 
 /// Where `bypassd-sockmap.socket` listens.
 pub const SOCKET: &str = "/run/bypassd-sockmap.sock";
 
 /// The first connection starts the helper, which loads its programs and tries them out.
 const GREETING_PATIENCE: Duration = Duration::from_secs(2);
-const JOIN_PATIENCE: Duration = Duration::from_millis(250);
+const PATIENCE: Duration = Duration::from_millis(250);
 /// How long a helper that is absent, or has turned us away, is left alone.
 const PAUSE: Duration = Duration::from_secs(1);
 
-#[derive(Debug, Serialize, Deserialize)]
+/// The helper's program sends this many writes by TCP before it takes the short cut.
+const TRIAL_WRITES: u32 = 64;
+/// The kernel makes a receive buffer of about twice this, within `net.ipv4.tcp_rmem`.
+const ROOM: i32 = 8 << 20;
+/// The part of that buffer that TCP may promise to its peer. The rest is for the short cut.
+const WINDOW: i32 = (2 << 20) - 1;
+
+/// Comes with a socket, the tray, on which one message waits with the ends. Ends in the queue of a stuck helper would
+/// keep their connection open after the programs have closed it. From the tray we can take them back.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
-    /// Comes with a socket, the tray, on which one message waits with both ends. Ends in the queue of a stuck helper
-    /// would keep their connection open after the programs have closed it. From the tray we can take them back.
     Join,
+    /// Gives one end back to plain TCP.
+    Part,
+}
+
+/// A call that the kernel gets wrong on a joined socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hazard {
+    /// It does not see what came by the short cut.
+    Splice,
+    /// A read ignores `MSG_WAITALL`.
+    WaitAll,
+    /// The acknowledgement of the FIN makes a blocked read fail with `EAGAIN`.
+    Shutdown,
 }
 
 /// The error is a sentence for the user.
@@ -73,12 +96,12 @@ impl Link {
         self.answer(GREETING_PATIENCE)?.map_err(io::Error::other)
     }
 
-    fn join(&mut self, ends: [BorrowedFd<'_>; 2]) -> io::Result<Answer> {
+    fn ask(&mut self, request: Request, ends: &[BorrowedFd<'_>]) -> io::Result<Answer> {
         if self.overdue {
             let _stale = self.answer(Duration::ZERO)?;
         }
-        self.tray.0.send(&(), &ends)?;
-        let answer = self.helper.send(&Request::Join, &[self.tray.1.as_fd()]).and_then(|()| self.answer(JOIN_PATIENCE));
+        self.tray.0.send(&(), ends)?;
+        let answer = self.helper.send(&request, &[self.tray.1.as_fd()]).and_then(|()| self.answer(PATIENCE));
         if !matches!(answer, Ok(Ok(()))) {
             drop(self.tray.1.receive::<()>());
         }
@@ -100,27 +123,65 @@ impl Joiner {
     /// After an error they are a working pair. A helper that took them just before the timeout may yet join them,
     /// which does no harm: a joined stream starts on TCP, and leaves it only when all that was sent has been read.
     pub fn join(&mut self, a: BorrowedFd<'_>, b: BorrowedFd<'_>) -> io::Result<()> {
+        self.request(Request::Join, &[a, b])?;
+        // Without room the stream only stays on TCP more.
+        drop([a, b].map(make_room));
+        Ok(())
+    }
+
+    /// Gets an end of a pair ready for a trapped call, which may then run. An error is the call's answer instead.
+    pub fn avoid(&mut self, hazard: Hazard, socket: BorrowedFd<'_>) -> Result<(), Errno> {
+        let blocking = !SockRef::from(&socket).nonblocking().unwrap_or(false);
+        if hazard == Hazard::Shutdown && !blocking {
+            return Ok(());
+        }
+        // The helper's program takes no short cut to a socket with this option, which means nothing to TCP.
+        let marked = SockRef::from(&socket).broadcast().unwrap_or(false);
+        if !marked {
+            drop(SockRef::from(&socket).set_broadcast(true));
+        }
+        if sockmap::data_segments_received(socket).is_ok_and(|count| count < TRIAL_WRITES) {
+            // Nothing has come by the short cut, and now nothing will. So parting loses nothing.
+            if !marked {
+                drop(self.request(Request::Part, &[socket]));
+            }
+            return Ok(());
+        }
+        match hazard {
+            Hazard::Splice => match sockmap::next_to_read(socket) {
+                Next::Tcp => Ok(()),
+                // A write that chose the short cut just before the mark may still be on its way.
+                Next::Nothing if !blocking => Err(Errno::EAGAIN),
+                Next::Nothing if marked => Ok(()),
+                // As for a file that cannot be spliced, where Go, Rust and HAProxy go on with `read`.
+                Next::Nothing | Next::ShortCut => Err(Errno::EINVAL),
+            },
+            Hazard::WaitAll | Hazard::Shutdown => Ok(()),
+        }
+    }
+
+    fn request(&mut self, request: Request, ends: &[BorrowedFd<'_>]) -> io::Result<()> {
         // The helper hangs up on idle clients, and may have been restarted.
-        if let Some(answer) = self.link.take().and_then(|link| self.ask(link, [a, b]).ok()) {
+        if let Some(answer) = self.link.take().and_then(|link| self.ask(link, request, ends).ok()) {
             return answer;
         }
         if let Some((_, why)) = self.failure.as_ref().filter(|(when, _)| when.elapsed() < PAUSE) {
             return Err(io::Error::other(why.clone()));
         }
-        self.ask_anew([a, b]).inspect_err(|error| self.failure = Some((Instant::now(), error.to_string())))?
+        self.ask_anew(request, ends).inspect_err(|error| self.failure = Some((Instant::now(), error.to_string())))?
     }
 
-    fn ask_anew(&mut self, ends: [BorrowedFd<'_>; 2]) -> io::Result<io::Result<()>> {
+    fn ask_anew(&mut self, request: Request, ends: &[BorrowedFd<'_>]) -> io::Result<io::Result<()>> {
         let mut link = Link::open()?;
         match link.greeting() {
             Err(error) if error.kind() != io::ErrorKind::TimedOut => Err(error),
-            _ => self.ask(link, ends),
+            _ => self.ask(link, request, ends),
         }
     }
 
     /// The outer error says that the link is broken. Otherwise it is kept.
-    fn ask(&mut self, mut link: Link, ends: [BorrowedFd<'_>; 2]) -> io::Result<io::Result<()>> {
-        let answer = match link.join(ends) {
+    fn ask(&mut self, mut link: Link, request: Request, ends: &[BorrowedFd<'_>]) -> io::Result<io::Result<()>> {
+        let answer = match link.ask(request, ends) {
             Ok(answer) => answer.map_err(io::Error::other),
             Err(error) if error.kind() == io::ErrorKind::TimedOut => Err(error),
             Err(error) => return Err(error),
@@ -128,6 +189,18 @@ impl Joiner {
         self.link = Some(link);
         Ok(answer)
     }
+}
+
+/// For a pair that is to be joined: call it on the client's socket before `connect`, and on the listener.
+/// The handshake then fixes a window scale that keeps TCP from claiming the whole receive buffer.
+pub fn limit_window(socket: impl AsFd) -> io::Result<()> {
+    tcp::set_int(socket, libc::IPPROTO_TCP, libc::TCP_WINDOW_CLAMP, WINDOW)
+}
+
+/// Unlike `SO_RCVBUF`, this is not held to `net.core.rmem_max`, and leaves a size that the program has chosen.
+fn make_room(socket: BorrowedFd<'_>) -> io::Result<()> {
+    let before = tcp::get_int(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT)?;
+    [ROOM, before].into_iter().try_for_each(|mark| tcp::set_int(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, mark))
 }
 
 /// Starts the helper if need be, and says why it would join nothing. Waits for two seconds at most.

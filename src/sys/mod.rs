@@ -13,6 +13,7 @@ pub mod reactor;
 pub mod seccomp;
 pub mod shared;
 pub mod sockaddr;
+pub mod sockmap;
 pub mod table;
 pub mod tcp;
 pub mod unsent;

@@ -1,0 +1,41 @@
+//! Checking that two sockets are the two ends of one new connection.
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::BorrowedFd;
+
+use anyhow::{Context, Result, ensure};
+use bypassd::sys::tcp;
+use socket2::{Protocol, SockAddr, SockRef, Type};
+
+pub struct Ends<'a> {
+    pub sockets: [BorrowedFd<'a>; 2],
+    pub cookies: [u64; 2],
+}
+
+/// A dual-stack server sees an IPv4 client under a mapped address.
+fn plain(address: SockAddr) -> Option<(IpAddr, u16)> {
+    address.as_socket().map(|address: SocketAddr| (address.ip().to_canonical(), address.port()))
+}
+
+/// Its own address and its peer's.
+fn addresses(socket: BorrowedFd<'_>) -> Result<[(IpAddr, u16); 2]> {
+    let socket = SockRef::from(&socket);
+    let is_tcp = socket.r#type().is_ok_and(|kind| kind == Type::STREAM) && socket.protocol()? == Some(Protocol::TCP);
+    ensure!(is_tcp, "an end is not a TCP socket");
+    let info = tcp::Info::of(&*socket)?;
+    ensure!(info.state == tcp::ESTABLISHED, "an end is not connected");
+    ensure!(info.bytes_received == 0, "the connection has already carried data");
+    let both = plain(socket.local_addr()?).zip(plain(socket.peer_addr()?));
+    Ok(both.context("an end has no IP address")?.into())
+}
+
+impl<'a> Ends<'a> {
+    pub fn verify(a: BorrowedFd<'a>, b: BorrowedFd<'a>) -> Result<Self> {
+        let ([a_local, a_peer], [b_local, b_peer]) = (addresses(a)?, addresses(b)?);
+        let cookies = [tcp::cookie(a)?, tcp::cookie(b)?];
+        ensure!(cookies[0] != cookies[1], "both ends are the same socket");
+        ensure!(tcp::namespace(a)? == tcp::namespace(b)?, "the ends are in different network namespaces");
+        ensure!(a_local == b_peer && b_local == a_peer, "the ends are of different connections");
+        Ok(Self { sockets: [a, b], cookies })
+    }
+}

@@ -1,0 +1,47 @@
+//! Trying the kernel out before any user's connection is trusted to it. Its sockmap code changes within a version.
+
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bypassd::sys::sockmap::{Next, next_to_read, unread};
+use bypassd::sys::tcp::Info;
+
+use crate::ends::Ends;
+use crate::programs::Programs;
+
+const MOST_WRITES: usize = 1000;
+/// No user has this number.
+const NOBODY: u32 = u32::MAX;
+
+fn connection() -> Result<(TcpStream, TcpStream)> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let (writer, (reader, _)) = (TcpStream::connect(listener.local_addr()?)?, listener.accept()?);
+    writer.set_nodelay(true)?;
+    reader.set_read_timeout(Some(Duration::from_secs(1)))?;
+    Ok((writer, reader))
+}
+
+/// Sends a byte, and gives the way that it took.
+fn pass_one_byte(mut writer: &TcpStream, mut reader: &TcpStream) -> Result<Next> {
+    let before = Info::of(reader)?.bytes_received;
+    writer.write_all(b"x")?;
+    reader.peek(&mut [0])?;
+    let way = if Info::of(reader)?.bytes_received == before { Next::ShortCut } else { Next::Tcp };
+    ensure!(unread(reader.as_fd())? == 1, "FIONREAD is wrong on a joined socket; a newer kernel mends that");
+    ensure!(next_to_read(reader.as_fd()) == way, "the daemon could not tell whether splice is safe");
+    reader.read_exact(&mut [0])?;
+    Ok(way)
+}
+
+pub fn run(programs: &mut Programs) -> Result<()> {
+    let (writer, reader) = connection().context("no connection over the loopback")?;
+    let ends = Ends::verify(writer.as_fd(), reader.as_fd())?;
+    programs.join(NOBODY, &ends)?;
+    let taken = (0..MOST_WRITES).map(|_| pass_one_byte(&writer, &reader)).find(|way| !matches!(way, Ok(Next::Tcp)));
+    programs.forget(ends.cookies);
+    programs.forget_user(NOBODY);
+    taken.context("no write takes the short cut")?.map(drop)
+}
