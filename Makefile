@@ -4,6 +4,7 @@
 # make panel        build the Cockpit panel; plain `make` does so too if Node.js is there, unless PANEL=no
 # make deb          build a Debian package
 # make demo         compare a stock network, a bypass network and the host's, on a throwaway host
+# make demo-cluster show containers on two throwaway hosts reaching each other
 # make test         run the unit and end-to-end tests; ARGS go to pytest
 # make bench        run the benchmark; ARGS=--help lists its parts
 # make lint         run the formatters' checks and the linters
@@ -21,9 +22,11 @@ PANEL ?= auto
 CARGO_TARGET_DIR ?= target
 OUT = $(CARGO_TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 GENERATED = $(OUT)/generated
+HELPER = $(OUT)/bypassd-sockmap
 
 # All that is installed, one file a line: mode, source, destination. With `link` for a mode, the source is
 # what the link points to. With `panel`, the file is left out unless the Cockpit panel has been built.
+# With `system:` before the mode, it is part of the root helper, and left out unless that is built and for all users.
 # contrib/install explains each @DIR@, and also fills them in inside sources named *.in.
 # Files go in from the top and out from the bottom, so the drop-in, which switches the rest on, stays last.
 define FILES
@@ -58,11 +61,15 @@ panel $(CARGO_TARGET_DIR)/cockpit/index.html     @XDGDIR@/cockpit/bypassd/index.
 panel $(CARGO_TARGET_DIR)/cockpit/index.js       @XDGDIR@/cockpit/bypassd/index.js
 panel $(CARGO_TARGET_DIR)/cockpit/licences.txt   @XDGDIR@/cockpit/bypassd/licences.txt
 panel $(CARGO_TARGET_DIR)/cockpit/manifest.json  @XDGDIR@/cockpit/bypassd/manifest.json
+system:755 $(HELPER)                                  @LIBEXECDIR@/bypassd/bypassd-sockmap
+system:644 contrib/sockmap/bypassd-sockmap.service.in @SYSTEMUNITDIR@/bypassd-sockmap.service
+system:644 contrib/sockmap/bypassd-sockmap.socket     @SYSTEMUNITDIR@/bypassd-sockmap.socket
 644  containers.conf.d/50-bypass.conf.in  @CONFDIR@/containers/containers.conf.d/50-bypass.conf
 endef
-export FILES PREFIX DESTDIR PROFILE PANEL CARGO_TARGET_DIR
+export FILES HELPER PREFIX DESTDIR PROFILE PANEL CARGO_TARGET_DIR
 
-SOURCES := Cargo.toml Cargo.lock $(shell find $(wildcard src plugin dbus) -type f)
+SOURCES := Cargo.toml Cargo.lock $(shell find $(wildcard src plugin dbus contrib/sockmap) -type f)
+HAS_CLANG = $(shell contrib/setup --has-clang && echo yes)
 
 VENV = $(CARGO_TARGET_DIR)/venv
 tracked = git ls-files -z --cached --others --exclude-standard $(1) | xargs -0
@@ -70,23 +77,29 @@ tracked = git ls-files -z --cached --others --exclude-standard $(1) | xargs -0
 # Runs a command while the testbed's images are built. In a pipe, both stay in the foreground and take a Ctrl-C.
 beside_images = contrib/as-root true && contrib/as-root contrib/testbed/testbed images | $(1)
 
-.PHONY: all panel deb install uninstall demo bench test lint clean
+.PHONY: all panel deb install uninstall demo demo-cluster bench test lint clean
 
 all: $(OUT)/.built
+	@test -f "$(HELPER)" || echo "The helper for local=sockmap is left out: it needs clang. Install that, and run make again."
 	@contrib/cockpit/build "$(PANEL)"
 
 panel:
 	@contrib/cockpit/build yes
 
-deb: $(OUT)/.built panel
+deb:
 	@contrib/setup deb
+	@$(MAKE) -s all PANEL=yes
 	@contrib/as-builder contrib/packaging/make-deb "$(OUT)"
 
 # The stamp lets `sudo make install` go without cargo. It is dated before the build, so an edit meanwhile counts.
-$(OUT)/.built: $(SOURCES)
+$(OUT)/.built: $(SOURCES) $(if $(wildcard $(HELPER)),,$(if $(HAS_CLANG),$(HELPER)))
 	@contrib/setup build
 	@contrib/as-builder sh -c 'mkdir -p "$(OUT)" && touch "$@.$$$$" && trap "rm -f $@.$$$$" EXIT && \
-		cargo build --profile "$(PROFILE)" && "$(OUT)/bypassctl" internal-generate "$(GENERATED)" && mv "$@.$$$$" "$@"'
+		$(if $(HAS_CLANG),cargo build --workspace,rm -f "$(HELPER)" && cargo build) --profile "$(PROFILE)" && \
+		"$(OUT)/bypassctl" internal-generate "$(GENERATED)" && mv "$@.$$$$" "$@"'
+
+# Clang has been installed since the last build.
+$(HELPER):
 
 install: all
 	@contrib/install install
@@ -94,20 +107,21 @@ install: all
 uninstall:
 	@contrib/install uninstall
 
-demo bench: export TESTBED_APPS = tools
-demo bench: PANEL = no
-demo bench:
-	@contrib/setup build testbed bench
+demo demo-cluster: export TESTBED_APPS = tools
+bench: export TESTBED_APPS = bench
+demo demo-cluster bench: PANEL = no
+demo demo-cluster bench:
+	@contrib/setup build testbed bench $(if $(filter bench,$@),sockmap)
 	@$(call beside_images,$(MAKE) -s all)
-	@contrib/as-root python3 -B contrib/bench/$@.py $(ARGS)
+	@contrib/as-root python3 -B contrib/bench/$(subst -,_,$@).py $(ARGS)
 
 test:
-	@contrib/setup build testbed test deb
+	@contrib/setup build sockmap testbed test deb
 	@$(call beside_images,$(MAKE) -s all PANEL=yes)
 	@contrib/run-tests $(ARGS)
 
 lint:
-	@contrib/setup build lint panel
+	@contrib/setup build sockmap lint panel
 	contrib/as-builder cargo fmt --all --check
 	contrib/as-builder rustfmt --check --edition 2024 fuzz/targets/*.rs
 	$(call tracked) grep -lsE '^#!.*\b(ba)?sh$$' | xargs shellcheck --external-sources --check-sourced

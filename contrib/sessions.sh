@@ -72,3 +72,19 @@ END
   fi
   user_systemctl daemon-reload || true
 }
+
+# The root helper runs only once an administrator has enabled it. What it has joined stays joined without it.
+can_manage_helper() { ((EUID == 0)) && [[ -d /run/systemd/system ]]; }
+
+refresh_helper() {
+  can_manage_helper || return 0
+  { systemctl daemon-reload && systemctl try-restart bypassd-sockmap.service; } ||
+    echo "Warning: the helper for local=sockmap did not restart; see: journalctl -u bypassd-sockmap" >&2
+}
+
+stop_helper() {
+  can_manage_helper || return 0
+  systemctl stop bypassd-sockmap.socket bypassd-sockmap.service 2>/dev/null || true
+  rm -f /etc/systemd/system/sockets.target.wants/bypassd-sockmap.socket
+  systemctl daemon-reload || true
+}

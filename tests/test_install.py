@@ -27,7 +27,7 @@ def needed_files(*settings):
     """The build's stamp, and the source of each installed file."""
     show = "--eval=show:; @echo 0 $(OUT)/.built; printenv FILES"
     lines = execute(["make", "-sC", CHECKOUT, show, "show", *settings]).check().stdout.splitlines()
-    return [line.split()[1] for line in lines if line.split()[0].isdigit()]
+    return [line.split()[1] for line in lines if line.split()[0][-1].isdigit()]
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ License:        Apache-2.0 AND MIT AND 0BSD
 Source0:        %{name}-%{version}.tar.gz
 
 BuildRequires:  cargo >= 1.88
+BuildRequires:  clang
 BuildRequires:  gcc
 BuildRequires:  make
 BuildRequires:  npm
@@ -46,8 +47,8 @@ find %{buildroot} -path '%{buildroot}/etc/*' -type f -printf '%%%%config(norepla
 
 # rpmbuild expands macros in these files too, hence the doubled percent signs.
 contrib/packaging/session-functions %{buildroot} | sed 's/%%/&&/g' | tee post.sh >postun.sh
-echo 'each_session activate || :' >>post.sh
-echo '[ "$1" != 0 ] || each_session deactivate || :' >>postun.sh
+echo 'each_session activate || :; refresh_helper' >>post.sh
+echo '[ "$1" != 0 ] || { each_session deactivate; stop_helper; }' >>postun.sh
 
 %post -p /bin/bash -f post.sh
 

@@ -6,5 +6,5 @@ DROP_IN=${DPKG_ROOT:-}/etc/containers/containers.conf.d/50-bypass.conf
 set_drop_in_aside() { [[ ! -e $DROP_IN ]] || mv -f "$DROP_IN" "$DROP_IN.removed"; }
 bring_drop_in_back() { [[ ! -e $DROP_IN.removed || -e $DROP_IN ]] || mv "$DROP_IN.removed" "$DROP_IN"; }
 
-# In a chroot or another root, the sessions in /run are not those of this installation.
-each_live_session() { [[ -n ${DPKG_ROOT:-} ]] || ischroot || each_session "$1"; }
+# In a chroot or another root, the sessions and services in /run are not those of this installation.
+if_live() { [[ -n ${DPKG_ROOT:-} ]] || ischroot || "$@"; }

@@ -1,6 +1,8 @@
 # shellcheck shell=bash
 
 case $1 in
-  configure) each_live_session activate ;;
+  configure)
+    if_live each_session activate
+    if_live refresh_helper ;;
   abort-remove) bring_drop_in_back ;;
 esac

@@ -3,7 +3,8 @@
 case $1 in
   remove)
     echo "Bypass networks can no longer start containers; \`podman network rm\` removes one."
-    each_live_session deactivate ;;
+    if_live each_session deactivate
+    if_live stop_helper ;;
   abort-install) set_drop_in_aside ;;
   purge) rm -f "$DROP_IN.removed" ;;
 esac
