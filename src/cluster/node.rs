@@ -7,9 +7,14 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::Id;
+use crate::policy::by_address;
 
 /// Of all that is stored in Consul. New fields get a default, so that it stays the same.
 pub const FORMAT: u32 = 1;
+/// Consul takes 512 KiB in a transaction, in which a value grows by a third.
+pub const MOST_BYTES: usize = 360 << 10;
+/// For one node. Its other ports are found by a probe.
+const MOST_ENDPOINTS: usize = 16384;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {
@@ -82,7 +87,7 @@ impl Node {
         if !is_name(&node.name) {
             return Err(format!("{:?} is not a host name", node.name));
         }
-        if node.address.ip().to_canonical().is_loopback() || node.address.ip().to_canonical().is_unspecified() {
+        if by_address(node.address.ip().to_canonical()).is_some() {
             return Err(format!("{} is not an address of another host", node.address));
         }
         let inside = |subnet: &IpNet| *subnet == subnet.trunc() && ranges.iter().any(|range| range.contains(subnet));
@@ -96,7 +101,99 @@ impl Node {
         Ok(node)
     }
 
+    pub fn to_json(&self) -> Vec<u8> {
+        serde_json::to_vec(self).unwrap_or_default()
+    }
+
+    /// Cuts the longest lists first, so that no container can crowd out another.
+    pub fn within_limits(mut self) -> Self {
+        let mut lists: Vec<_> = self.containers.iter_mut().flat_map(|found| found.ports.values_mut()).collect();
+        lists.sort_by_key(|ports| ports.len());
+        let mut room = MOST_ENDPOINTS;
+        for (left, ports) in (1..=lists.len()).rev().zip(lists) {
+            if let Some(&first_cut) = ports.iter().nth(room / left) {
+                ports.split_off(&first_cut);
+            }
+            room -= ports.len();
+        }
+        let mut excess = self.to_json().len().saturating_sub(MOST_BYTES);
+        let size = |container: &&mut Container| container.names.iter().map(String::len).sum::<usize>();
+        while excess > 0
+            && let Some(name) = self.containers.iter_mut().max_by_key(size).and_then(|longest| longest.names.pop())
+        {
+            excess = excess.saturating_sub(name.len() + 2);
+        }
+        self
+    }
+
+    /// Whether the same names lead to the same addresses.
+    pub fn has_names_of(&self, other: &Self) -> bool {
+        let same = |(one, other): (&Container, &Container)| {
+            one.names == other.names && one.ports.keys().eq(other.ports.keys())
+        };
+        self.containers.len() == other.containers.len() && self.containers.iter().zip(&other.containers).all(same)
+    }
+
     pub fn endpoints(&self) -> usize {
         self.containers.iter().flat_map(|container| container.ports.values()).map(BTreeSet::len).sum()
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn parse(json: &Value) -> Result<Node, String> {
+        Node::parse(json.to_string().as_bytes(), &["10.90.0.0/16", "fd90::/48"].map(|range| range.parse().unwrap()))
+    }
+
+    fn stored(n: u8) -> Value {
+        let ports = json!({format!("10.90.{n}.2"): [6379], format!("fd90:0:0:{n}::2"): []});
+        json!({
+            "format": 1, "name": "host", "address": format!("192.0.2.{n}:7490"), "boot": 1, "key": "0000000000000001",
+            "subnets": [format!("10.90.{n}.0/24"), format!("fd90:0:0:{n}::/64")], "future": true,
+            "containers": [{"id": "00000000000000db", "names": ["db", "cache"], "ports": ports}],
+        })
+    }
+
+    pub fn node(n: u8) -> Node {
+        parse(&stored(n)).unwrap()
+    }
+
+    #[test]
+    fn a_node_that_says_what_it_may_not_is_passed_over() {
+        for (field, value, why) in [
+            ("format", json!(2), "format 2"),
+            ("name", json!("a\nb"), "not a host name"),
+            ("address", json!("[::ffff:127.0.0.1]:22"), "not an address of another host"),
+            ("address", json!("169.254.1.2:80"), "not an address of another host"),
+            ("subnets", json!(["10.0.0.0/8"]), "not a part"),
+        ] {
+            let mut json = stored(1);
+            json[field] = value;
+            assert!(parse(&json).unwrap_err().contains(why), "{field}");
+        }
+    }
+
+    #[test]
+    fn foreign_addresses_and_names_that_would_break_a_file_are_dropped() {
+        let mut json = stored(1);
+        json["containers"][0]["names"] = json!(["db", "a b", "", "x\n10.0.0.1", "a,b", "cache"]);
+        json["containers"][0]["ports"]["10.90.2.2"] = json!([80]);
+        assert_eq!(parse(&json), Ok(node(1)));
+    }
+
+    #[test]
+    fn a_greedy_container_loses_only_its_own_entries() {
+        let mut node = node(1);
+        let modest = node.containers[0].clone();
+        let ports = BTreeMap::from([([10, 90, 1, 3].into(), (1..=u16::MAX).collect())]);
+        node.containers.push(Container { ports, ..modest.clone() });
+        node.containers.extend(vec![Container { names: vec!["n".repeat(250); 32], ..modest.clone() }; 60]);
+        let node = node.within_limits();
+        assert_eq!((node.endpoints(), &node.containers[0]), (MOST_ENDPOINTS, &modest));
+        assert!(node.to_json().len() <= MOST_BYTES);
     }
 }

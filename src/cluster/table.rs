@@ -135,3 +135,48 @@ impl Way {
         Ticket { purpose, sender: *id, receiver, boot, serial, client, server, container }.seal(key)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::node::tests::node;
+
+    fn table(peers: &[Arc<Peer>]) -> Table {
+        Table::new(Arc::new(Signer { id: Id(9), run: 1, keys: vec![Key::new("new"), Key::new("old")] }), peers.iter())
+    }
+
+    fn way(table: &Table, to: &str) -> Option<(bool, Option<Id>)> {
+        table.way_to(to.parse().unwrap()).map(|way| (way.listed, way.container))
+    }
+
+    #[test]
+    fn an_address_leads_to_the_live_node_that_has_leased_it() {
+        let peer = |(n, health): (u8, _)| Arc::new(Peer::new(Id(n.into()), node(n), health));
+        let table = table(&[(1, Health::Suspect), (3, Health::Down)].map(peer));
+        assert_eq!(way(&table, "[::ffff:10.90.1.2]:6379"), Some((true, Some(Id(0xdb)))));
+        assert_eq!(way(&table, "[fd90:0:0:1::2]:6379"), Some((false, Some(Id(0xdb)))));
+        assert_eq!(way(&table, "10.90.1.255:80"), Some((false, None)));
+        for nowhere in ["10.90.0.2:80", "10.90.2.0:80", "10.90.3.2:6379", "[fd90::2]:80"] {
+            assert_eq!(way(&table, nowhere), None, "{nowhere}");
+        }
+    }
+
+    #[test]
+    fn a_stale_endpoint_is_probed_and_still_only_for_its_container() {
+        let (peer, db) = (Arc::new(Peer::new(Id(1), node(1), Health::Up)), "10.90.1.2:6379");
+        let table = table(&[Arc::clone(&peer)]);
+        peer.mark_stale(db.parse().unwrap(), Some(Id(7)));
+        assert_eq!(way(&table, db), Some((true, Some(Id(0xdb)))));
+        peer.mark_stale(db.parse().unwrap(), Some(Id(0xdb)));
+        assert_eq!(way(&table, db), Some((false, Some(Id(0xdb)))));
+    }
+
+    #[test]
+    fn each_ticket_is_new_and_sealed_with_the_secret_that_its_receiver_goes_by() {
+        let old = [Key::new("old")];
+        let table = table(&[Arc::new(Peer::new(Id(1), Node { key: old[0].id, ..node(1) }, Health::Up))]);
+        let way = table.way_to("10.90.1.2:6379".parse().unwrap()).unwrap();
+        let [first, second] = [(); 2].map(|()| Ticket::open(&way.ticket(Purpose::Connect, NOWHERE), &old).unwrap());
+        assert_ne!(first.serial, second.serial);
+    }
+}

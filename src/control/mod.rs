@@ -6,7 +6,7 @@ mod changes;
 mod cluster;
 mod connections;
 mod dbus;
-mod definitions;
+pub(crate) mod definitions;
 mod explain;
 mod model;
 mod modes;

@@ -12,6 +12,7 @@ mod reports;
 mod requests;
 mod sockets;
 
+use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -29,6 +30,7 @@ use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 use tracing::{error, info, warn};
 
+use crate::cluster::{self, Clusters};
 use crate::state::Paths;
 use crate::state::store::{self, Stored};
 use crate::supervisor::Order;
@@ -105,8 +107,12 @@ pub fn run() -> Result<()> {
 
 async fn serve(passed: Vec<(String, OwnedFd)>) -> Result<()> {
     let paths = Paths::from_env().context("XDG_RUNTIME_DIR is not set; run the daemon as a systemd user service")?;
-    let (mut stored, mut sockets) = (Vec::new(), Vec::new());
+    let (mut stored, mut sockets, mut node_ports) = (Vec::new(), Vec::new(), BTreeMap::new());
     for (name, fd) in passed {
+        if let Some(node) = cluster::stored_for(&name) {
+            node_ports.insert(node, fd);
+            continue;
+        }
         match Stored::parse(&name) {
             Some(name) => stored.push((name, fd)),
             None if name.starts_with(|first: char| first.is_ascii_digit()) => {
@@ -138,6 +144,7 @@ async fn serve(passed: Vec<(String, OwnedFd)>) -> Result<()> {
         handshakes.spawn(handshake::serve(daemon.clone(), connection, serial));
     }
     tokio::spawn(sweep(daemon.clone()));
+    let clusters = Clusters::start(daemon.clone(), node_ports);
     crate::control::start(daemon.clone(), varlink);
     store::notify("READY=1", &[]).context("cannot reach systemd")?;
     info!(
@@ -154,9 +161,9 @@ async fn serve(passed: Vec<(String, OwnedFd)>) -> Result<()> {
                 handshakes.spawn(handshake::serve(daemon.clone(), connection, serial));
             },
             connection = accept(&daemon, &podman), if requests.len() < MOST_REQUESTS => {
-                requests.spawn(requests::serve(daemon.clone(), connection));
+                requests.spawn(requests::serve(daemon.clone(), Arc::clone(&clusters), connection));
             }
-            Some(link) = new_links.recv() => drop(supervisors.spawn(reports::follow(daemon.clone(), link))),
+            Some(link) = new_links.recv() => drop(supervisors.spawn(reports::follow(daemon.clone(), Arc::clone(&clusters), link))),
             Some(_) = supervisors.join_next() => {}
             Some(_) = requests.join_next() => {}
             Some(_) = handshakes.join_next() => {}
@@ -167,6 +174,7 @@ async fn serve(passed: Vec<(String, OwnedFd)>) -> Result<()> {
     };
     // Those who ask try again, and reach the next daemon.
     requests.shutdown().await;
+    clusters.pause();
     let under_way = handshakes.len();
     handshakes.shutdown().await;
     // If the socket unit stops too, what waits in its backlog is lost, and with it a container's listener.
@@ -176,7 +184,7 @@ async fn serve(passed: Vec<(String, OwnedFd)>) -> Result<()> {
         tcp::cookie(&connection).inspect(|&serial| Stored::Handshake { serial }.keep(connection.as_fd())).ok();
     }
     while let Ok(link) = new_links.try_recv() {
-        supervisors.spawn(reports::follow(daemon.clone(), link));
+        supervisors.spawn(reports::follow(daemon.clone(), Arc::clone(&clusters), link));
     }
     stop(&daemon, supervisors, &paths).await;
     outcome

@@ -100,7 +100,9 @@ impl Namespace {
     }
 
     pub fn has_processes(&self) -> bool {
-        procfs::processes_in(self.record.netns_inode).next().is_some()
+        // Our own children step in for a moment, to make sockets there.
+        let is_foreign = |process| procfs::status(process, "PPid", 0).is_ok_and(|parent| parent != std::process::id());
+        procfs::processes_in(self.record.netns_inode).any(is_foreign)
     }
 
     /// A container's name for the log, or the start of its ID.

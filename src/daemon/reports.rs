@@ -8,18 +8,18 @@ use tracing::{info, warn};
 use super::Daemon;
 use super::link::Link;
 use super::registry::Registry;
+use crate::cluster::Clusters;
 use crate::policy::Reason;
-
 use crate::state::Outcome;
 use crate::supervisor::Report;
 
-pub async fn follow(daemon: Daemon, (owner, link): (String, Arc<Link>)) {
+pub async fn follow(daemon: Daemon, clusters: Arc<Clusters>, (owner, link): (String, Arc<Link>)) {
     let is_current =
         |registry: &Registry| registry.namespaces.get(&owner).is_some_and(|found| Arc::ptr_eq(&found.link, &link));
     while let Some(report) = link.report().await {
         let mut registry = daemon.registry();
         if is_current(&registry)
-            && let Err(error) = act(&mut registry, &owner, report)
+            && let Err(error) = act(&mut registry, &clusters, &owner, report)
         {
             warn!("container {owner:.12}: {error}");
         }
@@ -29,11 +29,11 @@ pub async fn follow(daemon: Daemon, (owner, link): (String, Arc<Link>)) {
     }
 }
 
-fn act(registry: &mut Registry, owner: &str, report: Report) -> io::Result<()> {
+fn act(registry: &mut Registry, clusters: &Clusters, owner: &str, report: Report) -> io::Result<()> {
     match report {
         Report::Closed { serial } => registry.remove_listener(owner, serial)?,
         Report::Trouble(text) => return Err(io::Error::other(text)),
-        Report::Listening => {}
+        Report::Listening => clusters.stir(owner),
         Report::Counted => registry.counted.notify_one(),
         Report::Ports => {
             registry.changed.send_replace(());

@@ -12,6 +12,8 @@ use crate::state::Paths;
 
 /// The longest that a broken daemon holds up one step of a container's start.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// The longest that `podman network create` waits for a lease.
+pub const JOINING: Duration = Duration::from_secs(40);
 
 /// A blocking channel, whose calls time out. This does not start the socket unit.
 pub fn connect(paths: &Paths) -> io::Result<Channel> {
@@ -27,6 +29,9 @@ pub fn ask(paths: &Paths, request: &Request, fds: &[BorrowedFd<'_>]) -> io::Resu
     let mut tries = 0;
     loop {
         let channel = connect(paths).or_else(|_| start_socket_unit(paths).and_then(|()| connect(paths)))?;
+        if matches!(request, Request::Join(_)) {
+            channel.socket().set_read_timeout(Some(JOINING))?;
+        }
         tries += 1;
         match channel.send(request, fds).and_then(|()| channel.receive()) {
             Err(error) if tries < 3 && error.kind() != io::ErrorKind::WouldBlock => {}

@@ -8,11 +8,13 @@ mod client;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 pub use channel::Channel;
-pub use client::{ask, connect};
+pub use client::{JOINING, ask, connect};
 
+use crate::cluster::Access;
 use crate::policy::{Mode, Unsupervised};
 use crate::state::{Attachment, Network, Traps};
 
@@ -30,6 +32,22 @@ pub enum Request {
     Publish { owner: String },
     /// From the plugin: a network is about to be stored here, which is not the usual place.
     Networks { directory: PathBuf },
+    /// From the plugin, for a new multinode network. The answer is [`Answer::Leased`].
+    Join(Box<Join>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Join {
+    pub network_id: String,
+    pub network: String,
+    /// Where Podman is about to store the network.
+    pub directory: PathBuf,
+    pub access: Access,
+    /// `cluster_subnet`.
+    pub ranges: Vec<IpNet>,
+    /// The parts of it that the user has asked for.
+    pub subnets: Vec<IpNet>,
+    pub advertise: Option<SocketAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,6 +90,7 @@ pub enum Answer {
     Done,
     Supervise(Traps),
     Leave(Unsupervised),
+    Leased(Vec<IpNet>),
     Error(String),
 }
 

@@ -44,6 +44,12 @@ pub struct Attachment {
     pub interface: String,
     pub addresses: Vec<IpNet>,
     pub gateways: Vec<IpAddr>,
+    /// The container's other names on this network.
+    #[serde(default)]
+    pub aliases: Vec<String>,
+    /// The directory of aardvark-dns.
+    #[serde(default)]
+    pub resolver: PathBuf,
 }
 
 impl Attachment {

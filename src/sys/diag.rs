@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use super::netlink::{Netlink, field};
 use super::tcp;
 
-const SOCK_DIAG_BY_FAMILY: u16 = 20;
+pub(super) const SOCK_DIAG_BY_FAMILY: u16 = 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Found {
@@ -18,7 +18,7 @@ pub struct Found {
 #[derive(Debug)]
 pub struct Diag(Netlink);
 
-fn wide(address: IpAddr) -> [u8; 16] {
+pub(super) fn wide(address: IpAddr) -> [u8; 16] {
     match address {
         IpAddr::V4(address) => std::array::from_fn(|index| address.octets().get(index).copied().unwrap_or(0)),
         IpAddr::V6(address) => address.octets(),

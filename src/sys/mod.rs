@@ -4,6 +4,7 @@
 pub mod alarm;
 pub mod diag;
 pub mod fork;
+pub mod listeners;
 pub mod netlink;
 pub mod netns;
 pub mod passing;

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use layer::Layer;
 use routes::Routes;
-pub use routes::octets;
+pub use routes::{address, octets};
 use trace::Key;
 
 use crate::policy::{self, Facts, Hop, Local, Mode, OwnHop, Path, Reason, Verdict};

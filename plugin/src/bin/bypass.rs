@@ -19,12 +19,14 @@ fn run() -> Result<Option<Value>> {
     Ok(match (arguments.first().and_then(|verb| verb.to_str()), arguments.get(1)) {
         (Some("info"), None) => Some(driver::info()),
         (Some("create"), None) => {
-            let definition = driver::create(&input()?, &Host::survey()?)?;
+            let host = Host::survey()?;
+            let mut definition = driver::create(&input()?, &host)?;
+            driver::join(&mut definition, &host)?;
             driver::point_to_networks();
             Some(serde_json::to_value(definition)?)
         }
         (Some("setup"), Some(netns)) => Some(driver::setup(&input()?, Path::new(netns))?),
-        (Some("teardown"), Some(_)) => driver::teardown(&input()?).map(|()| None)?,
+        (Some("teardown"), Some(netns)) => driver::teardown(&input()?, Path::new(netns)).map(|()| None)?,
         _ => bail!(
             "this is a netavark plugin (info, create, setup NETNS, teardown NETNS); \
              use it with `podman network create -d bypass NAME`"

@@ -5,16 +5,18 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::Ipv6Addr;
 
 use anyhow::{Context, Result, bail, ensure};
+use bypassd::cluster::lease::overlap;
 use ipnet::{IpNet, Ipv6Net};
 
 use super::host::Host;
-use super::options;
+use super::{cluster, options};
 use crate::podman::networks::{Definition, Subnet};
 
-/// Completes the network that Podman sends, or says what is wrong with it.
+/// Completes the network that Podman sends, or says what is wrong with it. [`cluster::join`] follows.
 pub fn create(input: &[u8], host: &Host) -> Result<Definition> {
     let mut definition: Definition = serde_json::from_slice(input).context("the input is not a Podman network")?;
     options::normalise(&mut definition)?;
+    cluster::check(&definition)?;
     if let Some(name) = definition.options.get("outbound_interface").filter(|name| !host.interfaces.contains(*name)) {
         let choices: Vec<_> = host.interfaces.iter().map(String::as_str).filter(|name| *name != "lo").collect();
         bail!("outbound_interface {name:?} is not one of this host's interfaces: {}", choices.join(", "));
@@ -26,7 +28,9 @@ pub fn create(input: &[u8], host: &Host) -> Result<Definition> {
     match definition.ipam_options.get("driver").map_or("", String::as_str) {
         "" | "host-local" => {
             definition.ipam_options.insert("driver".into(), "host-local".into());
-            add_subnets(&mut definition, host)?;
+            if options::cluster_subnet(&definition).is_empty() {
+                add_subnets(&mut definition, host)?;
+            }
         }
         "dhcp" => ensure!(options::is_unmanaged(&definition), "the dhcp IPAM driver needs -o mode=unmanaged"),
         _ => {}
@@ -54,15 +58,13 @@ fn bridge(definition: &Definition, host: &Host) -> Result<String> {
     Ok(name.to_owned())
 }
 
-fn overlap(one: IpNet, other: IpNet) -> bool {
-    one.contains(&other) || other.contains(&one)
-}
-
 /// Every subnet in use, and by what.
 fn used(host: &Host) -> Vec<(IpNet, String)> {
     let mut used = vec![(host.conf.default_subnet.into(), "Podman's default network".to_owned())];
     for network in &host.networks {
         used.extend(network.subnets.iter().map(|entry| (entry.subnet, format!("network {}", network.name))));
+        let ranges = options::cluster_subnet(network).into_iter();
+        used.extend(ranges.map(|range| (range, format!("the cluster of network {}", network.name))));
     }
     used.extend(host.subnets.iter().map(|(subnet, interface)| (*subnet, format!("the host's interface {interface}"))));
     used
@@ -70,12 +72,18 @@ fn used(host: &Host) -> Vec<(IpNet, String)> {
 
 fn check_overlap(definition: &Definition, host: &Host) -> Result<()> {
     let mut used = used(host);
-    for subnet in definition.subnets.iter().map(|entry| entry.subnet.trunc()) {
+    let (what, cure, subnets) = match options::cluster_subnet(definition) {
+        ranges if !ranges.is_empty() => ("cluster_subnet", " that is free on every host", ranges),
+        _ => {
+            ("subnet", ", or leave out --subnet", definition.subnets.iter().map(|entry| entry.subnet.trunc()).collect())
+        }
+    };
+    for subnet in subnets {
         // A part of a wider route may be taken, or a VPN for all of 10.0.0.0/8 would leave no room.
         let hidden =
             host.routes.iter().find(|route| subnet.contains(*route)).map(|&route| (route, "a host route".into()));
         if let Some((other, user)) = used.iter().find(|(other, _)| overlap(subnet, *other)).cloned().or(hidden) {
-            bail!("subnet {subnet} is already used by {user} ({other}); choose another, or leave out --subnet");
+            bail!("{what} {subnet} is already used by {user} ({other}); choose another{cure}");
         }
         used.push((subnet, "this network".into()));
     }

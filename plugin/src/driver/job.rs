@@ -55,6 +55,7 @@ impl Job {
         let interface = self.network_options.get("interface_name").and_then(Value::as_str).unwrap_or_default();
         let addresses = Vec::<Address>::deserialize(&status["interfaces"][interface]["subnets"]).unwrap_or_default();
         let ports = self.rest.get("port_mappings").and_then(|ports| Vec::<PortMapping>::deserialize(ports).ok());
+        let aliases = self.network_options.get("aliases").and_then(|names| Vec::deserialize(names).ok());
         Attach {
             owner: self.container_id.clone(),
             name: self.container_name.clone(),
@@ -65,6 +66,8 @@ impl Job {
                 interface: interface.to_owned(),
                 addresses: addresses.iter().map(|address| address.ipnet).collect(),
                 gateways: addresses.iter().filter_map(|address| address.gateway).collect(),
+                aliases: aliases.unwrap_or_default(),
+                resolver: Default::default(),
             },
         }
     }

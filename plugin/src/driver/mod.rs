@@ -1,6 +1,8 @@
 //! The netavark plugin `bypass`: a bridge network, of which the daemon is told.
 
+mod cluster;
 mod create;
+mod fence;
 mod host;
 mod job;
 mod netavark;
@@ -13,11 +15,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use bypassd::cluster::names;
 use bypassd::protocol::{self, Answer, Attach, Request};
 use bypassd::state::settings::usual_network_directory;
 use bypassd::state::{Paths, Record};
 use serde_json::{Value, json};
 
+pub use cluster::join;
 pub use create::create;
 pub use host::Host;
 pub use job::Job;
@@ -57,7 +61,10 @@ pub fn setup(input: &[u8], netns: &Path) -> Result<Value> {
     if paths.is_some() && container.networks().len() > 1 {
         options::prefer(&mut job.network, &network);
     }
-    let mut answer = bridge.finish(&job.for_bridge(&dns_servers(&container)))?;
+    let ranges = &network.options.cluster_subnet;
+    let fenced = fence::raise(ranges, netns).context("cannot add the route that keeps cluster_subnet off the wire");
+    let answer = fenced.and_then(|()| bridge.finish(&job.for_bridge(&dns_servers(&container))));
+    let mut answer = answer.inspect_err(|_| fence::lower(ranges, netns, &network.bridge))?;
     let status = answer.get_mut(&job.network.name).map(Value::take).context("the bridge driver reported nothing")?;
     if let Some(paths) = paths
         && let Err(error) = attach(&paths, job.for_daemon(network, netns, &status))
@@ -67,8 +74,8 @@ pub fn setup(input: &[u8], netns: &Path) -> Result<Value> {
     Ok(status)
 }
 
-/// Reads none of our options, so that a network that can no longer be set up can still be taken down.
-pub fn teardown(input: &[u8]) -> Result<()> {
+/// Needs none of our options, so that a network that can no longer be set up can still be taken down.
+pub fn teardown(input: &[u8], netns: &Path) -> Result<()> {
     let job = Job::parse(input)?;
     let bridge = Netavark::start("teardown")?;
     // The daemon hears first, or it would take the vanishing routes for the container's own doing.
@@ -81,7 +88,10 @@ pub fn teardown(input: &[u8]) -> Result<()> {
             warn(&format!("switched connections of {} may stay open", job.container_name), &error);
         }
     }
-    bridge.finish(&job.for_bridge(&[])).map(drop)
+    let finished = bridge.finish(&job.for_bridge(&[]));
+    fence::lower(&options::cluster_subnet(&job.network), netns, &job.network.network_interface);
+    names::tidy(&netavark::resolver_directory(), &job.network.name);
+    finished.map(drop)
 }
 
 fn container(job: &Job) -> Option<Container> {
@@ -95,7 +105,8 @@ fn dns_servers(container: &Container) -> Vec<IpAddr> {
     servers
 }
 
-fn attach(paths: &Paths, attach: Attach) -> Result<()> {
+fn attach(paths: &Paths, mut attach: Attach) -> Result<()> {
+    attach.attachment.resolver = netavark::resolver_directory();
     let (container, rootless) = (File::open(&attach.netns_path)?, File::open("/proc/self/ns/net")?);
     tell(paths, &Request::Attach(attach.into()), &[container.as_fd(), rootless.as_fd()])
 }

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::fs;
 use std::io::Write;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -43,6 +44,16 @@ impl Netavark {
             None => bail!("netavark's bridge driver failed ({})", output.status),
         }
     }
+}
+
+/// Where netavark writes the files of aardvark-dns.
+pub fn resolver_directory() -> PathBuf {
+    let words = process::words(&process::parent().join("cmdline"));
+    let value = |pair: &[OsString]| match pair[0].to_str()? {
+        "--config" | "-c" => Some(PathBuf::from(&pair[1])),
+        word => word.strip_prefix("--config=").map(PathBuf::from),
+    };
+    words.windows(2).find_map(value).unwrap_or_default().join("aardvark-dns")
 }
 
 /// The first netavark's arguments, made fit for the second.

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use anyhow::{Result, anyhow, bail, ensure};
 use bypassd::policy::{Mode, Options};
 use bypassd::state::Network;
+use ipnet::IpNet;
 
 use crate::podman::networks::Definition;
 
@@ -107,6 +108,13 @@ pub fn is_unmanaged(definition: &Definition) -> bool {
 /// Whether the bridge may serve other networks too, and carry addresses that the host also has.
 pub fn shares_bridge(definition: &Definition) -> bool {
     is_unmanaged(definition) || definition.options.contains_key("vlan")
+}
+
+/// Empty unless the network spans hosts.
+pub fn cluster_subnet(definition: &Definition) -> Vec<IpNet> {
+    let mut options = Options::default();
+    let _ = definition.options.get("cluster_subnet").map(|ranges| options.set("cluster_subnet", ranges));
+    options.cluster_subnet
 }
 
 /// What the daemon needs to know of a stored bypass network.

@@ -1,0 +1,107 @@
+//! The node port: the one host port through which other nodes reach all containers of a network.
+
+mod desk;
+mod lobby;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
+use std::ops::RangeInclusive;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+pub use desk::{Desk, Roster};
+use lobby::Lobby;
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use socket2::{Domain, Socket, Type};
+use tracing::warn;
+
+use super::Id;
+use crate::state::store;
+use crate::sys::tcp;
+
+/// Each user and each network takes the first that is free.
+const USUAL: RangeInclusive<u16> = 7490..=7553;
+/// In systemd's store. The digit is the format's version.
+const STORED: &str = "1c.";
+
+/// The node that a stored descriptor belongs to, if it is a node port.
+pub fn stored_for(name: &str) -> Option<Id> {
+    name.strip_prefix(STORED)?.parse().ok()
+}
+
+pub fn keep(node: Id, listener: &Socket) {
+    if let Err(error) = store::notify(&format!("FDSTORE=1\nFDNAME={STORED}{node}\nFDPOLL=0"), &[listener.as_fd()]) {
+        warn!("systemd did not take the node port, which will refuse clients during a restart: {error}");
+    }
+}
+
+/// Frees the port at once, though systemd drops its copy only later.
+pub fn close(node: Id, listener: &Socket) {
+    let _ = listener.shutdown(Shutdown::Read);
+    let _ = store::notify(&format!("FDSTOREREMOVE=1\nFDNAME={STORED}{node}"), &[]);
+}
+
+fn listen_at(port: u16) -> io::Result<Socket> {
+    let open = |domain| Socket::new(domain, Type::STREAM.nonblocking(), None);
+    let (socket, address) = match open(Domain::IPV6) {
+        // An accepted `AF_INET6` socket can pass for an `AF_INET` one, but not the other way round.
+        Ok(socket) => socket.set_only_v6(false).map(|()| (socket, SocketAddr::from((Ipv6Addr::UNSPECIFIED, port))))?,
+        Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {
+            let socket = open(Domain::IPV4)?;
+            // Without it, an IPv4 socket cannot tell on which interface it has come in.
+            tcp::set_int(&socket, libc::IPPROTO_IP, libc::IP_PKTINFO, 1)?;
+            (socket, (Ipv4Addr::UNSPECIFIED, port).into())
+        }
+        Err(error) => return Err(error),
+    };
+    socket.set_reuse_address(true)?;
+    // A caller wakes us only once it has sent something. Accepted sockets do not inherit this.
+    tcp::set_int(&socket, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, 5)?;
+    socket.bind(&address.into())?;
+    socket.listen(i32::MAX).map(|()| socket)
+}
+
+/// `given` is the port that the user has asked for, and `last` the one that other nodes know. 0 stands for none.
+pub fn listen(given: u16, last: u16) -> io::Result<Socket> {
+    if given != 0 {
+        let cure = "give another in -o advertise=IP:PORT";
+        return listen_at(given)
+            .map_err(|error| io::Error::other(format!("cannot open port {given}: {error}; {cure}")));
+    }
+    let mut ports = [last].into_iter().filter(|&port| port != 0).chain(USUAL);
+    ports.find_map(|port| listen_at(port).ok()).ok_or_else(|| {
+        let (first, last) = USUAL.into_inner();
+        io::Error::other(format!("no port from {first} to {last} is free; give one in -o advertise=IP:PORT"))
+    })
+}
+
+/// Served until it is dropped. The socket then stays open in systemd's store, and callers wait in its backlog.
+pub struct NodePort {
+    pub listener: Arc<Socket>,
+    stop: EventFd,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl NodePort {
+    pub fn serve(listener: Socket, desk: Desk) -> io::Result<Self> {
+        let (listener, stop) = (Arc::new(listener), EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
+        let lobby = Lobby::new(Arc::clone(&listener), &stop, desk)?;
+        let thread = thread::Builder::new().name("node port".into()).spawn(|| lobby.run())?;
+        Ok(Self { listener, stop, thread: Some(thread) })
+    }
+
+    pub fn number(&self) -> io::Result<u16> {
+        Ok(self.listener.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidData)?.port())
+    }
+}
+
+impl Drop for NodePort {
+    fn drop(&mut self) {
+        if let (Ok(_), Some(thread)) = (self.stop.write(1), self.thread.take()) {
+            let _ = thread.join();
+        }
+    }
+}

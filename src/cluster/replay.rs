@@ -1,0 +1,112 @@
+//! The tickets that have been used. They are noted in the runtime directory, and so outlive the daemon.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::fs::{self, File, OpenOptions};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use super::Id;
+use super::ticket::Serial;
+use crate::sys::netlink::field;
+
+/// A sender's file has this many slots, each for 64 tickets in a row. A ticket is too late once one that was made
+/// 65,536 after it has taken its slot.
+const SLOTS: u64 = 1024;
+/// The run, the block of 64, and a bit for each ticket.
+const SLOT: usize = 24;
+const MOST_OPEN: usize = 256;
+
+/// The number that tickets for this node must carry. It lasts as long as the notes do; `fresh` is an unused one.
+pub fn boot(directory: &Path, fresh: u64) -> io::Result<u64> {
+    let path = directory.join("boot-1");
+    match fs::read_to_string(&path).ok().and_then(|text| text.parse().ok()) {
+        Some(boot) => Ok(boot),
+        None => fs::create_dir_all(directory).and_then(|()| fs::write(path, fresh.to_string())).map(|()| fresh),
+    }
+}
+
+pub struct Used {
+    directory: PathBuf,
+    files: HashMap<Id, File>,
+}
+
+impl Used {
+    pub fn new(directory: PathBuf) -> Self {
+        Self { directory, files: HashMap::new() }
+    }
+
+    /// Notes a ticket, and gives whether this is its first use.
+    pub fn spend(&mut self, sender: Id, serial: Serial) -> io::Result<bool> {
+        if self.files.len() >= MOST_OPEN && !self.files.contains_key(&sender) {
+            self.files.clear();
+        }
+        let file = match self.files.entry(sender) {
+            Entry::Occupied(open) => open.into_mut(),
+            Entry::Vacant(place) => {
+                let path = self.directory.join(sender.to_string());
+                place.insert(OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)?)
+            }
+        };
+        let (block, bit) = (serial.count / 64, 1 << (serial.count % 64));
+        let (at, mut slot) = (block % SLOTS * SLOT as u64, [0; SLOT]);
+        file.read_at(&mut slot, at)?;
+        let [run, noted, bits] = [0, 8, 16].map(|at| u64::from_le_bytes(field(&slot, at)));
+        let bits = match (serial.run, block).cmp(&(run, noted)) {
+            std::cmp::Ordering::Greater => bit,
+            std::cmp::Ordering::Equal if bits & bit == 0 => bits | bit,
+            _ => return Ok(false),
+        };
+        file.write_all_at([serial.run, block, bits].map(u64::to_le_bytes).as_flattened(), at).map(|()| true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn the_boot_number_lasts_as_long_as_the_notes() {
+        let root = tempfile::tempdir().unwrap();
+        let directory = root.path().join("node");
+        assert_eq!([5, 6].map(|fresh| boot(&directory, fresh).unwrap()), [5, 5]);
+        fs::remove_dir_all(&directory).unwrap();
+        assert_eq!(boot(&directory, 7).unwrap(), 7);
+    }
+
+    proptest! {
+        #[test]
+        fn no_ticket_is_taken_twice_even_across_restarts(
+            uses in prop::collection::vec((0u64..2, 1u64..3, 0u64..3, 0u64..130, any::<bool>()), 0..200),
+        ) {
+            let directory = tempfile::tempdir().unwrap();
+            let (mut used, mut taken) = (Used::new(directory.path().into()), HashSet::new());
+            for (sender, run, lap, count, restart) in uses {
+                if restart {
+                    used = Used::new(directory.path().into());
+                }
+                let serial = Serial { run, count: lap * SLOTS * 64 + count };
+                prop_assert!(!used.spend(Id(sender), serial).unwrap() || taken.insert((sender, serial)));
+            }
+        }
+
+        #[test]
+        fn tickets_within_the_window_are_taken_in_any_order(
+            first in 0u64..1 << 40,
+            steps in prop::collection::hash_set(0..(SLOTS - 1) * 64, 0..200),
+        ) {
+            let directory = tempfile::tempdir().unwrap();
+            let mut used = Used::new(directory.path().into());
+            let earlier_run = Serial { run: 1, count: u64::MAX };
+            prop_assert!(used.spend(Id(1), earlier_run).unwrap());
+            for serial in steps.into_iter().map(|step| Serial { run: 2, count: first + step }) {
+                prop_assert!(used.spend(Id(1), serial).unwrap());
+            }
+        }
+    }
+}

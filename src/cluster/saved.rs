@@ -1,0 +1,173 @@
+//! What a node keeps on disk, so that it can do without Consul after a restart or a reboot.
+
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder, OpenOptions};
+use std::io;
+use std::net::SocketAddr;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use tracing::warn;
+
+use super::Id;
+use super::consul::{Access, Secret};
+use super::node::{Health, Node};
+use super::table::Peer;
+use crate::protocol::Join;
+use crate::state::settings::{replace_file, user_directory};
+
+/// Of both kinds of file. New fields get a default, so that it stays the same.
+const VERSION: u32 = 1;
+
+/// This node, in the cluster of one network.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Membership {
+    pub version: u32,
+    pub id: Id,
+    pub name: String,
+    pub network_id: String,
+    pub network: String,
+    /// The file in which Podman stores the network.
+    pub definition: PathBuf,
+    /// Whether that file has been seen. Until then, `podman network create` may still fail.
+    pub confirmed: bool,
+    /// The network has gone, and only the lease is left to give back.
+    pub leaving: bool,
+    pub access: Access,
+    pub ranges: Vec<IpNet>,
+    /// As the user gave it.
+    pub advertise: Option<SocketAddr>,
+    pub address: SocketAddr,
+    pub subnets: Vec<IpNet>,
+    /// See [`super::ticket::Serial`].
+    pub run: u64,
+    /// The cluster's secret, then those that some node still goes by.
+    pub secrets: Vec<Secret>,
+    /// That of the charter under which it has last held its lease.
+    pub generation: Option<Id>,
+}
+
+/// Another node, and when Consul last had it so.
+#[derive(Clone, Debug)]
+pub struct Known {
+    pub peer: Arc<Peer>,
+    pub generation: Id,
+    pub index: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct PeerFile<N> {
+    version: u32,
+    id: Id,
+    health: Health,
+    generation: Id,
+    index: u64,
+    node: N,
+}
+
+fn root() -> io::Result<PathBuf> {
+    let state = user_directory("XDG_STATE_HOME", ".local/state").ok_or_else(|| io::Error::other("HOME is not set"))?;
+    Ok(state.join("bypassd/clusters"))
+}
+
+fn directory(id: Id) -> io::Result<PathBuf> {
+    Ok(root()?.join(id.to_string()))
+}
+
+fn entries(directory: io::Result<PathBuf>) -> impl Iterator<Item = PathBuf> {
+    directory.and_then(fs::read_dir).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+fn host_name() -> String {
+    let name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    let label: String = name.chars().take_while(|&c| c.is_ascii_alphanumeric() || "-_".contains(c)).collect();
+    if label.is_empty() { "host".into() } else { label }
+}
+
+impl Membership {
+    pub fn new(join: Join) -> Self {
+        let Join { network_id, network, directory, access, ranges, subnets, advertise } = join;
+        Self {
+            version: VERSION,
+            id: Id::random(),
+            name: host_name(),
+            definition: directory.join(format!("{network}.json")),
+            network_id,
+            network,
+            confirmed: false,
+            leaving: false,
+            access,
+            ranges,
+            advertise,
+            address: advertise.unwrap_or(super::table::NOWHERE),
+            subnets,
+            run: 0,
+            secrets: vec![Secret([(); 4].map(|()| Id::random().to_string()).concat())],
+            generation: None,
+        }
+    }
+
+    pub fn parse(json: &[u8]) -> Result<Self, String> {
+        // The parser's own words can quote the file, and so the token.
+        let damaged = |error: serde_json::Error| format!("it is damaged at line {}", error.line());
+        let value: serde_json::Value = serde_json::from_slice(json).map_err(damaged)?;
+        if let Some(version) = value["version"].as_u64().filter(|&version| version != u64::from(VERSION)) {
+            return Err(format!("it has format {version}, not {VERSION}"));
+        }
+        let membership: Self = serde_json::from_slice(json).map_err(damaged)?;
+        if membership.secrets.is_empty() { Err("it has no secret".into()) } else { Ok(membership) }
+    }
+
+    /// One that cannot be read is named in the log, and left alone.
+    pub fn all() -> Vec<Self> {
+        let read = |path: PathBuf| {
+            let found = fs::read(&path).map_err(|error| error.to_string()).and_then(|json| Self::parse(&json));
+            let cure = "upgrade bypassd, or remove that directory and create the network again";
+            found.inspect_err(|why| warn!("a network reaches no other host: {}: {why}; {cure}", path.display())).ok()
+        };
+        entries(root()).map(|directory| directory.join("membership.json")).filter_map(read).collect()
+    }
+
+    pub fn save(&self) -> io::Result<()> {
+        let path = directory(self.id)?.join("membership.json");
+        let write = |path: &Path| {
+            DirBuilder::new().recursive(true).mode(0o700).create(path.with_file_name("peers"))?;
+            // The draft keeps this mode.
+            OpenOptions::new().create(true).append(true).mode(0o600).open(path.with_extension("new"))?;
+            replace_file(path, &serde_json::to_vec_pretty(self)?)
+        };
+        write(&path).map_err(|error| io::Error::other(format!("cannot write {}: {error}", path.display())))
+    }
+
+    pub fn erase(&self) {
+        let _ = directory(self.id).and_then(fs::remove_dir_all);
+    }
+
+    /// A file that a power cut has torn is passed over: Consul has the same.
+    pub fn peers(&self) -> BTreeMap<Id, Known> {
+        let files = entries(directory(self.id).map(|directory| directory.join("peers")));
+        let files = files.filter(|path| path.extension().is_some_and(|end| end == "json")).flat_map(fs::read);
+        files.filter_map(|json| Known::parse(&json)).map(|known| (known.peer.id, known)).collect()
+    }
+
+    /// Saves one other node, or forgets it.
+    pub fn save_peer(&self, id: Id, known: Option<&Known>) -> io::Result<()> {
+        let path = directory(self.id)?.join(format!("peers/{id}.json"));
+        let Some(Known { peer, generation, index }) = known else { return fs::remove_file(path) };
+        let (health, generation, index) = (peer.health, *generation, *index);
+        let file = PeerFile { version: VERSION, id, health, generation, index, node: &peer.node };
+        let draft = path.with_extension("new");
+        fs::write(&draft, serde_json::to_vec(&file)?).and_then(|()| fs::rename(draft, path))
+    }
+}
+
+impl Known {
+    pub fn parse(json: &[u8]) -> Option<Self> {
+        let PeerFile { version, id, health, generation, index, node } = serde_json::from_slice(json).ok()?;
+        let node: Node = node;
+        (version == VERSION).then(|| Self { peer: Arc::new(Peer::new(id, node, health)), generation, index })
+    }
+}
