@@ -259,7 +259,7 @@ def test_a_host_joins_a_cluster_in_the_dialog_and_shows_its_nodes_and_endpoints(
     endpoints.get_by_label("Filter").clear()
 
     consul.stop()
-    expect(nodes).to_contain_text(f"Consul does not answer for {mesh.name}")
+    expect(nodes).to_contain_text(f"No contact with Consul for {mesh.name}")
     expect(cell(other, "State")).to_have_text("Last seen alive")
     expect(endpoints).to_contain_text(remote.name)
     photograph(page, "cluster-without-consul")

@@ -40,7 +40,7 @@ pub fn trouble(network: &Network) -> Option<String> {
     let cluster = network.cluster.as_ref()?;
     let state = match (cluster.joined, cluster.consul_reachable) {
         (false, _) => "this host has not joined the cluster",
-        (true, false) => "Consul does not answer, so nodes and names are as last known",
+        (true, false) => "no contact with Consul, so nodes and names are as last known",
         (true, true) => return cluster.problem.clone(),
     };
     Some(cluster.problem.as_ref().map_or(state.into(), |problem| format!("{state}: {problem}")))

@@ -79,9 +79,15 @@ def test_a_wrong_token_is_reported_at_create_and_not_repeated(consul, host):
         complaint = mesh.refusal(host, env=env)
         assert "CONSUL_HTTP_TOKEN" in complaint and WRONG not in complaint
     assert "/no/such/file" in mesh.refusal(host, env={"CONSUL_HTTP_TOKEN_FILE": "/no/such/file"})
-    for url in f"{consul.url}?token={consul.token}", consul.url.replace("//", f"//me:{consul.token}@"):
-        assert consul.token not in mesh.refusal(host, consul=url)
+    for url in f"{consul.url}?token={WRONG}", consul.url.replace("//", f"//me:{WRONG}@"):
+        assert WRONG not in mesh.refusal(host, consul=url)
     assert WRONG not in host.journal()
+
+
+def test_a_token_in_the_url_is_taken_out_of_it(consul, host):
+    mesh = Mesh(consul).of(host, consul=f"{consul.url}?token={consul.token}")
+    mesh.container(host)
+    assert consul.token not in all_that_shows(mesh, host)
 
 
 def test_a_server_that_tls_does_not_vouch_for_is_refused_unless_that_is_asked_for(consul, host):

@@ -165,6 +165,6 @@ def test_signals_events_and_doctor_follow_nodes_and_consul(testbed, host, nodes)
     consul.stop()
     defer(consul.start)
     assert settles(False, lambda: properties(host, path, "Network")["ConsulReachable"]) is False
-    assert f"{mesh.name}: Consul does not answer" in host.user.out("bypassctl", "nodes")
+    assert f"{mesh.name}: no contact with Consul" in host.user.out("bypassctl", "nodes")
     [(name, finding)] = diagnosis(host).items()
     assert name == "consul" and finding.startswith("warning") and str(consul.port) in finding

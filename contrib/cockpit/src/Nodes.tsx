@@ -11,7 +11,7 @@ function Trouble({ network: { Name, Joined, ConsulReachable, ClusterProblem } }:
     ? [`This host has not joined ${Name}`, "Its containers reach no other host."]
     : ConsulReachable
       ? [`Network ${Name} has a problem`]
-      : [`Consul does not answer for ${Name}`, "Known nodes and names keep working. These lists are as last known."];
+      : [`No contact with Consul for ${Name}`, "Known nodes and names keep working. These lists are as last known."];
   return (
     <Alert variant={Joined ? "warning" : "danger"} isInline title={title} className="bypass-trouble">
       {effect}
