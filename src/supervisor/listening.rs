@@ -29,6 +29,11 @@ pub struct Listening {
 #[derive(Default)]
 pub struct Listeners(Vec<Rc<Listening>>);
 
+/// TCP, or multipath TCP, whose listener also takes plain clients.
+fn is_stream(socket: &Socket) -> bool {
+    tcp::Info::of(socket).is_ok()
+}
+
 impl Site {
     /// `None` unless it is a TCP socket of the container's that a guest can come for.
     pub(super) fn listening(&mut self, socket: &Socket, cookie: u64) -> io::Result<Option<Rc<Listening>>> {
@@ -39,7 +44,7 @@ impl Site {
             _ => now,
         };
         let address = switched::local_address(socket).ok().filter(|&address| self.ports.may_serve(address));
-        let Some(address) = address.filter(|_| self.origin(socket) == Origin::Own && switched::is_tcp(socket)) else {
+        let Some(address) = address.filter(|_| self.origin(socket) == Origin::Own && is_stream(socket)) else {
             return Ok(None);
         };
         let (server, settings) = self.meet(socket, cookie, address, false)?;
@@ -57,8 +62,7 @@ impl Site {
     /// The program is about to listen on `socket`. Its first client can have a pair only if neighbours know of it.
     pub(super) fn listener_changed(&mut self, socket: &Socket, address: SocketAddr) {
         self.ports.listener_changed(address.port());
-        if self.ports.makes_pairs() && address.port() != 0 && self.ports.may_serve(address) && switched::is_tcp(socket)
-        {
+        if self.ports.makes_pairs() && address.port() != 0 && self.ports.may_serve(address) && is_stream(socket) {
             let _ = tcp::cookie(socket).and_then(|cookie| self.meet(socket, cookie, address, true));
         }
     }

@@ -175,7 +175,10 @@ fn only_a_rule_that_may_concern_it_stops_a_connection_between_hosts() {
         (|world| world.own.add_barrier(Barrier { ports: vec![80], ranges: Vec::new() }), Reason::OwnFirewall),
         (|world| world.own.diverts = true, Reason::OwnFirewall),
         (|world| world.podman.add_barrier(Barrier::default()), Reason::PodmanFirewall),
-        (|world| world.path.host = Hop::Out(HostHop { interface: LOOPBACK_INTERFACE, direct: true }), Reason::HostRoute),
+        (
+            |world| world.path.host = Hop::Out(HostHop { interface: LOOPBACK_INTERFACE, direct: true }),
+            Reason::HostRoute,
+        ),
     ];
     for (change, reason) in obstacles {
         assert_eq!(verdict(change, Mode::HIGHEST, None), Verdict::Leave(reason));
