@@ -22,7 +22,7 @@ def medians(table: Table) -> list[list[str]]:
 def address_seen(contender: Contender) -> str:
     with published(contender, ["upload"]) as lane:
         lane.wait_for("upload")
-        report = lane.iperf("upload", 1 << 20, "--get-server-output")
+        report = lane.iperf("upload", 30, "--time=1", "--get-server-output")
     return str(report["server_output_json"]["start"]["accepted_connection"]["host"])
 
 

@@ -38,19 +38,20 @@ def lead_over_best_peer(table: Table, figure: str, ours: str) -> tuple[str, Summ
 def losses(table: Table) -> Iterator[list[str]]:
     for figure in table.rows:
         for ours in OURS:
-            if failure := failed(table.samples(figure, ours)):
-                yield [table.title, figure, ours, "", failure]
-            elif lead := lead_over_best_peer(table, figure, ours):
+            if lead := lead_over_best_peer(table, figure, ours):
                 peer, summary = lead
-                if summary.median + (summary.spread or 0) < 1:
+                if round(summary.median + (summary.spread or 0), 2) < 1:
                     yield [table.title, figure, ours, peer, summary.text(ratio)]
 
 
 def failures(table: Table) -> Iterator[list[str]]:
+    figures: dict[tuple[str, str], list[str]] = {}
     for figure, reasons in table.failures.items():
         for column, reason in reasons.items():
             if None in table.samples(figure, column):
-                yield [table.title, figure, column, reason]
+                figures.setdefault((column, reason), []).append(figure)
+    for (column, reason), hit in figures.items():
+        yield [table.title, "all" if len(hit) == len(table.rows) else "; ".join(hit), column, reason]
 
 
 def beside_the_paper(tables: dict[str, Table]) -> Grid:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
@@ -12,11 +13,12 @@ from typing import Any
 from rig import LOAD, Failure, far
 from shell import Shell
 
+IPERF_PROBE = "iperf3 -c {ip} -p {port} --bytes=1K --length=1K --interval=0.1"
 # Each service has the port at its index, counted from the first of a server's ports. The values ask whether it is up.
 SERVICES = {
     "echo": LOAD + " ready {ip} {port}",
-    "upload": "iperf3 -c {ip} -p {port} -n 1K -l 1K",
-    "download": "iperf3 -c {ip} -p {port} -n 1K -l 1K",
+    "upload": IPERF_PROBE,
+    "download": IPERF_PROBE,
     "sockperf": ": </dev/tcp/{ip}/{port}",
     "redis": "redis-cli -h {ip} -p {port} ping",
     "nginx": "curl --silent --fail --output /dev/null http://{ip}:{port}",
@@ -24,6 +26,8 @@ SERVICES = {
 }
 # A load that runs this many seconds over its time has stalled.
 PATIENCE = 8
+# The seconds between iperf3's readings.
+INTERVAL = 0.1
 
 UPLOAD, DOWNLOAD = "iperf3 upload, Gbit/s", "iperf3 download, Gbit/s"
 UPLOAD_CPU, DOWNLOAD_CPU = "CPU time, upload, ms/GB ↓", "CPU time, download, ms/GB ↓"
@@ -71,19 +75,19 @@ class Lane:
     def load(self, verb: str, *arguments: object, timeout: float) -> float:
         return float(self.client.run(LOAD, verb, self.ip, self.first_port, *arguments, timeout=timeout))
 
-    def amount(self, service: str, seconds: float, pilot: int, run: Callable[[int], object]) -> int:
-        """How much work lasts about `seconds`, for a tool that counts only whole seconds, or none."""
-        if service not in self.paces:
-            run(pilot)
-        return max(pilot, round(self.paces[service] * seconds))
-
-    def iperf(self, service: str, size: int, *options: str, timeout: float = 30) -> Any:
+    def iperf(self, service: str, seconds: float, *options: str) -> Any:
+        """Its report, when it has ended or been interrupted after `seconds`."""
         aim = ["-c", self.ip, "-p", self.port(service), *["--reverse"] * (service == "download")]
-        report = json.loads(self.client.run("iperf3", "--json", "--bytes", size, *aim, *options, timeout=timeout))
-        if "error" in report:
+        command = shlex.join(map(str, [*stopwatch(seconds), "iperf3", "--json", *aim, *options]))
+        report = json.loads(self.client.sh(f"{command} 2>/dev/null || true", timeout=seconds + PATIENCE))
+        if not report.get("error", "interrupt").startswith("interrupt"):
             raise Failure(f"iperf3: {report['error']}")
-        self.paces[service] = report["end"]["sum_received"]["bits_per_second"] / 8
         return report
+
+
+def stopwatch(seconds: float) -> list[object]:
+    """For a tool that takes only whole seconds, but sums up when it is interrupted."""
+    return ["timeout", "--foreground", "--preserve-status", "--signal=INT", seconds]
 
 
 def find(pattern: str, output: str) -> float:
@@ -99,14 +103,15 @@ def busy_milliseconds() -> float:
 
 
 def transfer(service: str, lane: Lane, seconds: float) -> list[float]:
-    size = lane.amount(service, seconds, 64 << 20, lambda size: lane.iperf(service, size))
     before = busy_milliseconds()
-    report = lane.iperf(service, size, "--interval=0.1", timeout=3 * seconds + PATIENCE)
-    busy, received = busy_milliseconds() - before, report["end"]["sum_received"]
-    moved = [interval["sum"]["bytes"] for interval in report["intervals"]]
-    if moved.count(0) > len(moved) / 2:
+    report = lane.iperf(service, seconds + INTERVAL, "--time=0", f"--interval={INTERVAL}")
+    busy, intervals = busy_milliseconds() - before, [interval["sum"] for interval in report["intervals"]]
+    moved = [interval["bytes"] for interval in intervals]
+    if len(moved) < 2 or moved.count(0) > len(moved) / 2:
         raise Failure("stalled: iperf3 moved nothing for most of its time")
-    return [received["bits_per_second"] / 1e9, busy / (received["bytes"] / 1e9)]
+    # The first interval also fills the buffers.
+    rate = sum(moved[1:]) / sum(interval["seconds"] for interval in intervals[1:])
+    return [8 * rate / 1e9, busy / (sum(moved) / 1e9)]
 
 
 def latency(lane: Lane, seconds: float) -> list[float]:
@@ -117,7 +122,7 @@ def latency(lane: Lane, seconds: float) -> list[float]:
 
 
 def counted(service: str, pilot: int, command: str, pattern: str) -> Callable[[Lane, float], list[float]]:
-    """A tool that does `{count}` operations, and prints their rate."""
+    """A tool that does `{count}` operations, and prints their rate. Its last rate tells how many fill the time."""
 
     def measure(lane: Lane, seconds: float) -> list[float]:
         def run(count: int) -> float:
@@ -125,16 +130,15 @@ def counted(service: str, pilot: int, command: str, pattern: str) -> Callable[[L
             lane.paces[service] = find(pattern, lane.client.run(*words, timeout=3 * seconds + PATIENCE))
             return lane.paces[service]
 
-        return [run(lane.amount(service, seconds, pilot, run))]
+        return [run(max(pilot, round(seconds * (lane.paces.get(service) or run(pilot)))))]
 
     return measure
 
 
 def wrk(lane: Lane, seconds: float, *options: str) -> list[float]:
-    # It takes only whole seconds, but sums up when it is interrupted.
-    stopwatch = ["timeout", "--preserve-status", "--signal=INT", seconds]
     load = ["wrk", "--threads=1", "--connections=16", "--duration=1h", *options]
-    output = lane.client.run(*stopwatch, *load, f"http://{lane.ip}:{lane.port('nginx')}/", timeout=seconds + PATIENCE)
+    url = f"http://{lane.ip}:{lane.port('nginx')}/"
+    output = lane.client.run(*stopwatch(seconds), *load, url, timeout=seconds + PATIENCE)
     if errors := re.search(r"(Socket errors|Non-2xx).*", output):
         raise Failure(f"wrk: {errors[0]}")
     return [find(r"Requests/sec: *([\d.]+)", output)]
