@@ -354,6 +354,17 @@ def test_signal_interrupts_connect():
         return result, finish_connect(sock), ping(sock)
 
 
+@switched_case(("EINTR", "ok", "ping"))
+def test_signal_interrupts_a_connect_with_a_time_limit():
+    with on_far.serve(gate) as server:
+        sock = tcp()
+        sock.setsockopt(SOL_SOCKET, socket.SO_SNDTIMEO, timeval(600))
+        interrupt(sock, restart=False, also=lambda: state(sock) == SYN_SENT)
+        result = connect(sock, FAR, server.first)
+        server.send("open")
+        return result, finish_connect(sock), ping(sock)
+
+
 @switched_case((0, "ping"))
 def test_signal_restarts_connect():
     with on_far.serve(gate) as server:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from compliance.cases import case, outside, publish, switched_case
+from compliance.cases import case, on_bypass, outside, publish, switched_case
 from compliance.differences import CLIENT_ADDRESS, INTERRUPTED
 from compliance.peers import published_visit
 from harness.commands import config, daemon, execute, output, sh
 from harness.net import CLOSED, ECHO, FAR, FAR6, HOST, SPARE, WEB, whose
 from harness.place import RUN, on_far, on_host
-from harness.wait import eventually
+from harness.wait import eventually, wait_for
 
 CONTAINER = publish(8000, 8005, 8006, 8007, 8008, 8009, 8010)
 UPSTREAM = f"{FAR}:{WEB}"
@@ -215,4 +215,5 @@ def test_no_eintr_with_sa_restart():
 @pytest.mark.usefixtures("c_programs")
 @case(INTERRUPTED(stock=False, bypass=True))
 def test_eintr_without_sa_restart():
-    return interrupted_calls() > 0
+    """Any one run may be lucky."""
+    return (wait_for(interrupted_calls) if on_bypass() else interrupted_calls()) > 0

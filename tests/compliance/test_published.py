@@ -6,6 +6,7 @@ from socket import SOL_SOCKET
 
 import pytest
 
+from compliance import test_outbound as outbound
 from compliance.calls import libc
 from compliance.cases import SUBJECT, case, on_bypass, on_neighbour, outside, proven, publish
 from compliance.differences import CLIENT_ADDRESS
@@ -39,6 +40,9 @@ CONTAINER = [
     "--publish=18010-18012:8010-8012",
 ]
 pytestmark = pytest.mark.usefixtures("neighbour")
+# With published ports a call that the daemon has stays open to signals, so these take another path.
+test_send_timeout_limits_connect = outbound.test_send_timeout_limits_connect
+test_signal_interrupts_a_connect_with_a_time_limit = outbound.test_signal_interrupts_a_connect_with_a_time_limit
 
 
 def served(server, describe, address=HOST):

@@ -76,13 +76,13 @@ def ready(sock, event=select.POLLIN, seconds=PATIENCE):
     return bool(poll.poll(seconds * 1000))
 
 
-def receive(sock):
-    return sock.recv(4096).decode() if ready(sock) else "nothing"
+def receive(sock, seconds=PATIENCE):
+    return sock.recv(4096).decode() if ready(sock, seconds=seconds) else "nothing"
 
 
-def ping(sock):
+def ping(sock, seconds=PATIENCE):
     sock.sendall(b"ping")
-    return receive(sock)
+    return receive(sock, seconds)
 
 
 def answer(sock, text="pong"):
@@ -117,7 +117,7 @@ def visit(address, port, seconds=PATIENCE):
         if (result := attempt(sock.connect, (address, port))) != "ok":
             return "dropped" if result == "ECONNRESET" else result
         try:
-            return ping(sock) or "dropped"
+            return ping(sock, max(seconds, 2)) or "dropped"
         except ConnectionError:
             return "dropped"
 

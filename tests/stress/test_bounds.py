@@ -54,6 +54,7 @@ def test_a_server_that_never_accepts(host, box, far, same_daemon, origin, descri
         assert crowd.first > 400
         if origin == "host":
             assert eventually(0, watch.backlog, host, deaf) == 0
+            wait_for(lambda: watch.counts(box)["refused limit"], what="the helper's refusals to be counted")
         assert far(visit, HOST, other) == f"switched {FAR}"
         assert box(switches)
         assert watch.growth(host, before, descriptors, kib) == {}

@@ -14,6 +14,7 @@ from harness.servers import reporting
 from harness.wait import PATIENCE, eventually, wait_for
 from stress import load, outages, stalls, watch
 from stress.load import ask
+from test_guests import await_vault, late, sharing_late, waiting
 
 # The benchmark measures the pause. This limit only tells one from a hang.
 LONGEST_PAUSE = 25
@@ -89,19 +90,17 @@ class InFlight:
         self.accept = box.serve(stalls.parked_accepts, self.port)
         self.slow_server = box.serve(stalls.deaf_server, slow)
         self.clients = far.serve(stalls.waiting_clients, HOST, slow, self.CLIENTS)
-        wait_for(lambda: watch.backlog(host, slow) < self.CLIENTS, what="the daemon to take a client")
+        await_vault(host, 1)
         self.hole = far.serve(stalls.black_hole, hole)
         self.connect = box.serve(stalls.parked_connect, FAR, hole)
         assert watch.dialing(host, hole) == 1
 
-    def finish(self, may_lose=0):
+    def finish(self):
         ask(self.hole)
         watch.await_ports(self.box)
         assert self.far(visit, HOST, self.port) == "switched"
         ask(self.slow_server)
-        heard = ask(self.clients)
-        assert heard.count("pong") >= self.CLIENTS - may_lose, heard
-        assert "nothing" not in heard, "a client was left hanging"
+        assert ask(self.clients) == ["pong"] * self.CLIENTS
         assert self.connect.result() == ("ok", "pong")
 
 
@@ -125,7 +124,7 @@ def test_all_that_is_in_flight_is_answered(host, box, far, outage):
         wait_for(watch.queued, host, "podman.sock")
         outage(host)
     said, took = start.result().check().stdout, time.monotonic() - began
-    flight.finish(may_lose=outage is outages.kill)
+    flight.finish()
     assert unseen.result() is True
     assert command.result().check().stdout == "hello"
     # On a very busy machine the outage outlasts the plugin's wait. The container must then say so, and work.
@@ -133,6 +132,23 @@ def test_all_that_is_in_flight_is_answered(host, box, far, outage):
     assert newcomer.wait()(switches) or gave_up
     newcomer.serve(reporting, 80)
     wait_for(lambda: far(visit, HOST, port) in [f"switched {FAR}", *["unswitched container"] * gave_up])
+
+
+def test_a_crowd_that_waits_for_accept_outlives_every_kind_of_kill(host, far):
+    """The daemon has taken one client of the first port, and all of the second, whose listeners share it."""
+    box = watch.publishing(host, 2)
+    plans = list(zip((late, sharing_late), box.ports, (500, 30), strict=True))
+    servers = [box.serve(server, port) for server, port, _ in plans]
+    crowds = [far.serve(waiting, HOST, port, count) for _, port, count in plans]
+    for outage in outages.kill, outages.kill_guardian, outages.kill_service:
+        await_vault(host, 1 + 30)
+        outage(host)
+        watch.await_ports(box)
+    for server in servers:
+        ask(server, "serve")
+    for crowd, (_, _, count) in zip(crowds, plans, strict=True):
+        assert [heard.split()[:2] for heard in ask(crowd)] == [["handed", FAR]] * count
+    await_vault(host, 0)
 
 
 def test_with_its_socket_stopped_too_the_log_says_why_calls_wait(host, box, far):
