@@ -4,6 +4,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
@@ -95,7 +96,11 @@ impl Slot<'_> {
 }
 
 #[derive(Debug)]
-pub struct Journal(SharedWords);
+pub struct Journal {
+    memory: Arc<SharedWords>,
+    /// Where this handle has its slot 0.
+    first: usize,
+}
 
 impl Journal {
     pub fn create() -> io::Result<(Self, OwnedFd)> {
@@ -104,15 +109,20 @@ impl Journal {
     }
 
     pub fn open(file: BorrowedFd<'_>) -> io::Result<Self> {
-        let memory = SharedWords::map(file, FIRST_SLOT + SLOTS * SLOT)?;
+        let memory = SharedWords::map(file, FIRST_SLOT + (SLOTS + 1) * SLOT)?;
         match memory.words()[0].compare_exchange(0, VERSION, Relaxed, Relaxed) {
-            Ok(_) | Err(VERSION) => Ok(Self(memory)),
+            Ok(_) | Err(VERSION) => Ok(Self { memory: Arc::new(memory), first: 0 }),
             Err(other) => Err(io::Error::other(format!("the journal has format {other}, not {VERSION}"))),
         }
     }
 
+    /// The same counters, with a slot 0 of its own, which lies behind the others.
+    pub fn for_deputy(&self) -> Self {
+        Self { memory: Arc::clone(&self.memory), first: SLOTS }
+    }
+
     pub fn slot(&self, index: usize) -> Slot<'_> {
-        let words = &self.0.words()[FIRST_SLOT + index * SLOT..][..SLOT];
+        let words = &self.memory.words()[FIRST_SLOT + (self.first + index) * SLOT..][..SLOT];
         let (notification, rest) = words.split_first_chunk().expect("a slot is longer than a notification");
         Slot { notification, source: &rest[0], note: &rest[1] }
     }
@@ -121,11 +131,12 @@ impl Journal {
     /// that was never used: slots are taken lowest first.
     pub fn occupied(&self) -> Vec<usize> {
         let used = |&index: &usize| index == 0 || self.slot(index).notification[0].load(Relaxed) != 0;
-        (0..SLOTS).take_while(used).filter(|&index| self.slot(index).source.load(Relaxed) != 0).collect()
+        let slots = if self.first == 0 { SLOTS } else { 1 };
+        (0..slots).take_while(used).filter(|&index| self.slot(index).source.load(Relaxed) != 0).collect()
     }
 
     fn counter(&self, row: usize, outcome: Outcome) -> &AtomicU64 {
-        &self.0.words()[1 + row.min(ROWS - 1) * ROW + outcome.column()]
+        &self.memory.words()[1 + row.min(ROWS - 1) * ROW + outcome.column()]
     }
 
     /// Gives the count before.

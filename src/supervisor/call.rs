@@ -9,7 +9,7 @@ use libseccomp::{ScmpArch, ScmpSyscall};
 
 use super::parked::Wait;
 use crate::policy::Mode;
-use crate::state::Traps;
+use crate::state::{Record, Traps};
 use crate::sys::process::{TargetFd, Tid};
 use crate::sys::seccomp::{Listener, Notification};
 use crate::sys::sockaddr;
@@ -23,6 +23,21 @@ pub struct Source {
     /// The container's own mode.
     pub cap: Cell<Mode>,
     pub traps: Cell<Traps>,
+}
+
+impl Source {
+    pub fn new(serial: u64, listener: Listener, container: String) -> Self {
+        Self { serial, listener, container, row: Cell::new(0), cap: Cell::new(Mode::HIGHEST), traps: Cell::default() }
+    }
+
+    /// Takes in what the record says of its container.
+    pub fn follow(&self, record: &Record) {
+        if let Some(container) = record.container(&self.container) {
+            self.row.set(container.row);
+            self.cap.set(container.mode.unwrap_or(Mode::HIGHEST));
+            self.traps.set(container.traps);
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +80,8 @@ pub enum Reply {
     /// A signal has taken the call back.
     Gone,
     Park(Wait),
+    /// A deputy leaves the call, untouched, to its supervisor.
+    Pass,
 }
 
 pub fn errno(number: i32) -> io::Error {

@@ -12,7 +12,7 @@ use crate::sys::process::{EpollSlot, TargetFd, Tid};
 use crate::sys::procfs;
 
 /// The trap comes before the instance exists. This is how long we allow for it to appear.
-const CREATION: Duration = Duration::from_millis(250);
+pub const CREATION: Duration = Duration::from_millis(250);
 /// An entry can be read only by listing them all. With more, the bridge is the faster way.
 const MOST_ENTRIES: usize = 4096;
 const CROWDED_FOR: Duration = Duration::from_secs(1);

@@ -13,6 +13,7 @@ pub enum Token {
     Orders,
     Helper,
     Inbox,
+    Deputy,
     /// One of the view's event sockets, by position.
     Change(usize),
     /// A host port, by position.
@@ -28,6 +29,7 @@ impl From<Token> for u64 {
             Token::Orders => (0, 0),
             Token::Helper => (1, 0),
             Token::Inbox => (1, 1),
+            Token::Deputy => (1, 2),
             Token::Change(index) => (2, index as u64),
             Token::Client(index) => (3, index as u64),
             Token::Exit(tid) => (4, tid.0 as u64),
@@ -42,7 +44,8 @@ impl From<u64> for Token {
         match (data & 7, data >> 3) {
             (0, _) => Self::Orders,
             (1, 0) => Self::Helper,
-            (1, _) => Self::Inbox,
+            (1, 1) => Self::Inbox,
+            (1, _) => Self::Deputy,
             (2, index) => Self::Change(index as usize),
             (3, index) => Self::Client(index as usize),
             (4, tid) => Self::Exit(Tid(tid as i32)),

@@ -5,6 +5,7 @@ mod accept;
 mod bound;
 mod call;
 mod connect;
+mod deputy;
 mod epolls;
 mod events;
 mod helper;
@@ -36,6 +37,7 @@ use std::thread;
 use std::time::Instant;
 
 use call::{Decoder, Source};
+use deputy::Deputy;
 use events::{Events, Token};
 pub use messages::{Order, Published, PublishedPort, Report};
 use nix::errno::Errno;
@@ -76,6 +78,39 @@ pub fn spawn(
     Ok(ours)
 }
 
+/// Fills `ready` with the listeners that have a call (`true`) or have closed, and gives whether there are other events.
+/// The listeners are not in the epoll instance: only a direct `poll` lets the kernel hand the caller's CPU straight
+/// to this thread.
+fn wait(
+    sources: &[Rc<Source>],
+    events: &Events,
+    deadline: Option<Instant>,
+    ready: &mut Vec<(Rc<Source>, bool)>,
+) -> io::Result<bool> {
+    let fds = sources.iter().map(|source| source.listener.as_fd()).chain([events.as_fd()]);
+    let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+    let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
+    match ppoll(&mut fds, timeout, None) {
+        Ok(_) | Err(Errno::EINTR | Errno::ENOMEM) => {}
+        Err(error) => return Err(error.into()),
+    }
+    let readable = |fd: &PollFd<'_>| {
+        let flags = fd.revents().filter(|flags| flags.intersects(PollFlags::POLLIN | PollFlags::POLLHUP));
+        flags.map(|flags| flags.contains(PollFlags::POLLIN))
+    };
+    ready.extend(sources.iter().zip(&fds).filter_map(|(source, fd)| Some((Rc::clone(source), readable(fd)?))));
+    Ok(fds.last().and_then(readable).is_some())
+}
+
+/// Takes a call into the journal's first slot. There is none if a signal has already taken it back.
+fn receive(source: &Source, journal: &Journal) -> Option<Notification> {
+    let slot = journal.slot(0);
+    slot.notification[0].store(0, Relaxed);
+    slot.note.store(0, Relaxed);
+    slot.source.store(source.serial, Relaxed);
+    source.listener.receive(slot.notification).ok()
+}
+
 struct Supervisor {
     link: Rc<Channel>,
     table: Rc<OwnTable>,
@@ -87,6 +122,7 @@ struct Supervisor {
     record: Record,
     sources: Vec<Rc<Source>>,
     decoder: Decoder,
+    deputy: Deputy,
     /// With `--userns=keep-id`, the runtime makes calls before there is a network.
     site: Option<Site>,
     started: bool,
@@ -104,7 +140,7 @@ impl Supervisor {
         let (link, events) = (Rc::new(Channel::from(link)), Rc::new(Events::new()?));
         events.watch(&*link, Token::Orders, libc::EPOLLIN)?;
         let tally = Rc::new(Tally::new(Arc::clone(&journal), Rc::clone(&link)));
-        let (record, sources, decoder, site, started, stopped) = Default::default();
+        let (record, sources, decoder, deputy, site, started, stopped) = Default::default();
         Ok(Self {
             link,
             table: Rc::new(table),
@@ -116,6 +152,7 @@ impl Supervisor {
             record,
             sources,
             decoder,
+            deputy,
             site,
             started,
             stopped,
@@ -139,11 +176,11 @@ impl Supervisor {
         let deadline = self.site.as_mut().filter(|_| self.started).and_then(Site::tend);
         let mut ready = Vec::new();
         // A change to the network comes first, so that a call made after it is decided by it.
-        if self.wait(deadline, &mut ready)? {
+        if wait(if self.started { &self.sources } else { &[] }, &self.events, deadline, &mut ready)? {
             self.on_events();
         }
-        for (source, flags) in ready {
-            match flags.contains(PollFlags::POLLIN) {
+        for (source, open) in ready {
+            match open {
                 _ if self.stopped => {}
                 true => self.trap(&source),
                 false => self.close(&source),
@@ -152,31 +189,18 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Gives whether there are other events. The listeners are not in the epoll instance: only a direct `poll`
-    /// lets the kernel hand the caller's CPU straight to this thread.
-    fn wait(&self, deadline: Option<Instant>, ready: &mut Vec<(Rc<Source>, PollFlags)>) -> io::Result<bool> {
-        let sources = if self.started { &self.sources[..] } else { &[] };
-        let fds = sources.iter().map(|source| source.listener.as_fd()).chain([self.events.as_fd()]);
-        let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
-        match ppoll(&mut fds, timeout, None) {
-            Ok(_) | Err(Errno::EINTR | Errno::ENOMEM) => {}
-            Err(error) => return Err(error.into()),
-        }
-        let flags =
-            |fd: &PollFd<'_>| fd.revents().filter(|flags| flags.intersects(PollFlags::POLLIN | PollFlags::POLLHUP));
-        ready.extend(sources.iter().zip(&fds).filter_map(|(source, fd)| Some((Rc::clone(source), flags(fd)?))));
-        Ok(fds.last().and_then(flags).is_some())
-    }
-
     fn on_events(&mut self) {
         let mut more = true;
         while more && !self.stopped {
             let tokens;
             (tokens, more) = self.events.take();
             for token in tokens {
+                if matches!(token, Token::Orders | Token::Change(_)) {
+                    self.deputy.disturb();
+                }
                 match (token, &mut self.site) {
                     (Token::Orders, _) => self.obey(),
+                    (Token::Deputy, _) => self.hear_deputy(),
                     (Token::Helper, Some(site)) => {
                         if site.hear_helper(&self.published) {
                             self.report(&Report::Ports);
@@ -190,19 +214,28 @@ impl Supervisor {
     }
 
     fn trap(&mut self, source: &Rc<Source>) {
-        let slot = self.journal.slot(0);
-        slot.notification[0].store(0, Relaxed);
-        slot.note.store(0, Relaxed);
-        slot.source.store(source.serial, Relaxed);
-        // This fails if a signal has already taken the call back.
-        if let Ok(notification) = source.listener.receive(slot.notification) {
+        if let Some(notification) = self.deputy.receive(source, &self.events, &self.journal) {
             self.handle(source, notification, false);
+            self.appoint_deputy();
+        }
+    }
+
+    /// Handles the call in the journal's first slot, which another thread or an earlier daemon has received.
+    fn handle_again(&mut self) {
+        let slot = self.journal.slot(0);
+        let (serial, notification) = (slot.source.load(Relaxed), Notification::from(slot.notification));
+        let waiting = |source: &&Rc<Source>| source.serial == serial && source.listener.is_waiting(notification.id);
+        if let Some(source) = self.sources.iter().find(waiting).cloned() {
+            self.handle(&source, notification, true);
         }
     }
 
     fn handle(&mut self, source: &Rc<Source>, notification: Notification, recovered: bool) {
         let _ = match (self.decoder.decode(source, notification, recovered), &mut self.site) {
-            (Ok(Some(call)), Some(site)) => return site.handle(call, None),
+            (Ok(Some(call)), Some(site)) => {
+                self.deputy.observe(&call);
+                return site.handle(call, None);
+            }
             (Err(error), _) if error.raw_os_error() == Some(libc::EFAULT) => {
                 source.listener.finish(notification.id, libc::EFAULT)
             }

@@ -1,18 +1,16 @@
 //! Carrying out the main thread's orders.
 
-use std::cell::Cell;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::call::Source;
 use super::{Order, Report, Site, Supervisor};
-use crate::policy::Mode;
+
 use crate::protocol::{Answer, Channel};
 use crate::state::Record;
-use crate::sys::seccomp::{Listener, Notification};
+use crate::sys::seccomp::Listener;
 
 impl Supervisor {
     pub(super) fn obey(&mut self) {
@@ -35,14 +33,7 @@ impl Supervisor {
             Order::Listener { serial, container } => {
                 let listener =
                     attached().and_then(Listener::new).inspect_err(|_| self.report(&Report::Closed { serial }))?;
-                self.sources.push(Rc::new(Source {
-                    serial,
-                    listener,
-                    container,
-                    row: Cell::new(0),
-                    cap: Cell::new(Mode::HIGHEST),
-                    traps: Cell::default(),
-                }));
+                self.sources.push(Rc::new(Source::new(serial, listener, container)));
                 self.configure();
             }
             Order::Start { recovering } => self.start(recovering),
@@ -105,15 +96,9 @@ impl Supervisor {
 
     /// Applies the record to the listeners that there are now.
     pub(super) fn configure(&mut self) {
-        let mut accepting = None;
-        for source in &self.sources {
-            if let Some(container) = self.record.container(&source.container) {
-                source.row.set(container.row);
-                source.traps.set(container.traps);
-                source.cap.set(container.mode.unwrap_or(Mode::HIGHEST));
-                accepting = accepting.max(container.traps.accept.then(|| source.cap.get()));
-            }
-        }
+        self.sources.iter().for_each(|source| source.follow(&self.record));
+        let accepting =
+            self.sources.iter().filter(|source| source.traps.get().accept).map(|source| source.cap.get()).max();
         if let Some(site) = &mut self.site {
             site.ports.set_cap(accepting);
             site.ports.set_networks(&self.record.attachments, &mut site.view);
@@ -135,12 +120,10 @@ impl Supervisor {
                     journal.slot(slot).clear();
                 }
             }
-            let (serial, notification) =
-                (journal.slot(0).source.load(Relaxed), Notification::from(journal.slot(0).notification));
-            let waiting = |source: &&Rc<Source>| source.serial == serial && source.listener.is_waiting(notification.id);
-            if let Some(source) = self.sources.iter().find(waiting).cloned() {
-                self.handle(&source, notification, true);
-            }
+            self.handle_again();
+        }
+        if recovering {
+            self.relieve_deputy();
         }
         if let Some(site) = self.site.as_mut().filter(|_| recovering) {
             site.expose();

@@ -14,6 +14,8 @@ use crate::sys::netns;
 
 #[derive(Default)]
 pub struct Outbound {
+    /// This is a deputy's site, which can neither park a call nor keep a bound port.
+    pub deputy: bool,
     pub bound: Bound,
     pub probes: Probes,
     pub limits: Limits,

@@ -30,6 +30,10 @@ impl Review {
         }
     }
 
+    pub fn is_exposed(&self) -> bool {
+        self.exposed
+    }
+
     pub fn after_change(&mut self, own: bool) {
         self.schedule(if own { Duration::ZERO } else { SETTLE });
     }

@@ -160,6 +160,7 @@ impl Site {
             Reply::Fail(errno) => listener.finish(id, errno).is_ok(),
             Reply::Answered => true,
             Reply::Gone => false,
+            Reply::Pass => return,
             Reply::Park(wait) if self.parked.add(call.clone(), wait) => return self.journal.slot(0).clear(),
             Reply::Park(_) => {
                 self.tally.count(call.source.row.get(), Outcome::Left(Reason::Limit));
@@ -204,7 +205,7 @@ impl Site {
             }
             Token::Ready(cookie) => self.wake(|_, wait| wait.cookie == cookie),
             Token::Inbox => _ = self.ports.collect(&mut self.view),
-            Token::Orders | Token::Helper => {}
+            Token::Orders | Token::Helper | Token::Deputy => {}
         }
     }
 

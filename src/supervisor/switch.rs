@@ -43,6 +43,10 @@ impl Site {
     pub(super) fn switch(&mut self, attempt: Attempt<'_>, route: Route, leg: Option<&Leg>) -> Result<Reply, Stop> {
         let (settings, place) = self.inspect(&attempt)?;
         let Attempt { call, task, socket: old, ipv6, to, bound: (address, port) } = attempt;
+        let timed = place.is_blocking() && settings.has(libc::SOL_SOCKET, libc::SO_SNDTIMEO);
+        if self.outbound.deputy && (timed || port != 0) {
+            return Ok(Reply::Pass);
+        }
         let (target, way, outcome) = match leg {
             Some(leg) => (leg.node, Way::Remote(to), Outcome::RemoteOut),
             None => (to, Way::Host, Outcome::SwitchedOut),
@@ -81,8 +85,8 @@ impl Site {
         }
         task.repeats.owe(call, Debt::Started);
         // Our copy closes before the answer: while it is open, the program's `close` would not end its epoll entries.
-        Ok(match (blocking, settings.has(libc::SOL_SOCKET, libc::SO_SNDTIMEO)) {
-            (true, true) => self.under_way(call, new.socket())?,
+        Ok(match (blocking, timed) {
+            (_, true) => self.under_way(call, new.socket())?,
             (true, false) => Reply::Continue,
             (false, _) => Reply::Fail(libc::EINPROGRESS),
         })

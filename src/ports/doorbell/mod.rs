@@ -233,6 +233,9 @@ impl Ports {
 
 impl Drop for Ports {
     fn drop(&mut self) {
-        self.recipient.advertise(0, &[]);
+        // A deputy's ports have no networks, and share the recipient with its supervisor's.
+        if self.networks.bring_guests() {
+            self.recipient.advertise(0, &[]);
+        }
     }
 }
