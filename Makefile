@@ -53,6 +53,8 @@ define FILES
 644  contrib/systemd/bypassd.service.in   @UNITDIR@/bypassd.service
 644  contrib/systemd/bypassd.socket       @UNITDIR@/bypassd.socket
 link ../bypassd.socket                    @UNITDIR@/sockets.target.wants/bypassd.socket
+644  contrib/systemd/bypassd-rejoin.service @UNITDIR@/bypassd-rejoin.service
+link ../bypassd-rejoin.service            @UNITDIR@/default.target.wants/bypassd-rejoin.service
 644  dbus/io.bypassd.Bypass1.service      @XDGDIR@/dbus-1/services/io.bypassd.Bypass1.service
 644  dbus/io.bypassd.Bypass1.xml          @XDGDIR@/dbus-1/interfaces/io.bypassd.Bypass1.xml
 644  contrib/hooks.d/bypassd.json.in      @DATADIR@/bypassd/hooks.d/bypassd.json

@@ -5,7 +5,8 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bypassd::cluster::node::Node;
+use bypassd::cluster::node::{Health, Node};
+use bypassd::cluster::saved::{Known, Membership};
 use bypassd::policy::{Mode, Reason, Unsupervised};
 use bypassd::protocol::{FromHelper, Request, ToHelper};
 use bypassd::state::settings::{SetMode, Values};
@@ -62,6 +63,23 @@ fn a_node_in_consul() {
     assert_eq!((node.address.port(), node.containers[0].name(), node.endpoints()), (7490, "web", 3));
     assert_eq!(parse(&sample.replace("\"name\"", "\"later\": 1, \"name\"")), Ok(node));
     assert!(parse(&sample.replace("\"format\": 1", "\"format\": 999")).unwrap_err().contains("format 999"));
+}
+
+#[test]
+fn a_membership_of_a_cluster() {
+    let sample = include_str!("samples/membership-1.json");
+    let Membership { access, subnets, secrets, run, .. } = Membership::parse(sample.as_bytes()).unwrap();
+    assert_eq!((&*access.place.to_string(), access.token()), ("https://consul.example:8501", Some("sample-token")));
+    assert_eq!((&*subnets[0].to_string(), &*secrets[0].0, run), ("10.200.7.0/24", "sample-secret", 3));
+    assert!(Membership::parse(br#"{"version": 999}"#).unwrap_err().contains("format 999"));
+}
+
+#[test]
+fn another_node_as_it_was_last_known() {
+    let sample = include_str!("samples/peer-1.json");
+    let Known { peer, index, .. } = Known::parse(sample.as_bytes()).unwrap();
+    assert_eq!((&*peer.node.name, peer.health, peer.endpoints, index), ("right", Health::Suspect, 1, 41));
+    assert!(Known::parse(sample.replace("\"version\": 1", "\"version\": 999").as_bytes()).is_none());
 }
 
 #[test]

@@ -1,6 +1,8 @@
-//! What other hosts send, and what they store in Consul.
+//! What other hosts send, what they store in Consul, and what this one saves of both.
 
+use bypassd::cluster::Access;
 use bypassd::cluster::node::{Node, is_name};
+use bypassd::cluster::saved::{Known, Membership};
 use bypassd::cluster::ticket::{Key, LENGTH, Ticket};
 use ring::hmac;
 
@@ -29,5 +31,33 @@ pub fn node(input: &[u8]) -> bool {
         assert!(container.endpoints().all(|endpoint| in_cluster(endpoint.ip())), "a node would draw others' traffic");
     }
     assert_eq!(Node::parse(&serde_json::to_vec(&node).unwrap(), &ranges), Ok(node));
+    true
+}
+
+pub fn consul_url(input: &[u8]) -> bool {
+    let gather = |url: &str| Access::gather(Some(url), |_| None);
+    let Ok(access) = gather(&String::from_utf8_lossy(input)) else { return false };
+    let shown = gather(&access.place.to_string()).expect("the URL that we show can be given again");
+    assert_eq!((shown.token(), &shown.basic), (None, &None), "the URL that we show holds a credential");
+    true
+}
+
+pub fn membership(input: &[u8]) -> bool {
+    match Membership::parse(input) {
+        Ok(membership) => {
+            assert!(!membership.secrets.is_empty());
+            assert_eq!(Membership::parse(&serde_json::to_vec(&membership).unwrap()), Ok(membership));
+            true
+        }
+        Err(why) => {
+            assert!(!why.contains("sample-"), "the log would quote the seed's token or secret: {why}");
+            false
+        }
+    }
+}
+
+pub fn peer(input: &[u8]) -> bool {
+    let Some(Known { peer, .. }) = Known::parse(input) else { return false };
+    assert_eq!(peer.endpoints, peer.node.containers.iter().flat_map(|container| container.endpoints()).count());
     true
 }
