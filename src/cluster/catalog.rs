@@ -14,7 +14,7 @@ use super::consul::MOST_OPERATIONS;
 use super::fault::{Fault, Result};
 use super::ledger::Ledger;
 use super::member::Member;
-use super::node::{FORMAT, Node};
+use super::node::{Container, FORMAT, Node};
 use super::{Id, jitter};
 
 /// How often entries that somebody else has changed are put right.
@@ -46,9 +46,10 @@ pub fn node_name(network: &str, host: &str, id: Id) -> String {
     format!("bypassd-{network}-{host}-{id:.8}")
 }
 
-fn services(network: &str, node: &Node) -> Services {
+/// Those of `containers` that are not among `others`.
+fn services(network: &str, containers: &[Container], others: &[Container]) -> Services {
     let mut services = Services::new();
-    for container in &node.containers {
+    for container in containers.iter().filter(|container| !others.contains(container)) {
         let (name, id) = (container.name(), container.id.to_string());
         let meta = [("format", &*FORMAT.to_string()), ("network", network), ("container", name), ("container_id", &id)];
         let meta = Some(meta.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect());
@@ -117,32 +118,37 @@ pub async fn try_out(member: &Member, ledger: &Ledger) -> Result<()> {
     ledger.consul.transact(vec![write, never]).await.map(drop)
 }
 
+async fn replace(ledger: &Ledger, node: &str, listed: Services, wanted: Services) -> Result<()> {
+    let gone: Vec<_> = listed.values().filter(|old| !wanted.contains_key(&old.id)).collect();
+    let new: Vec<_> = wanted.values().filter(|new| listed.get(&new.id) != Some(new)).collect();
+    for batch in gone.chunks(MOST_OPERATIONS) {
+        ledger.consul.apply(batch.iter().map(|old| remove(node, old)).collect()).await?;
+    }
+    for batch in new.chunks(MOST_OPERATIONS / 2) {
+        ledger.consul.apply(batch.iter().flat_map(|new| add(node, new)).collect()).await?;
+    }
+    Ok(())
+}
+
 /// Returns when it is time to look at what Consul really has.
 async fn keep_current(member: &Member, ledger: &Ledger) -> Result<()> {
     let (node, mut outdated) = (register(member, ledger).await?, member.outdated.subscribe());
     let found: Option<Registered> = ledger.consul.get(&format!("catalog/node/{node}")).await?;
-    let mut listed = found.and_then(|found| found.services).unwrap_or_default();
+    let (listed, mut own) = (found.and_then(|found| found.services).unwrap_or_default(), member.own());
+    replace(ledger, &node, listed, services(&member.network, &own.node.containers, &[])).await?;
+    note(member, None);
     let mut repair = std::pin::pin!(sleep(jitter(REPAIR)));
     loop {
-        // Other nodes wait for the node's key, and nobody for this.
-        sleep(Duration::from_millis(20 + listed.len() as u64 / 20)).await;
-        outdated.mark_unchanged();
-        let wanted = services(&member.network, &member.own().node);
-        let gone: Vec<_> = listed.values().filter(|old| !wanted.contains_key(&old.id)).collect();
-        let new: Vec<_> = wanted.values().filter(|new| listed.get(&new.id) != Some(new)).collect();
-        for batch in gone.chunks(MOST_OPERATIONS) {
-            ledger.consul.apply(batch.iter().map(|old| remove(&node, old)).collect()).await?;
-        }
-        for batch in new.chunks(MOST_OPERATIONS / 2) {
-            ledger.consul.apply(batch.iter().flat_map(|new| add(&node, new)).collect()).await?;
-        }
-        listed = wanted;
-        note(member, None);
         tokio::select! {
             _ = outdated.changed() => {}
             () = member.recheck.notified() => return Ok(()),
             () = &mut repair => return Ok(()),
         }
+        // Other nodes wait for the node's key, and nobody for this.
+        sleep(Duration::from_millis(20 + own.endpoints as u64 / 50)).await;
+        let before = std::mem::replace(&mut own, member.own());
+        let (old, new) = (&before.node.containers, &own.node.containers);
+        replace(ledger, &node, services(&member.network, old, new), services(&member.network, new, old)).await?;
     }
 }
 

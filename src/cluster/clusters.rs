@@ -194,8 +194,10 @@ impl Clusters {
         Ok(subnets)
     }
 
-    pub fn has_joined(&self, network_id: &str) -> bool {
-        lock(&self.running).contains_key(network_id)
+    /// Lets a network's new container resolve names from its first moment. Gives `false` if this is not a member.
+    pub fn welcome(&self, network_id: &str) -> bool {
+        let member = self.members().into_iter().find(|member| member.network_id == network_id);
+        member.inspect(|member| self.house(member)).map(|member| names::refresh(&member)).is_some()
     }
 
     /// A program in this namespace is about to listen.

@@ -68,6 +68,37 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// From Consul's list of the keys under `prefix`.
+    pub fn parse(prefix: &str, json: &[u8]) -> Result<Self> {
+        Self::sort(prefix, serde_json::from_slice(json).map_err(|error| Fault::Other(error.to_string()))?, 0)
+    }
+
+    fn sort(prefix: &str, pairs: Vec<Pair>, index: u64) -> Result<Self> {
+        let mut snapshot = Self { index, ..Self::default() };
+        for pair in pairs {
+            let name = pair.key.strip_prefix(prefix).unwrap_or_default();
+            if let Some(id) = name.strip_prefix("nodes/").and_then(|id| id.parse().ok()) {
+                snapshot.nodes.insert(id, pair);
+            } else if let Some(digit) = name.strip_prefix("news/").filter(|digit| digit.len() == 1) {
+                let news = serde_json::from_slice(&pair.value).unwrap_or_default();
+                snapshot.news.insert(digit.to_owned(), (news, pair.modify_index));
+            } else if name == "secret" {
+                let secret = String::from_utf8_lossy(&pair.value).trim().to_owned();
+                snapshot.secret = Some((Secret(secret), pair.modify_index));
+            } else if name == "cluster" {
+                let charter = serde_json::from_slice(&pair.value).ok().filter(|found: &Charter| found.format == FORMAT);
+                let charter = charter.ok_or_else(|| {
+                    Fault::Other(format!(
+                        "Consul's key {} is not in format {FORMAT}; upgrade bypassd, or name the network otherwise",
+                        pair.key
+                    ))
+                })?;
+                snapshot.charter = Some((charter, pair.modify_index));
+            }
+        }
+        Ok(snapshot)
+    }
+
     pub fn generation(&self) -> Option<Id> {
         self.charter.as_ref().map(|(charter, _)| charter.generation)
     }
@@ -106,29 +137,8 @@ impl Ledger {
     }
 
     fn sort(&self, pairs: Vec<Pair>, index: u64) -> Result<Snapshot> {
-        let mut snapshot = Snapshot { index, ..Snapshot::default() };
-        for pair in pairs {
-            let name = pair.key.strip_prefix(&self.prefix).unwrap_or_default();
-            if let Some(id) = name.strip_prefix("nodes/").and_then(|id| id.parse().ok()) {
-                snapshot.nodes.insert(id, pair);
-            } else if let Some(digit) = name.strip_prefix("news/").filter(|digit| digit.len() == 1) {
-                let news = serde_json::from_slice(&pair.value).unwrap_or_default();
-                lock(&self.news).insert(digit.to_owned(), pair.modify_index);
-                snapshot.news.insert(digit.to_owned(), (news, pair.modify_index));
-            } else if name == "secret" {
-                let secret = String::from_utf8_lossy(&pair.value).trim().to_owned();
-                snapshot.secret = Some((Secret(secret), pair.modify_index));
-            } else if name == "cluster" {
-                let charter = serde_json::from_slice(&pair.value).ok().filter(|found: &Charter| found.format == FORMAT);
-                let charter = charter.ok_or_else(|| {
-                    Fault::Other(format!(
-                        "Consul's key {} is not in format {FORMAT}; upgrade bypassd, or name the network otherwise",
-                        pair.key
-                    ))
-                })?;
-                snapshot.charter = Some((charter, pair.modify_index));
-            }
-        }
+        let snapshot = Snapshot::sort(&self.prefix, pairs, index)?;
+        lock(&self.news).extend(snapshot.news.iter().map(|(digit, (_, index))| (digit.clone(), *index)));
         Ok(snapshot)
     }
 
@@ -170,5 +180,32 @@ impl Ledger {
             lock(&self.news).insert(digit, index);
             index
         }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+
+    use super::*;
+
+    fn parse(keys: &[(&str, u64, &str)]) -> Result<Snapshot> {
+        let pair = |&(key, flags, value): &(&str, u64, &str)| json!({"Key": format!("p/{key}"), "Flags": flags, "Value": BASE64_STANDARD.encode(value)});
+        Snapshot::parse("p/", Value::from_iter(keys.iter().map(pair)).to_string().as_bytes())
+    }
+
+    #[test]
+    fn a_lease_stands_in_any_format_and_state_until_its_node_has_left() {
+        let lease = r#"{"format": 2, "subnets": ["10.90.1.0/24"]}"#;
+        let keys =
+            [("nodes/0000000000000001", 2, lease), ("nodes/0000000000000002", LEFT, lease), ("nodes/x", 0, lease)];
+        let leases: Vec<_> = parse(&keys).unwrap().leases().map(|(id, lease)| (id, lease.subnets)).collect();
+        assert_eq!(leases, [(Id(1), vec!["10.90.1.0/24".parse().unwrap()])]);
+    }
+
+    #[test]
+    fn a_charter_of_another_format_is_named_with_the_cure() {
+        let fault = parse(&[("cluster", 0, r#"{"format": 2}"#)]).err().unwrap().to_string();
+        assert!(fault.contains("p/cluster") && fault.contains("upgrade bypassd"), "{fault}");
     }
 }

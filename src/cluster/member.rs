@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use socket2::Socket;
 use tokio::sync::{Notify, mpsc, watch};
@@ -19,7 +19,7 @@ use super::replay::{self, Used};
 use super::resident::{Resident, Tenancy};
 use super::saved::{Known, Membership};
 use super::status::{self, MembershipInfo, Shown};
-use super::table::{self, Peer, Signer, Table};
+use super::table::{self, Peer, Signer, Table, Vacated};
 use super::ticket::{Key, Ticket};
 use super::{Id, lock};
 use crate::state::Paths;
@@ -43,6 +43,7 @@ pub struct State {
     /// `None` until Consul has been tried.
     pub standing: Option<Result<()>>,
     pub catalog_fault: Option<Fault>,
+    vacated: Vacated,
     port: Option<NodePort>,
 }
 
@@ -95,9 +96,21 @@ impl Member {
         let (boot, signer) = (replay::boot(&notes, saved.run)?, signer(&saved));
         let (id, network_id, network) = (saved.id, saved.network_id.clone(), saved.network.clone());
         let (own, peers) = (describe(&saved, boot, &signer, Vec::new()), saved.peers());
-        let (stored, tenancies, residents, stirred, standing, catalog_fault, port) = Default::default();
-        let state =
-            State { saved, signer, own, stored, peers, tenancies, residents, stirred, standing, catalog_fault, port };
+        let (stored, tenancies, residents, stirred, standing, catalog_fault, vacated, port) = Default::default();
+        let state = State {
+            saved,
+            signer,
+            own,
+            stored,
+            peers,
+            tenancies,
+            residents,
+            stirred,
+            standing,
+            catalog_fault,
+            vacated,
+            port,
+        };
         let ((notices, received), state) = (mpsc::channel(MOST_NOTICES), Mutex::new(state));
         let (roster, outdated, stirred, renamed, recheck) = Default::default();
         let member =
@@ -214,8 +227,11 @@ impl Member {
 
     pub fn own_changed(&self, state: &mut State) {
         let containers = state.residents.values().map(|(_, listed)| listed.clone()).collect();
-        state.own = describe(&state.saved, self.boot, &state.signer, containers);
-        self.outdated.send_replace(());
+        let own = describe(&state.saved, self.boot, &state.signer, containers);
+        if own.node != state.own.node {
+            state.own = own;
+            self.outdated.send_replace(());
+        }
         self.spread(state);
     }
 
@@ -233,6 +249,7 @@ impl Member {
             (Some(old), None) => info!("network {}: node {} is down or has left", self.network, old.node.name),
             _ => {}
         }
+        old.inspect(|old| state.vacated.note(old, new.as_deref(), Instant::now()));
         self.renamed.notify_one();
     }
 
@@ -260,7 +277,8 @@ impl Member {
             return;
         }
         let (peers, saved) = (state.peers.values().map(|known| &known.peer), &state.saved);
-        let table = (!state.is_displaced()).then(|| Table::new(Arc::clone(&state.signer), peers.clone()));
+        let table = (!state.is_displaced())
+            .then(|| Table::new(Arc::clone(&state.signer), peers.clone(), state.vacated.clone()));
         table::install(&self.network_id, table);
         let nodes: Vec<_> = [&state.own].into_iter().chain(peers).cloned().collect();
         let fault = state.standing.as_ref().and_then(|standing| standing.as_ref().err());

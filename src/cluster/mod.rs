@@ -10,7 +10,7 @@ mod consul;
 mod fault;
 mod id;
 pub mod lease;
-mod ledger;
+pub mod ledger;
 mod liveness;
 mod member;
 pub mod names;

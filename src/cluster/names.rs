@@ -72,20 +72,20 @@ fn write(directory: &Path, network: &str, text: &str) -> io::Result<()> {
     Ok(())
 }
 
+pub fn refresh(member: &Member) {
+    let state = member.state();
+    let Some(directory) = state.tenancies.first().map(|first| &first.resolver) else { return };
+    let askers = state.tenancies.iter().map(|tenancy| tenancy.owner.as_str());
+    let peers = state.peers.values().map(|known| &*known.peer).filter(|_| !state.is_displaced());
+    if let Err(error) = write(directory, &member.network, &render(member.id, askers, peers)) {
+        warn!("network {}: cannot write other nodes' names to {}: {error}", member.network, directory.display());
+    }
+}
+
 pub async fn follow(member: Arc<Member>) {
     loop {
         let started = Instant::now();
-        let found = {
-            let state = member.state();
-            let askers = state.tenancies.iter().map(|tenancy| tenancy.owner.as_str());
-            let peers = state.peers.values().map(|known| &*known.peer).filter(|_| !state.is_displaced());
-            state.tenancies.first().map(|first| (first.resolver.clone(), render(member.id, askers, peers)))
-        };
-        if let Some((directory, text)) = found
-            && let Err(error) = write(&directory, &member.network, &text)
-        {
-            warn!("network {}: cannot write other nodes' names to {}: {error}", member.network, directory.display());
-        }
+        refresh(&member);
         // aardvark-dns reads all its files anew at each change, which takes it longer than writing them takes us.
         tokio::time::sleep((started.elapsed() * 2).min(Duration::from_millis(50))).await;
         member.renamed.notified().await;

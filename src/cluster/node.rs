@@ -126,10 +126,10 @@ impl Node {
         self
     }
 
-    /// Whether the same names lead to the same addresses.
+    /// Whether the same names lead to the same containers and addresses.
     pub fn has_names_of(&self, other: &Self) -> bool {
         let same = |(one, other): (&Container, &Container)| {
-            one.names == other.names && one.ports.keys().eq(other.ports.keys())
+            (one.id, &one.names) == (other.id, &other.names) && one.ports.keys().eq(other.ports.keys())
         };
         self.containers.len() == other.containers.len() && self.containers.iter().zip(&other.containers).all(same)
     }

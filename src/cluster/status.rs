@@ -69,9 +69,16 @@ pub struct EndpointInfo {
 }
 
 pub fn show(network_id: &str, shown: Option<Shown>) {
-    SHOWN.send_modify(|all| match shown {
-        Some(shown) => drop(all.insert(network_id.to_owned(), shown)),
-        None => drop(all.remove(network_id)),
+    SHOWN.send_if_modified(|all| match shown {
+        Some(new) => {
+            let same = all.get(network_id).is_some_and(|old| {
+                let [old_nodes, new_nodes] = [old, &new].map(|shown| shown.nodes.iter().map(Arc::as_ptr));
+                old.membership == new.membership && old_nodes.eq(new_nodes)
+            });
+            all.insert(network_id.to_owned(), new);
+            !same
+        }
+        None => all.remove(network_id).is_some(),
     });
 }
 

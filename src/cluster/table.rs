@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock};
+use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
 
 use super::Id;
-use super::node::{Health, Node};
+use super::node::{Container, Health, Node};
 use super::ticket::{self, Key, Purpose, Serial, Ticket};
 use crate::policy::Reason;
 
@@ -39,9 +40,13 @@ impl Peer {
         Self { id, endpoints: node.endpoints(), node, health, places, stale: Arc::default() }
     }
 
+    fn holder(&self, address: IpAddr) -> Option<&Container> {
+        self.places.get(&address).map(|&place| &self.node.containers[place])
+    }
+
     /// The container with this address, and whether it is known to listen there.
     fn find(&self, to: SocketAddr) -> Option<(Id, bool)> {
-        let container = &self.node.containers[*self.places.get(&to.ip())?];
+        let container = self.holder(to.ip())?;
         let fresh = || self.stale.read().is_ok_and(|stale| !stale.contains(&to));
         Some((container.id, container.ports[&to.ip()].contains(&to.port()) && fresh()))
     }
@@ -51,6 +56,33 @@ impl Peer {
         if container.is_some_and(|id| self.find(endpoint) == Some((id, true))) {
             self.stale.write().unwrap_or_else(PoisonError::into_inner).insert(endpoint);
         }
+    }
+}
+
+/// Addresses that a container has just given up, with its ID and name, and until when they stay its own. The resolver
+/// may still give them out, and a program may be between its lookup and its `connect`.
+#[derive(Clone, Debug, Default)]
+pub struct Vacated(HashMap<IpAddr, (Id, String, Instant)>);
+
+impl Vacated {
+    const HELD: Duration = Duration::from_secs(1);
+
+    pub fn note(&mut self, old: &Peer, new: Option<&Peer>, now: Instant) {
+        self.0.retain(|_, (.., until)| now < *until);
+        for container in &old.node.containers {
+            let kept =
+                |address| new.and_then(|new| new.holder(address)).is_some_and(|holder| holder.id == container.id);
+            for &address in container.ports.keys().filter(|address| !kept(**address)) {
+                self.0.insert(address, (container.id, container.name().to_owned(), now + Self::HELD));
+            }
+        }
+    }
+
+    /// A successor of the same name has the address at once.
+    fn holder(&self, address: IpAddr, peer: &Peer) -> Option<Id> {
+        let (id, name, until) = self.0.get(&address)?;
+        let succeeded = peer.holder(address).is_some_and(|new| new.name() == name);
+        (!succeeded && Instant::now() < *until).then_some(*id)
     }
 }
 
@@ -67,20 +99,21 @@ pub struct Table {
     signer: Arc<Signer>,
     /// The live nodes, by the first address of each lease.
     leases: BTreeMap<IpAddr, (IpNet, Arc<Peer>)>,
+    vacated: Vacated,
 }
 
 impl Table {
-    pub fn new<'a>(signer: Arc<Signer>, peers: impl Iterator<Item = &'a Arc<Peer>>) -> Self {
+    pub fn new<'a>(signer: Arc<Signer>, peers: impl Iterator<Item = &'a Arc<Peer>>, vacated: Vacated) -> Self {
         let live = peers.filter(|peer| peer.health != Health::Down);
         let leases =
             live.flat_map(|peer| peer.node.subnets.iter().map(|&net| (net.network(), (net, Arc::clone(peer)))));
-        Self { signer, leases: leases.collect() }
+        Self { signer, leases: leases.collect(), vacated }
     }
 
     pub fn way_to(&self, to: SocketAddr) -> Option<Way> {
         let to = SocketAddr::new(to.ip().to_canonical(), to.port());
         let (_, (lease, peer)) = self.leases.range(..=to.ip()).next_back()?;
-        let found = peer.find(to);
+        let found = self.vacated.holder(to.ip(), peer).map(|id| (id, false)).or_else(|| peer.find(to));
         lease.contains(&to.ip()).then(|| Way {
             listed: found.is_some_and(|(_, listed)| listed),
             ..Way::new(&self.signer, peer, to, found.map(|(container, _)| container))
@@ -142,7 +175,8 @@ mod tests {
     use crate::cluster::node::tests::node;
 
     fn table(peers: &[Arc<Peer>]) -> Table {
-        Table::new(Arc::new(Signer { id: Id(9), run: 1, keys: vec![Key::new("new"), Key::new("old")] }), peers.iter())
+        let signer = Signer { id: Id(9), run: 1, keys: vec![Key::new("new"), Key::new("old")] };
+        Table::new(Arc::new(signer), peers.iter(), Vacated::default())
     }
 
     fn way(table: &Table, to: &str) -> Option<(bool, Option<Id>)> {
@@ -169,6 +203,21 @@ mod tests {
         assert_eq!(way(&table, db), Some((true, Some(Id(0xdb)))));
         peer.mark_stale(db.parse().unwrap(), Some(Id(0xdb)));
         assert_eq!(way(&table, db), Some((false, Some(Id(0xdb)))));
+    }
+
+    #[test]
+    fn an_address_leads_to_its_next_holder_only_after_a_while_or_under_the_same_name() {
+        let after = |name: &str, noted| {
+            let mut next = node(1);
+            (next.containers[0].id, next.containers[0].names) = (Id(7), vec![name.into()]);
+            let next = Arc::new(Peer::new(Id(1), next, Health::Up));
+            let mut table = table(&[Arc::clone(&next)]);
+            table.vacated.note(&Peer::new(Id(1), node(1), Health::Up), Some(&next), noted);
+            way(&table, "10.90.1.2:6379").unwrap()
+        };
+        let (recent, past) = (Instant::now() + Duration::from_secs(3600), Instant::now() - Vacated::HELD);
+        assert_eq!(after("other", recent), (false, Some(Id(0xdb))));
+        assert_eq!([after("db", recent), after("other", past)], [(true, Some(Id(7))); 2]);
     }
 
     #[test]

@@ -39,17 +39,17 @@ async fn act(
 ) -> io::Result<()> {
     match request {
         Request::Attach(attach) => {
-            let (owner, network) = (attach.owner.clone(), &attach.attachment.network);
-            if !network.options.cluster_subnet.is_empty() && !clusters.has_joined(&network.id) {
+            let (owner, network) = (attach.owner.clone(), attach.attachment.network.clone());
+            let namespaces = fds.try_into().map_err(|_| io::Error::other("it lacks its two namespaces"))?;
+            daemon.registry().attach(*attach, namespaces)?;
+            if !network.options.cluster_subnet.is_empty() && !clusters.welcome(&network.id) {
                 daemon.complain(format_args!(
                     "network {} reaches no other host: its saved state is gone; remove it and create it again",
                     network.name
                 ));
             }
-            let mut registry = daemon.registry();
-            registry.attach(*attach, fds.try_into().map_err(|_| io::Error::other("it lacks its two namespaces"))?)?;
             channel.send(&Answer::Done, &[])?;
-            registry.note_latecomer(&owner)
+            daemon.registry().note_latecomer(&owner)
         }
         Request::Detach { owner, network_id, cut } => daemon.registry().detach(&owner, network_id, cut, channel),
         Request::Announce(announce) => channel.send(&daemon.registry().announce(announce)?, &[]),
