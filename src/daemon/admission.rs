@@ -5,7 +5,7 @@ use std::io;
 use tracing::{info, warn};
 
 use super::{Namespace, Registry};
-use crate::policy::{self, Mode, Unsupervised};
+use crate::policy::{self, Local, Mode, Unsupervised};
 use crate::protocol::{Announce, Answer};
 use crate::state::journal::ROWS;
 use crate::state::store::MOST_LISTENERS;
@@ -68,8 +68,10 @@ impl Registry {
         let decided = decide(&request, record, hindrance);
         let guests = networks(&request, record).iter().any(|network| network.options.brings_guests());
         let accept = decided.is_ok_and(|mode| guests || (mode >= Mode::Full && record.publishes_tcp));
+        let joins = networks(&request, record).iter().any(|network| network.options.local == Local::Sockmap);
+        let stream = accept && joins && request.stream;
         let (unsupervised, traps) =
-            (decided.err(), Traps { accept, killable: decided.is_ok() && request.killable && !accept });
+            (decided.err(), Traps { accept, stream, killable: decided.is_ok() && request.killable && !accept });
         let Announce { owner, id, name, mode, net_admin, .. } = request;
         let name = if name.is_empty() && row == 0 { record.name.clone() } else { name };
         record.containers.push(Container { id, name, unsupervised, traps, net_admin, mode, row });

@@ -79,9 +79,14 @@ impl Room {
         Ok(())
     }
 
+    /// That of the last port of [`Self::listen`].
+    pub fn listener(&self) -> Option<&Socket> {
+        self.listeners.last().map(|listener| &listener.1)
+    }
+
     /// Connects one of our sockets to the last port of [`Self::listen`]. Gives its address, and the server's end.
     pub fn pair(&self, client: &Socket, ipv6: bool, to: SocketAddr) -> io::Result<(SocketAddr, Socket)> {
-        let (_, listener) = self.listeners.last().ok_or(io::ErrorKind::NotConnected)?;
+        let listener = self.listener().ok_or(io::ErrorKind::NotConnected)?;
         tcp::start(client, for_family(to, ipv6))?;
         let from = canonical(local_address(client)?);
         // Anything else in the queue comes from one of the two programs, which has aimed an earlier end here.

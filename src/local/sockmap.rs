@@ -193,8 +193,8 @@ impl Joiner {
 
 /// For a pair that is to be joined: call it on the client's socket before `connect`, and on the listener.
 /// The handshake then fixes a window scale that keeps TCP from claiming the whole receive buffer.
-pub fn limit_window(socket: impl AsFd) -> io::Result<()> {
-    tcp::set_int(socket, libc::IPPROTO_TCP, libc::TCP_WINDOW_CLAMP, WINDOW)
+pub fn limit_window(socket: impl AsFd) {
+    drop(tcp::set_int(socket, libc::IPPROTO_TCP, libc::TCP_WINDOW_CLAMP, WINDOW));
 }
 
 /// Unlike `SO_RCVBUF`, this is not held to `net.core.rmem_max`, and leaves a size that the program has chosen.

@@ -74,6 +74,9 @@ pub struct Announce {
     /// The runtime and the kernel can do [`Traps::killable`].
     #[serde(default)]
     pub killable: bool,
+    /// Its profile can take [`Traps::stream`].
+    #[serde(default)]
+    pub stream: bool,
     /// Set if the plugin is yet to run, as with `--userns=keep-id`.
     pub expected: Option<Expected>,
 }

@@ -66,6 +66,9 @@ pub struct Traps {
     /// Once the daemon has a call, no signal but a fatal one takes it back. A parked `accept` could not bear that.
     #[serde(default)]
     pub killable: bool,
+    /// `splice`, `shutdown` and reads with `MSG_WAITALL`, without which no connection is joined by sockmap.
+    #[serde(default)]
+    pub stream: bool,
 }
 
 /// A container that the hook has seen.

@@ -51,6 +51,12 @@ pub enum Kind {
     PeerName,
     /// A send that may hold `MSG_FASTOPEN`, and so be a `connect`.
     Send,
+    /// A read that may hold `MSG_WAITALL`, in the argument with this index.
+    Receive {
+        flags: usize,
+    },
+    Splice,
+    Shutdown,
     EpollCreate,
     /// The 32-bit multiplexer.
     Socketcall,
@@ -109,6 +115,10 @@ fn kind_of(arch: u32, number: i32) -> Option<Kind> {
         "getsockname" => Kind::SockName,
         "getpeername" => Kind::PeerName,
         "sendto" | "sendmsg" | "sendmmsg" => Kind::Send,
+        "recv" | "recvfrom" => Kind::Receive { flags: 3 },
+        "recvmsg" => Kind::Receive { flags: 2 },
+        "splice" => Kind::Splice,
+        "shutdown" => Kind::Shutdown,
         "epoll_create" | "epoll_create1" => Kind::EpollCreate,
         "socketcall" => Kind::Socketcall,
         _ => return None,
@@ -124,7 +134,10 @@ fn multiplexed(operation: u64) -> Option<(Kind, usize)> {
         5 => (Kind::Accept, 3),
         6 => (Kind::SockName, 3),
         7 => (Kind::PeerName, 3),
+        10 | 12 => (Kind::Receive { flags: 3 }, 4),
         11 | 16 | 20 => (Kind::Send, 1),
+        13 => (Kind::Shutdown, 1),
+        17 => (Kind::Receive { flags: 2 }, 3),
         18 => (Kind::Accept4, 4),
         _ => return None,
     })

@@ -21,6 +21,7 @@ mod repeats;
 mod reuse;
 mod review;
 mod site;
+mod stream;
 mod swap;
 mod switch;
 mod tally;

@@ -99,6 +99,8 @@ impl Supervisor {
         self.sources.iter().for_each(|source| source.follow(&self.record));
         let accepting =
             self.sources.iter().filter(|source| source.traps.get().accept).map(|source| source.cap.get()).max();
+        let traps = self.sources.iter().map(|source| source.traps.get());
+        self.recipient.set_guards_streams(traps.filter(|traps| traps.accept).all(|traps| traps.stream));
         if let Some(site) = &mut self.site {
             site.ports.set_cap(accepting);
             site.ports.set_networks(&self.record.attachments, &mut site.view);

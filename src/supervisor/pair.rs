@@ -15,7 +15,7 @@ use super::call::Reply;
 use super::connect::{Attempt, Stop};
 use super::swap::Shared;
 use super::switch::make_blocking;
-use crate::local::sockmap::Joiner;
+use crate::local::sockmap::{self, Joiner};
 use crate::local::{MOMENT, Room};
 use crate::policy::{LOOPBACK_INTERFACE, Local, Reason};
 use crate::ports::inbox::{self, Courier, Neighbour};
@@ -36,7 +36,7 @@ pub struct Pairs {
     rooms: Vec<(Couple, Room)>,
     proofs: Spares,
     courier: Option<Courier>,
-    joiner: Joiner,
+    pub joiner: Joiner,
 }
 
 impl Pairs {
@@ -80,8 +80,9 @@ impl Site {
             return Err(Reason::BoundPort.into());
         }
         let (settings, place) = self.inspect(&attempt)?;
-        let ends = self.make_ends(&attempt, &settings, &neighbour, source)?;
-        let joined = local == Local::Sockmap
+        let joining = local == Local::Sockmap && attempt.call.source.traps.get().stream && neighbour.guards_streams;
+        let ends = self.make_ends(&attempt, &settings, &neighbour, source, joining)?;
+        let joined = joining
             && self.outbound.pairs.joiner.join(ends.client.as_fd(), ends.server.as_fd()).is_ok()
             && ends.client.relabel(Label { way: Way::Sockmap, ..ends.label }, &self.view.addresses).is_ok();
         let (Attempt { call, task, socket: old, to, .. }, flags, blocking) =
@@ -109,6 +110,7 @@ impl Site {
         settings: &Settings,
         neighbour: &Neighbour,
         source: IpAddr,
+        joining: bool,
     ) -> Result<Ends, Reason> {
         let (pairs, to) = (&mut self.outbound.pairs, attempt.to);
         let proof = pairs.proofs.take(self.view.namespace(), to.is_ipv6()).map_err(|_| Reason::Limit)?;
@@ -118,6 +120,9 @@ impl Site {
             let client = room.socket(attempt.ipv6).map_err(|_| Reason::Limit)?;
             let client = PinnedSocket::new(client, LOOPBACK_INTERFACE, label, &self.view.addresses)
                 .map_err(|_| Reason::Limit)?;
+            if joining {
+                room.listener().into_iter().chain([client.socket()]).for_each(sockmap::limit_window);
+            }
             if !settings.apply(client.socket()) {
                 return Err(Reason::SocketOption);
             }

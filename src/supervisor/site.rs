@@ -130,6 +130,7 @@ impl Site {
                 self.tasks.epolls(&task).borrow_mut().expect_one_from(call.tid);
                 Reply::Continue
             }),
+            Kind::Splice | Kind::Shutdown | Kind::Receive { .. } => Ok(self.guard_stream(&call)),
             Kind::Socketcall => Ok(Reply::Continue),
         };
         let reply = handled.unwrap_or_else(|error| self.after_error(&call, &error));

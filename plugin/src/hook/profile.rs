@@ -24,6 +24,9 @@ const OPERATIONS: [&str; 20] = [
 /// The calls that connect when given `MSG_FASTOPEN`, and which argument holds their flags.
 const SENDS: [(&str, u32); 3] = [("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)];
 const FASTOPEN: u64 = libc::MSG_FASTOPEN as u64;
+/// The same for the calls that take `MSG_WAITALL`.
+const RECEIVES: [(&str, u32); 3] = [("recv", 3), ("recvfrom", 3), ("recvmsg", 2)];
+const WAITALL: u64 = libc::MSG_WAITALL as u64;
 
 const KILLABLE: &str = "SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV";
 /// The kernel refuses it beside a listener, and it protects nothing: the `exec` that follows leaves one thread.
@@ -53,12 +56,16 @@ fn trapped_calls(traps: Traps) -> Vec<&'static str> {
     let mut calls = vec!["connect", "bind", "listen", "getsockname", "epoll_create", "epoll_create1"];
     calls.extend(SENDS.map(|(name, _)| name));
     calls.extend(["accept", "accept4", "getpeername"].into_iter().filter(|_| traps.accept));
-
+    if traps.stream {
+        calls.extend(["splice", "shutdown"].into_iter().chain(RECEIVES.map(|(name, _)| name)));
+    }
     calls
 }
 
-fn flags_argument(call: &str) -> Option<u32> {
-    SENDS.iter().find(|(name, _)| *name == call).map(|&(_, index)| index)
+/// For a call that is trapped only with a flag: the argument that holds it, and the flag.
+fn flags_argument(call: &str) -> Option<(u32, u64)> {
+    let among = |calls: &[(&str, u32)], flag| calls.iter().find(|one| one.0 == call).map(|one| (one.1, flag));
+    among(&SENDS, FASTOPEN).or(among(&RECEIVES, WAITALL))
 }
 
 /// What a profile does with one call.
@@ -156,7 +163,7 @@ impl Profile {
         }
     }
 
-    /// One rule for each operation of `socketcall` that needs one. Its send flags are in memory, out of a filter's
+    /// One rule for each operation of `socketcall` that needs one. Its flags are in memory, out of a filter's
     /// sight, so those operations are always trapped.
     fn socketcall_rules(&self, trapped: &[&str]) -> Option<Vec<Rule>> {
         let open = self.default_action == ALLOW;
@@ -174,7 +181,7 @@ impl Profile {
                     Treatment::DeniedByRule => continue,
                     Treatment::Allowed => NOTIFY,
                     _ if allowed => NOTIFY,
-                    // What libseccomp derives from these would let a send with `MSG_FASTOPEN` past the trap.
+                    // What libseccomp derives from these would let a call with the flag past the trap.
                     Treatment::AllowedIf(_) if flags_argument(call).is_some() => return None,
                     _ => continue,
                 }
@@ -209,7 +216,7 @@ impl Profile {
 /// The rules that take the place of those that allow a trapped call.
 fn notifying(call: &str, allowing: Vec<Rule>) -> Option<Vec<Rule>> {
     let parts = allowing.into_iter().map(|mut rule| match flags_argument(call) {
-        Some(index) => rule.split(index, FASTOPEN),
+        Some((index, flag)) => rule.split(index, flag),
         None => {
             rule.action = NOTIFY.into();
             Some(vec![rule])

@@ -50,6 +50,11 @@ impl Spec {
             .find_map(|&traps| self.profile(traps).err())
     }
 
+    /// A profile that cannot costs the container only `local=sockmap`.
+    pub fn takes_stream_traps(&self) -> bool {
+        self.profile(Traps { accept: true, stream: true, ..Traps::default() }).is_ok()
+    }
+
     fn profile(&self, traps: Traps) -> Result<Profile, Unsupervised> {
         let mut annotations = self.0["annotations"].as_object().into_iter().flat_map(|all| all.keys());
         if annotations.any(|name| name.starts_with("run.oci.seccomp.")) {

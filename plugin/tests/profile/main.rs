@@ -14,11 +14,12 @@ use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 const FASTOPEN: u32 = 0x2000_0000;
+const WAITALL: u32 = 0x100;
 const SOCKETCALL: u32 = 102;
-const EVERY_TRAP: Traps = Traps { accept: true, killable: false };
+const EVERY_TRAP: Traps = Traps { accept: true, killable: false, stream: true };
 
 /// Each call's name, its numbers on x86-64 and on x86, and its `socketcall` operation. 0 stands for none.
-const CALLS: [(&str, u32, u32, u32); 16] = [
+const CALLS: [(&str, u32, u32, u32); 20] = [
     ("socket", 41, 359, 1),
     ("bind", 49, 361, 2),
     ("connect", 42, 362, 3),
@@ -27,6 +28,10 @@ const CALLS: [(&str, u32, u32, u32); 16] = [
     ("getsockname", 51, 367, 6),
     ("getpeername", 52, 368, 7),
     ("sendto", 44, 369, 11),
+    ("recv", 0, 0, 10),
+    ("recvfrom", 45, 371, 12),
+    ("shutdown", 48, 373, 13),
+    ("splice", 275, 313, 0),
     ("setsockopt", 54, 366, 14),
     ("sendmsg", 46, 370, 16),
     ("recvmsg", 47, 372, 17),
@@ -43,6 +48,9 @@ fn is_trapped(call: &str, args: [u32; 4], traps: Traps) -> bool {
         "accept" | "accept4" | "getpeername" => traps.accept,
         "sendto" | "sendmmsg" => args[3] & FASTOPEN != 0,
         "sendmsg" => args[2] & FASTOPEN != 0,
+        "splice" | "shutdown" => traps.stream,
+        "recv" | "recvfrom" => traps.stream && args[3] & WAITALL != 0,
+        "recvmsg" => traps.stream && args[2] & WAITALL != 0,
         _ => false,
     }
 }
@@ -50,6 +58,9 @@ fn is_trapped(call: &str, args: [u32; 4], traps: Traps) -> bool {
 fn rewrite(profile: &Value, traps: Traps) -> Result<Value, Unsupervised> {
     let spec = Spec::parse(json!({"linux": {"seccomp": profile}}).to_string().as_bytes()).unwrap();
     spec.obstacle().map_or(Ok(()), Err)?;
+    if traps.stream && !spec.takes_stream_traps() {
+        return Err(Unsupervised::Profile);
+    }
     let output = spec.supervised(traps, Path::new("/socket"), "owner").expect("there was no obstacle");
     Ok(serde_json::from_slice::<Value>(&output).unwrap()["linux"]["seccomp"].take())
 }
@@ -64,13 +75,13 @@ fn compare(old: &Filter, new: &Value, traps: Traps, samples: &[[u32; 4]]) {
             let (before, after) = (old.run(arch, number, args), filter.run(arch, number, args));
             let wanted = if before.action == ALLOW && is_trapped(call, args, traps) { NOTIFY } else { before.action };
             assert_eq!(after.action, wanted, "{call}{args:x?} on {arch:#x} under {new}");
-            let cached = before.action == ALLOW && before.constant && !is_trapped(call, [FASTOPEN; 4], traps);
+            let cached = before.action == ALLOW && before.constant && !is_trapped(call, [FASTOPEN | WAITALL; 4], traps);
             assert!(!cached || after.constant, "{call} left the kernel's cache under {new}");
         }
         if operation != 0 {
             let args = [operation, args[1], args[2], args[3]];
             let (before, after) = (old.run(X86, SOCKETCALL, args).action, filter.run(X86, SOCKETCALL, args).action);
-            let forbidden = if is_trapped(call, [FASTOPEN; 4], traps) { ALLOW } else { NOTIFY };
+            let forbidden = if is_trapped(call, [FASTOPEN | WAITALL; 4], traps) { ALLOW } else { NOTIFY };
             let gained = [ALLOW, NOTIFY, LOG].contains(&after) && before != ALLOW && before != after;
             assert!(after != forbidden && !gained, "socketcall{args:x?}: {before:#x} to {after:#x} under {new}");
         }
@@ -103,8 +114,15 @@ fn usual() -> Value {
     profile("ERRNO", rules)
 }
 
-const SAMPLES: [[u32; 4]; 6] =
-    [[0; 4], [16, 3, 9, 0], [16, 3, 0, 1], [40, 1, 0, 0], [2, 1, FASTOPEN, 0], [3, 1, 1, FASTOPEN | 1]];
+const SAMPLES: [[u32; 4]; 7] = [
+    [0; 4],
+    [16, 3, 9, 0],
+    [16, 3, 0, 1],
+    [40, 1, 0, 0],
+    [2, 1, FASTOPEN, 0],
+    [3, 1, 1, FASTOPEN | 1],
+    [3, 1, WAITALL, WAITALL],
+];
 
 #[test]
 fn the_usual_profile_and_none_at_all_trap_exactly_the_intended_calls() {
@@ -116,8 +134,11 @@ fn the_usual_profile_and_none_at_all_trap_exactly_the_intended_calls() {
             let with = |action| {
                 Vec::from_iter((1..=20).filter(|&op| filter.run(X86, SOCKETCALL, [op, 0, 9, 0]).action == action))
             };
-            let trapped: &[u32] =
-                if traps.accept { &[2, 3, 4, 5, 6, 7, 11, 16, 18, 20] } else { &[2, 3, 4, 6, 11, 16, 20] };
+            let trapped: &[u32] = if traps.accept {
+                &[2, 3, 4, 5, 6, 7, 10, 11, 12, 13, 16, 17, 18, 20]
+            } else {
+                &[2, 3, 4, 6, 11, 16, 20]
+            };
             assert_eq!((with(NOTIFY), with(ALLOW).len()), (trapped.to_vec(), 20 - trapped.len()));
         }
     }
@@ -163,7 +184,7 @@ fn flags_that_do_not_go_with_our_listener_are_dropped() {
 }
 
 fn any_value() -> impl Strategy<Value = u32> + Clone {
-    select(&[0, 1, 3, 11, 16, FASTOPEN, FASTOPEN | 1][..])
+    select(&[0, 1, 3, 11, 16, WAITALL, FASTOPEN, FASTOPEN | 1][..])
 }
 
 /// A broad allow, as real profiles have, with a few rules of any kind around it.
@@ -189,10 +210,10 @@ proptest! {
     #[test]
     fn a_rewritten_profile_compiles_and_allows_nothing_that_the_old_one_denied(
         old in any_profile(),
-        accept in any::<bool>(),
+        (accept, stream) in select(&[(false, false), (true, false), (true, true)][..]),
         samples in prop::collection::vec(prop::array::uniform4(any_value()), 24),
     ) {
-        let traps = Traps { accept, ..Traps::default() };
+        let traps = Traps { accept, stream, ..Traps::default() };
         if let Ok(new) = rewrite(&old, traps) && let Some(old) = Filter::compile(&old) {
             compare(&old, &new, traps, &samples);
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::Queue;
@@ -60,6 +60,7 @@ pub struct Recipient {
     /// The inbox and the vault in the main thread's table, for as long as they are open there.
     queues: Mutex<Option<[TargetFd; 2]>>,
     netns_cookie: AtomicU64,
+    guards_streams: AtomicBool,
     listeners: Mutex<HashMap<u16, Vec<Listener>>>,
     offers: Mutex<HashMap<u64, Decision>>,
 }
@@ -96,6 +97,11 @@ impl Recipient {
         if lock(&self.queues).is_some() {
             all.extend(addresses.iter().map(|(network, address)| (*address, (network.clone(), Arc::clone(self)))));
         }
+    }
+
+    /// Whether every container in it that can accept a pair has the traps that a joined one needs.
+    pub fn set_guards_streams(&self, guards: bool) {
+        self.guards_streams.store(guards, Relaxed);
     }
 
     /// Notes a listener. We never learn of a `close`, so a `fresh` one puts out those that it could not listen beside.
@@ -154,11 +160,12 @@ impl Mailbox {
     pub fn new(owner: &str, vault: Option<OwnedFd>) -> io::Result<Self> {
         let queues = [Queue::new()?, vault.map_or_else(Queue::new, |stored| Ok(stored.into()))?];
         let numbers = queues.each_ref().map(|queue| TargetFd(queue.as_fd().as_raw_fd()));
-        let (netns_cookie, listeners, offers) = Default::default();
+        let (netns_cookie, guards_streams, listeners, offers) = Default::default();
         let recipient = Arc::new(Recipient {
             owner: owner.into(),
             queues: Mutex::new(Some(numbers)),
             netns_cookie,
+            guards_streams,
             listeners,
             offers,
         });
@@ -190,6 +197,7 @@ pub struct Neighbour {
     pub netns_cookie: u64,
     /// The listener's family, which the server's end must have.
     pub ipv6: bool,
+    pub guards_streams: bool,
     pub(super) deferring: bool,
     pub(super) recipient: Arc<Recipient>,
 }
@@ -205,6 +213,7 @@ pub fn neighbour(network_id: &str, to: SocketAddr) -> Option<Neighbour> {
         owner: Arc::clone(&recipient.owner),
         netns_cookie: recipient.netns_cookie.load(Relaxed),
         ipv6: listener.address.is_ipv6(),
+        guards_streams: recipient.guards_streams.load(Relaxed),
         deferring: listener.deferring,
         recipient,
     })
