@@ -8,7 +8,7 @@ import uuid
 
 from harness.host import unique
 from harness.net import FAR, new_port
-from harness.scope import defer
+from harness.scope import defer, until_session_ends
 from harness.wait import wait_for
 
 
@@ -67,7 +67,11 @@ class Consul:
         return files | {"verify_incoming_https": True}
 
     def start(self):
-        self.job = self.far.spawn(self.program, "agent", f"-config-file={self.directory}/settings.json", port=self.port)
+        # A test that starts it again must not take it along at its end.
+        with until_session_ends():
+            self.job = self.far.spawn(
+                self.program, "agent", f"-config-file={self.directory}/settings.json", port=self.port
+            )
         wait_for(self.api, "kv/ready", "PUT", seconds=60, what="Consul to take writes")
 
     def stop(self):

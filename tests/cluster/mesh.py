@@ -4,7 +4,7 @@ import ipaddress
 import itertools
 import json
 
-from cluster.programs import greeting
+from cluster.programs import greeting, resolve
 from harness.host import unique
 from harness.net import visit
 from harness.scope import defer
@@ -107,6 +107,11 @@ class Mesh:
 def settles(want, function, *args):
     """`eventually`, with a cluster's patience."""
     return poll(lambda: function(*args), lambda got: got == want, PATIENCE)
+
+
+def knows(client, server):
+    """Whether the client comes to find the server by its name."""
+    return settles([server.address], client, resolve, server.name) == [server.address]
 
 
 def greeted(client, server, port=PORT):

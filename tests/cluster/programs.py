@@ -33,8 +33,9 @@ def connecting(address, port):
 
 
 def resolve(name, family=socket.AF_INET):
+    """By its full name, which Podman's resolver denies at once. It would pass a bare one on, to nobody."""
     try:
-        return sorted({found[4][0] for found in socket.getaddrinfo(name, None, family)})
+        return sorted({found[4][0] for found in socket.getaddrinfo(f"{name}.dns.podman.", None, family)})
     except socket.gaierror:
         return []
 

@@ -12,7 +12,7 @@ from socket import SO_ERROR, SOL_SOCKET
 
 import pytest
 
-from cluster.mesh import PORT, greeted, reaches, settles
+from cluster.mesh import PORT, greeted, knows, reaches, settles
 from cluster.programs import bare, connecting, greet, greeting, listening_on_many, resolve
 from harness.net import (
     answer,
@@ -55,7 +55,7 @@ def test_redis_is_reached_by_name_alias_and_address(client, server):
     def redis(address, *command):
         return client.run("redis-cli", "-h", address, *command, check=False).stdout
 
-    assert settles("OK", redis, server.name, "set", "colour", "green") == "OK"
+    assert knows(client, server) and redis(server.name, "set", "colour", "green") == "OK"
     for address in f"alias-{server.host.name}", server.address, server.address6:
         assert redis(address, "get", "colour") == "green"
     assert f"addr={client.address}:" in redis(server.address, "client", "info")
@@ -67,13 +67,13 @@ def test_every_container_reaches_every_other_and_the_world(boxes):
 
 
 def test_names_come_and_go_with_their_containers(mesh, client, server, nodes):
-    assert settles([server.address], client, resolve, server.name) == [server.address]
+    assert knows(client, server)
     assert client(resolve, server.name, socket.AF_INET6) == [server.address6]
     with mesh.server(nodes[2]) as late:
-        assert settles([late.address], client, resolve, late.name) == [late.address]
+        assert knows(client, late)
         assert client(visit, late.name, PORT) == greeted(client, late)
         # A new container knows the old names from its start, and its own host's too.
-        assert late(resolve, server.name) == [server.address] and late(resolve, late.name) == [late.address]
+        assert knows(late, server) and knows(late, late)
     assert settles([], client, resolve, late.name) == []
 
 
@@ -313,7 +313,7 @@ def test_the_stream_is_exact(client, server):
 
 
 def host_ports(host):
-    return sorted(line.split()[4] for line in host.root.out("ss", "-Hlntu").splitlines())
+    return sorted(int(line.split()[4].rsplit(":", 1)[1]) for line in host.root.out("ss", "-Hlntu").splitlines())
 
 
 def visits(address, ports):
@@ -322,9 +322,9 @@ def visits(address, ports):
 
 def test_a_node_has_one_port_however_much_it_runs(mesh, client, server):
     node, ports = server.host, range(9000, 9100)
-    before = host_ports(node)
-    assert [port.rsplit(":", 1)[1] for port in before] == [str(mesh.node_port(node))]
+    only = [mesh.node_port(node)]
+    assert settles(only, host_ports, node) == only
     for box in mesh.container(node), mesh.container(node):
         box.serve(listening_on_many, ports)
         assert client(visits, box.address, ports) == {"pong"}
-    assert host_ports(node) == before
+    assert host_ports(node) == only

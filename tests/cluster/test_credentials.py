@@ -5,8 +5,7 @@ import re
 import pytest
 
 from cluster.consul import Consul
-from cluster.mesh import Mesh, await_reach, settles
-from cluster.programs import resolve
+from cluster.mesh import Mesh, await_reach, knows
 from harness.testbed import CHECKOUT
 from stress import outages
 from test_control import NAME, ROOT, temporary_file
@@ -57,7 +56,7 @@ def test_a_token_a_token_file_and_tls_each_let_a_node_in_and_no_token_shows(cons
     boxes = [mesh.server(node) for node in nodes]
     await_reach(*boxes)
     for one, other in zip(boxes, boxes[1:] + boxes[:1], strict=True):
-        assert settles([other.address], one, resolve, other.name) == [other.address]
+        assert knows(one, other)
 
     for node in nodes:
         assert token not in all_that_shows(mesh, node)

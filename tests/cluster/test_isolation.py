@@ -9,7 +9,7 @@ import pytest
 
 from cluster import wire
 from cluster.consul import Consul
-from cluster.mesh import PORT, Mesh, await_reach, greeted, reaches, settles
+from cluster.mesh import PORT, Mesh, await_reach, greeted, knows, reaches, settles
 from cluster.programs import connecting, resolve
 from harness.net import ECHO, FAR, answer, attempt, background, dial, listener, new_port, receive, visit
 from harness.place import told
@@ -101,7 +101,7 @@ def test_clients_that_say_nothing_keep_no_member_out(mesh, far, client, server):
 
 def test_a_container_on_another_network_reaches_nothing(consul, nodes, client, server):
     other = Mesh(consul).of(*nodes[:2])
-    assert reaches(client, server) and settles([server.address], client, resolve, server.name) == [server.address]
+    assert reaches(client, server) and knows(client, server)
     for stranger in other.container(nodes[0]), nodes[0].container():
         assert stranger(visit, server.address, PORT, 1) in NOT_SERVED
     neighbour = other.server(nodes[0])
@@ -136,7 +136,7 @@ def test_a_stale_entry_never_leads_to_the_container_that_took_the_address(mesh, 
         counter = heir.serve(counting, PORT)
         assert client(visit, old.address, PORT) in NOT_SERVED
         assert accepted(counter) == 0
-    assert settles([heir.address], client, resolve, heir.name) == [heir.address]
+    assert knows(client, heir)
     assert settles("pong", client, visit, heir.name, PORT) == "pong"
     mesh.await_nodes(*nodes)
 

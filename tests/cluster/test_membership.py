@@ -80,8 +80,9 @@ def test_a_full_cluster_says_so(consul, nodes):
 
 def test_a_wrong_url_is_reported_at_create(consul, nodes):
     mesh = Mesh(consul)
-    for url in f"http://{FAR}:{CLOSED}", f"http://{FAR}:{WEB}", consul.url.replace("http", "https"), f"ftp://{FAR}":
+    for url in f"http://{FAR}:{CLOSED}", f"http://{FAR}:{WEB}", consul.url.replace("http", "https"):
         assert url.split("//")[1] in mesh.refusal(nodes[0], consul=url)
+    assert "not a URL" in mesh.refusal(nodes[0], consul=f"ftp://{FAR}")
     assert "cluster_subnet" in mesh.refusal(nodes[0], cluster_subnet=None)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from cluster import wire
 from cluster.consul import Consul
-from cluster.mesh import PATIENCE, PORT, Mesh, await_reach, greeted, reaches, settles
+from cluster.mesh import PATIENCE, PORT, Mesh, await_reach, greeted, knows, reaches, settles
 from cluster.programs import connecting, conversation, greeting, resolve
 from harness.net import FAR, new_port, visit
 from harness.servers import echoing
@@ -32,7 +32,7 @@ def talk(mesh, nodes, boxes):
     boxes[1].serve(echoing, port := new_port())
     job = boxes[0].serve(conversation, boxes[1].address, port)
     assert job.first
-    assert settles([boxes[1].address], boxes[0], resolve, boxes[1].name) == [boxes[1].address]
+    assert knows(boxes[0], boxes[1])
     return job
 
 
@@ -70,7 +70,7 @@ def test_all_that_is_known_works_while_consul_is_down(consul, mesh, nodes, boxes
     finally:
         consul.start()
     assert settles(True, sees_consul, mesh, client.host)
-    assert settles([late.address], client, resolve, late.name) == [late.address]
+    assert knows(client, late)
     assert settles(True, lambda: port in consul.endpoints(server.address))
     assert talks(talk)
 
@@ -94,7 +94,7 @@ def test_everything_heals_when_consul_comes_back_empty(testbed, nodes):
     mesh.join(newcomer)
     late = mesh.server(newcomer)
     await_reach(*boxes, late)
-    assert settles([late.address], boxes[0], resolve, late.name) == [late.address]
+    assert knows(boxes[0], late)
 
 
 @pytest.mark.parametrize("outage", [outages.restart, outages.kill])
@@ -105,7 +105,7 @@ def test_a_new_daemon_carries_on(mesh, boxes, talk, outage, side):
     port = mesh.node_port(host)
     outage(host)
     assert reaches(client, server) and reaches(server, client) and talks(talk)
-    assert client(resolve, server.name) == [server.address] and mesh.node_port(host) == port
+    assert knows(client, server) and mesh.node_port(host) == port
 
 
 def test_a_partition_between_two_nodes_stops_only_them_and_heals(boxes, talk):
@@ -122,7 +122,7 @@ def test_a_node_that_loses_only_consul_stays_in_use_and_catches_up(mesh, boxes, 
     with wire.partition(server.host, FAR):
         late = mesh.server(server.host)
         assert reaches(client, server) and reaches(client, late) and reaches(late, client) and talks(talk)
-    assert settles([late.address], client, resolve, late.name) == [late.address]
+    assert knows(client, late)
 
 
 def test_a_node_that_is_cut_off_from_all_is_given_up_and_taken_back(consul, mesh, nodes, boxes, talk):
