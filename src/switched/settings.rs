@@ -87,7 +87,7 @@ const OPTIONS: &[(i32, i32, Role)] = &[
     (TCP, TCP_INQ, Carry),
 ];
 
-/// What even a hurried read takes in: all that steers a connection, and what programs commonly set.
+/// What even a hurried read takes in: what routes and firewalls go by, and what programs commonly set.
 const ALWAYS: &[(i32, i32)] = &[
     (SOCKET, libc::SO_BINDTOIFINDEX),
     (SOCKET, libc::SO_MARK),
