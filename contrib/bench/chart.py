@@ -23,7 +23,7 @@ LABELS = {
     "sockmap": "bypassd, sockmap",
 }
 BASELINE = "host"
-MARGIN, NAMES, COLUMN, LINE = 16, 120, 122, 18
+MARGIN, NAMES, COLUMN, LINE = 16, 134, 120, 18
 WIDTH = 2 * MARGIN + NAMES + COLUMN * len(FIGURES)
 # The rest of a column holds the number.
 LONGEST_BAR = COLUMN - 42
