@@ -67,3 +67,8 @@ def refresh(page: str, fresh: Sequence[Grid]) -> str:
         return render(grid, padded=False) if grid else old[0]
 
     return re.sub(r"(^\|.*\n)+", replacement, page, flags=re.MULTILINE)
+
+
+def empty_tables(page: str) -> list[str]:
+    """The names of those that have only a heading."""
+    return re.findall(r"^\| ([^|]*) \|.*\n\|-.*\n(?!\|)", page, flags=re.MULTILINE)

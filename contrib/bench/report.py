@@ -7,15 +7,17 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from chart import chart
-from contenders import BYPASS4NETNS, BYPASSD, OURS, ROOTFUL, ROOTLESS_PEERS, STOCK
+from cluster import AT_REST, CHANGE, TRAFFIC
+from contenders import BYPASS4NETNS, BYPASSD, OURS, ROOTFUL, ROOTLESS_PEERS, SLIRP4NETNS, STOCK
 from goals import goals
-from markdown import Grid, failed, grids, ratio_cell, refresh, render, value_cell
-from results import Summary, Table, ratio
+from markdown import Grid, empty_tables, failed, grids, ratio_cell, refresh, render, value_cell
+from results import Summary, Table, number, ratio
 from rig import say
 from speed import IN, OUT
 from workloads import MARIADB, REDIS, UPLOAD, less_is_better
 
 FORMAT = 1
+NODES = 1000
 
 
 def merged(tables: Iterable[Table]) -> dict[str, Table]:
@@ -56,7 +58,7 @@ def failures(table: Table) -> Iterator[list[str]]:
 
 def beside_the_paper(tables: dict[str, Table]) -> Grid:
     """The figures that the bypass4netns paper leads with."""
-    contenders = [contender.name for contender in (BYPASSD, BYPASS4NETNS, ROOTFUL, STOCK)]
+    contenders = [contender.name for contender in (BYPASSD, BYPASS4NETNS, ROOTFUL, STOCK, SLIRP4NETNS)]
     grid = [["The paper's figures, measured here", *contenders]]
     if (out := tables.get(OUT.title)) and UPLOAD in out.rows:
         grid.append([UPLOAD, *(value_cell(out, UPLOAD, each) for each in contenders)])
@@ -64,9 +66,27 @@ def beside_the_paper(tables: dict[str, Table]) -> Grid:
         for figure in REDIS, MARIADB:
             if (table := tables.get(race.title)) and figure in table.rows:
                 cells = [
-                    failed(table.samples(figure, c)) or ratio_cell(table, figure, c, STOCK.name) for c in contenders
+                    failed(table.samples(figure, c)) or ratio_cell(table, figure, c, SLIRP4NETNS.name)
+                    for c in contenders
                 ]
-                grid.append([f"{figure.split(',')[0]}, {way}, as a ratio to stock", *cells[:-1], "1"])
+                grid.append([f"{figure.split(',')[0]}, {way}, as a ratio to slirp4netns", *cells[:-1], "1"])
+    return grid
+
+
+def large_cluster(tables: dict[str, Table]) -> Grid:
+    """One node makes each change, and all the others hear of it."""
+    table = tables.get(TRAFFIC, Table(TRAFFIC, []))
+    grid = [[f"Worked out for {NODES:,} nodes", *table.columns]]
+
+    def median(figure: str, column: str) -> float:
+        summary = Summary.of(table.samples(figure, column))
+        return summary.median if summary else 0
+
+    if table.rows:
+        here, there = CHANGE.format("this"), CHANGE.format("another")
+        at_rest = [NODES * median(AT_REST, column) / 60 for column in table.columns]
+        change = [median(here, column) + (NODES - 1) * median(there, column) for column in table.columns]
+        grid += [["At rest, each second", *map(number, at_rest)], ["A port opens or closes", *map(number, change)]]
     return grid
 
 
@@ -76,8 +96,9 @@ def conclusions(tables: dict[str, Table]) -> list[Grid]:
     broken = [["Stalls and failures", "Figure", "Network", "What happened last"]]
     behind += [line for table in races for line in losses(table)]
     broken += [line for table in races for line in failures(table)]
+    derived = beside_the_paper(tables), large_cluster(tables), goals(tables)
     of_races = [grid if len(grid) > 1 else [*grid, ["none", *[""] * (len(grid[0]) - 1)]] for grid in (broken, behind)]
-    return [grid for grid in (beside_the_paper(tables), goals(tables), *of_races * bool(races)) if len(grid) > 1]
+    return [grid for grid in (*derived, *of_races * bool(races)) if len(grid) > 1]
 
 
 def all_grids(tables: dict[str, Table]) -> list[Grid]:
@@ -118,7 +139,9 @@ def main() -> None:
     print("\n".join(map(render, all_grids(tables))))
     try:
         if given.update:
-            given.update.write_text(refresh(given.update.read_text(), all_grids(tables)))
+            given.update.write_text(page := refresh(given.update.read_text(), all_grids(tables)))
+            for name in empty_tables(page):
+                say(f'No run has figures for the table "{name}"')
         if given.chart:
             draw(tables, given.chart)
     except OSError as error:

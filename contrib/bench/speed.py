@@ -1,6 +1,6 @@
 """The comparison: each contender's speed along one path, measured turn and turn about."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
@@ -19,8 +19,8 @@ from contenders import (
     Contender,
 )
 from results import Settings, Table, turns
-from rig import Failure, say
-from workloads import CONNECTIONS, FILE_WORK, STREAMS, TCP, UDP, Lane, Workload
+from rig import Failure, say, user
+from workloads import CONNECTIONS, FILE_WORK, SERVICES, STREAMS, TCP, UDP, Lane, Workload
 
 # A load that has failed this often in a row counts as failed in the remaining rounds too, since each stall takes long.
 CHANCES = 2
@@ -43,6 +43,20 @@ class Runner:
                     self.lane.wait_for(service)
             except Failure as error:
                 self.unreachable[service] = f"the server did not answer ({error})"
+
+    def check_way(self, way: str) -> None:
+        """bypassd falls back where it must, and the slower way's figures must not stand under the faster one's name."""
+        if not self.lane or "echo" in self.unreachable:
+            return
+        self.lane.client.send(
+            f"exec 9<>/dev/tcp/{self.lane.ip}/{self.lane.port('echo')}; printf x >&9; read -n1 <&9", 30
+        )
+        taken = user.sh("bypassctl --json connections | jq -r '.. | .way? // empty'").split()
+        self.lane.client.send("exec 9<&-", 30)
+        if way not in taken:
+            reason = f"a connection took the way `{', '.join(taken) or 'bridge'}`, not `{way}`"
+            say(f"{self.name}: {reason}")
+            self.unreachable = dict.fromkeys(SERVICES, reason)
 
     def measure(self, workload: Workload, seconds: float) -> list[float]:
         failures = self.failures.setdefault(workload.figures[0], [])
@@ -69,6 +83,8 @@ class Race:
     workloads: Sequence[Workload]
     # How many of the first contenders the others are compared with.
     baselines: int = 1
+    # For each of our contenders, the way that `bypassctl connections` must show.
+    ways: Mapping[str, str] = field(default_factory=dict)
 
     def chosen(self, settings: Settings) -> "Race":
         """The baselines always run, since a ratio is never taken between runs."""
@@ -78,7 +94,7 @@ class Race:
         return replace(self, contenders=[*baselines, *rest], workloads=workloads)
 
     def line_up(self, stack: ExitStack) -> list[Runner]:
-        services = list(dict.fromkeys(workload.service for workload in self.workloads))
+        services = list(dict.fromkeys(["echo", *(workload.service for workload in self.workloads)]))
         runners = [Runner(contender.name) for contender in self.contenders]
         say(f"{self.title}: starting {', '.join(runner.name for runner in runners)}")
         for runner, contender in zip(runners, self.contenders, strict=True):
@@ -89,6 +105,8 @@ class Race:
                 runner.unreachable = dict.fromkeys(services, f"did not start ({error})")
         for runner in runners:
             runner.check(services)
+            if way := self.ways.get(runner.name):
+                runner.check_way(way)
         return runners
 
     def run(self, settings: Settings) -> Table:
@@ -118,10 +136,23 @@ EVERYONE = HOST, BYPASSD, ROOTFUL, STOCK, PASTA, SLIRP4NETNS, BYPASS4NETNS
 # pasta and slirp4netns give a container no neighbours.
 NEIGHBOURS = HOST, UNCAPPED_STOCK, BYPASSD, PAIR, SOCKMAP, ROOTFUL, BYPASS4NETNS
 
-OUT = Race("Container to another machine", paths.outbound, EVERYONE, [*TCP, FILE_WORK])
-IN = Race("Another machine to a published port", paths.published, EVERYONE, TCP)
-LOCAL = Race("Container to container", paths.neighbours, NEIGHBOURS, TCP, baselines=2)
-ACROSS = Race("Container to container on another host", paths.across, (HOST, paths.MESH, paths.VXLAN), TCP)
+OUT = Race("Container to another machine", paths.outbound, EVERYONE, [*TCP, FILE_WORK], ways={"bypassd": "host"})
+IN = Race("Another machine to a published port", paths.published, EVERYONE, TCP, ways={"bypassd": "host"})
+LOCAL = Race(
+    "Container to container",
+    paths.neighbours,
+    NEIGHBOURS,
+    TCP,
+    baselines=2,
+    ways={"pair": "pair", "sockmap": "sockmap"},
+)
+ACROSS = Race(
+    "Container to container on another host",
+    paths.across,
+    (HOST, paths.MESH, paths.VXLAN),
+    TCP,
+    ways={"bypassd": "remote"},
+)
 SELF = Race("The host itself to a published port", paths.loopback, (STOCK, BYPASSD), [*STREAMS, *CONNECTIONS])
 DATAGRAMS = Race("Another machine to a published UDP port", paths.published, (STOCK, BYPASSD), UDP)
 RACES = {"out": OUT, "in": IN, "local": LOCAL, "across": ACROSS, "self": SELF, "udp": DATAGRAMS}
