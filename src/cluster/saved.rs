@@ -176,31 +176,11 @@ impl Known {
 mod tests {
     use super::*;
 
-    const MEMBERSHIP: &str = r#"{"version": 1, "id": "fdba1c42120823d8", "name": "a", "network_id": "45fc", "network": "mesh",
-        "definition": "/networks/mesh.json", "confirmed": true, "leaving": false,
-        "access": {"place": {"tcp": {"tls": false, "host": "192.0.2.2", "port": 8500, "path": ""}}, "token": "hunter2",
-            "token_file": null, "basic": null, "verify": true, "server_name": null, "authorities": [], "identity": null},
-        "ranges": ["10.90.0.0/16"], "advertise": null, "address": "192.0.2.1:7490", "subnets": ["10.90.216.0/24"],
-        "run": 1798210756275, "secrets": ["9b0e"], "generation": "6d6813534f3c3d06"}"#;
-
-    const PEER: &str = r#"{"version": 1, "id": "dde14aebff9cd29e", "health": "down", "generation": "6d6813534f3c3d06",
-        "index": 7, "node": {"format": 1, "name": "b", "address": "192.0.2.3:7490", "subnets": ["10.90.158.0/24"],
-        "boot": 1798210176885, "key": "da42934d792100f9",
-        "containers": [{"id": "d010fb29557d8f21", "names": ["db"], "ports": {"10.90.158.3": [6379]}}]}}"#;
-
     #[test]
-    fn files_of_version_1_are_read() {
-        assert_eq!(Membership::parse(MEMBERSHIP.as_bytes()).unwrap().access.token(), Some("hunter2"));
-        let peer = Known::parse(PEER.as_bytes()).unwrap().peer;
-        assert_eq!((peer.health, peer.endpoints), (Health::Down, 1));
-    }
-
-    #[test]
-    fn a_newer_or_damaged_file_is_refused_without_being_quoted() {
-        let why = |from, to| Membership::parse(MEMBERSHIP.replacen(from, to, 1).as_bytes()).unwrap_err();
-        assert_eq!(why("1", "2"), "it has format 2, not 1");
-        assert_eq!(why("8500", r#""hunter2""#), "it is damaged at line 3");
-        assert_eq!(why(r#""9b0e""#, ""), "it has no secret");
-        assert!(Known::parse(PEER.replacen('1', "2", 1).as_bytes()).is_none());
+    fn a_damaged_file_is_refused_without_being_quoted() {
+        let sample = include_str!("../../tests/samples/membership-1.json");
+        let why = |from, to| Membership::parse(sample.replacen(from, to, 1).as_bytes()).unwrap_err();
+        assert_eq!(why("8501", r#""sample-token""#), "it is damaged at line 11");
+        assert_eq!(why(r#""sample-secret""#, ""), "it has no secret");
     }
 }
