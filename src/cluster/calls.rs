@@ -10,8 +10,11 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
+use super::Id;
 use super::member::Member;
-use super::table::{NOWHERE, Way};
+use super::node::Node;
+use super::saved::Known;
+use super::table::{NOWHERE, Peer, Way};
 use super::ticket::{Probed, Purpose, Ticket};
 
 pub const PATIENCE: Duration = Duration::from_millis(1500);
@@ -27,26 +30,48 @@ pub async fn call(way: Way, purpose: Purpose) -> bool {
     matches!(timeout(PATIENCE, exchange).await, Ok(Ok(byte)) if Probed::from_byte(byte).is_some())
 }
 
-/// Tells a node whose client has found nobody here, and takes such notices in. Neither needs Consul.
+/// Takes in another node's notice, or gives the one to send to a node whose ticket was out of date.
+fn consider(member: &Member, ticket: Ticket) -> Option<(Way, Purpose)> {
+    let (state, Ticket { purpose, sender, boot, server, container, .. }) = (&mut *member.state(), ticket);
+    let known = state.peers.get(&sender)?;
+    let way = |server, container| Way::new(&state.signer, &known.peer, server, container);
+    if boot != member.boot {
+        // If both have rebooted, neither can tell the other, and must not keep trying.
+        return (purpose != Purpose::Booted).then(|| (way(NOWHERE, Some(Id(member.boot))), Purpose::Booted));
+    }
+    match (purpose, container) {
+        (Purpose::Connect, _) => return Some((way(server, container), Purpose::Stale)),
+        (Purpose::Stale, _) => known.peer.mark_stale(server, container),
+        (Purpose::Booted, Some(Id(boot))) if boot > known.peer.node.boot => {
+            let peer = Peer::new(sender, Node { boot, ..known.peer.node.clone() }, known.peer.health);
+            let known = Known { peer: Arc::new(peer), ..*known };
+            member.learn(state, sender, Some(known));
+            member.spread(state);
+        }
+        _ => {}
+    }
+    None
+}
+
+/// Keeps nodes from acting on what is no longer so, also while Consul is down.
 pub async fn exchange_notices(member: Arc<Member>, mut notices: mpsc::Receiver<Ticket>) {
     let (mut calls, mut under_way) = (JoinSet::new(), BTreeSet::new());
     loop {
-        let Ticket { purpose, sender, server, container, .. } = tokio::select! {
+        let ticket = tokio::select! {
             Some(Ok(told)) = calls.join_next() => {
                 under_way.remove(&told);
                 continue;
             }
             Some(ticket) = notices.recv() => ticket,
         };
-        let state = member.state();
-        let Some(known) = state.peers.get(&sender) else { continue };
-        if purpose == Purpose::Stale {
-            known.peer.mark_stale(server, container);
-        } else if calls.len() < MOST_AT_ONCE && under_way.insert((sender, server)) {
-            let told = call(Way::new(&state.signer, &known.peer, server, container), Purpose::Stale);
+        let subject = (ticket.sender, ticket.server);
+        if let Some((way, purpose)) = consider(&member, ticket)
+            && calls.len() < MOST_AT_ONCE
+            && under_way.insert(subject)
+        {
             calls.spawn(async move {
-                told.await;
-                (sender, server)
+                call(way, purpose).await;
+                subject
             });
         }
     }

@@ -57,7 +57,7 @@ pub struct Member {
     pub id: Id,
     pub network_id: String,
     pub network: String,
-    boot: u64,
+    pub boot: u64,
     /// In the runtime directory.
     notes: PathBuf,
     state: Mutex<State>,

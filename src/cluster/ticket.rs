@@ -22,6 +22,12 @@ pub enum Purpose {
     Ping,
     /// Says that the sender has no such endpoint any more.
     Stale,
+    /// Says that the sender's boot number has grown to the one that stands in the place of the container.
+    Booted,
+}
+
+impl Purpose {
+    const ALL: [Self; 5] = [Self::Connect, Self::Probe, Self::Ping, Self::Stale, Self::Booted];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,9 +122,8 @@ impl Ticket {
         let address = |at| {
             SocketAddr::new(Ipv6Addr::from(field(body, at)).to_canonical(), u16::from_be_bytes(field(body, at + 16)))
         };
-        let purposes = [Purpose::Connect, Purpose::Probe, Purpose::Ping, Purpose::Stale];
         Some(Self {
-            purpose: purposes.into_iter().find(|&purpose| purpose as u8 == body[4])?,
+            purpose: Purpose::ALL.into_iter().find(|&purpose| purpose as u8 == body[4])?,
             sender: Id(number(0)),
             receiver: Id(number(1)),
             boot: number(2),
@@ -139,7 +144,7 @@ mod tests {
 
     fn tickets() -> impl Strategy<Value = Ticket> {
         let address = || any::<(IpAddr, u16)>().prop_map(|(ip, port)| SocketAddr::new(ip.to_canonical(), port));
-        let purposes = select(vec![Purpose::Connect, Purpose::Probe, Purpose::Ping, Purpose::Stale]);
+        let purposes = select(Purpose::ALL.to_vec());
         (purposes, any::<[u64; 5]>(), address(), address(), proptest::option::of(1u64..)).prop_map(
             |(purpose, [sender, receiver, boot, run, count], client, server, container)| Ticket {
                 purpose,

@@ -23,7 +23,7 @@ pub struct Desk {
     pub boot: u64,
     pub roster: Arc<Mutex<Arc<Roster>>>,
     pub used: Used,
-    /// For [`Purpose::Stale`] tickets, and for [`Purpose::Connect`] ones that have found nobody.
+    /// For other nodes' notices, and for tickets that show their sender to be out of date.
     pub notices: mpsc::Sender<Ticket>,
 }
 
@@ -38,6 +38,9 @@ impl Desk {
         let roster = Arc::clone(&lock(&self.roster));
         let Some(ticket) = Ticket::open(bytes, &roster.keys) else { return Action::Reset };
         let Ticket { purpose, sender, receiver, boot, serial, mut client, server, container } = ticket;
+        if receiver == self.id && boot < self.boot {
+            return self.report(ticket);
+        }
         if (receiver, boot) != (self.id, self.boot) || !self.used.spend(sender, serial).unwrap_or(false) {
             return Action::Reset;
         }
@@ -53,11 +56,13 @@ impl Desk {
                 }
                 Action::Deliver { to: Arc::clone(found), client, server }
             }
-            (Purpose::Connect | Purpose::Stale, _) => {
-                // With the queue full, the sender's next try brings another.
-                let _ = self.notices.try_send(ticket);
-                Action::Reset
-            }
+            (Purpose::Connect | Purpose::Stale | Purpose::Booted, _) => self.report(ticket),
         }
+    }
+
+    fn report(&self, ticket: Ticket) -> Action {
+        // With the queue full, the sender's next try brings another.
+        let _ = self.notices.try_send(ticket);
+        Action::Reset
     }
 }

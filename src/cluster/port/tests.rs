@@ -67,12 +67,15 @@ fn only_an_unused_ticket_for_this_node_and_boot_is_answered() {
 }
 
 #[test]
-fn a_ticket_for_a_missing_container_is_told_so_or_reported() {
+fn a_sender_that_is_out_of_date_is_told_so_or_reported() {
     let mut rig = Rig::new();
     assert_eq!(rig.ask(Ticket { purpose: Purpose::Probe, ..PING }, "ours"), Some(Probed::NoContainer));
     let connect = Ticket { purpose: Purpose::Connect, serial: Serial { run: 1, count: 1 }, ..PING };
     assert_eq!(rig.ask(connect, "ours"), None);
     assert_eq!(rig.notices.try_recv(), Ok(connect));
+    let before_the_boot = Ticket { boot: 2, ..connect };
+    assert_eq!(rig.ask(before_the_boot, "ours"), None);
+    assert_eq!(rig.notices.try_recv(), Ok(before_the_boot));
 }
 
 #[test]
