@@ -1,6 +1,8 @@
 //! What other hosts send, what they store in Consul, and what this one saves of both.
 
 use bypassd::cluster::Access;
+use bypassd::cluster::lease::{free_part, overlap};
+use bypassd::cluster::ledger::Snapshot;
 use bypassd::cluster::node::{Node, is_name};
 use bypassd::cluster::saved::{Known, Membership};
 use bypassd::cluster::ticket::{Key, LENGTH, Ticket};
@@ -32,6 +34,17 @@ pub fn node(input: &[u8]) -> bool {
     }
     assert_eq!(Node::parse(&serde_json::to_vec(&node).unwrap(), &ranges), Ok(node));
     true
+}
+
+/// Consul's list of a cluster's keys, from which a new node picks its lease.
+pub fn consul_keys(input: &[u8]) -> bool {
+    let Ok(snapshot) = Snapshot::parse("bypassd/mesh/", input) else { return false };
+    let taken: Vec<_> = snapshot.leases().flat_map(|(_, lease)| lease.subnets).collect();
+    for &range in snapshot.charter.iter().flat_map(|(charter, _)| &charter.subnets) {
+        let Some(part) = free_part(range, &taken, input.len() as u64) else { continue };
+        assert!(range.contains(&part) && !taken.iter().any(|&other| overlap(part, other)));
+    }
+    snapshot.generation().is_some() && !taken.is_empty()
 }
 
 pub fn consul_url(input: &[u8]) -> bool {

@@ -203,8 +203,8 @@ def test_the_daemon_restarts_with_all_the_listeners_that_it_takes(host, box):
         for container in crowded:
             execs = stack.enter_context(host.user.serve(runtime.listeners, container.inspect()["Id"], LISTENERS + 10))
             assert execs.first == LISTENERS + 10
-        # Each namespace also has a journal and two namespace descriptors there.
-        assert 0 < watch.usage(host)["stored"] - ALL_LISTENERS <= before["stored"] + 3 * len(crowded)
+        # Each namespace also has a journal, a vault and two namespace descriptors there.
+        assert 0 < watch.usage(host)["stored"] - ALL_LISTENERS <= before["stored"] + 4 * len(crowded)
         outages.kill(host)
         assert all(container(switches) for container in [box, *crowded])
         with host.container() as newcomer:
