@@ -82,9 +82,6 @@ impl Site {
         let (settings, place) = self.inspect(&attempt)?;
         let joining = local == Local::Sockmap && attempt.call.source.traps.get().stream && neighbour.guards_streams;
         let ends = self.make_ends(&attempt, &settings, &neighbour, source, joining)?;
-        let joined = joining
-            && self.outbound.pairs.joiner.join(ends.client.as_fd(), ends.server.as_fd()).is_ok()
-            && ends.client.relabel(Label { way: Way::Sockmap, ..ends.label }, &self.view.addresses).is_ok();
         let (Attempt { call, task, socket: old, to, .. }, flags, blocking) =
             (attempt, place.flags, place.is_blocking());
         if blocking {
@@ -93,6 +90,10 @@ impl Site {
         self.expose();
         // The server hears nothing until the client's end is in place, so a repeated call never connects twice.
         let places = self.swap(call, task, (place, old.into()), ends.client.as_fd(), Shared::GiveBack)??;
+        // Only now, since a signal before the swap throws all away, and frequent ones would do so for ever.
+        let joined = joining
+            && self.outbound.pairs.joiner.join(ends.client.as_fd(), ends.server.as_fd()).is_ok()
+            && ends.client.relabel(Label { way: Way::Sockmap, ..ends.label }, &self.view.addresses).is_ok();
         if !self.prove(&ends, &neighbour, to, joined) {
             // If a signal comes now, the next call finds a closed socket and starts afresh.
             tcp::disconnect(&ends.client)?;

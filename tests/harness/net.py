@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import json
+import os
 import select
 import socket
 import threading
@@ -23,7 +24,8 @@ def addresses(machine):
     return f"198.18.0.{NUMBERS[machine]}", f"2001:db8::{NUMBERS[machine]}"
 
 
-FAR, FAR6 = addresses("far")
+# In a container, these variables give far's role to a neighbour.
+FAR, FAR6 = os.environ.get("HARNESS_FAR", "").split() or addresses("far")
 HOST, HOST6 = addresses(HOST_NAME)
 
 

@@ -127,4 +127,5 @@ class Place:
 
 # For code that runs in an agent. Tests get the same places from their fixtures.
 HOST_NAME = os.environ.get("HARNESS_HOST", "a")
-on_far, on_host, on_host_as_root = Place("far"), Place(f"{HOST_NAME}-user"), Place(f"{HOST_NAME}-root")
+on_far = Place(os.environ.get("HARNESS_FAR_PLACE", "far"))
+on_host, on_host_as_root = Place(f"{HOST_NAME}-user"), Place(f"{HOST_NAME}-root")
