@@ -231,7 +231,7 @@ def test_a_host_joins_a_cluster_in_the_dialog_and_shows_its_nodes_and_endpoints(
     button(dialog, "Create").click()
     expect(dialog).to_be_hidden()
 
-    expect(entry(panel, "Networks", mesh.name)).to_contain_text("falls back to pair")
+    expect(panel.get_by_role("region", name="Networks")).to_contain_text("falls back to pair")
     nodes, endpoints = (panel.get_by_role("region", name=name) for name in ("Nodes", "Endpoints"))
     other = entry(panel, "Nodes", host.name)
     expect(cell(entry(panel, "Nodes", server.name), "State")).to_have_text("This host")

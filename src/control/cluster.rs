@@ -60,12 +60,13 @@ fn select(mut all: Vec<EndpointInfo>, filter: &str) -> Endpoints {
     all.sort_by(|one, other| {
         (&one.network, &one.container, one.address).cmp(&(&other.network, &other.container, other.address))
     });
-    let public = all.into_iter().map(|EndpointInfo { network, node_name, container, aliases, address, .. }| Endpoint {
-        network,
-        node: node_name,
-        container,
-        aliases,
-        address: address.to_string(),
+    let public = all.into_iter().map(|found| Endpoint {
+        network: found.network,
+        node: found.node_name,
+        container: found.container,
+        // Podman makes the start of each container's ID an alias.
+        aliases: found.aliases.into_iter().filter(|alias| found.container_id.get(..12) != Some(alias)).collect(),
+        address: found.address.to_string(),
     });
     let endpoints: Vec<_> = public.filter(fits).collect();
     Endpoints { total: endpoints.len() as u32, endpoints }

@@ -20,19 +20,19 @@ pub fn list_nodes(output: Output, network: Option<&str>) -> Result<()> {
                 .into();
         }
         let troubles = networks.iter().filter_map(|each| Some(plain(&format!("{}: {}", each.name, trouble(each)?))));
-        let list = table(["NETWORK", "NODE", "STATE", "ADDRESS", "SUBNETS", "ENDPOINTS"], nodes.iter().map(node));
+        let list = table(["NETWORK", "NODE", "STATE", "ADDRESS", "SUBNETS", "ENDPOINTS", "ID"], nodes.iter().map(node));
         format!("{list}\n\n{}", troubles.collect::<Vec<_>>().join("\n"))
     })
 }
 
-fn node(node: &Node) -> [String; 6] {
+fn node(node: &Node) -> [String; 7] {
     let state = match (node.this_host, node.alive) {
         (true, _) => "this-host",
         (_, true) => "alive",
         (_, false) => "dead",
     };
     let [network, name, address] = [&node.network, &node.name, &node.address].map(String::clone);
-    [network, name, state.into(), address, node.subnets.join(","), node.endpoints.to_string()]
+    [network, name, state.into(), address, node.subnets.join(","), node.endpoints.to_string(), node.id.clone()]
 }
 
 /// What is wrong with this host's membership, and what follows from it.

@@ -1,6 +1,7 @@
 """Clients and servers, for use inside a container."""
 
-import select
+import resource
+import selectors
 import socket
 
 from harness.net import answer, attempt, dial, listener, ping, tcp
@@ -49,8 +50,11 @@ def conversation(address, port):
 
 
 def listening_on_many(ports):
-    servers = [listener(port) for port in ports]
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    selector = selectors.DefaultSelector()
+    for port in ports:
+        selector.register(listener(port), selectors.EVENT_READ)
     yield
     while True:
-        for server in select.select(servers, [], [])[0]:
-            answer(server.accept()[0])
+        for key, _ in selector.select():
+            answer(key.fileobj.accept()[0])

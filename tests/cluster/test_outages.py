@@ -41,6 +41,11 @@ def start_again(mesh, box):
     mesh.locate(box.wait()).serve(greeting, box.name, PORT)
 
 
+def announced_visit(address):
+    yield
+    yield visit(address, PORT)
+
+
 def is_critical(consul, box):
     return any(check["Status"] == "critical" for check in consul.endpoints(box.address).get(PORT, {}).get("Checks", []))
 
@@ -106,6 +111,15 @@ def test_a_new_daemon_carries_on(mesh, boxes, talk, outage, side):
     outage(host)
     assert reaches(client, server) and reaches(server, client) and talks(talk)
     assert knows(client, server) and mesh.node_port(host) == port
+
+
+@pytest.mark.parametrize("side", [0, 1], ids=["client", "server"])
+def test_a_connect_that_meets_no_daemon_is_served_by_the_next(boxes, talk, side):
+    client, server, _ = boxes
+    with outages.frozen(boxes[side].host):
+        visitor = client.serve(announced_visit, server.address)
+        outages.kill(boxes[side].host)
+    assert visitor.result() == greeted(client, server)
 
 
 def test_a_partition_between_two_nodes_stops_only_them_and_heals(boxes, talk):

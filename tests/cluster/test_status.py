@@ -72,8 +72,7 @@ def test_every_interface_shows_the_same_nodes_and_endpoints(mesh, host, nodes, s
 
     found = varlink(host, "ListEndpoints", network=mesh.name)
     [endpoint], address = found["endpoints"], f"{server.address}:{PORT}"
-    assert "database" in endpoint["aliases"]
-    row = [mesh.name, server.host.name, server.name, endpoint["aliases"], address]
+    row = [mesh.name, server.host.name, server.name, ["database"], address]
     assert [endpoint[key] for key in ("network", "node", "container", "aliases", "address")] == row
     assert bus(host, ROOT, "Manager.ListEndpoints", "DataBase", 0) == [[row], 1]
     assert ctl(host, "endpoints", "--filter=nothing-like-it") == {"endpoints": [], "total": 0}
@@ -87,7 +86,9 @@ def test_every_interface_shows_the_same_nodes_and_endpoints(mesh, host, nodes, s
 
     table = host.user.out("bypassctl", "nodes")
     assert re.search(
-        rf"^{mesh.name} +a +this-host .*\n{mesh.name} +b +alive +{nodes[1].address}:\d+ .* 1$", table, re.M
+        rf"^{mesh.name} +a +this-host .*\n{mesh.name} +b +alive +{nodes[1].address}:\d+ .* 1 +{listed[1]['id']}$",
+        table,
+        re.M,
     )
     assert re.search(
         rf"^{mesh.name} +b +{server.name} +{address} .*database", host.user.out("bypassctl", "endpoints"), re.M

@@ -1,10 +1,10 @@
 import type { ReactNode } from "react";
 
 import type { Peer } from "./bus";
-import { capitalised, formatCount } from "./format";
+import { formatCount } from "./format";
 import { isMultinode, NETWORK, type Network } from "./model";
 import { ModeSwitch } from "./ModeSwitch";
-import { Button, Table, Tbody, Td, Tr } from "./patternfly";
+import { Alert, Button, Table, Tbody, Td, Tr } from "./patternfly";
 import { Head, Lines, Note, Section } from "./Section";
 
 const USUAL = ["local=bridge", "loopback=relay"];
@@ -30,13 +30,12 @@ function Row({ daemon, network }: { daemon: Peer; network: Network }): ReactNode
           {network.Internal && (
             <Note>It has no way out, so {network.Local === "bridge" ? "nothing is" : "only pairs are"} switched</Note>
           )}
-          {network.Notice && <Note>{capitalised(network.Notice)}</Note>}
         </div>
       </Td>
       <Td dataLabel="Subnets">
         <Lines lines={network.Subnets} />
       </Td>
-      <Td dataLabel="Options" modifier="breakWord">
+      <Td dataLabel="Options" className="bypass-options">
         <Lines lines={options.sort().filter((option) => !USUAL.includes(option))} />
       </Td>
       <Td dataLabel="Containers" className="bypass-number">
@@ -54,6 +53,19 @@ export function Networks(props: { daemon: Peer; networks: Network[]; onCreate: (
   );
   return (
     <Section title="Networks" actions={create}>
+      {props.networks
+        .filter(({ Notice }) => Notice)
+        .map(({ path, Name, Notice }) => (
+          <Alert
+            key={path}
+            variant="info"
+            isInline
+            title={`Network ${Name} takes a slower way`}
+            className="bypass-trouble"
+          >
+            {Notice}
+          </Alert>
+        ))}
       <Table aria-label="Networks" variant="compact">
         <Head texts={["Name", "Mode", "Subnets", "Options"]} numbers={["Containers"]} />
         <Tbody>
