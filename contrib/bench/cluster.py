@@ -19,7 +19,6 @@ DELAY, CATALOG, TRAFFIC = (
     "What one node asks of Consul",
 )
 NEW_PORT, NEW_CONTAINER = "A new port, by address, ms", "A new container's port, by name, ms"
-AT_REST, CHANGE = "At rest, each minute", "A port opens or closes on {} node"
 ELSEWHERE, NO_MORE = "on another host", "none"
 ENDPOINT = "python3", "/share/endpoint.py"
 FIRST_PORT = 10_000
@@ -143,13 +142,13 @@ def traffic(settings: Settings) -> list[Table]:
         await_quiet()
         rest = REST * min(1, settings.scale)
         say(f"{TRAFFIC}: {rest:.0f} s at rest")
-        with metered(table, AT_REST, (rest + 1) / 60):
+        with metered(table, "At rest, each minute", (rest + 1) / 60):
             time.sleep(rest)
         for more, suffix in (0, ""), (many, f", beside {many:,} on a third"):
             say(f"{TRAFFIC}: changes{suffix}")
             with listed(crowd, "crowd", more):
                 await_quiet()
                 for box, name, where in [(near, "near", "this"), (remote, "remote", "another")] * SAMPLES_A_ROUND:
-                    with metered(table, CHANGE.format(where) + suffix, 2), listed(box, name, 1):
+                    with metered(table, f"A port opens or closes on {where} node{suffix}", 2), listed(box, name, 1):
                         await_quiet()
     return [table]

@@ -27,7 +27,15 @@ def main() -> None:
         consul().sh(f"until curl --silent {CONSUL}/v1/catalog/services | grep -q redis; do sleep 0.1; done", timeout=60)
         show(B, *run, "--rm", "apps", "redis-cli", "-h", "redis", "set", "greeting", "hello from b")
         show(C, *run, "--rm", "apps", "redis-cli", "-h", "redis", "get", "greeting")
-        show(C, *run, "--rm", "apps", "sh", "-c", "hostname -i; redis-cli -h redis client info | grep -oP l?addr=[0-9.:]+")
+        show(
+            C,
+            *run,
+            "--rm",
+            "apps",
+            "sh",
+            "-c",
+            "hostname -i; redis-cli -h redis client info | grep -oP l?addr=[0-9.:]+",
+        )
         show(B, "bypassctl", "nodes")
         show(B, testbed.run("consul"), "catalog", "services", f"-http-addr={CONSUL}")
     print(

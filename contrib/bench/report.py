@@ -7,17 +7,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from chart import chart
-from cluster import AT_REST, CHANGE, TRAFFIC
 from contenders import BYPASS4NETNS, BYPASSD, OURS, ROOTFUL, ROOTLESS_PEERS, SLIRP4NETNS, STOCK
 from goals import goals
 from markdown import Grid, empty_tables, failed, grids, ratio_cell, refresh, render, value_cell
-from results import Summary, Table, number, ratio
+from results import Summary, Table, ratio
 from rig import say
 from speed import IN, OUT
 from workloads import MARIADB, REDIS, UPLOAD, less_is_better
 
 FORMAT = 1
-NODES = 1000
 
 
 def merged(tables: Iterable[Table]) -> dict[str, Table]:
@@ -73,30 +71,13 @@ def beside_the_paper(tables: dict[str, Table]) -> Grid:
     return grid
 
 
-def large_cluster(tables: dict[str, Table]) -> Grid:
-    """One node makes each change, and all the others hear of it."""
-    table = tables.get(TRAFFIC, Table(TRAFFIC, []))
-    grid = [[f"Worked out for {NODES:,} nodes", *table.columns]]
-
-    def median(figure: str, column: str) -> float:
-        summary = Summary.of(table.samples(figure, column))
-        return summary.median if summary else 0
-
-    if table.rows:
-        here, there = CHANGE.format("this"), CHANGE.format("another")
-        at_rest = [NODES * median(AT_REST, column) / 60 for column in table.columns]
-        change = [median(here, column) + (NODES - 1) * median(there, column) for column in table.columns]
-        grid += [["At rest, each second", *map(number, at_rest)], ["A port opens or closes", *map(number, change)]]
-    return grid
-
-
 def conclusions(tables: dict[str, Table]) -> list[Grid]:
     races = [table for table in tables.values() if table.race]
     behind = [["Behind the best rootless peer", "Figure", "Network", "Peer", "Our speed / the peer's"]]
     broken = [["Stalls and failures", "Figure", "Network", "What happened last"]]
     behind += [line for table in races for line in losses(table)]
     broken += [line for table in races for line in failures(table)]
-    derived = beside_the_paper(tables), large_cluster(tables), goals(tables)
+    derived = beside_the_paper(tables), goals(tables)
     of_races = [grid if len(grid) > 1 else [*grid, ["none", *[""] * (len(grid[0]) - 1)]] for grid in (broken, behind)]
     return [grid for grid in (*derived, *of_races * bool(races)) if len(grid) > 1]
 
