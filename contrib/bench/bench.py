@@ -13,6 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from cluster import catalog, delays, traffic
+from contenders import remove_networks
 from markdown import grids, render
 from outages import outages
 from report import FORMAT, conclusions, merged, write
@@ -112,6 +113,7 @@ def main() -> None:
             tables += fresh
             # After each part, so that an interruption loses little.
             output.write_text(json.dumps({**run, "tables": [table.as_json() for table in tables]}, indent=1))
+            remove_networks()
     print("\n".join(map(render, conclusions(merged(tables)))))
     say(f"Every sample is in {output}")
     write(merged(tables), output.with_suffix(".md"), output.with_suffix(".svg"))

@@ -71,14 +71,27 @@ def import_image(host: Host) -> None:
     host.root.run("podman", "import", "--quiet", "/share/apps.tar", "localhost/apps", timeout=600)
 
 
-@cache
+PREPARED: set[Contender] = set()
+
+
 def prepare(contender: Contender) -> None:
+    if contender in PREPARED:
+        return
     boot(contender.host)
     if contender.rootful:
         import_image(contender.host)
     contender.needs()
     if contender.creation is not None:
         contender.owner.run("podman", "network", "create", "--ignore", *contender.creation, contender.network)
+    PREPARED.add(contender)
+
+
+def remove_networks() -> None:
+    """A network that spans hosts keeps a daemon busy, which must not count against the next part."""
+    while PREPARED:
+        if (contender := PREPARED.pop()).creation is not None:
+            network = contender.network
+            contender.owner.sh(f"! podman network exists {network} || podman network rm --force --time=0 {network}")
 
 
 @contextmanager
