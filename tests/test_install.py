@@ -13,6 +13,8 @@ from harness.scope import defer
 from harness.servers import answering
 from harness.testbed import CHECKOUT
 from harness.wait import wait_for
+from local.requests import greeting
+from local.rig import SOCKET, helper_pid
 
 PROFILE = f"PROFILE={os.environ.get('PROFILE', 'release')}"
 DROP_IN = "/etc/containers/containers.conf.d/50-bypass.conf"
@@ -85,8 +87,12 @@ def test_an_install_works_at_once_and_after_a_reboot_and_uninstalls_cleanly(spar
     make(spare.root, "install")
     with first_container(spare) as box:
         assert box(switches)
+    assert spare.user(attempt, greeting) == "ENOENT"
+    spare.root.run("systemctl", "enable", "--now", SOCKET)
+    assert spare.user(greeting) == {"Ok": None}
 
     spare.reboot()
+    assert spare.user(greeting) == {"Ok": None}
     assert spare.systemctl("is-active", "bypassd.socket") == "active"
     with spare.container() as box:
         assert box(switches)
@@ -96,6 +102,7 @@ def test_an_install_works_at_once_and_after_a_reboot_and_uninstalls_cleanly(spar
     assert files(spare, "/etc", "/usr/local", "/usr/lib/systemd") == before
     assert spare.systemctl("list-units", "--all", "--plain", "--no-legend", "bypassd*") == ""
     assert spare.root.out("find", "/run/user/1000", "-name", "bypassd*") == ""
+    assert (spare.user(attempt, greeting), helper_pid(spare)) == ("ENOENT", 0)
     spare.podman("network", "rm", "fast")
     assert spare.podman("run", "--rm", "--network=podman", f"-p{new_port()}:80", "apps", "echo", "ok") == "ok"
     assert "Nothing is installed" in make(spare.root, "uninstall")
@@ -111,6 +118,7 @@ def test_a_user_installs_for_themselves(spare, far, make, prefix):
         assert far(visit, spare.address, port) == "pong"
     program = spare.root.out("readlink", f"/proc/{spare.daemon_pid()}/exe")
     assert program == prefix.replace("~", "/home/dev") + "/libexec/bypassd/bypassd"
+    assert not [name for name in files(spare, "/home") if "sockmap" in name]
 
     make(spare.user, "uninstall", f"PREFIX={prefix}")
     assert files(spare, "/home") == before
@@ -191,6 +199,8 @@ def test_a_staged_install_names_the_final_paths_and_starts_nothing(host, make):
     assert '"/opt/fast/libexec/bypassd/plugins"' in host.user.out("cat", stage + DROP_IN)
     host.user.run("test", "-x", f"{stage}/opt/fast/libexec/bypassd/plugins/bypass")
     host.user.run("test", "-f", f"{stage}/usr/local/lib/systemd/user/sockets.target.wants/bypassd.socket")
+    unit = host.user.out("cat", f"{stage}/usr/local/lib/systemd/system/bypassd-sockmap.service")
+    assert "ExecStart=/opt/fast/libexec/bypassd/bypassd-sockmap\n" in unit
     assert host.user.run("grep", "-rIlE", "staged|@[A-Z]+DIR@", stage, check=False).stdout == ""
     make(host.user, "uninstall", f"DESTDIR={stage}", "PREFIX=/opt/fast")
     assert files(host, stage) == {""}

@@ -12,7 +12,9 @@ from harness.net import new_port, switches, visit
 from harness.scope import defer
 from harness.servers import answering
 from harness.testbed import CHECKOUT
-from test_install import DROP_IN, files, first_container, keeping_a_connection
+from local.requests import greeting
+from local.rig import SOCKET, helper_pid
+from test_install import DROP_IN, files, first_container, keeping_a_connection, needed_files
 
 BUILD_SECONDS = 1200
 TARGET = CHECKOUT / os.environ.get("CARGO_TARGET_DIR", "target")
@@ -63,8 +65,11 @@ def test_the_package_installs_switches_and_is_purged_without_a_trace(clean, pack
     with first_container(clean) as box:
         assert box(switches)
         assert box.name in clean.user.out("bypassctl", "status")
+    clean.root.run("systemctl", "enable", "--now", SOCKET)
+    assert clean.user(greeting) == {"Ok": None}
 
     assert "left running" not in apt(clean, "purge", "bypassd")
+    assert helper_pid(clean) == 0
     assert files(clean, "/etc", "/usr") == before
     assert clean.systemctl("list-units", "--all", "--plain", "--no-legend", "bypassd*") == ""
     assert clean.root.out("find", "/run/user/1000", "-name", "bypassd*") == ""
@@ -122,3 +127,16 @@ def test_without_node_the_panel_is_left_out_with_a_word(tmp_path):
     (tmp_path / "node").symlink_to(shutil.which("false"))
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CARGO_TARGET_DIR": str(tmp_path), "SUDO_USER": "root"}
     assert "left out: it needs Node.js" in run(CHECKOUT / "contrib/cockpit/build", "auto", env=env)
+
+
+def test_without_clang_the_root_helper_is_left_out_with_a_word(tmp_path):
+    """A build without the helper, which is newer than its sources."""
+    out = tmp_path / "target" / "debug"
+    out.mkdir(parents=True)
+    for name in needed_files("PROFILE=dev", f"CARGO_TARGET_DIR={out.parent}"):
+        if name.startswith(str(out)) and "sockmap" not in name:
+            Path(name).parent.mkdir(exist_ok=True)
+            Path(name).touch()
+    settings = "PROFILE=dev", "PANEL=no", f"CARGO_TARGET_DIR={out.parent}", f"DESTDIR={tmp_path}/stage"
+    assert "left out: it needs clang" in run("make", "-C", CHECKOUT, "install", *settings, env={"CLANG": "false"})
+    assert list(tmp_path.glob("stage/**/bypassctl")) and not list(tmp_path.glob("stage/**/*sockmap*"))
