@@ -23,6 +23,7 @@ use super::{Id, calls, catalog, claim, jitter, lease, lock, names, port, session
 use crate::control::definitions::Watcher;
 use crate::daemon::Daemon;
 use crate::protocol::{JOINING, Join};
+use crate::state::Paths;
 
 /// Each has a name in systemd's store.
 const MOST_CLUSTERS: usize = 64;
@@ -80,30 +81,47 @@ async fn give_back(mut saved: Membership) {
     saved.erase();
 }
 
+/// The memberships that an earlier daemon has left.
+#[derive(Default)]
+pub struct Recalled {
+    members: Vec<(Arc<Member>, mpsc::Receiver<Ticket>)>,
+    ended: Vec<Membership>,
+}
+
+/// Puts their tables in place. That must come before any supervisor starts: a `connect` may be waiting for it.
+pub fn recall(paths: &Paths) -> Recalled {
+    let mut recalled = Recalled::default();
+    for saved in Membership::all() {
+        let removed = saved.confirmed && is_stored(&saved) == Some(false);
+        // With no generation, its `network create` has not got as far as a lease.
+        if saved.leaving || removed || saved.generation.is_none() {
+            recalled.ended.push(saved);
+            continue;
+        }
+        let network = saved.network.clone();
+        match Member::new(saved, paths) {
+            Ok((member, notices)) => {
+                member.tolerate(member.state().saved.save());
+                member.spread(&member.state());
+                recalled.members.push((member, notices));
+            }
+            Err(error) => warn!("network {network} reaches no other host until the daemon is restarted: {error}"),
+        }
+    }
+    recalled
+}
+
 impl Clusters {
     /// Goes on where an earlier daemon has left off, with the node ports that it has stored.
-    pub fn start(daemon: Daemon, mut ports: BTreeMap<Id, OwnedFd>) -> Arc<Self> {
+    pub fn start(daemon: Daemon, recalled: Recalled, mut ports: BTreeMap<Id, OwnedFd>) -> Arc<Self> {
         let (running, leaving, joining, joined) = Default::default();
         let clusters = Arc::new(Self { daemon, running, leaving, joining, joined });
-        let paths = clusters.daemon.registry().paths.clone();
-        for saved in Membership::all() {
-            let removed = saved.confirmed && is_stored(&saved) == Some(false);
-            // With no generation, its `network create` has not got as far as a lease.
-            if saved.leaving || removed || saved.generation.is_none() {
-                clusters.leave(saved);
-                continue;
-            }
-            let network = saved.network.clone();
-            match Member::new(saved, &paths) {
-                Ok((member, notices)) => {
-                    member.tolerate(member.state().saved.save());
-                    clusters.run(Arc::clone(&member), notices);
-                    // If this fails, the session tries again and says why.
-                    let _ = member.open_port(ports.remove(&member.id).map(Into::into));
-                    member.spread(&member.state());
-                }
-                Err(error) => warn!("network {network} reaches no other host until the daemon is restarted: {error}"),
-            }
+        recalled.ended.into_iter().for_each(|saved| clusters.leave(saved));
+        for (member, notices) in recalled.members {
+            clusters.run(Arc::clone(&member), notices);
+            // If this fails, the session tries again and says why.
+            let _ = member.open_port(ports.remove(&member.id).map(Into::into));
+            member.spread(&member.state());
         }
         ports.into_iter().for_each(|(id, listener)| port::close(id, &listener.into()));
         tokio::spawn(Arc::clone(&clusters).follow_registry());

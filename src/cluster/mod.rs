@@ -28,7 +28,7 @@ pub mod ticket;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-pub use clusters::Clusters;
+pub use clusters::{Clusters, recall};
 pub use consul::Access;
 pub use id::Id;
 pub use node::Health;

@@ -139,12 +139,12 @@ async fn serve(passed: Vec<(String, OwnedFd)>) -> Result<()> {
         failed: Notify::new(),
         complaints: Mutex::new((Instant::now(), 0)),
     }));
-    let mut handshakes = JoinSet::new();
+    let (mut handshakes, recalled) = (JoinSet::new(), cluster::recall(&paths));
     for (connection, serial) in recovery::recover(&daemon, stored) {
         handshakes.spawn(handshake::serve(daemon.clone(), connection, serial));
     }
     tokio::spawn(sweep(daemon.clone()));
-    let clusters = Clusters::start(daemon.clone(), node_ports);
+    let clusters = Clusters::start(daemon.clone(), recalled, node_ports);
     crate::control::start(daemon.clone(), varlink);
     store::notify("READY=1", &[]).context("cannot reach systemd")?;
     info!(
