@@ -165,7 +165,7 @@
     <property name="Supervised" type="b" access="read"/>
     <property name="SwitchedIn" type="t" access="read"/>
     <property name="SwitchedOut" type="t" access="read"/>
-    <!-- Those two together, by way. Only the client counts a pair. -->
+    <!-- Those two together, by way. -->
     <property name="Ways" type="a{st}" access="read"/>
   </interface>
 </node>

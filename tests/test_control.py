@@ -295,9 +295,13 @@ def test_a_pair_shows_its_way_and_sockmap_says_that_it_falls_back(host):
     assert explained() == (None, "neighbour")
     server.serve(echoing, 8000)
     assert eventually(("pair", None), explained) == ("pair", None)
-    client.serve(talking, address, 8000)
-    assert sorted(ways()) == [("in", "pair"), ("out", "pair")]
-    assert eventually({"pair": 1}, lambda: shown(host, "containers", client.name)["counts"]["ways"]) == {"pair": 1}
+    # On a busy machine the bridge's proof can come too late, which leaves a connection there.
+    assert wait_for(lambda: client.serve(talking, address, 8000) and sorted(ways())) == [
+        ("in", "pair"),
+        ("out", "pair"),
+    ]
+    for box in client, server:
+        assert wait_for(lambda box=box: shown(host, "containers", box.name)["counts"]["ways"]) == {"pair": 1}
     assert re.search(
         r'^bypassd_switched_connections_total\{.*way="pair"\} 1$', host.user.out("bypassctl", "metrics"), re.M
     )

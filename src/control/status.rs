@@ -194,6 +194,8 @@ fn counts(namespace: &Namespace, row: usize) -> Counts {
             (Outcome::RemoteIn, count) => switched(&mut counts, "remote", [0, count]),
             (Outcome::Paired, count) => switched(&mut counts, "pair", [count, 0]),
             (Outcome::Joined, count) => switched(&mut counts, "sockmap", [count, 0]),
+            (Outcome::PairedIn, count) => switched(&mut counts, "pair", [0, count]),
+            (Outcome::JoinedIn, count) => switched(&mut counts, "sockmap", [0, count]),
             (Outcome::Left(why), count) => counts.left.extend([(why.name().into(), count)]),
             (Outcome::Relayed(why), count) => counts.relayed.extend([(why.name().into(), count)]),
             (Outcome::Refused(why), count) => counts.refused.extend([(why.name().into(), count)]),

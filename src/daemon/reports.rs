@@ -48,6 +48,8 @@ fn act(registry: &mut Registry, clusters: &Clusters, owner: &str, report: Report
                 | Outcome::RemoteIn
                 | Outcome::Paired
                 | Outcome::Joined
+                | Outcome::PairedIn
+                | Outcome::JoinedIn
                 | Outcome::Left(Reason::Loopback | Reason::PodmanNetwork) => {}
                 Outcome::Left(why) => info!("{name}: a connection stays on the bridge: {}", why.text()),
                 Outcome::Relayed(why) => info!("{name}: a client is relayed: {}", why.text()),

@@ -18,8 +18,8 @@ use crate::sys::shared::SharedWords;
 const VERSION: u64 = 1;
 /// Containers of a namespace beyond this many share the last row.
 pub const ROWS: usize = 64;
-/// Both leave room for more.
 const WAYS: usize = 8;
+/// Room for reasons that are yet to be added.
 const REASONS: usize = 40;
 const ROW: usize = WAYS + 3 * REASONS;
 const _: () = assert!(Reason::ALL.len() <= REASONS);
@@ -36,10 +36,13 @@ pub enum Outcome {
     /// To a container on another host.
     RemoteOut,
     RemoteIn,
-    /// To a neighbour. Only the client's side counts these two.
+    /// To a neighbour.
     Paired,
     /// A pair that the sockmap helper has joined.
     Joined,
+    /// The server's side of those two.
+    PairedIn,
+    JoinedIn,
     /// An outbound connection that stays on the bridge.
     Left(Reason),
     /// A client of a published port that is served through the relay.
@@ -53,6 +56,7 @@ impl Outcome {
         let reasoned = kinds.into_iter().flat_map(|kind| Reason::ALL.iter().copied().map(kind));
         [Self::SwitchedOut, Self::SwitchedIn, Self::RemoteOut, Self::RemoteIn, Self::Paired, Self::Joined]
             .into_iter()
+            .chain([Self::PairedIn, Self::JoinedIn])
             .chain(reasoned)
     }
 
@@ -64,6 +68,8 @@ impl Outcome {
             Self::RemoteIn => 3,
             Self::Paired => 4,
             Self::Joined => 5,
+            Self::PairedIn => 6,
+            Self::JoinedIn => 7,
             Self::Left(reason) => WAYS + reason as usize,
             Self::Relayed(reason) => WAYS + REASONS + reason as usize,
             Self::Refused(reason) => WAYS + 2 * REASONS + reason as usize,

@@ -135,7 +135,7 @@ impl Guest {
         let ipv6 = local_address(&socket).is_ok_and(|own| own.is_ipv6());
         let label = Label::new(local, true, if joined { Way::Sockmap } else { Way::Pair });
         let socket = PinnedSocket::new(socket, LOOPBACK_INTERFACE, label, addresses)?;
-        Ok(Self::new(Kind::Switched { socket, label, source: Source::Pair { peer, local }, ipv6 }, peer, local))
+        Ok(Self::new(Kind::Switched { socket, label, source: Source::Pair { peer, local, joined }, ipv6 }, peer, local))
     }
 
     pub(super) fn returned(socket: Socket, peer: SocketAddr, listener: u64) -> io::Result<Self> {
@@ -165,7 +165,7 @@ impl Guest {
 
     /// What its hand-over counts as.
     pub fn outcome(&self) -> Option<Outcome> {
-        self.source()?.outcome()
+        self.source().map(Source::outcome)
     }
 
     /// Why it can no longer be handed over, if that is so.

@@ -11,7 +11,7 @@ use crate::view::View;
 pub enum Source {
     Port { client: SocketAddr, dialled: IpAddr, interface: Option<u32> },
     Node { peer: SocketAddr, local: SocketAddr, node: IpAddr, interface: Option<u32> },
-    Pair { peer: SocketAddr, local: SocketAddr },
+    Pair { peer: SocketAddr, local: SocketAddr, joined: bool },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -43,7 +43,7 @@ impl Source {
                     Verdict::Leave(reason) => Err(Objection::Reset(reason)),
                 }
             }
-            Self::Pair { peer, local } => match view.is_cut_off(local, peer, false) {
+            Self::Pair { peer, local, .. } => match view.is_cut_off(local, peer, false) {
                 Ok(true) if view.has_filters() => Err(Objection::Reset(Reason::OwnFirewall)),
                 Ok(true) => Err(Objection::Reset(Reason::OwnRoute)),
                 _ => Ok(Route { source: local.ip(), interface: LOOPBACK_INTERFACE }),
@@ -59,12 +59,12 @@ impl Source {
         }
     }
 
-    /// The client's side counts pairs.
-    pub fn outcome(self) -> Option<Outcome> {
+    pub fn outcome(self) -> Outcome {
         match self {
-            Self::Port { .. } => Some(Outcome::SwitchedIn),
-            Self::Node { .. } => Some(Outcome::RemoteIn),
-            Self::Pair { .. } => None,
+            Self::Port { .. } => Outcome::SwitchedIn,
+            Self::Node { .. } => Outcome::RemoteIn,
+            Self::Pair { joined: false, .. } => Outcome::PairedIn,
+            Self::Pair { joined: true, .. } => Outcome::JoinedIn,
         }
     }
 }
