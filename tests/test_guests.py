@@ -46,14 +46,9 @@ class Route(NamedTuple):
 
 
 @pytest.fixture(scope="module")
-def pair(host):
+def route(host):
     network = host.network("-olocal=pair")
     return Route.between(host.container(network=network), host.container(network=network))
-
-
-@pytest.fixture(scope="module", params=["pair"])
-def route(request):
-    return request.getfixturevalue(request.param)
 
 
 def story(sock, peer):
@@ -152,13 +147,6 @@ def visits(address, port, threads=4, each=10):
 SERVERS = (blocking, dual_stack, deferring, deferring_after_listen, edge_triggered, preforked, sharing_the_port)
 
 
-@pytest.mark.parametrize("server", [*SERVERS, impatient, interrupted], ids=lambda server: server.__name__)
-def test_a_server_is_handed_each_client(route, server):
-    port = new_port()
-    route.server.serve(server, port)
-    assert route.client(visits, route.address, port) == [route.handed(port)] * 40
-
-
 def greeting(port):
     server = listener(port, options=[(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 77)])
     yield
@@ -170,13 +158,6 @@ def greeting(port):
 def listening_to(address, port):
     with dial(address, port) as sock:
         return receive(sock)
-
-
-def test_a_server_speaks_first_with_its_listeners_options_and_can_restart(route):
-    port = new_port()
-    for _ in range(2):
-        with route.server.serve(greeting, port):
-            assert route.client(listening_to, route.address, port) == f"{route.handed(port)} 77"
 
 
 def late(port):
@@ -230,31 +211,6 @@ def descriptors_for(route, clients):
     return clients * (2 if route.client.host is route.server.host else 1)
 
 
-def test_a_server_that_never_accepts_holds_up_no_other_and_its_close_resets_all(route):
-    deaf, port = new_port(), new_port()
-    server = route.server.serve(late, deaf)
-    route.server.serve(blocking, port)
-    clients = route.client.serve(waiting, route.address, deaf, 20)
-    await_vault(route.server.host, descriptors_for(route, 20))
-    assert route.client(visit, route.address, port) == route.handed(port)
-    ask(server, "close")
-    assert ask(clients) == ["reset"] * 20
-    await_vault(route.server.host, 0)
-
-
-@pytest.mark.parametrize("outage", [outages.kill, outages.restart], ids=lambda outage: outage.__name__)
-def test_those_who_wait_outlive_the_daemon(route, outage):
-    port, host = new_port(), route.server.host
-    server = route.server.serve(late, port)
-    clients = route.client.serve(waiting, route.address, port, 50)
-    for _ in range(2):
-        await_vault(host, descriptors_for(route, 50))
-        outage(host)
-    ask(server, "serve")
-    assert ask(clients) == [route.handed(port)] * 50
-    await_vault(host, 0)
-
-
 def sharing_late(port):
     servers = [listener(port, options=[REUSE_PORT]) for _ in range(2)]
     for server in servers:
@@ -270,19 +226,6 @@ def sharing_late(port):
     signal.pause()
 
 
-@pytest.mark.parametrize(("late_server", "taken"), [(late, 1), (sharing_late, 12)], ids=["alone", "shared"])
-def test_a_published_ports_waiting_clients_outlive_a_kill(host, far, late_server, taken):
-    box = watch.publishing(host, 1)
-    [port] = box.ports
-    server = box.serve(late_server, port)
-    clients = far.serve(waiting, HOST, port, 12)
-    await_vault(host, taken)
-    outages.kill(host)
-    watch.await_ports(box)
-    ask(server, "serve")
-    assert [heard.split()[:2] for heard in ask(clients)] == [["handed", "198.18.0.2"]] * 12
-
-
 def local_clients(port):
     """Gives what a server sees of clients on its own loopback and on a Unix socket."""
     seen = []
@@ -296,16 +239,6 @@ def local_clients(port):
         client.connect(server.getsockname())
         credentials = server.accept()[0].getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return seen, struct.unpack("3i", credentials)[0] == os.getpid()
-
-
-def test_clients_inside_the_container_are_left_alone(route):
-    assert route.server(local_clients, new_port()) == ([(True, True)] * 2, True)
-
-
-def test_a_listener_with_an_option_that_a_pair_cannot_have_keeps_the_bridge(pair):
-    port = new_port()
-    pair.server.serve(blocking, port, options=[DEVICE])
-    assert pair.client(visit, pair.address, port) == f"own {pair.origin} {pair.address}:{port}"
 
 
 def lending(port, path):
@@ -347,14 +280,74 @@ def relays():
     return names.count("bypassd-relay\n")
 
 
-def test_what_something_unsupervised_accepts_is_relayed_through_a_restart(route):
-    host, port = route.server.host, new_port()
-    member, path = host.container(OPTED_OUT, network=f"container:{route.server.name}"), f"\0{port}"
-    member.serve(borrowing, path)
-    route.server(lending, port, path)
-    with route.client.serve(echoed, route.address, port) as client:
-        assert (client.first, host.root(relays)) == (True, 1)
-        assert eventually(1, lambda: watch.counts(route.server)["relayed unsupervised"]) == 1
-        outages.kill(host)
-        assert ask(client)
-    assert eventually(0, host.root, relays) == 0
+class TestRoute:
+    """tests/cluster runs these again, with the client on another host."""
+
+    @pytest.mark.parametrize("server", [*SERVERS, impatient, interrupted], ids=lambda server: server.__name__)
+    def test_a_server_is_handed_each_client(self, route, server):
+        port = new_port()
+        route.server.serve(server, port)
+        assert route.client(visits, route.address, port) == [route.handed(port)] * 40
+
+    def test_a_server_speaks_first_with_its_listeners_options_and_can_restart(self, route):
+        port = new_port()
+        for _ in range(2):
+            with route.server.serve(greeting, port):
+                assert route.client(listening_to, route.address, port) == f"{route.handed(port)} 77"
+
+    def test_a_server_that_never_accepts_holds_up_no_other_and_its_close_resets_all(self, route):
+        deaf, port = new_port(), new_port()
+        server = route.server.serve(late, deaf)
+        route.server.serve(blocking, port)
+        clients = route.client.serve(waiting, route.address, deaf, 20)
+        await_vault(route.server.host, descriptors_for(route, 20))
+        assert route.client(visit, route.address, port) == route.handed(port)
+        ask(server, "close")
+        assert ask(clients) == ["reset"] * 20
+        await_vault(route.server.host, 0)
+
+    @pytest.mark.parametrize("outage", [outages.kill, outages.restart], ids=lambda outage: outage.__name__)
+    def test_those_who_wait_outlive_the_daemon(self, route, outage):
+        port, host = new_port(), route.server.host
+        server = route.server.serve(late, port)
+        clients = route.client.serve(waiting, route.address, port, 50)
+        for _ in range(2):
+            await_vault(host, descriptors_for(route, 50))
+            outage(host)
+        ask(server, "serve")
+        assert ask(clients) == [route.handed(port)] * 50
+        await_vault(host, 0)
+
+    def test_clients_inside_the_container_are_left_alone(self, route):
+        assert route.server(local_clients, new_port()) == ([(True, True)] * 2, True)
+
+    def test_what_something_unsupervised_accepts_is_relayed_through_a_restart(self, route):
+        host, port = route.server.host, new_port()
+        member, path = host.container(OPTED_OUT, network=f"container:{route.server.name}"), f"\0{port}"
+        member.serve(borrowing, path)
+        route.server(lending, port, path)
+        with route.client.serve(echoed, route.address, port) as client:
+            assert (client.first, host.root(relays)) == (True, 1)
+            assert eventually(1, lambda: watch.counts(route.server)["relayed unsupervised"]) == 1
+            outages.kill(host)
+            assert ask(client)
+        assert eventually(0, host.root, relays) == 0
+
+
+@pytest.mark.parametrize(("late_server", "taken"), [(late, 1), (sharing_late, 12)], ids=["alone", "shared"])
+def test_a_published_ports_waiting_clients_outlive_a_kill(host, far, late_server, taken):
+    box = watch.publishing(host, 1)
+    [port] = box.ports
+    server = box.serve(late_server, port)
+    clients = far.serve(waiting, HOST, port, 12)
+    await_vault(host, taken)
+    outages.kill(host)
+    watch.await_ports(box)
+    ask(server, "serve")
+    assert [heard.split()[:2] for heard in ask(clients)] == [["handed", "198.18.0.2"]] * 12
+
+
+def test_a_listener_with_an_option_that_a_pair_cannot_have_keeps_the_bridge(route):
+    port = new_port()
+    route.server.serve(blocking, port, options=[DEVICE])
+    assert route.client(visit, route.address, port) == f"own {route.origin} {route.address}:{port}"
