@@ -77,7 +77,10 @@ impl Site {
 
     /// Accepts from the program's listener. A placeholder stands for its guest; a spent one gives nothing.
     fn take_from_queue(&mut self, socket: &Socket, server: &Server) -> Option<Guest> {
-        let (connection, peer) = self.alarm.within(PATIENCE, || socket.accept()).ok()?;
+        let (connection, peer) = match socket.nonblocking() {
+            Ok(true) => socket.accept().ok()?,
+            _ => self.alarm.within(PATIENCE, || socket.accept()).ok()?,
+        };
         self.ports.identify(server, connection, peer.as_socket()?, &mut self.view)
     }
 
@@ -130,8 +133,9 @@ impl Site {
     fn pass_bell_on(&mut self, bell: Bell, socket: &Socket, server: &Server) {
         let port = server.address.port();
         self.ports.admit(port, &mut self.view);
-        if !self.ports.reuse_bell(port, bell)
-            && tcp::Info::of(socket).is_ok_and(|info| info.queued > 0)
+        let Some(bell) = self.ports.reuse_bell(port, bell) else { return };
+        self.ports.retire(bell);
+        if tcp::Info::of(socket).is_ok_and(|info| info.queued > 0)
             && let Some(guest) = self.take_from_queue(socket, server)
         {
             self.ports.give_back(guest);

@@ -14,6 +14,7 @@ pub enum Token {
     Helper,
     Inbox,
     Deputy,
+    Timer,
     /// One of the view's event sockets, by position.
     Change(usize),
     /// A host port, by position.
@@ -30,6 +31,7 @@ impl From<Token> for u64 {
             Token::Helper => (1, 0),
             Token::Inbox => (1, 1),
             Token::Deputy => (1, 2),
+            Token::Timer => (1, 3),
             Token::Change(index) => (2, index as u64),
             Token::Client(index) => (3, index as u64),
             Token::Exit(tid) => (4, tid.0 as u64),
@@ -45,7 +47,8 @@ impl From<u64> for Token {
             (0, _) => Self::Orders,
             (1, 0) => Self::Helper,
             (1, 1) => Self::Inbox,
-            (1, _) => Self::Deputy,
+            (1, 2) => Self::Deputy,
+            (1, _) => Self::Timer,
             (2, index) => Self::Change(index as usize),
             (3, index) => Self::Client(index as usize),
             (4, tid) => Self::Exit(Tid(tid as i32)),

@@ -27,6 +27,7 @@ mod switch;
 mod tally;
 mod tasks;
 mod timed;
+mod timer;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};

@@ -17,6 +17,7 @@ use super::review::Review;
 use super::swap::Probe;
 use super::tally::Tally;
 use super::tasks::Tasks;
+use super::timer::Timer;
 use crate::policy::Reason;
 use crate::ports::doorbell::Ports;
 use crate::ports::inbox::Recipient;
@@ -52,6 +53,7 @@ pub struct Site {
     pub(super) listeners: Listeners,
     pub(super) probe: Probe,
     pub(super) alarm: Alarm,
+    timer: Timer,
     pub(super) table: Rc<OwnTable>,
     pub(super) events: Rc<Events>,
     pub(super) journal: Arc<Journal>,
@@ -85,6 +87,7 @@ impl Site {
             listeners: Listeners::default(),
             probe: Probe::new()?,
             alarm: Alarm::new()?,
+            timer: Timer::new(&events)?,
             table,
             events,
             journal,
@@ -206,7 +209,7 @@ impl Site {
             }
             Token::Ready(cookie) => self.wake(|_, wait| wait.cookie == cookie),
             Token::Inbox => _ = self.ports.collect(&mut self.view),
-            Token::Orders | Token::Helper | Token::Deputy => {}
+            Token::Timer | Token::Orders | Token::Helper | Token::Deputy => {}
         }
     }
 
@@ -232,7 +235,8 @@ impl Site {
             self.review.patrol();
         }
         self.rearm();
-        [self.parked.deadline(), self.ports.deadline(), self.review.deadline()].into_iter().flatten().min()
+        let ports = self.ports.deadline().and_then(|deadline| self.timer.wake_by(deadline));
+        [self.parked.deadline(), ports, self.review.deadline()].into_iter().flatten().min()
     }
 
     fn serve_port(&mut self, port: u16) {

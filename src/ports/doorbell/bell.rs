@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
@@ -15,6 +15,8 @@ use crate::sys::tcp;
 /// A bell's packets have this time to live, by which even a later daemon knows a placeholder that is left over.
 const MARK: i32 = 11;
 const MOST_IDLE: usize = 4;
+/// Bells that are answered less than this apart keep their port, which saves a sixth of a ring, until such a pause.
+const BUSY: Duration = Duration::from_millis(5);
 
 #[derive(Debug)]
 pub struct Bell {
@@ -26,6 +28,8 @@ pub struct Bell {
     /// A neighbour has made it over the bridge, to prove that it may have a pair.
     pub is_proof: bool,
     knocked: bool,
+    /// It has kept its port from a ring that was answered a moment ago.
+    pub is_warm: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,7 +47,7 @@ pub enum Fate {
 impl Bell {
     /// `socket` is non-blocking, and is reset when it closes.
     pub fn proof(socket: Socket, from: SocketAddr, to: SocketAddr) -> Self {
-        Self { socket, from, to, reused: false, is_proof: true, knocked: false }
+        Self { socket, from, to, reused: false, is_proof: true, knocked: false, is_warm: false }
     }
 
     pub fn socket(&self) -> &Socket {
@@ -80,6 +84,9 @@ pub fn is_spent(connection: &Socket, peer: SocketAddr) -> bool {
 #[derive(Default)]
 pub struct Bells {
     idle: [Vec<Socket>; 2],
+    /// Each is bound to the address beside it.
+    warm: Vec<(Socket, SocketAddr)>,
+    answered_at: Option<Instant>,
     diag: Option<Diag>,
 }
 
@@ -94,20 +101,52 @@ fn make(ipv6: bool) -> io::Result<Socket> {
 }
 
 impl Bells {
-    pub fn ring(&mut self, to: SocketAddr, namespace: &NetNs) -> io::Result<Bell> {
-        let socket =
-            self.idle[usize::from(to.is_ipv6())].pop().map_or_else(|| namespace.enter(|| make(to.is_ipv6())), Ok)?;
-        match socket.connect(&to.into()) {
-            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-            _ => Ok(Bell { from: local_address(&socket)?, socket, to, reused: false, is_proof: false, knocked: false }),
-        }
+    /// Listeners that share a port are picked by the source port, so for them it has to `vary`.
+    pub fn ring(&mut self, to: SocketAddr, vary: bool, namespace: &NetNs) -> io::Result<Bell> {
+        let warm = self
+            .warm
+            .iter()
+            .position(|(_, from)| !vary && from.ip() == to.ip())
+            .map(|index| self.warm.swap_remove(index));
+        let (socket, bound) = match warm {
+            Some((socket, from)) => (socket, Some(from)),
+            None => match self.idle[usize::from(to.is_ipv6())].pop() {
+                Some(socket) => (socket, None),
+                None => (namespace.enter(|| make(to.is_ipv6()))?, None),
+            },
+        };
+        tcp::start(&socket, to)?;
+        let from = bound.map_or_else(|| local_address(&socket), Ok)?;
+        Ok(Bell { socket, from, to, reused: false, is_proof: false, knocked: false, is_warm: bound.is_some() })
     }
 
     /// Resets the placeholder, wherever it is.
     pub fn silence(&mut self, bell: Bell) {
         let idle = &mut self.idle[usize::from(bell.to.is_ipv6())];
-        if !bell.is_proof && idle.len() < MOST_IDLE && tcp::disconnect(&bell.socket).is_ok() {
+        if !bell.is_proof && !bell.is_warm && idle.len() < MOST_IDLE && tcp::disconnect(&bell.socket).is_ok() {
             idle.push(bell.socket);
+        }
+    }
+
+    /// Resets a placeholder that has done its work.
+    pub fn retire(&mut self, bell: Bell, now: Instant) {
+        let busy = self.answered_at.replace(now).is_some_and(|last| now < last + BUSY);
+        if bell.is_proof || self.warm.len() == MOST_IDLE || !(busy || bell.is_warm) {
+            return self.silence(bell);
+        }
+        if tcp::disconnect(&bell.socket).is_ok() && (bell.is_warm || bell.socket.bind(&bell.from.into()).is_ok()) {
+            self.warm.push((bell.socket, bell.from));
+        }
+    }
+
+    /// When the ports of warm bells are to be the container's again.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.answered_at.filter(|_| !self.warm.is_empty()).map(|last| last + 10 * BUSY)
+    }
+
+    pub fn cool(&mut self, now: Instant) {
+        if self.deadline().is_some_and(|deadline| deadline <= now) {
+            self.warm.clear();
         }
     }
 

@@ -21,6 +21,23 @@ pub struct HostPort {
     pub listener: Socket,
     /// A client may be waiting.
     pub pending: bool,
+    /// We have accepted one since we last knew that.
+    doubtful: bool,
+}
+
+impl HostPort {
+    pub fn new(listener: Socket) -> Self {
+        Self { listener, pending: false, doubtful: false }
+    }
+
+    pub fn set_pending(&mut self, pending: bool) {
+        (self.pending, self.doubtful) = (pending, false);
+    }
+
+    /// Asking takes a quarter of the time of an `accept` that finds nobody.
+    fn ask(&mut self) {
+        self.set_pending(tcp::Info::of(&self.listener).is_ok_and(|info| info.queued > 0));
+    }
 }
 
 #[derive(Default)]
@@ -71,11 +88,8 @@ impl Door {
         })
     }
 
-    /// Asks the host ports, which is quicker than an `accept` that finds nobody.
     pub fn has_backlog(&mut self) -> bool {
-        for host in &mut self.hosts {
-            host.pending = tcp::Info::of(&host.listener).is_ok_and(|info| info.queued > 0);
-        }
+        self.hosts.iter_mut().for_each(HostPort::ask);
         self.hosts.iter().any(|host| host.pending)
     }
 
@@ -92,11 +106,15 @@ impl Door {
         for _ in 0..self.hosts.len() {
             self.turn = (self.turn + 1) % self.hosts.len();
             let host = &mut self.hosts[self.turn];
+            if host.doubtful {
+                host.ask();
+            }
+            host.doubtful = host.pending;
             match host.pending.then(|| host.listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)) {
                 Some(Ok((client, peer))) => return Ok(peer.as_socket().map(|peer| (client, peer))),
                 // `EINVAL` comes once the helper has shut the port down.
                 Some(Err(error)) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINVAL)) => {
-                    host.pending = false
+                    host.set_pending(false)
                 }
                 Some(Err(error)) => return Err(error),
                 None => {}

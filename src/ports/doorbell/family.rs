@@ -82,7 +82,7 @@ impl Ports {
                 continue;
             };
             unwatch(old);
-            let mut new = new.into_iter().map(|listener| HostPort { listener, pending: false });
+            let mut new = new.into_iter().map(HostPort::new);
             door.hosts.splice(index..=index, new.next());
             for host in new {
                 self.hosts.places.push((port, door.hosts.len()));

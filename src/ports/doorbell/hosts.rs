@@ -53,7 +53,7 @@ impl Ports {
             Some(listener) => {
                 let hosts = &mut self.doors.entry(port).or_default().hosts;
                 self.hosts.places.push((port, hosts.len()));
-                hosts.push(HostPort { listener, pending: false });
+                hosts.push(HostPort::new(listener));
             }
             None => self.hosts.incomplete = true,
         }
@@ -85,7 +85,7 @@ impl Ports {
         if let Some(&(port, index)) = self.hosts.places.get(place)
             && let Some(door) = self.doors.get_mut(&port)
         {
-            door.hosts[index].pending = true;
+            door.hosts[index].set_pending(true);
             self.active.insert(port);
         }
     }

@@ -33,7 +33,7 @@ impl Ports {
 
     pub(super) fn dial(&mut self, namespace: &NetNs) {
         for (client, to, reason) in std::mem::take(&mut self.undialled) {
-            let refusal = match self.bells.ring(to, namespace) {
+            let refusal = match self.bells.ring(to, true, namespace) {
                 Ok(inner) if !inner.is_refused() => {
                     self.relay(to.port(), vec![client, inner.into_socket()], reason);
                     continue;

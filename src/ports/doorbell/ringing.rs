@@ -17,14 +17,15 @@ impl Ports {
         while let Some(door) = self.doors.get_mut(&port)
             && let Some(index) = door.next_to_ring()
         {
-            let diversion = door.diversion();
+            let (diversion, vary) = (door.diversion(), door.shared || door.deferring.is_none());
             let guest = &mut door.guests[index];
             let rung = match diversion.filter(|_| guest.is_switched()) {
                 Some(reason) => Err(reason),
-                None => self.bells.ring(guest.local, namespace).map_err(|_| Reason::Limit),
+                None => self.bells.ring(guest.local, vary, namespace).map_err(|_| Reason::Limit),
             };
             let reason = match rung {
-                Ok(bell) if bell.is_refused() => {
+                // If the listener has closed since that moment, the first look at the bell tells.
+                Ok(bell) if !bell.is_warm && bell.is_refused() => {
                     self.bells.silence(bell);
                     Reason::NoListener
                 }
@@ -56,20 +57,20 @@ impl Ports {
         }
     }
 
-    /// Lets a bell whose placeholder is still queued stand for the next guest. If none suits, it is silenced.
-    pub fn reuse_bell(&mut self, port: u16, bell: Bell) -> bool {
+    /// Lets a bell whose placeholder is still queued stand for the next guest. If none suits, it is given back.
+    pub fn reuse_bell(&mut self, port: u16, mut bell: Bell) -> Option<Bell> {
         let guests = self.doors.get_mut(&port).into_iter().flat_map(|door| &mut door.guests);
-        match guests.filter(|guest| guest.bell.is_none()).find(|guest| guest.local == bell.to) {
-            Some(guest) => {
-                guest.bell.insert(bell).reused = true;
-                guest.check_soon();
-            }
-            None => {
-                self.bells.silence(bell);
-                return false;
-            }
-        }
-        true
+        let Some(guest) = guests.filter(|guest| guest.bell.is_none()).find(|guest| guest.local == bell.to) else {
+            return Some(bell);
+        };
+        bell.reused = true;
+        guest.bell = Some(bell);
+        guest.check_soon();
+        None
+    }
+
+    pub fn retire(&mut self, bell: Bell) {
+        self.bells.retire(bell, Instant::now());
     }
 
     fn follow_up(&mut self, port: u16, now: Instant, namespace: &NetNs) {
@@ -120,8 +121,9 @@ impl Ports {
     /// Does what is due, and gives the ports that have clients to admit or to ring for.
     pub fn due(&mut self, now: Instant, namespace: &NetNs) -> Vec<u16> {
         while let Some((bell, _placeholder)) = self.answered.pop() {
-            self.bells.silence(bell);
+            self.bells.retire(bell, now);
         }
+        self.bells.cool(now);
         self.hosts.paused_until.take_if(|until| *until <= now);
         self.outbox.flush();
         let mut ports: Vec<_> = self.active.iter().copied().collect();
@@ -148,6 +150,6 @@ impl Ports {
         let guests = self.active.iter().filter_map(|port| self.doors.get(port)).flat_map(|door| &door.guests);
         let checks = guests.filter(|guest| guest.bell.is_some()).map(|guest| guest.check_at);
         let retry = self.outbox.is_stalled().then(|| Instant::now() + RETRY);
-        checks.chain(retry).chain(self.hosts.paused_until).chain(self.keep_at).min()
+        checks.chain(retry).chain(self.hosts.paused_until).chain(self.keep_at).chain(self.bells.deadline()).min()
     }
 }
