@@ -41,6 +41,10 @@ impl Site {
         let busy_since = match self.listeners.0.iter().rfind(|known| known.server.cookie == cookie) {
             Some(known) if now < known.fresh_until => return Ok(Some(Rc::clone(known))),
             Some(known) if now < known.fresh_until + PAUSE => known.busy_since,
+            // A short pause only halves the time: on a busy machine it is the scheduler's doing.
+            Some(known) if now < known.fresh_until + MOST_KEPT => {
+                now - known.fresh_until.duration_since(known.busy_since).min(10 * MOST_KEPT) / 2
+            }
             _ => now,
         };
         let address = switched::local_address(socket).ok().filter(|&address| self.ports.may_serve(address));
