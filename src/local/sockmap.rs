@@ -29,7 +29,9 @@ const TRIAL_WRITES: u32 = 64;
 /// The kernel makes a receive buffer of about twice this, within `net.ipv4.tcp_rmem`.
 const ROOM: i32 = 8 << 20;
 /// The part of that buffer that TCP may promise to its peer. The rest is for the short cut.
-const WINDOW: i32 = (2 << 20) - 1;
+const WINDOW: i32 = (1 << 20) - 1;
+/// A writer that has filled the short cut goes on by TCP, which is slower, until the window and this much are full.
+const UNSENT: i32 = 16 << 10;
 
 /// Comes with a socket, the tray, on which one message waits with the ends. Ends in the queue of a stuck helper would
 /// keep their connection open after the programs have closed it. From the tray we can take them back.
@@ -197,8 +199,12 @@ pub fn limit_window(socket: impl AsFd) {
     drop(tcp::set_int(socket, libc::IPPROTO_TCP, libc::TCP_WINDOW_CLAMP, WINDOW));
 }
 
-/// Unlike `SO_RCVBUF`, this is not held to `net.core.rmem_max`, and leaves a size that the program has chosen.
+/// Leaves what the program has chosen.
 fn make_room(socket: BorrowedFd<'_>) -> io::Result<()> {
+    if tcp::get_int(socket, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT)? == 0 {
+        tcp::set_int(socket, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, UNSENT)?;
+    }
+    // Unlike `SO_RCVBUF`, this grows the buffer past `net.core.rmem_max`.
     let before = tcp::get_int(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT)?;
     [ROOM, before].into_iter().try_for_each(|mark| tcp::set_int(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, mark))
 }
