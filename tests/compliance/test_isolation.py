@@ -54,6 +54,7 @@ CONTAINER = ["--security-opt=seccomp=unconfined", *publish(8000)]
 PRIVATE, ROGUE = 17000, 17001
 LOOPBACK = ["127.0.0.1", "0.0.0.0", "::1", "::", "::ffff:127.0.0.1", "::ffff:0.0.0.0"]
 ORIGINS = ["connected", "refused", "accepted"]
+REFUSALS = [("EINPROGRESS", "ECONNREFUSED"), ("ECONNREFUSED", "ok")]
 each_origin = pytest.mark.parametrize("origin", ORIGINS)
 pytestmark = pytest.mark.usefixtures("c_programs")
 
@@ -65,8 +66,9 @@ def host_socket(origin, like="127.0.0.1"):
         with listener(address="::" if ":" in like else "0.0.0.0") as server, client():
             sock = server.accept()[0]
     elif origin == "refused":
-        sock, _ = start_connect(CLOSED, far)
-        assert finish_connect(sock) == "ECONNREFUSED"
+        # Closing a ring interrupts this thread a little later, and a repeated connect reports the refusal itself.
+        sock, first = start_connect(CLOSED, far)
+        assert (results := (first, finish_connect(sock))) in REFUSALS, results
         sock.setblocking(True)
     else:
         sock = dial(far)
