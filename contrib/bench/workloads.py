@@ -105,7 +105,9 @@ def busy_milliseconds() -> float:
 def transfer(service: str, lane: Lane, seconds: float) -> list[float]:
     before = busy_milliseconds()
     report = lane.iperf(service, seconds + INTERVAL, "--time=0", f"--interval={INTERVAL}")
-    busy, intervals = busy_milliseconds() - before, [interval["sum"] for interval in report["intervals"]]
+    busy = busy_milliseconds() - before
+    # The interrupt can land while iperf3 writes an interval down.
+    intervals = [interval["sum"] for interval in report["intervals"] if "sum" in interval]
     moved = [interval["bytes"] for interval in intervals]
     if len(moved) < 2 or moved.count(0) > len(moved) / 2:
         raise Failure("stalled: iperf3 moved nothing for most of its time")
