@@ -42,21 +42,20 @@ pub fn recover(daemon: &Daemon, stored: Vec<(Stored, OwnedFd)>) -> Vec<(OwnedFd,
     }
     let mut records: BTreeMap<_, _> =
         Record::all(&registry.paths).map(|record| (short(&record.owner).to_owned(), record)).collect();
-    // Any other file is a draft, or a record without descriptors, whose inode number may be another namespace's now.
+    let mut full_ids = BTreeMap::new();
     for file in std::fs::read_dir(registry.paths.records()).into_iter().flatten().flatten() {
-        if !file
-            .file_name()
-            .to_str()
-            .and_then(|name| name.strip_suffix(".json"))
-            .is_some_and(|id| owners.contains_key(short(id)))
-        {
-            let _ = std::fs::remove_file(file.path());
+        let name = file.file_name();
+        match name.to_str().and_then(|name| name.strip_suffix(".json")).filter(|id| owners.contains_key(short(id))) {
+            Some(id) => _ = full_ids.insert(short(id).to_owned(), id.to_owned()),
+            // A draft, or a record without descriptors, whose inode number may be another namespace's now.
+            None => _ = std::fs::remove_file(file.path()),
         }
     }
     for (owner, mut remains) in owners {
         let record = records.remove(&owner).unwrap_or_else(|| {
             tracing::warn!("container {owner} runs unswitched until it is restarted: its record cannot be read");
-            Record::new(&owner)
+            // Under its full ID, the file goes when the container does.
+            Record::new(full_ids.get(&owner).unwrap_or(&owner))
         });
         if let Err(error) = resume(registry, &record, &mut remains) {
             tracing::error!("container {owner} cannot be served yet, and its socket calls wait: {error}");

@@ -205,3 +205,5 @@ def test_a_damaged_record_costs_only_the_switch(host):
     outages.kill(host)
     assert not box(switches)
     assert "its record cannot be read" in watch.log(host, since)
+    host.podman("stop", "--time=0", box.name)
+    wait_for(lambda: not host.user(os.path.exists, str(record)))
