@@ -46,7 +46,12 @@ def holders(port):
 
 
 def our_helper(host, port):
-    [pid] = (pid for path, pid in host.root(holders, port).items() if path.endswith("bypassd/helpers/rootlessport"))
+    """After a server's `listen` the port may be a new socket, which is still on its way to the helper."""
+
+    def pids():
+        return [pid for path, pid in host.root(holders, port).items() if path.endswith("bypassd/helpers/rootlessport")]
+
+    [pid] = wait_for(pids)
     return pid
 
 

@@ -1,5 +1,6 @@
 """Only members get in, only where they may, and nothing but switched TCP leaves a host."""
 
+import collections
 import contextlib
 import ipaddress
 import random
@@ -63,11 +64,14 @@ def recorded_visit(mesh, client, server, port):
     assert settles(True, lambda: port in mesh.listed(client.host, server))
     with wire.capture(client.host) as packets:
         assert client(visit, server.address, port) == "pong"
-    node_port = mesh.node_port(server.host)
-    # A segment that was sent again counts once.
-    sent = b"".join(dict.fromkeys(packet.payload_for(node_port) for packet in packets))
+    # The daemon's pings go to the same port. A segment that was sent again counts once.
+    node_port, streams = mesh.node_port(server.host), collections.defaultdict(dict)
+    for packet in packets:
+        if data := packet.payload_for(node_port):
+            streams[packet.to, packet.source_port].update(enumerate(data, packet.first_byte))
     # The payload is not encrypted, as the manual says.
-    assert sent.endswith(b"ping") and len(sent) > 16
+    [sent] = (data for stream in streams.values() if (data := bytes(stream.values())).endswith(b"ping"))
+    assert len(sent) > 16
     return sent
 
 

@@ -10,7 +10,7 @@ from harness.host import unique
 from harness.place import told
 
 ETH_P_ALL, IPV4, IPV6 = 3, 0x0800, 0x86DD
-SO_RCVBUFFORCE = 33
+SO_RCVBUFFORCE, SYN = 33, 2
 
 
 @dataclasses.dataclass
@@ -18,6 +18,15 @@ class Packet:
     to: ipaddress.IPv4Address | ipaddress.IPv6Address
     protocol: int
     body: bytes
+
+    @property
+    def source_port(self):
+        return struct.unpack_from("!H", self.body)[0]
+
+    @property
+    def first_byte(self):
+        """The sequence number of a TCP segment's data, which in a SYN comes after the flag's own."""
+        return (struct.unpack_from("!I", self.body, 4)[0] + bool(self.body[13] & SYN)) % 2**32
 
     def payload_for(self, port):
         """Its data, if it is a TCP segment for the port."""
