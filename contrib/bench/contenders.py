@@ -40,6 +40,8 @@ class Contender:
     rootful: bool = False
     publisher: Publisher = lambda ports: nullcontext(publish_options(ports))
     needs: Callable[[], object] = lambda: None
+    # Goes before `load` in the client's command.
+    wrapper: tuple[str, ...] = ()
 
     @property
     def owner(self) -> Place:
@@ -121,6 +123,7 @@ def start_sockmap_helper() -> None:
 FOR_PASTA = (f"--sysctl={RENO}", "--sysctl=net.ipv4.tcp_wmem=4096 16384 524288")
 
 HOST = Contender("host", "host", tuning=(), publisher=lambda _: nullcontext([]))
+FLOOR = replace(HOST, name="floor", wrapper=("/share/floor",))
 # On a host of its own: its firewall rules and connection tracking would slow the host's network, which is the baseline.
 ROOTFUL = Contender("rootful", "rootful", (), host=B, rootful=True)
 STOCK = Contender("stock", "stock", ("--opt=mtu=65520",), FOR_PASTA)

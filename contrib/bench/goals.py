@@ -85,6 +85,7 @@ def scale_goals() -> Iterator[Goal]:
     yield Goal(scale.CONTAINERS, scale.WORKING, "100", None, "≥", 100)
     yield Goal(scale.CONTAINERS, scale.TIME_TO_START.format(BYPASSD.name), "100", "10", "≤", 10)
     yield Goal(scale.CONTAINERS, scale.OVER_STOCK, "100", "10", "≤", 1)
+    yield Goal(scale.CONTAINERS, scale.CPU_TO_START, "100", "10", "≤", 10)
     yield Goal(scale.CONTAINERS, MEMORY, "100", "10", "≤", 10)
     yield Goal(scale.CONTAINERS, scale.MEMORY_FOR_EACH, "100", None, "<", 1)
     yield Goal(scale.CONTAINERS, IDLE_CPU, "100", None, "<", NO_CPU)

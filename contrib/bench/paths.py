@@ -25,7 +25,7 @@ def lane(client: Shell, server: Box, services: Sequence[str], ports: range | Non
 @contextmanager
 def outbound(contender: Contender, services: Sequence[str]) -> Iterator[Lane]:
     with far_shell() as server, contender.container() as client:
-        yield lane(client.shell, Box(server, FAR_IP), services)
+        yield replace(lane(client.shell, Box(server, FAR_IP), services), wrapper=contender.wrapper)
 
 
 @contextmanager

@@ -98,7 +98,8 @@ def boot(host: Host) -> None:
 def furnish() -> None:
     boot(A)
     far.run("sysctl", RENO)
-    subprocess.run(["cc", "-O2", "-static", "-o", share() / "load", HERE / "load.c"], check=True)
+    for name in "load", "floor":
+        subprocess.run(["cc", "-O2", "-static", "-pthread", "-o", share() / name, HERE / f"{name}.c"], check=True)
     for program in (HERE / "inside").glob("*.*"):
         shutil.copyfile(program, share() / program.name)
 

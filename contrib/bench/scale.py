@@ -20,7 +20,7 @@ HELD, CHURNED = "Open connections, {}", "After so many connections, {}"
 CONTAINERS, NO_CONTAINERS = "Containers, each with a published port", "No containers"
 TIME_TO_OPEN, WORKING = "Time to open, ms", "Still working"
 TIME_TO_START, OVER_STOCK = "Time to start them on {}, s", "Time to start them, bypassd / stock"
-MEMORY_FOR_EACH = "The daemon's memory for each, MiB"
+MEMORY_FOR_EACH, CPU_TO_START = "The daemon's memory for each, MiB", "The daemon's CPU time for the starts, ms"
 
 
 def growth_table(title: str, full: int) -> Table:
@@ -106,18 +106,21 @@ def containers(settings: Settings) -> list[Table]:
     daemon = Daemon()
     daemon.record(idle, "before")
     idle.add(IDLE_CPU, "before", daemon.idle_cpu(settings))
-    empty = daemon.memory()
+    empty, cpu, since = daemon.memory(), 0.0, daemon.cpu()
     with closing(fill(BYPASSD, full)) as steps:
         for ports, seconds in steps:
             count, column = len(ports), f"{len(ports):,}"
+            cpu += daemon.cpu() - since
             table.add(TIME_TO_START.format(STOCK.name), column, stock[count])
             table.add(TIME_TO_START.format(BYPASSD.name), column, seconds)
             table.add(OVER_STOCK, column, seconds / stock[count])
+            table.add(CPU_TO_START, column, cpu)
             answers = far.sh("\n".join(f"{LOAD} ready {A.ip} {port} && echo ok || true" for port in ports), 3600)
             table.add(WORKING, column, answers.count("ok"))
             daemon.record(table, column)
             table.add(MEMORY_FOR_EACH, column, (daemon.memory() - empty) / count)
             table.add(IDLE_CPU, column, daemon.idle_cpu(settings))
+            since = daemon.cpu()
     idle.add(IDLE_CPU, "after", daemon.idle_cpu(settings))
     daemon.record(idle, "after")
     return [table, idle]

@@ -8,6 +8,7 @@ import paths
 from contenders import (
     BYPASS4NETNS,
     BYPASSD,
+    FLOOR,
     HOST,
     PAIR,
     PASTA,
@@ -155,4 +156,5 @@ ACROSS = Race(
 )
 SELF = Race("The host itself to a published port", paths.loopback, (STOCK, BYPASSD), [*STREAMS, *CONNECTIONS])
 DATAGRAMS = Race("Another machine to a published UDP port", paths.published, (STOCK, BYPASSD), UDP)
-RACES = {"out": OUT, "in": IN, "local": LOCAL, "across": ACROSS, "self": SELF, "udp": DATAGRAMS}
+LEAST = Race("The least that a switch costs", paths.outbound, (HOST, FLOOR, BYPASSD), CONNECTIONS, ways=OUT.ways)
+RACES = {"out": OUT, "in": IN, "local": LOCAL, "across": ACROSS, "self": SELF, "udp": DATAGRAMS, "floor": LEAST}

@@ -50,14 +50,17 @@ class Daemon:
         tables = " ".join(f"/proc/{pid}/task/*/fd" for pid in self.pids)
         return sum(self.read(f"find {tables} -type l 2>/dev/null | wc -l"))
 
+    def cpu(self) -> float:
+        """Milliseconds of processor time so far."""
+        return sum(self.read(f"awk '/^usage_usec/ {{ print $2 }}' {cgroup()}/cpu.stat")) / 1000
+
     def idle_cpu(self, settings: Settings) -> float:
         """Milliseconds of processor time for each second, once the last load has had time to drain."""
         # The kernel announces changes to a new interface for some 15 s, and the daemon reads each.
         time.sleep(20 * min(1, settings.scale))
-        script = f"awk '/^usage_usec/ {{ print $2 }}' {cgroup()}/cpu.stat"
-        before, start = sum(self.read(script)), time.monotonic()
+        before, start = self.cpu(), time.monotonic()
         time.sleep(10 * min(1, settings.scale))
-        return (sum(self.read(script)) - before) / 1000 / (time.monotonic() - start)
+        return (self.cpu() - before) / (time.monotonic() - start)
 
     def record(self, table: Table, column: str) -> None:
         table.add(MEMORY, column, self.memory())

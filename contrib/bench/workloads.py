@@ -62,6 +62,7 @@ class Lane:
     server: Shell
     ip: str
     first_port: int
+    wrapper: tuple[str, ...] = ()
     # How much work a second each service took last time.
     paces: dict[str, float] = field(default_factory=dict)
 
@@ -73,7 +74,7 @@ class Lane:
         self.client.sh(f"until {probe}; do sleep 0.1; done", timeout=30)
 
     def load(self, verb: str, *arguments: object, timeout: float) -> float:
-        return float(self.client.run(LOAD, verb, self.ip, self.first_port, *arguments, timeout=timeout))
+        return float(self.client.run(*self.wrapper, LOAD, verb, self.ip, self.first_port, *arguments, timeout=timeout))
 
     def iperf(self, service: str, seconds: float, *options: str) -> Any:
         """Its report, when it has ended or been interrupted after `seconds`."""
