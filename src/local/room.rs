@@ -17,6 +17,9 @@ use crate::sys::tcp;
 use crate::view::octets;
 
 const MOST_LISTENERS: usize = 32;
+const IFLA_GSO_IPV4_MAX_SIZE: u16 = 63;
+/// The kernel's limit with BIG TCP. Without, it is 64 KiB.
+const LARGEST_PACKET: u32 = 8 * 65535;
 const BACKLOG: i32 = 8;
 /// A handshake within the host is over when `connect` returns, unless the kernel is too busy.
 pub const MOMENT: Duration = Duration::from_millis(2);
@@ -42,6 +45,17 @@ fn furnish(client: IpAddr, server: IpAddr) -> io::Result<()> {
     Ok(())
 }
 
+/// Each of these only adds speed, so a kernel may refuse it.
+fn tune() -> io::Result<()> {
+    // Nothing congests here, and the pacing of an algorithm such as BBR would cut the large packets up again.
+    let _ = std::fs::write("/proc/sys/net/ipv4/tcp_congestion_control", "reno");
+    let mut link = [[0; 4], LOOPBACK_INTERFACE.to_ne_bytes(), [0; 4], [0; 4]].concat();
+    for kind in [libc::IFLA_GSO_MAX_SIZE, IFLA_GSO_IPV4_MAX_SIZE] {
+        push_attribute(&mut link, kind, &LARGEST_PACKET.to_ne_bytes());
+    }
+    Netlink::open(libc::NETLINK_ROUTE)?.set(libc::RTM_SETLINK, &link)
+}
+
 pub struct Room {
     namespace: NetNs,
     spares: Spares,
@@ -51,7 +65,7 @@ pub struct Room {
 
 impl Room {
     pub fn open(client: IpAddr, server: IpAddr) -> io::Result<Self> {
-        let namespace = NetNs::create(|| furnish(client, server))?;
+        let namespace = NetNs::create(|| furnish(client, server).map(|()| drop(tune())))?;
         Ok(Self { namespace, spares: Spares::default(), listeners: Vec::new() })
     }
 
