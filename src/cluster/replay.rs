@@ -2,20 +2,23 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, OpenOptions};
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use nix::fcntl::posix_fallocate;
 
 use super::Id;
 use super::ticket::Serial;
-use crate::sys::netlink::field;
+use crate::sys::shared::SharedWords;
 
 /// A sender's file has this many slots, each for 64 tickets in a row. A ticket is too late once one that was made
 /// 65,536 after it has taken its slot.
 const SLOTS: u64 = 1024;
-/// The run, the block of 64, and a bit for each ticket.
-const SLOT: usize = 24;
+/// In little-endian words: the run, the block of 64, and a bit for each ticket.
+const SLOT: usize = 3;
 const MOST_OPEN: usize = 256;
 
 /// The number that tickets for this node must carry. It lasts as long as the notes do; `fresh` is an unused one.
@@ -29,7 +32,7 @@ pub fn boot(directory: &Path, fresh: u64) -> io::Result<u64> {
 
 pub struct Used {
     directory: PathBuf,
-    files: HashMap<Id, File>,
+    files: HashMap<Id, SharedWords>,
 }
 
 impl Used {
@@ -46,19 +49,24 @@ impl Used {
             Entry::Occupied(open) => open.into_mut(),
             Entry::Vacant(place) => {
                 let path = self.directory.join(sender.to_string());
-                place.insert(OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)?)
+                let file = OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)?;
+                let words = SLOTS as usize * SLOT;
+                // On a full file system, a store to a page that is not there yet would end the daemon.
+                posix_fallocate(&file, 0, (words * size_of::<u64>()) as _)?;
+                place.insert(SharedWords::map(file.as_fd(), words)?)
             }
         };
         let (block, bit) = (serial.count / 64, 1 << (serial.count % 64));
-        let (at, mut slot) = (block % SLOTS * SLOT as u64, [0; SLOT]);
-        file.read_at(&mut slot, at)?;
-        let [run, noted, bits] = [0, 8, 16].map(|at| u64::from_le_bytes(field(&slot, at)));
+        let slot = &file.words()[(block % SLOTS) as usize * SLOT..][..SLOT];
+        let [run, noted, bits] = [0, 1, 2].map(|at| u64::from_le(slot[at].load(Relaxed)));
         let bits = match (serial.run, block).cmp(&(run, noted)) {
             std::cmp::Ordering::Greater => bit,
             std::cmp::Ordering::Equal if bits & bit == 0 => bits | bit,
             _ => return Ok(false),
         };
-        file.write_all_at([serial.run, block, bits].map(u64::to_le_bytes).as_flattened(), at).map(|()| true)
+        // In this order, a crash halfway frees no ticket that was used.
+        slot.iter().zip([serial.run, block, bits]).for_each(|(word, value)| word.store(value.to_le(), Release));
+        Ok(true)
     }
 }
 
