@@ -13,3 +13,10 @@ pub mod supervisor;
 pub mod switched;
 pub mod sys;
 pub mod view;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// A supervisor outlives its own panic, so a poisoned lock has to go on working.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

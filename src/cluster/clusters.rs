@@ -19,9 +19,10 @@ use super::member::{self, Member};
 use super::resident::Tenancy;
 use super::saved::Membership;
 use super::ticket::Ticket;
-use super::{Id, calls, catalog, claim, jitter, lease, lock, names, port, session, survey};
+use super::{Id, calls, catalog, claim, jitter, lease, names, port, session, survey};
 use crate::control::definitions::Watcher;
 use crate::daemon::Daemon;
+use crate::lock;
 use crate::protocol::{JOINING, Join};
 use crate::state::Paths;
 

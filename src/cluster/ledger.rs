@@ -10,10 +10,11 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::Id;
 use super::consul::{Access, Consul, Pair, Rollback, Secret, kv};
 use super::fault::{Fault, Result};
 use super::node::{FORMAT, Health};
-use super::{Id, lock};
+use crate::lock;
 
 /// The flags of a node's key are its place in this list, or [`LEFT`].
 const HEALTHS: [Health; 3] = [Health::Up, Health::Suspect, Health::Down];

@@ -11,6 +11,7 @@ use socket2::Socket;
 use tokio::sync::{Notify, mpsc, watch};
 use tracing::{info, warn};
 
+use super::Id;
 use super::fault::{Fault, Result};
 use super::ledger::Ledger;
 use super::node::{Container, FORMAT, Health, Node};
@@ -21,7 +22,7 @@ use super::saved::{Known, Membership};
 use super::status::{self, MembershipInfo, Shown};
 use super::table::{self, Peer, Signer, Table, Vacated};
 use super::ticket::{Key, Ticket};
-use super::{Id, lock};
+use crate::lock;
 use crate::state::Paths;
 
 const MOST_NOTICES: usize = 256;

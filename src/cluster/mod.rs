@@ -25,7 +25,6 @@ mod survey;
 mod table;
 pub mod ticket;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use clusters::{Clusters, recall};
@@ -36,10 +35,6 @@ pub use port::stored_for;
 pub use status::{Changes, EndpointInfo, MembershipInfo, NodeInfo, changes, endpoints, memberships, nodes};
 pub use table::{Way, way_to};
 pub use ticket::{Probed, Purpose};
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// From half of `usual` to one and a half, so that nodes do not act in unison.
 fn jitter(usual: Duration) -> Duration {

@@ -6,11 +6,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
 
+use super::Id;
 use super::node::{Container, is_name};
-use super::{Id, lock};
+use crate::lock;
 use crate::policy::Mode;
 use crate::state::{Attachment, Record};
 use crate::sys::listeners::ListenerTable;
@@ -18,6 +20,7 @@ use crate::sys::netns::NetNs;
 
 /// A node's record has to fit one of Consul's values.
 const MOST_NAMES: usize = 32;
+const FRESH_FOR: Duration = Duration::from_millis(5);
 
 /// What the registry says of one namespace on the network.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,6 +67,8 @@ pub struct Resident {
     /// The node port has a socket of its own, so that it never waits for a long list.
     lookup: Mutex<ListenerTable>,
     list: Mutex<ListenerTable>,
+    /// The last address that was found to listen, and when.
+    found: Mutex<Option<(SocketAddr, Instant)>>,
 }
 
 impl Resident {
@@ -73,11 +78,21 @@ impl Resident {
             let interface = nix::net::if_::if_nametoindex(tenancy.interface.as_str()).unwrap_or(0);
             Ok((interface, ListenerTable::open()?.into(), ListenerTable::open()?.into()))
         })?;
-        Ok(Self { id: Id::of_container(&tenancy.owner), tenancy, interface, lookup, list })
+        Ok(Self { id: Id::of_container(&tenancy.owner), tenancy, interface, lookup, list, found: Mutex::default() })
     }
 
     pub fn listens_at(&self, address: SocketAddr) -> bool {
         lock(&self.lookup).takes(address, self.interface)
+    }
+
+    /// As [`Self::listens_at`], but without asking again for each client of a rush. One that comes just after the port
+    /// has closed is reset either way.
+    pub fn takes_client(&self, address: SocketAddr) -> bool {
+        let (mut found, now) = (lock(&self.found), Instant::now());
+        if !found.is_some_and(|(last, at)| last == address && now < at + FRESH_FOR) {
+            *found = self.listens_at(address).then_some((address, now));
+        }
+        found.is_some()
     }
 
     /// With the ports that listen at this moment. One that cannot be read is left out, and found by a probe.

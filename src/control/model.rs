@@ -1,7 +1,7 @@
 //! The state that both servers show, and the tasks that keep it current. None wakes while nothing happens.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use bypassd_dbus::{Container, Error, Network, Status};
@@ -12,11 +12,14 @@ use super::status::{self, Memory};
 use super::traffic::Meter;
 use super::{cluster, names, sockmap};
 use crate::daemon::Daemon;
+use crate::lock;
 use crate::state::settings::usual_network_directory;
 use crate::supervisor::report_next_count;
 
 /// How often counts that keep moving are published.
 const PACE: Duration = Duration::from_secs(1);
+/// Describing takes time for each container, so changes are gathered for this long for each.
+const CONTAINER_PACE: Duration = Duration::from_millis(2);
 /// How often a cluster that keeps changing is.
 const CLUSTER_PACE: Duration = Duration::from_millis(250);
 
@@ -60,7 +63,7 @@ impl Model {
 
     /// Taken after the registry's lock, if both are needed.
     pub fn known(&self) -> MutexGuard<'_, Known> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.known)
     }
 
     /// As of this moment, and so perhaps ahead of what subscribers have been told.
@@ -124,6 +127,8 @@ impl Model {
             // The last report may have been lost with its supervisor.
             report_next_count();
             self.publish();
+            let containers = self.published.borrow().containers.len() as u32;
+            tokio::time::sleep((CONTAINER_PACE * containers).min(PACE)).await;
             let due = self.known().memory.next_verdict();
             tokio::select! {
                 _ = changes.changed() => {}

@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
 
+use crate::lock;
 use crate::protocol::Channel;
 use crate::supervisor::{Order, Report};
 use crate::sys::reactor;
@@ -31,7 +32,7 @@ impl Link {
     }
 
     fn backlog(&self) -> MutexGuard<'_, Backlog> {
-        self.backlog.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.backlog)
     }
 
     pub fn order(&self, order: Order, fds: &[BorrowedFd<'_>]) -> io::Result<()> {

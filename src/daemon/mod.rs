@@ -15,7 +15,7 @@ mod sockets;
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -31,6 +31,7 @@ use tokio::task::JoinSet;
 use tracing::{error, info, warn};
 
 use crate::cluster::{self, Clusters};
+use crate::lock;
 use crate::state::Paths;
 use crate::state::store::{self, Stored};
 use crate::supervisor::Order;
@@ -56,12 +57,12 @@ pub struct Daemon(Arc<Shared>);
 impl Daemon {
     /// No supervisor ever takes this lock.
     pub fn registry(&self) -> MutexGuard<'_, Registry> {
-        self.0.registry.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.registry)
     }
 
     /// Logs something that others can cause as often as they like.
     fn complain(&self, text: std::fmt::Arguments<'_>) {
-        let (since, count) = &mut *self.0.complaints.lock().unwrap_or_else(PoisonError::into_inner);
+        let (since, count) = &mut *lock(&self.0.complaints);
         if since.elapsed().as_secs() >= 60 {
             (*since, *count) = (Instant::now(), 0);
         }
@@ -85,13 +86,11 @@ impl Daemon {
 /// Wakes only while there is a namespace that nothing uses.
 async fn sweep(daemon: Daemon) {
     let mut changes = daemon.registry().changed.subscribe();
-    loop {
+    let mut again = !daemon.registry().namespaces.is_empty();
+    while again || changes.changed().await.is_ok() {
         tokio::time::sleep(registry::GRACE).await;
         changes.mark_unchanged();
-        let again = daemon.registry().sweep();
-        if !again && changes.changed().await.is_err() {
-            return;
-        }
+        again = daemon.registry().sweep();
     }
 }
 

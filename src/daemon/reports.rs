@@ -12,6 +12,7 @@ use crate::cluster::Clusters;
 use crate::policy::Reason;
 use crate::state::Outcome;
 use crate::supervisor::Report;
+use crate::sys::heap;
 
 pub async fn follow(daemon: Daemon, clusters: Arc<Clusters>, (owner, link): (String, Arc<Link>)) {
     let is_current =
@@ -27,6 +28,7 @@ pub async fn follow(daemon: Daemon, clusters: Arc<Clusters>, (owner, link): (Str
     if is_current(&daemon.registry()) {
         daemon.lost_supervisor(&owner);
     }
+    heap::trim();
 }
 
 fn act(registry: &mut Registry, clusters: &Clusters, owner: &str, report: Report) -> io::Result<()> {

@@ -1,8 +1,6 @@
 //! `accept` and `accept4` on a listener that guests may come for.
 
 use std::io;
-use std::net::SocketAddr;
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use socket2::Socket;
@@ -12,10 +10,8 @@ use super::call::{Call, Kind, Reply};
 use super::events::Token;
 use super::listening::Listening;
 use super::parked::Wait;
-use super::tasks::Task;
 use crate::policy::Reason;
 use crate::ports::doorbell::{Bell, Guest, Server};
-use crate::sys::sockaddr::for_family;
 use crate::sys::tcp;
 
 /// We accept only from a queue that is not empty. This ends the wait if something unsupervised was quicker.
@@ -33,6 +29,9 @@ impl Site {
         let Ok(cookie) = tcp::cookie(&socket) else { return Ok(Reply::Continue) };
         if resumed.is_some_and(|wait| wait.cookie != cookie) {
             return Ok(Reply::Fail(libc::EBADF));
+        }
+        if let Some(reply) = self.complete_hand_over(call, &task, cookie)? {
+            return Ok(reply);
         }
         let Some(listening) = self.listening(&socket, cookie)? else { return Ok(Reply::Continue) };
         let server = &listening.server;
@@ -55,7 +54,7 @@ impl Site {
             };
             // Our copy of the listener closes before the answer, unless its queue still needs us.
             let kept = guest.take_bell().zip(Some(socket));
-            let reply = self.hand_over(call, &task, guest, server, flags);
+            let reply = self.hand_over(call, &task, guest, server, flags & libc::SOCK_CLOEXEC != 0);
             if let Some((bell, socket)) = kept {
                 self.pass_bell_on(bell, &socket, server);
             }
@@ -107,26 +106,6 @@ impl Site {
             None => {}
         }
         None
-    }
-
-    fn hand_over(&mut self, call: &Call, task: &Task, guest: Guest, server: &Server, flags: i32) -> io::Result<Reply> {
-        let peer: SocketAddr = for_family(guest.peer, server.address.is_ipv6());
-        let named = if call.args[1] == 0 { Ok(()) } else { self.give_address(call, task, peer) };
-        if guest.is_switched() {
-            self.expose();
-        }
-        let cloexec = flags & libc::SOCK_CLOEXEC != 0;
-        match named.and_then(|()| call.source.listener.finish_with(call.id, guest.socket().as_fd(), cloexec)) {
-            Ok(()) => guest.outcome().into_iter().for_each(|outcome| self.tally.count(call.source.row.get(), outcome)),
-            // The kernel, too, drops the connection if it cannot write the address.
-            Err(error) if matches!(error.raw_os_error(), Some(libc::EFAULT | libc::EINVAL)) => return Err(error),
-            // A signal, or a full descriptor table: the client waits for the next call.
-            Err(error) => {
-                self.ports.give_back(guest);
-                return Ok(Reply::Fail(error.raw_os_error().unwrap_or(libc::EMFILE)));
-            }
-        }
-        Ok(Reply::Answered)
     }
 
     /// The placeholder is still in the queue. It stands for the next guest if there is one, and goes otherwise.

@@ -87,6 +87,7 @@ impl Site {
             return Ok(Reply::Continue);
         }
         let to = canonical(given);
+        // This saves the lookups, which for `localhost` would be most of the work.
         if let Some(reason) = policy::by_address(to.ip()) {
             return Ok(self.leave(call, reason));
         }

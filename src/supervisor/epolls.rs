@@ -69,6 +69,11 @@ impl Epolls {
         Ok(answers.into_iter().filter(|answer| answer.1).map(|answer| answer.0).collect())
     }
 
+    /// Whether the thread's table has an instance. `fd` is any that is open there.
+    pub fn exist(&mut self, tid: Tid, fd: TargetFd) -> bool {
+        self.watching(tid, fd).is_ok() && self.known.as_ref().is_some_and(|known| !known.is_empty())
+    }
+
     /// The registrations of the task's descriptor `fd`, of which `file` is our copy.
     /// `None` if they cannot be made again just as they are.
     pub fn of(&mut self, task: &Task, fd: TargetFd, file: BorrowedFd<'_>) -> io::Result<Option<Vec<Watch>>> {

@@ -1,10 +1,11 @@
 //! What the main thread and a supervisor say to each other. Their descriptor tables differ, so it goes by socket.
 
 use std::collections::HashSet;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use serde::{Deserialize, Serialize};
 
+use crate::lock;
 use crate::protocol::Mapping;
 use crate::state::{Outcome, Record};
 
@@ -57,7 +58,7 @@ pub struct Published(Mutex<Vec<PublishedPort>>);
 
 impl Published {
     fn ports(&self) -> MutexGuard<'_, Vec<PublishedPort>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     pub fn list(&self) -> Vec<PublishedPort> {

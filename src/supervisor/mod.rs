@@ -8,6 +8,7 @@ mod connect;
 mod deputy;
 mod epolls;
 mod events;
+mod handover;
 mod helper;
 mod listening;
 mod messages;

@@ -6,7 +6,6 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
-use std::time::Duration;
 
 use socket2::Socket;
 
@@ -128,7 +127,7 @@ impl Site {
                 return Err(Reason::SocketOption);
             }
             let (from, server) = room.pair(client.socket(), attempt.ipv6, to).map_err(|_| Reason::Limit)?;
-            if proof.set_linger(Some(Duration::ZERO)).and_then(|()| proof.bind(&from.into())).is_ok() {
+            if tcp::reset_on_close(&proof).and_then(|()| proof.bind(&from.into())).is_ok() {
                 return Ok(Ends { client, label, server, proof, from });
             }
         }

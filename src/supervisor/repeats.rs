@@ -18,7 +18,7 @@ pub enum Debt {
 }
 
 impl Debt {
-    /// As the journal's note holds it, for the next daemon. The lowest bit is left to `connect`.
+    /// As the journal's note holds it, for the next daemon. The lowest bit is `connect`'s, and the highest `accept`'s.
     pub fn note(self) -> u64 {
         match self {
             Self::Started => 0,
@@ -50,6 +50,10 @@ impl Repeats {
     pub fn debt(&self, call: &Call, note: u64) -> Option<Debt> {
         let owed = self.owed.get().filter(|owed| owed.registers == call.registers).map(|owed| owed.debt);
         owed.or(call.recovered.then(|| Debt::of_note(note)))
+    }
+
+    pub fn is_signalled(&self) -> bool {
+        self.signalled.get()
     }
 
     pub fn owe(&self, call: &Call, debt: Debt) {

@@ -3,15 +3,22 @@
 use std::time::{Duration, Instant};
 
 use super::Site;
+use crate::ports::inbox::Recipient;
 use crate::switched::{Way, census};
 use crate::sys::tcp;
 
 /// Each container start changes Podman's namespace many times. One look afterwards is enough.
 const SETTLE: Duration = Duration::from_millis(50);
+/// Every supervisor takes that look, so it comes later by this much for each, and their work together has a bound.
+const SETTLE_FOR_EACH: Duration = Duration::from_millis(5);
 /// `iptables-legacy` announces nothing.
 const PATROL: Duration = Duration::from_secs(1);
 /// How long `podman network reload` may take to put a network back.
 const RELOAD: Duration = Duration::from_secs(10);
+
+fn settling() -> Duration {
+    (SETTLE + SETTLE_FOR_EACH * Recipient::count() as u32).min(PATROL)
+}
 
 #[derive(Default)]
 pub struct Review {
@@ -35,7 +42,7 @@ impl Review {
     }
 
     pub fn after_change(&mut self, own: bool) {
-        self.schedule(if own { Duration::ZERO } else { SETTLE });
+        self.schedule(if own { Duration::ZERO } else { settling() });
     }
 
     pub fn patrol(&mut self) {

@@ -1,7 +1,6 @@
 //! Giving a `connect` a socket of the host's.
 
 use std::io;
-
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -58,14 +57,14 @@ impl Site {
         if !settings.apply(new.socket()) {
             return Err(Reason::SocketOption.into());
         }
-        let (dialled, blocking) = (for_family(target, ipv6), place.is_blocking());
+        let blocking = place.is_blocking();
         self.journal.slot(0).note.store(if blocking { WAS_BLOCKING } else { 0 }, Relaxed);
         self.expose();
         // Nothing is sent until the socket is in place for good, so a repeated call never connects twice.
         let swapped = self.swap(call, task, (place, old.into()), new.as_fd(), Shared::GiveBack);
         let started = matches!(swapped, Ok(Ok(_))).then(|| match leg {
             Some(leg) => leg.start(new.socket(), ipv6, &settings),
-            None => tcp::start(new.socket(), dialled),
+            None => tcp::start(new.socket(), for_family(to, ipv6)),
         });
         if blocking {
             make_blocking(new.socket())?;
@@ -85,10 +84,9 @@ impl Site {
         }
         task.repeats.owe(call, Debt::Started);
         // Our copy closes before the answer: while it is open, the program's `close` would not end its epoll entries.
-        Ok(match (blocking, timed) {
-            (_, true) => self.under_way(call, new.socket())?,
-            (true, false) => Reply::Continue,
-            (false, _) => Reply::Fail(libc::EINPROGRESS),
-        })
+        if timed {
+            return Ok(self.under_way(call, new.socket())?);
+        }
+        Ok(if blocking { Reply::Continue } else { Reply::Fail(libc::EINPROGRESS) })
     }
 }

@@ -13,6 +13,7 @@ use socket2::Socket;
 use super::call::{Call, errno};
 use super::epolls::Epolls;
 use super::events::{Events, Token};
+use super::handover::Handovers;
 use super::repeats::Repeats;
 use crate::sys::process::{PidFd, TargetFd, Tid};
 use crate::sys::procfs;
@@ -33,6 +34,7 @@ pub struct Task {
     fdinfo: RefCell<Option<(TargetFd, File)>>,
     epolls: OnceCell<Rc<RefCell<Epolls>>>,
     pub repeats: Repeats,
+    pub handovers: Handovers,
     /// When it last connected, and how many times it has done so without a pause.
     streak: Cell<Option<(Instant, u32)>>,
     /// A signal stopped us from giving this shared socket back.
@@ -48,8 +50,8 @@ impl Task {
             }
             opened => (opened?, None),
         };
-        let (fdinfo, epolls, repeats, streak, displaced) = Default::default();
-        Ok(Self { tid, handle, leader, fdinfo, epolls, repeats, streak, displaced })
+        let (fdinfo, epolls, repeats, handovers, streak, displaced) = Default::default();
+        Ok(Self { tid, handle, leader, fdinfo, epolls, repeats, handovers, streak, displaced })
     }
 
     /// Notes a `connect`, and tells whether it is one of a long, unbroken run.

@@ -4,6 +4,7 @@
 pub mod alarm;
 pub mod diag;
 pub mod fork;
+pub mod heap;
 pub mod listeners;
 pub mod netlink;
 pub mod netns;

@@ -47,11 +47,19 @@ pub fn status(tid: Tid, name: &str, nth: usize) -> io::Result<u32> {
     words(&text, name).nth(nth).and_then(|word| word.parse().ok()).ok_or_else(|| io::ErrorKind::InvalidData.into())
 }
 
+fn signal_masks<const N: usize>(tid: Tid, names: [&str; N]) -> io::Result<[u128; N]> {
+    let text = fs::read(format!("/proc/{}/status", tid.0))?;
+    Ok(names.map(|name| words(&text, name).next().and_then(|word| u128::from_str_radix(word, 16).ok()).unwrap_or(0)))
+}
+
 /// Whether a signal waits that the thread does not block.
 pub fn is_signalled(tid: Tid) -> io::Result<bool> {
-    let text = fs::read(format!("/proc/{}/status", tid.0))?;
-    let mask = |name| words(&text, name).next().and_then(|word| u128::from_str_radix(word, 16).ok()).unwrap_or(0);
-    Ok((mask("SigPnd") | mask("ShdPnd")) & !mask("SigBlk") != 0)
+    signal_masks(tid, ["SigPnd", "ShdPnd", "SigBlk"]).map(|[own, shared, blocked]| (own | shared) & !blocked != 0)
+}
+
+/// The signals that would run a handler in this thread. The lowest bit is signal 1.
+pub fn handled_signals(tid: Tid) -> io::Result<u128> {
+    signal_masks(tid, ["SigCgt", "SigBlk"]).map(|[caught, blocked]| caught & !blocked)
 }
 
 /// The `flags` of an `fdinfo` file, which hold `O_CLOEXEC` as well as the file's own.

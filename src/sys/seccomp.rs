@@ -95,7 +95,7 @@ impl Listener {
         self.respond(libc::seccomp_notif_resp { id, val: 0, error: -errno, flags: 0 })
     }
 
-    fn add(&self, id: u64, how: libc::c_ulong, file: BorrowedFd<'_>, at: i32, cloexec: bool) -> io::Result<()> {
+    fn add(&self, id: u64, how: libc::c_ulong, file: BorrowedFd<'_>, at: i32, cloexec: bool) -> io::Result<i32> {
         let request = libc::seccomp_notif_addfd {
             id,
             flags: how as u32,
@@ -104,17 +104,27 @@ impl Listener {
             newfd_flags: if cloexec { libc::O_CLOEXEC as u32 } else { 0 },
         };
         // SAFETY: the request reads this structure.
-        unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &request) }.map(drop)
+        unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_ADDFD, &request) }
     }
 
     /// Puts `file` in place of one of the caller's descriptors. The call keeps waiting.
     pub fn replace(&self, id: u64, at: TargetFd, file: BorrowedFd<'_>, cloexec: bool) -> io::Result<()> {
-        self.add(id, libc::SECCOMP_ADDFD_FLAG_SETFD, file, at.0, cloexec)
+        self.add(id, libc::SECCOMP_ADDFD_FLAG_SETFD, file, at.0, cloexec).map(drop)
     }
 
     /// Ends the call with a new descriptor for `file`: both happen, or neither.
     pub fn finish_with(&self, id: u64, file: BorrowedFd<'_>, cloexec: bool) -> io::Result<()> {
-        self.add(id, libc::SECCOMP_ADDFD_FLAG_SEND, file, 0, cloexec)
+        self.add(id, libc::SECCOMP_ADDFD_FLAG_SEND, file, 0, cloexec).map(drop)
+    }
+
+    /// Gives the caller a new descriptor for `file`. The call keeps waiting.
+    pub fn install(&self, id: u64, file: BorrowedFd<'_>, cloexec: bool) -> io::Result<TargetFd> {
+        self.add(id, 0, file, 0, cloexec).map(TargetFd)
+    }
+
+    /// Ends the call with a descriptor that the caller has.
+    pub fn finish_as(&self, id: u64, fd: TargetFd) -> io::Result<()> {
+        self.respond(libc::seccomp_notif_resp { id, val: fd.0.into(), error: 0, flags: 0 })
     }
 }
 

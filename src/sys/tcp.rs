@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, ppoll};
-use socket2::Socket;
+use socket2::{SockRef, Socket};
 
 use super::check;
 use super::netlink::field;
@@ -103,6 +103,15 @@ pub fn await_event(socket: impl AsFd, event: i16, limit: Duration) -> bool {
 
 pub fn await_handshake(socket: impl AsFd, limit: Duration) -> bool {
     await_event(socket, libc::POLLOUT, limit)
+}
+
+/// Has its last `close` send a reset, and leave no `TIME_WAIT` behind.
+pub fn reset_on_close(socket: impl AsFd) -> io::Result<()> {
+    SockRef::from(&socket).set_linger(Some(Duration::ZERO))
+}
+
+pub fn reset(socket: Socket) {
+    let _ = reset_on_close(socket);
 }
 
 /// `connect(AF_UNSPEC)`: resets the connection, and leaves the socket ready for another.

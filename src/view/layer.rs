@@ -4,10 +4,11 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use super::nftables::Nftables;
 use super::routes::{self, Routes};
+use crate::lock;
 use crate::policy::{Barrier, Rules};
 use crate::sys::netlink::Netlink;
 use crate::sys::netns::NetNs;
@@ -102,8 +103,8 @@ impl Layer {
 
     /// The files are missing until their modules are loaded.
     pub fn look_for_legacy_files(&mut self) {
-        let loaded = LEGACY_TABLES.iter().filter(|path| std::path::Path::new(path).exists()).count();
-        if loaded > self.legacy_files.len() {
+        let loaded = || LEGACY_TABLES.iter().filter(|path| std::path::Path::new(path).exists()).count();
+        if self.legacy_files.len() < LEGACY_TABLES.len() && loaded() > self.legacy_files.len() {
             self.legacy_files = self.namespace.enter(|| Ok(legacy_files())).unwrap_or_default();
         }
     }
@@ -146,7 +147,7 @@ impl Layer {
             return nftables.read(self.podmans);
         };
         // No container can make this slow: the namespace is Podman's.
-        let mut shared = PODMAN_RULESET.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut shared = lock(&PODMAN_RULESET);
         match &*shared {
             Some((key, rules)) if *key == (self.cookie, generation) => Ok(rules.clone()),
             _ => nftables.read(true).inspect(|rules| *shared = Some(((self.cookie, generation), rules.clone()))),

@@ -174,10 +174,6 @@ impl View {
 
     /// The verdict on a `connect`. No address may be mapped, here or below.
     pub fn outbound(&mut self, cap: Mode, to: SocketAddr, bound: Option<IpAddr>) -> Verdict {
-        // This saves the lookups, which for `localhost` would be most of the work.
-        if let Some(reason) = policy::by_address(to.ip()) {
-            return Verdict::Leave(reason);
-        }
         let facts = self.facts(Key::Out(to, bound));
         facts.map_or(Verdict::Leave(Reason::Unreadable), |facts| policy::outbound(&facts, cap, to.ip()))
     }

@@ -22,7 +22,7 @@ use tokio_rustls::rustls::{self, pki_types::ServerName};
 use super::access::{Access, Place};
 use super::tls;
 use crate::cluster::fault::{Fault, Result};
-use crate::cluster::lock;
+use crate::lock;
 
 /// For one address.
 const CONNECTING: Duration = Duration::from_secs(3);

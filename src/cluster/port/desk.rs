@@ -6,10 +6,11 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::mpsc;
 
+use crate::cluster::Id;
 use crate::cluster::replay::Used;
 use crate::cluster::resident::Resident;
 use crate::cluster::ticket::{self, Key, Probed, Purpose, Ticket};
-use crate::cluster::{Id, lock};
+use crate::lock;
 
 /// What the main thread keeps current. It replaces the whole at each change.
 #[derive(Default)]
@@ -50,7 +51,7 @@ impl Desk {
             (Purpose::Probe, None) => Action::Answer(Probed::NoContainer as u8),
             (Purpose::Probe, Some(found)) if found.listens_at(server) => Action::Answer(Probed::Open as u8),
             (Purpose::Probe, Some(_)) => Action::Answer(Probed::Closed as u8),
-            (Purpose::Connect, Some(found)) if found.listens_at(server) => {
+            (Purpose::Connect, Some(found)) if found.takes_client(server) => {
                 if client.port() == 0 {
                     client.set_port(source_port);
                 }

@@ -13,6 +13,7 @@ use socket2::Socket;
 use super::desk::{Action, Desk};
 use crate::cluster::ticket::{self, Ticket};
 use crate::ports::inbox::Courier;
+use crate::sys::tcp::reset;
 
 /// A member's ticket comes with its first segment, so only strangers and lossy paths wait at all.
 const MOST_WAITING: usize = 256;
@@ -36,10 +37,6 @@ pub struct Lobby {
     /// By a number that grows, so the oldest is first.
     waiting: BTreeMap<u64, (Instant, Caller)>,
     last: u64,
-}
-
-fn reset(socket: Socket) {
-    let _ = socket.set_linger(Some(Duration::ZERO));
 }
 
 impl Lobby {

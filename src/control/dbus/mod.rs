@@ -1,5 +1,6 @@
 //! The D-Bus server: it keeps an object on the session bus for each network, container and node of the model.
 
+mod manager;
 mod objects;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -7,7 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bypassd_dbus::{BUS_NAME, Container, Network, Node, ROOT_PATH, Status};
-use objects::{Manager, Object};
+use manager::Manager;
+use objects::Object;
 use zbus::fdo::{ObjectManager, Properties};
 use zbus::object_server::Interface;
 use zbus::zvariant::Value;

@@ -1,109 +1,24 @@
-//! The interfaces, as `dbus/io.bypassd.Bypass1.xml` describes them.
+//! The objects of networks, nodes and containers, as `dbus/io.bypassd.Bypass1.xml` describes them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use bypassd_dbus::{Connection, Container, Endpoint, Error, Network, Node, Port, Totals};
+use bypassd_dbus::{Connection, Container, Error, Network, Node, Port};
 use zbus::fdo::DBusProxy;
 use zbus::interface;
 use zbus::message::Header;
 use zbus::proxy::CacheProperties;
-use zbus::zvariant::OwnedObjectPath;
 
-use super::{container_path, network_path};
 use crate::control::is_owner;
 use crate::control::model::Model;
-use crate::policy::Reason;
 
 /// A session bus admits only its user, but it can be configured to admit more.
-async fn admit(bus: &zbus::Connection, call: &Header<'_>) -> Result<(), Error> {
+pub async fn admit(bus: &zbus::Connection, call: &Header<'_>) -> Result<(), Error> {
     let sender = call.sender().ok_or(zbus::Error::MissingField)?.as_ref();
     let broker = DBusProxy::builder(bus).cache_properties(CacheProperties::No).build().await?;
     match broker.get_connection_unix_user(sender.into()).await {
         Ok(uid) if is_owner(uid) => Ok(()),
         _ => Err(Error::AccessDenied("only the user who runs this daemon may call it".into())),
-    }
-}
-
-fn object_path(path: String) -> Result<OwnedObjectPath, Error> {
-    Ok(path.try_into().map_err(zbus::Error::from)?)
-}
-
-pub struct Manager(pub Arc<Model>);
-
-#[interface(name = "io.bypassd.Bypass1.Manager", introspection_docs = false)]
-impl Manager {
-    #[zbus(out_args("network"))]
-    async fn get_network(
-        &self,
-        name: &str,
-        #[zbus(connection)] bus: &zbus::Connection,
-        #[zbus(header)] call: Header<'_>,
-    ) -> Result<(OwnedObjectPath,), Error> {
-        admit(bus, &call).await?;
-        self.0.publish();
-        Ok((object_path(network_path(&self.0.status(), &self.0.network(name)?))?,))
-    }
-
-    #[zbus(out_args("container"))]
-    async fn get_container(
-        &self,
-        name: &str,
-        #[zbus(connection)] bus: &zbus::Connection,
-        #[zbus(header)] call: Header<'_>,
-    ) -> Result<(OwnedObjectPath,), Error> {
-        admit(bus, &call).await?;
-        self.0.publish();
-        Ok((object_path(container_path(&self.0.container(name)?))?,))
-    }
-
-    #[zbus(out_args("connections"))]
-    async fn list_connections(
-        &self,
-        #[zbus(connection)] bus: &zbus::Connection,
-        #[zbus(header)] call: Header<'_>,
-    ) -> Result<(Vec<Connection>,), Error> {
-        admit(bus, &call).await?;
-        Ok((self.0.connections(None).await?.connections,))
-    }
-
-    #[zbus(out_args("endpoints", "total"))]
-    async fn list_endpoints(
-        &self,
-        filter: &str,
-        limit: u32,
-        #[zbus(connection)] bus: &zbus::Connection,
-        #[zbus(header)] call: Header<'_>,
-    ) -> Result<(Vec<Endpoint>, u32), Error> {
-        admit(bus, &call).await?;
-        let mut found = self.0.endpoints(None, filter).await?;
-        found.endpoints.truncate(if limit == 0 { usize::MAX } else { limit as usize });
-        Ok((found.endpoints, found.total))
-    }
-
-    #[zbus(out_args("monotonic_usec", "containers"))]
-    async fn get_traffic(
-        &self,
-        #[zbus(connection)] bus: &zbus::Connection,
-        #[zbus(header)] call: Header<'_>,
-    ) -> Result<(u64, Vec<Totals>), Error> {
-        admit(bus, &call).await?;
-        self.0.traffic().await.map(|traffic| (traffic.monotonic_usec, traffic.containers))
-    }
-
-    #[zbus(property(emits_changed_signal = "const"))]
-    fn kernel_lack(&self) -> String {
-        self.0.daemon.registry().lack.clone().unwrap_or_default()
-    }
-
-    #[zbus(property(emits_changed_signal = "const"))]
-    fn reasons(&self) -> HashMap<&str, &str> {
-        Reason::ALL.iter().map(|reason| (reason.name(), reason.text())).collect()
-    }
-
-    #[zbus(property(emits_changed_signal = "const"))]
-    fn version(&self) -> &str {
-        env!("CARGO_PKG_VERSION")
     }
 }
 

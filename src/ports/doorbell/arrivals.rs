@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use socket2::Socket;
 
-use super::guest::reset;
 use super::source::Objection;
 use super::{Bell, Guest, Ports};
 use crate::policy::{Local, Mode, Reason};
 use crate::ports::inbox::{Decision, Letter};
 use crate::state::{Attachment, Outcome};
+use crate::sys::tcp::reset;
 use crate::view::View;
 
 /// More than an inbox holds, so whatever is left came meanwhile, and has announced itself.

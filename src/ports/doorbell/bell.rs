@@ -96,7 +96,7 @@ fn make(ipv6: bool) -> io::Result<Socket> {
         if ipv6 { (libc::IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS) } else { (libc::IPPROTO_IP, libc::IP_TTL) };
     tcp::set_int(&socket, level, hops, MARK)?;
     // If the daemon dies, the placeholder is reset, and so spent.
-    socket.set_linger(Some(Duration::ZERO))?;
+    tcp::reset_on_close(&socket)?;
     Ok(socket)
 }
 

@@ -72,10 +72,6 @@ pub struct Guest {
     nonblocking: Option<bool>,
 }
 
-pub(super) fn reset(socket: Socket) {
-    let _ = socket.set_linger(Some(Duration::ZERO));
-}
-
 impl Guest {
     fn new(kind: Kind, peer: SocketAddr, local: SocketAddr) -> Self {
         let (since, (bell, offer, deposit, looked_at)) = (Instant::now(), Default::default());

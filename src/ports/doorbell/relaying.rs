@@ -4,12 +4,12 @@ use std::net::SocketAddr;
 
 use socket2::Socket;
 
-use super::guest::reset;
 use super::{Bell, Guest, Ports};
 use crate::policy::Reason;
 use crate::protocol::ToHelper;
 use crate::state::Outcome;
 use crate::sys::netns::NetNs;
+use crate::sys::tcp::reset;
 
 impl Ports {
     /// `sockets` are the client's, and then the connection into the container unless the port helper is to dial.

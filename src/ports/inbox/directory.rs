@@ -5,9 +5,10 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::Queue;
+use crate::lock;
 use crate::sys::process::{PidFd, TargetFd, Tid};
 
 /// For one namespace: pairs that wait for `accept`, and ports whose listeners are known.
@@ -17,10 +18,6 @@ const MOST_PORTS: usize = 4096;
 static OWNERS: Mutex<BTreeMap<Arc<str>, Arc<Recipient>>> = Mutex::new(BTreeMap::new());
 /// Two networks never have one address at once, since Podman routes between them.
 static ADDRESSES: Mutex<BTreeMap<IpAddr, (String, Arc<Recipient>)>> = Mutex::new(BTreeMap::new());
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// A handle on the main thread's descriptor table.
 pub(super) fn main_table() -> io::Result<PidFd> {
@@ -68,6 +65,11 @@ pub struct Recipient {
 impl Recipient {
     pub(super) fn of(owner: &str) -> Option<Arc<Self>> {
         lock(&OWNERS).get(owner).cloned()
+    }
+
+    /// How many namespaces the daemon has.
+    pub fn count() -> usize {
+        lock(&OWNERS).len()
     }
 
     fn borrow(&self, main: &PidFd, index: usize) -> io::Result<Queue> {

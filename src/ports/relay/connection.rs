@@ -9,7 +9,7 @@ use socket2::{SockRef, TcpKeepalive};
 
 use super::pipes::Pipes;
 use super::stream::{Leg, Scratch, Stream};
-use crate::sys::unsent;
+use crate::sys::{tcp, unsent};
 
 /// Go's defaults, and so stock Podman's.
 const KEEPALIVE: TcpKeepalive =
@@ -111,7 +111,7 @@ impl Connection {
         if self.ticks_since_failure < RESET_PATIENCE {
             return Progress::Waiting;
         }
-        self.legs.iter().for_each(reset_on_close);
+        self.legs.iter().for_each(|leg| drop(tcp::reset_on_close(&leg.socket)));
         Progress::Finished
     }
 
@@ -130,7 +130,7 @@ fn reset_once_sent(leg: &Leg) -> Progress {
     if pending() && wake_when_sent(&leg.socket).is_ok() && pending() {
         return Progress::Waiting;
     }
-    reset_on_close(leg);
+    let _ = tcp::reset_on_close(&leg.socket);
     Progress::Finished
 }
 
@@ -140,8 +140,4 @@ fn wake_when_sent(socket: &TcpStream) -> io::Result<()> {
     SockRef::from(socket).set_tcp_notsent_lowat(1)?;
     poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLOUT)], PollTimeout::ZERO)?;
     Ok(())
-}
-
-fn reset_on_close(leg: &Leg) {
-    let _ = SockRef::from(&leg.socket).set_linger(Some(Duration::ZERO));
 }

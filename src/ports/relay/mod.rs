@@ -20,6 +20,8 @@ use socket2::{Domain, SockRef, Socket, Type};
 use connection::{Connection, Progress};
 use stream::{Leg, Scratch};
 
+use crate::sys::tcp;
+
 /// Epoll tokens from here up are the caller's.
 pub const FIRST_FREE_TOKEN: u64 = 1 << 63;
 
@@ -189,13 +191,10 @@ fn start_connecting(server: SocketAddr) -> io::Result<TcpStream> {
     let socket = Socket::new(Domain::for_address(server), Type::STREAM.nonblocking(), None)?;
     // Nothing congests inside one namespace, and BBR's pacing, once begun, costs a quarter of a transfer's CPU time.
     let _ = socket.set_tcp_congestion(b"reno");
-    match socket.connect(&server.into()) {
-        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
-        _ => {}
-    }
+    tcp::start(&socket, server)?;
     // With nothing listening, the kernel may pick the server's port as the source, and connect the socket to itself.
     if socket.local_addr()?.as_socket() == Some(server) {
-        socket.set_linger(Some(Duration::ZERO))?;
+        tcp::reset(socket);
         return Err(io::ErrorKind::ConnectionRefused.into());
     }
     Ok(socket.into())

@@ -8,7 +8,7 @@ mod tests;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
@@ -17,6 +17,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
 use super::bind::Port;
 use super::timeout_until;
+use crate::lock;
 use batch::Batch;
 use flows::Flows;
 pub use flows::Limits;
@@ -50,7 +51,7 @@ impl Forwarder {
 
     /// Datagrams go to this address from now on, or nowhere.
     pub fn retarget(&self, target: Option<IpAddr>) {
-        *self.target.lock().unwrap_or_else(PoisonError::into_inner) = target;
+        *lock(&self.target) = target;
     }
 }
 
@@ -99,7 +100,7 @@ impl Worker {
         self.batch.pump(
             |buffer| outer::receive(&port.socket, buffer),
             |&client, bytes, segment| {
-                let target = *latest.lock().unwrap_or_else(PoisonError::into_inner);
+                let target = *lock(latest);
                 if std::mem::replace(&mut self.target, target) != target {
                     self.flows.clear();
                 }

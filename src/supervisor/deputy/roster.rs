@@ -1,10 +1,11 @@
 //! How a supervisor and its deputy take turns at their listeners.
 
 use std::rc::Rc;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
 use super::RUSH;
+use crate::lock;
 use crate::state::Journal;
 use crate::supervisor::call::Source;
 use crate::supervisor::events::Events;
@@ -26,7 +27,7 @@ pub struct Roster(Arc<Mutex<Shift>>);
 
 impl Roster {
     pub fn lock(&self) -> MutexGuard<'_, Shift> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 }
 
