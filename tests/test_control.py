@@ -4,96 +4,43 @@ import contextlib
 import json
 import re
 import socket
-import subprocess
-from xml.etree import ElementTree
 
 import pytest
 
-from harness.net import ECHO, FAR, FAR6, HOST, dial, new_port, ping, switched, switches, visit
+from harness.control import (
+    INTERFACE,
+    NAME,
+    ROOT,
+    SOCKET,
+    bus,
+    committed_interfaces,
+    ctl,
+    declared_fields,
+    diagnosis,
+    following,
+    properties,
+    refusal,
+    served_interfaces,
+    shown,
+    talking,
+    talks,
+    temporary_file,
+    until,
+    unwrap,
+    varlink,
+)
+from harness.net import ECHO, FAR, FAR6, HOST, new_port, switches, visit
 from harness.place import told
 from harness.scope import defer
 from harness.servers import echoing, reporting
 from harness.wait import eventually, wait_for
 from harness.wire import readable
 
-NAME, ROOT = "io.bypassd.Bypass1", "/io/bypassd/Bypass1"
-INTERFACE, SOCKET = "io.bypassd.Bypass", "/run/user/1000/bypassd/io.bypassd.Bypass"
 SETTINGS = "/home/dev/.local/state/bypassd/settings.json"
-DROP_INS = "/home/dev/.config/containers/containers.conf.d"
-DEFAULT = f"{DROP_INS}/90-bypass-default.conf"
-
-
-def ctl(host, *args, **options):
-    return json.loads(host.user.out("bypassctl", "--json", *args, **options))
-
-
-def refusal(host, *command, **options):
-    result = host.user.run(*command, check=False, **options)
-    assert result.returncode, result
-    return result.stderr
-
-
-def shown(host, kind, name):
-    return next((item for item in ctl(host, "status")[kind] if item["name"] == name), None)
-
-
-def bus(host, path, member, *args):
-    signature = ["".join("u" if isinstance(arg, int) else "s" for arg in args)] if args else []
-    interface, method = f"{NAME}.{member}".rsplit(".", 1)
-    reply = host.user.out("busctl", "--user", "-j", "call", NAME, path, interface, method, *signature, *args)
-    return json.loads(reply)["data"]
-
-
-def properties(host, path, kind):
-    call = ["call", NAME, path, "org.freedesktop.DBus.Properties", "GetAll", "s", f"{NAME}.{kind}"]
-    return unwrap(json.loads(host.user.out("busctl", "--user", "-j", *call))["data"][0])
-
-
-def unwrap(variants):
-    return {name: variant["data"] for name, variant in variants.items()}
-
-
-def varlink(host, method, **parameters):
-    return json.loads(host.user.out("varlinkctl", "call", SOCKET, f"{INTERFACE}.{method}", json.dumps(parameters)))
-
-
-def following(*command):
-    """Yield each line of JSON that the command prints."""
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-    yield
-    for line in process.stdout:
-        yield json.loads(line.lstrip("\x1e"))
-
-
-def until(stream, matches):
-    """All that a job yields, up to the first that matches."""
-    seen = [stream.result()]
-    while not matches(seen[-1]):
-        seen.append(stream.result())
-    return seen
-
-
-def talking(address=FAR, port=ECHO):
-    """Yield the ends of a connection that has carried 4 bytes each way, and then whether it carries 4 more."""
-    with dial(address, port) as sock:
-        assert ping(sock) == "ping"
-        yield switched(sock), "{}:{}".format(*sock.getsockname())
-        while told():
-            yield ping(sock) == "ping"
-
-
-def talks(job):
-    job.send(True)
-    return job.result()
 
 
 def restart_daemon(host):
     host.systemctl("restart", "bypassd")
-
-
-def temporary_file(host, path, text):
-    host.user.write(path, text)
-    defer(host.user.run, "rm", "-f", path)
 
 
 @pytest.fixture(scope="module")
@@ -105,32 +52,6 @@ def web(host):
     box.path = bus(host, ROOT, "Manager.GetContainer", box.name)[0]
     box.address = box.inspect()["NetworkSettings"]["Networks"][network]["IPAddress"]
     return box
-
-
-def members(xml):
-    """Our interfaces, without comments and in a fixed order of members."""
-
-    def shape(node):
-        return node.tag, sorted(node.attrib.items()), [shape(child) for child in node]
-
-    ours = (node for node in ElementTree.fromstring(xml).findall("interface") if node.get("name").startswith(NAME))
-    return {node.get("name"): sorted(map(shape, node)) for node in ours}
-
-
-def served_interfaces(host, path):
-    return members(host.user.out("busctl", "--user", "introspect", "--xml-interface", NAME, path))
-
-
-def committed_interfaces(host):
-    return members((host.testbed.checkout / f"dbus/{NAME}.xml").read_text())
-
-
-def declared_fields(host):
-    """Those of each type of the varlink interface, and of each method's reply."""
-    description = host.user.out("varlinkctl", "introspect", SOCKET, INTERFACE)
-    description = re.sub(r"#.*|(?<=kind: )\([^)]*\)", "", description)
-    blocks = re.findall(r"(?:type (\w+)|method (\w+)\([^)]*\) ->) ?\(([^)]*)\)", description)
-    return {kind or method: set(re.findall(r"(\w+):", fields)) for kind, method, fields in blocks}
 
 
 def test_the_committed_descriptions_are_true(host, web):
@@ -517,87 +438,3 @@ def test_a_bus_that_comes_late_and_admits_all_serves_only_the_owner(host, web):
     wait_for(lambda: web(switches) and not host.user.run(*set_mode, "string:full", check=False).returncode)
     assert f"{NAME}.Error.AccessDenied" in host.root.run(*set_mode, "string:off", check=False).stderr
     assert web(switches)
-
-
-def diagnosis(host, **options):
-    """What is not in order, by check."""
-    result = host.user.run("bypassctl", "doctor", "--json", check=False, **options)
-    report = json.loads(result.stdout)
-    assert result.returncode == (not report["healthy"])
-    found = [check for check in report["checks"] if check["result"] != "ok"]
-    assert all(check["cure"] for check in found)
-    return {check["name"]: f"{check['result']}: {check['detail']}; {check['cure']}" for check in found}
-
-
-def test_doctor_makes_a_real_switch_and_leaves_nothing(host):
-    def things():
-        return host.user.sh(
-            "podman ps -aq; podman network ls -q; podman images -q; find /run/user/1000 -maxdepth 1 -name '*doctor*'"
-        )
-
-    before = things()
-    assert diagnosis(host) == {}
-    assert things() == before
-
-
-def test_doctor_notices_a_hook_that_does_nothing(host):
-    hook = "/usr/libexec/bypassd/bypass-hook"
-    host.root.run("mount", "--bind", "/usr/bin/cat", hook)
-    defer(host.root.run, "umount", hook)
-    [(name, finding)] = diagnosis(host).items()
-    assert name == "switch" and re.match("fault: .*did not run the hook", finding)
-
-
-def test_doctor_gives_each_fault_its_cure(host):
-    found = diagnosis(host, env={"CONTAINERS_CONF": "/dev/null", "DBUS_SESSION_BUS_ADDRESS": "unix:path=/none"})
-    assert "CONTAINERS_CONF is set" in found["drop-in"] and re.match("warning: .*dbus-user-session", found["bus"])
-
-    temporary_file(host, f"{DROP_INS}/70-mine.conf", "[engine]\nhooks_dir = [{append = false}]\n")
-    helper = "/usr/libexec/bypassd/helpers/rootlessport"
-    host.root.run("chmod", "-x", helper)
-    defer(host.root.run, "chmod", "+x", helper)
-    defer(host.systemctl, "start", "bypassd")
-    defer(host.systemctl, "unmask", "--runtime", "bypassd.socket", "bypassd.service")
-    host.systemctl("mask", "--runtime", "--now", "bypassd.socket", "bypassd.service")
-    found = diagnosis(host)
-    assert set(found) == {"hook", "helper", "daemon", "bus", "switch"}
-    assert "70-mine.conf replaces engine.hooks_dir" in found["hook"] and helper in found["helper"]
-    assert "systemctl --user unmask" in found["daemon"]
-    assert "bypassctl doctor" in refusal(host, "bypassctl", "status")
-
-
-def test_default_steers_a_plain_podman_run_and_is_undone(host):
-    mine = "/home/dev/.config/containers/containers.conf"
-    temporary_file(host, mine, "# mine\n[containers]\nnetns = 'pasta'")
-    defer(host.user.run, "rm", "-f", DEFAULT)
-    assert ctl(host, "default", "fast") == ctl(host, "default") == {"network": "fast", "file": DEFAULT}
-    with host.container(network=None) as box:
-        assert box(switches)
-    assert ctl(host, "default", "--undo") == ctl(host, "default", "--undo") == {"network": None, "file": None}
-    with host.container(network=None) as box:
-        assert not box(switches)
-    assert host.user.out("cat", mine) == "# mine\n[containers]\nnetns = 'pasta'"
-
-
-def test_default_refuses_what_would_do_harm(host):
-    def complaint(argument):
-        return refusal(host, "bypassctl", "default", argument)
-
-    assert "podman network create -d bypass" in complaint("missing") and "driver bridge" in complaint("stock")
-    with host.planned_container() as old:
-        host.podman("create", f"--name={old.name}", "--network=podman", "apps", "true")
-        assert old.name in complaint("fast")
-    temporary_file(host, f"{DROP_INS}/99-mine.conf", "[containers]\nnetns = 'pasta'\n")
-    assert "99-mine.conf" in complaint("fast")
-    host.user.run("test", "!", "-e", DEFAULT)
-
-    temporary_file(host, DEFAULT, "# mine\n")
-    assert "left alone" in complaint("fast") and "left alone" in complaint("--undo")
-    assert host.user.out("cat", DEFAULT) == "# mine"
-
-
-def test_the_manual_and_the_completions_are_installed(host):
-    assert "No packet is sent" in host.user.out("cat", "/usr/share/man/man1/bypassctl-explain.1")
-    script = """. /usr/share/bash-completion/completions/bypassctl
-        COMP_WORDS=(bypassctl se) COMP_CWORD=1; _bypassctl bypassctl se bypassctl; echo "${COMPREPLY[@]}" """
-    assert host.user.out("bash", "-c", script) == "set-mode"

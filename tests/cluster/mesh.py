@@ -5,11 +5,11 @@ import itertools
 import json
 
 from cluster.programs import greeting, resolve
+from harness.control import ctl
 from harness.host import unique
 from harness.net import visit
 from harness.scope import defer
 from harness.wait import poll, wait_for
-from test_control import ctl
 
 PORT = 8000
 # For whatever waits on Consul, or on a node's being given up. The benchmark has the real figures.

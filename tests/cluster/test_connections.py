@@ -1,9 +1,9 @@
 """A container reaches one on another host, and neither program can tell."""
 
 import asyncio
+import contextlib
 import hashlib
 import itertools
-import os
 import random
 import select
 import socket
@@ -15,7 +15,6 @@ import pytest
 from cluster.mesh import PORT, greeted, knows, reaches, settles
 from cluster.programs import bare, connecting, greet, greeting, listening_on_many, resolve
 from harness.net import (
-    answer,
     attempt,
     background,
     dial,
@@ -32,6 +31,9 @@ from harness.net import (
 )
 from harness.place import told
 from harness.servers import echoing
+from stress import watch
+from stress.load import allow_many_descriptors, ask
+from test_guests import edge_triggered, late, preforked, sharing_the_port
 
 
 @pytest.fixture(scope="module")
@@ -69,12 +71,12 @@ def test_every_container_reaches_every_other_and_the_world(boxes):
 def test_names_come_and_go_with_their_containers(mesh, client, server, nodes):
     assert knows(client, server)
     assert client(resolve, server.name, socket.AF_INET6) == [server.address6]
-    with mesh.server(nodes[2]) as late:
-        assert knows(client, late)
-        assert client(visit, late.name, PORT) == greeted(client, late)
+    with mesh.server(nodes[2]) as newcomer:
+        assert knows(client, newcomer)
+        assert client(visit, newcomer.name, PORT) == greeted(client, newcomer)
         # A new container knows the old names from its start, and its own host's too.
-        assert knows(late, server) and knows(late, late)
-    assert settles([], client, resolve, late.name) == []
+        assert knows(newcomer, server) and knows(newcomer, newcomer)
+    assert settles([], client, resolve, newcomer.name) == []
 
 
 def ends(sock):
@@ -192,37 +194,6 @@ def test_a_listener_that_the_bridge_would_not_reach_is_not_reached(client, serve
     assert client(connecting, server.address, hidden) == client(connecting, server.address6, only4) == "ECONNREFUSED"
 
 
-def forking(port):
-    server = listener(port)
-    for _ in range(3):
-        while not os.fork():
-            while True:
-                answer(server.accept()[0])
-    yield
-    told()
-
-
-def edge_triggered(port):
-    server, poll = listener(port), select.epoll()
-    server.setblocking(False)
-    poll.register(server, select.EPOLLIN | select.EPOLLET)
-    yield
-    while poll.poll():
-        while attempt(lambda: answer(server.accept()[0])) == "ok":
-            pass
-
-
-def sharing_the_port(port):
-    def serve(server):
-        while True:
-            answer(server.accept()[0])
-
-    for _ in range(3):
-        background(serve, listener(port, options=[(SOL_SOCKET, socket.SO_REUSEPORT, 1)]))
-    yield
-    told()
-
-
 def on_asyncio(port):
     async def handle(reader, writer):
         await reader.read(4)
@@ -243,10 +214,11 @@ def crowd(address, port, count):
     return [receive(sock) for sock in socks]
 
 
-@pytest.mark.parametrize("kind", [forking, edge_triggered, sharing_the_port, on_asyncio])
+@pytest.mark.parametrize("kind", [preforked, edge_triggered, sharing_the_port, on_asyncio])
 def test_each_kind_of_server_serves_a_crowd(client, server, kind):
     server.serve(kind, port := new_port())
-    assert client(crowd, server.address, port, 50) == ["pong"] * 50
+    want = "pong" if kind is on_asyncio else f"handed {client.address} {server.address}:{port}"
+    assert client(crowd, server.address, port, 50) == [want] * 50
 
 
 def listening_on_any_port(name):
@@ -328,3 +300,27 @@ def test_a_node_has_one_port_however_much_it_runs(mesh, client, server):
         box.serve(listening_on_many, ports)
         assert client(visits, box.address, ports) == {"pong"}
     assert host_ports(node) == only
+
+
+def flooding(address, port, count):
+    """When asked, gives how many of its connections have been reset."""
+    allow_many_descriptors()
+    socks = []
+    for _ in range(count):
+        with contextlib.suppress(ConnectionResetError):
+            socks.append(dial(address, port))
+        # So that no queue on the way overflows first.
+        if len(socks) % 100 == 0:
+            assert visit(address, PORT).startswith("box")
+    while True:
+        yield count - sum(not ready(sock, seconds=0) for sock in socks)
+        told()
+
+
+def test_a_server_that_never_accepts_holds_a_bounded_number_of_clients(mesh, client, nodes):
+    server, port, most, more = mesh.server(nodes[1]), new_port(), 4096, 50
+    server.serve(late, port)
+    assert settles([PORT, port], mesh.listed, client.host, server) == [PORT, port]
+    flood = client.serve(flooding, server.address, port, most + more)
+    assert settles(more, ask, flood) == more == watch.counts(server)["refused limit"]
+    assert reaches(client, server)

@@ -6,9 +6,9 @@ import pytest
 
 from cluster.consul import Consul
 from cluster.mesh import Mesh, await_reach, knows
+from harness.control import NAME, ROOT, temporary_file
 from harness.testbed import CHECKOUT
 from stress import outages
-from test_control import NAME, ROOT, temporary_file
 
 WRONG = "0badc0de-0bad-c0de-0bad-c0de0badc0de"
 

@@ -1,9 +1,11 @@
 """Joining and leaving, and what stands in Consul's catalog."""
 
+import base64
 import ipaddress
 import itertools
+import json
 
-from cluster.mesh import PORT, Mesh, reaches, settles
+from cluster.mesh import PORT, Mesh, await_reach, reaches, settles
 from cluster.programs import greeting
 from harness.commands import execute
 from harness.net import CLOSED, FAR, WEB, new_port
@@ -118,3 +120,20 @@ def test_each_listener_is_an_entry_that_reads_well(consul, nodes):
     assert settles([PORT], ports) == [PORT]
     box.remove()
     assert settles([], ports) == []
+
+
+def test_no_connection_fails_while_the_secret_is_replaced(consul, nodes):
+    mesh = Mesh(consul).of(*nodes[:2])
+    boxes = [mesh.server(node) for node in nodes[:2]]
+    await_reach(*boxes)
+
+    def keys_in_use():
+        assert reaches(*boxes) and reaches(*reversed(boxes))
+        stored = consul.api(f"kv/bypassd/{mesh.name}/nodes/?recurse")
+        return {json.loads(base64.b64decode(node["Value"]))["key"] for node in stored}
+
+    [old] = keys_in_use()
+    consul.cli("kv", "put", f"bypassd/{mesh.name}/secret", "another secret")
+    assert settles(True, lambda: len(keys := keys_in_use()) == 1 and old not in keys)
+    mesh.join(nodes[2])
+    await_reach(*boxes, mesh.server(nodes[2]))

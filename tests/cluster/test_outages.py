@@ -8,10 +8,11 @@ from cluster import wire
 from cluster.consul import Consul
 from cluster.mesh import PATIENCE, PORT, Mesh, await_reach, greeted, knows, reaches, settles
 from cluster.programs import connecting, conversation, greeting, resolve
+from harness.control import shown, talks
 from harness.net import FAR, new_port, visit
+from harness.scope import defer
 from harness.servers import echoing
 from stress import outages
-from test_control import shown, talks
 
 # Longer than it takes to give a silent node up.
 LONG_OUTAGE = 16
@@ -178,3 +179,26 @@ def test_a_node_comes_back_from_a_reboot_under_its_names(mesh, boxes, talk):
     start_again(mesh, victim)
     assert settles(greeted(client, victim), client, visit, victim.name, PORT) == greeted(client, victim)
     await_reach(*boxes)
+
+
+def test_a_node_that_reboots_while_consul_is_down_works_from_its_copy(consul, mesh, boxes, talk):
+    client, _, victim = boxes
+    assert knows(victim, client)
+    consul.stop()
+    defer(consul.start)
+    victim.host.reboot()
+    start_again(mesh, victim)
+    assert knows(victim, client)
+    await_reach(client, victim)
+
+
+def test_a_network_removed_while_consul_is_down_gives_its_lease_back_later(testbed, nodes):
+    consul = Consul(testbed)
+    mesh = Mesh(consul).of(*nodes[:2])
+    [lease] = mesh.lease(nodes[1])
+    consul.stop()
+    mesh.leave(nodes[1])
+    outages.restart(nodes[1])
+    consul.start()
+    assert settles(0, lambda: mesh.try_join(nodes[2], f"--subnet={lease}").returncode) == 0
+    mesh.await_nodes(nodes[0], nodes[2])

@@ -8,12 +8,7 @@ import pytest
 from cluster.consul import Consul
 from cluster.mesh import PORT, Mesh, reaches, settles
 from cluster.programs import connecting, greeting
-from harness.net import new_port, visit
-from harness.scope import defer
-from harness.servers import echoing
-from harness.wait import eventually, wait_for
-from harness.wire import readable
-from test_control import (
+from harness.control import (
     NAME,
     ROOT,
     bus,
@@ -31,6 +26,11 @@ from test_control import (
     unwrap,
     varlink,
 )
+from harness.net import new_port, visit
+from harness.scope import defer
+from harness.servers import echoing
+from harness.wait import eventually, wait_for
+from harness.wire import readable
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 """A network with a client and a server on it, and the root helper."""
 
 import itertools
-import json
 
 from compliance.cases import SUBJECT, on_neighbour
 from harness.scope import defer
@@ -24,10 +23,6 @@ def stop_helper(host):
 
 def helper_pid(host):
     return int(host.root.out("systemctl", "show", "--property=MainPID", "--value", SERVICE))
-
-
-def ctl(host, *args):
-    return json.loads(host.user.out("bypassctl", *args, "--json"))
 
 
 class Rig:

@@ -9,9 +9,9 @@ import pytest
 from compliance import test_published
 from compliance.calls import storm
 from compliance.differences import Differs
+from harness.control import ctl
 from harness.net import FAR
 from harness.servers import standing
-from local.rig import ctl
 
 # Each takes no fixture, and cares only that its peer is elsewhere.
 CASES = {

@@ -7,11 +7,11 @@ import pytest
 from compliance.calls import connect, disconnect
 from compliance.test_options import COMMON
 from compliance.test_own_rules import nft
+from harness.control import ctl
 from harness.net import attempt, namespace, ping, tcp, visit
 from harness.servers import answering
 from harness.wait import eventually
 from local.ends import is_paired, passes, warm
-from local.rig import ctl
 
 # How long a connection that a rule drops is given to come through all the same.
 MOMENT = 0.3

@@ -7,12 +7,13 @@ import socket
 
 import pytest
 
+from harness.control import ctl
 from harness.net import listener
 from harness.scope import defer
 from harness.wait import eventually, wait_for
 from local.ends import MIB, WARMING, by_tcp, digest, fill, noise, passes, read_all, unread, warm, write_noise
 from local.requests import Helper, greeting
-from local.rig import SERVICE, SOCKET, Rig, ctl, helper_pid, stop_helper
+from local.rig import SERVICE, SOCKET, Rig, helper_pid, stop_helper
 
 pytestmark = pytest.mark.usefixtures("helper")
 

@@ -1,0 +1,89 @@
+"""The commands that look after an installation: `bypassctl doctor` and `default`, and its manual."""
+
+import re
+
+from harness.control import (
+    ctl,
+    diagnosis,
+    refusal,
+    temporary_file,
+)
+from harness.net import switches
+from harness.scope import defer
+
+DROP_INS = "/home/dev/.config/containers/containers.conf.d"
+DEFAULT = f"{DROP_INS}/90-bypass-default.conf"
+
+
+def test_doctor_makes_a_real_switch_and_leaves_nothing(host):
+    def things():
+        return host.user.sh(
+            "podman ps -aq; podman network ls -q; podman images -q; find /run/user/1000 -maxdepth 1 -name '*doctor*'"
+        )
+
+    before = things()
+    assert diagnosis(host) == {}
+    assert things() == before
+
+
+def test_doctor_notices_a_hook_that_does_nothing(host):
+    hook = "/usr/libexec/bypassd/bypass-hook"
+    host.root.run("mount", "--bind", "/usr/bin/cat", hook)
+    defer(host.root.run, "umount", hook)
+    [(name, finding)] = diagnosis(host).items()
+    assert name == "switch" and re.match("fault: .*did not run the hook", finding)
+
+
+def test_doctor_gives_each_fault_its_cure(host):
+    found = diagnosis(host, env={"CONTAINERS_CONF": "/dev/null", "DBUS_SESSION_BUS_ADDRESS": "unix:path=/none"})
+    assert "CONTAINERS_CONF is set" in found["drop-in"] and re.match("warning: .*dbus-user-session", found["bus"])
+
+    temporary_file(host, f"{DROP_INS}/70-mine.conf", "[engine]\nhooks_dir = [{append = false}]\n")
+    helper = "/usr/libexec/bypassd/helpers/rootlessport"
+    host.root.run("chmod", "-x", helper)
+    defer(host.root.run, "chmod", "+x", helper)
+    defer(host.systemctl, "start", "bypassd")
+    defer(host.systemctl, "unmask", "--runtime", "bypassd.socket", "bypassd.service")
+    host.systemctl("mask", "--runtime", "--now", "bypassd.socket", "bypassd.service")
+    found = diagnosis(host)
+    assert set(found) == {"hook", "helper", "daemon", "bus", "switch"}
+    assert "70-mine.conf replaces engine.hooks_dir" in found["hook"] and helper in found["helper"]
+    assert "systemctl --user unmask" in found["daemon"]
+    assert "bypassctl doctor" in refusal(host, "bypassctl", "status")
+
+
+def test_default_steers_a_plain_podman_run_and_is_undone(host):
+    mine = "/home/dev/.config/containers/containers.conf"
+    temporary_file(host, mine, "# mine\n[containers]\nnetns = 'pasta'")
+    defer(host.user.run, "rm", "-f", DEFAULT)
+    assert ctl(host, "default", "fast") == ctl(host, "default") == {"network": "fast", "file": DEFAULT}
+    with host.container(network=None) as box:
+        assert box(switches)
+    assert ctl(host, "default", "--undo") == ctl(host, "default", "--undo") == {"network": None, "file": None}
+    with host.container(network=None) as box:
+        assert not box(switches)
+    assert host.user.out("cat", mine) == "# mine\n[containers]\nnetns = 'pasta'"
+
+
+def test_default_refuses_what_would_do_harm(host):
+    def complaint(argument):
+        return refusal(host, "bypassctl", "default", argument)
+
+    assert "podman network create -d bypass" in complaint("missing") and "driver bridge" in complaint("stock")
+    with host.planned_container() as old:
+        host.podman("create", f"--name={old.name}", "--network=podman", "apps", "true")
+        assert old.name in complaint("fast")
+    temporary_file(host, f"{DROP_INS}/99-mine.conf", "[containers]\nnetns = 'pasta'\n")
+    assert "99-mine.conf" in complaint("fast")
+    host.user.run("test", "!", "-e", DEFAULT)
+
+    temporary_file(host, DEFAULT, "# mine\n")
+    assert "left alone" in complaint("fast") and "left alone" in complaint("--undo")
+    assert host.user.out("cat", DEFAULT) == "# mine"
+
+
+def test_the_manual_and_the_completions_are_installed(host):
+    assert "No packet is sent" in host.user.out("cat", "/usr/share/man/man1/bypassctl-explain.1")
+    script = """. /usr/share/bash-completion/completions/bypassctl
+        COMP_WORDS=(bypassctl se) COMP_CWORD=1; _bypassctl bypassctl se bypassctl; echo "${COMPREPLY[@]}" """
+    assert host.user.out("bash", "-c", script) == "set-mode"
