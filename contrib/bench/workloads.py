@@ -76,11 +76,18 @@ class Lane:
     def load(self, verb: str, *arguments: object, timeout: float) -> float:
         return float(self.client.run(*self.wrapper, LOAD, verb, self.ip, self.first_port, *arguments, timeout=timeout))
 
-    def iperf(self, service: str, seconds: float, *options: str) -> Any:
-        """Its report, when it has ended or been interrupted after `seconds`."""
+    def iperf(self, service: str, seconds: float, *options: str, retry: bool = True) -> Any:
+        """Its report, when it has ended or been interrupted after `seconds`, and the machine's `busy` time."""
         aim = ["-c", self.ip, "-p", self.port(service), *["--reverse"] * (service == "download")]
         command = shlex.join(map(str, [*stopwatch(seconds), "iperf3", "--json", *aim, *options]))
+        before = busy_milliseconds()
         report = json.loads(self.client.sh(f"{command} 2>/dev/null || true", timeout=seconds + PATIENCE))
+        report["busy"] = busy_milliseconds() - before
+        # On any network, its server now and then misses that the last client was interrupted.
+        if retry and "server is busy" in report.get("error", ""):
+            self.server.sh(f"kill -KILL $(cat /tmp/{service}-{self.port(service)}/pid)")
+            self.wait_for(service)
+            return self.iperf(service, seconds, *options, retry=False)
         if not report.get("error", "interrupt").startswith("interrupt"):
             raise Failure(f"iperf3: {report['error']}")
         return report
@@ -104,9 +111,7 @@ def busy_milliseconds() -> float:
 
 
 def transfer(service: str, lane: Lane, seconds: float) -> list[float]:
-    before = busy_milliseconds()
     report = lane.iperf(service, seconds + INTERVAL, "--time=0", f"--interval={INTERVAL}")
-    busy = busy_milliseconds() - before
     # The interrupt can land while iperf3 writes an interval down.
     intervals = [interval["sum"] for interval in report["intervals"] if "sum" in interval]
     moved = [interval["bytes"] for interval in intervals]
@@ -114,7 +119,7 @@ def transfer(service: str, lane: Lane, seconds: float) -> list[float]:
         raise Failure("stalled: iperf3 moved nothing for most of its time")
     # The first interval also fills the buffers.
     rate = sum(moved[1:]) / sum(interval["seconds"] for interval in intervals[1:])
-    return [8 * rate / 1e9, busy / (sum(moved) / 1e9)]
+    return [8 * rate / 1e9, report["busy"] / (sum(moved) / 1e9)]
 
 
 def latency(lane: Lane, seconds: float) -> list[float]:

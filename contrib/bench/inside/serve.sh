@@ -13,7 +13,10 @@ MARIADB=(--no-defaults --user=root --datadir="$home/data" --socket="$home/socket
 
 case $service in
   echo) exec /share/load serve "$port" ;;
-  upload | download) exec iperf3 --server --version4 --json --port "$port" >/dev/null ;;
+  upload | download)
+    # It is killed if it hangs, and then starts again.
+    until iperf3 --server --version4 --json --port "$port" --pidfile pid >/dev/null || (($? != 137)); do rm pid; done
+    ;;
   sockperf) exec sockperf server --tcp --ip 0.0.0.0 --port "$port" ;;
   redis) exec redis-server --port "$port" --bind 0.0.0.0 --protected-mode no --save '' ;;
   nginx)
