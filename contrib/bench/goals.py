@@ -81,6 +81,7 @@ def scale_goals() -> Iterator[Goal]:
         held, churned = scale.HELD.format(path), scale.CHURNED.format(path)
         yield Goal(held, scale.WORKING, "10,000", None, "≥", 10_000)
         yield from (Goal(held, figure, "10,000", "1,000", "≤", 10) for figure in (scale.TIME_TO_OPEN, MEMORY))
+        yield Goal(held, scale.OVER_HOST, "10,000", "1,000", "≤", 1)
         yield from (Goal(churned, figure, "1,000,000", "100,000", "≤", NO_GROWTH) for figure in (MEMORY, DESCRIPTORS))
     yield Goal(scale.CONTAINERS, scale.WORKING, "100", None, "≥", 100)
     yield Goal(scale.CONTAINERS, scale.TIME_TO_START.format(BYPASSD.name), "100", "10", "≤", 10)

@@ -3,10 +3,11 @@
 import shlex
 import subprocess
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
+from functools import partial
 
-from contenders import BYPASSD, STOCK, Contender, publish_options
+from contenders import BYPASSD, HOST, STOCK, Contender, publish_options
 from paths import ECHO, PORTS, outbound, published
 from results import Settings, Table
 from rig import FAR_IP, LOAD, A, Failure, far, say, user
@@ -19,6 +20,7 @@ FIRST_CONTAINER_PORT = 10_000
 HELD, CHURNED = "Open connections, {}", "After so many connections, {}"
 CONTAINERS, NO_CONTAINERS = "Containers, each with a published port", "No containers"
 TIME_TO_OPEN, WORKING = "Time to open, ms", "Still working"
+ON_THE_HOST, OVER_HOST = "Time to open on the host's network, ms", "Time to open, bypassd / host"
 TIME_TO_START, OVER_STOCK = "Time to start them on {}, s", "Time to start them, bypassd / stock"
 MEMORY_FOR_EACH, CPU_TO_START = "The daemon's memory for each, MiB", "The daemon's CPU time for the starts, ms"
 
@@ -27,16 +29,15 @@ def growth_table(title: str, full: int) -> Table:
     return Table(title, [f"{full // 10:,}", f"{full:,}"], [f"{full // 10:,}"])
 
 
-def hold(lane: Lane, count: int, daemon: Daemon, table: Table) -> None:
-    column = f"{count:,}"
+def hold(lane: Lane, count: int, meanwhile: Callable[[], None] = lambda: None) -> tuple[float, float]:
+    """The milliseconds that it takes to open them, and how many work afterwards."""
     command = lane.client.command(LOAD, "hold", lane.ip, lane.first_port, count)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         seconds = process.stdout.readline() if process.stdout else ""
         if not seconds:
-            raise Failure(f"could not open {column} connections")
-        table.add(TIME_TO_OPEN, column, float(seconds) * 1000)
-        daemon.record(table, column)
-        table.add(WORKING, column, float(process.communicate()[0] or 0))
+            raise Failure(f"could not open {count:,} connections")
+        meanwhile()
+        return float(seconds) * 1000, float(process.communicate()[0] or 0)
 
 
 def connections(settings: Settings) -> list[Table]:
@@ -47,10 +48,16 @@ def connections(settings: Settings) -> list[Table]:
         for number in range(settings.rounds):
             say(f"{table.title}: round {number + 1} of {settings.rounds}")
             daemon = Daemon()
-            with path(BYPASSD, ECHO) as lane:
+            # The kernel itself slows down as connections add up, and the host's network shows by how much.
+            with path(BYPASSD, ECHO) as lane, path(HOST, ECHO) as plain:
                 lane.wait_for("echo")
-                for count in full // 10, full:
-                    hold(lane, count, daemon, table)
+                plain.wait_for("echo")
+                for count, column in zip((full // 10, full), table.columns, strict=True):
+                    least, _ = hold(plain, count)
+                    took, working = hold(lane, count, partial(daemon.record, table, column))
+                    for figure, value in (TIME_TO_OPEN, took), (ON_THE_HOST, least), (OVER_HOST, took / least):
+                        table.add(figure, column, value)
+                    table.add(WORKING, column, working)
         tables.append(table)
     return tables
 

@@ -85,12 +85,20 @@ impl Daemon {
 
 /// Wakes only while there is a namespace that nothing uses.
 async fn sweep(daemon: Daemon) {
-    let mut changes = daemon.registry().changed.subscribe();
-    let mut again = !daemon.registry().namespaces.is_empty();
-    while again || changes.changed().await.is_ok() {
-        tokio::time::sleep(registry::GRACE).await;
-        changes.mark_unchanged();
-        again = daemon.registry().sweep();
+    let (mut changes, mut due) = (daemon.registry().changed.subscribe(), None);
+    loop {
+        let soon = tokio::time::Instant::now() + registry::GRACE;
+        due = daemon.registry().unused().next().and(due.or(Some(soon)));
+        tokio::select! {
+            _ = changes.changed() => {}
+            () = tokio::time::sleep_until(due.unwrap_or(soon)), if due.is_some() => {
+                due = None;
+                let again = daemon.registry().sweep();
+                if !again && changes.changed().await.is_err() {
+                    return;
+                }
+            }
+        }
     }
 }
 

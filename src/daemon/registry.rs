@@ -181,10 +181,13 @@ impl Registry {
         }
     }
 
+    pub(super) fn unused(&self) -> impl Iterator<Item = &Namespace> {
+        self.namespaces.values().filter(|found| found.listeners.is_empty() && !found.is_publishing())
+    }
+
     /// Drops namespaces whose teardown never came, as when Podman was killed. Gives whether others may be next.
     pub(super) fn sweep(&mut self) -> bool {
-        let idle = self.namespaces.values().filter(|found| found.listeners.is_empty() && !found.is_publishing());
-        let (stale, young): (Vec<_>, Vec<_>) = idle.partition(|found| found.touched.elapsed() >= GRACE);
+        let (stale, young): (Vec<_>, Vec<_>) = self.unused().partition(|found| found.touched.elapsed() >= GRACE);
         let again = !young.is_empty();
         let gone = stale.into_iter().filter(|found| found.record.attachments.is_empty() || !found.is_in_use());
         for owner in gone.map(|found| found.record.owner.clone()).collect::<Vec<_>>() {

@@ -213,7 +213,3 @@ fn make_room(socket: BorrowedFd<'_>) -> io::Result<()> {
 pub fn check() -> io::Result<()> {
     Link::open()?.greeting()
 }
-
-pub fn is_available() -> bool {
-    check().is_ok()
-}
