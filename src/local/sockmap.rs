@@ -27,7 +27,7 @@ const PAUSE: Duration = Duration::from_secs(1);
 /// The helper's program sends this many writes by TCP before it takes the short cut.
 const TRIAL_WRITES: u32 = 64;
 /// The kernel makes a receive buffer of about twice this, within `net.ipv4.tcp_rmem`.
-const ROOM: i32 = 2 << 20;
+const ROOM: i32 = 8 << 20;
 /// The part of that buffer that TCP may promise to its peer. The rest is for the short cut.
 const WINDOW: i32 = (1 << 20) - 1;
 /// A writer that has filled the short cut goes on by TCP, which is slower, until the window and this much are full.

@@ -11,7 +11,7 @@
 #define TRIAL_WRITES 64
 // Any queue may hold the first amount, and a few queues of each user the second.
 #define SHORT_QUEUE (64 << 10)
-#define LONG_QUEUE (1 << 20)
+#define LONG_QUEUE (16 << 20)
 #define LONG_QUEUES 16
 // The kernel keeps a kilobyte for each write, and charges it to nobody.
 #define SMALL_WRITE 4096
