@@ -111,7 +111,12 @@ def settles(want, function, *args):
 
 def knows(client, server):
     """Whether the client comes to find the server by its name."""
-    return settles([server.address], client, resolve, server.name) == [server.address]
+    found = settles([server.address], client, resolve, server.name)
+    if found != [server.address]:
+        # This tells a name that the daemon lacks from one that Podman's resolver does not serve.
+        script = "bypassctl endpoints; tail $XDG_RUNTIME_DIR/containers/networks/aardvark-dns/*; pgrep -a aardvark"
+        print(found, client.host.user.run("sh", "-c", script, check=False).stdout, client.host.journal(everything=True))
+    return found == [server.address]
 
 
 def greeted(client, server, port=PORT):
