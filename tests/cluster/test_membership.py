@@ -5,11 +5,13 @@ import ipaddress
 import itertools
 import json
 
-from cluster.mesh import PORT, Mesh, await_reach, reaches, settles
+from cluster.mesh import PORT, Mesh, await_reach, knows, reaches, settles
 from cluster.programs import greeting
 from harness.commands import execute
 from harness.net import CLOSED, FAR, WEB, new_port
 from harness.scope import defer
+
+RESOLVER = "/run/user/1000/containers/networks/aardvark-dns"
 
 
 def test_nodes_that_join_at_once_lease_parts_of_their_own(consul, nodes):
@@ -137,3 +139,18 @@ def test_no_connection_fails_while_the_secret_is_replaced(consul, nodes):
     assert settles(True, lambda: len(keys := keys_in_use()) == 1 and old not in keys)
     mesh.join(nodes[2])
     await_reach(*boxes, mesh.server(nodes[2]))
+
+
+def test_a_resolver_that_is_slow_to_end_with_the_last_container_does_not_stay_behind(consul, nodes):
+    node = nodes[0]
+    mesh = Mesh(consul).of(*nodes[:2])
+    first, server = mesh.container(node), mesh.container(nodes[1])
+    assert knows(first, server)
+    pid = node.user.out("cat", f"{RESOLVER}/aardvark.pid")
+    node.user.run("kill", "-STOP", pid)
+    # It goes on a moment after the teardown's last change to its files.
+    gone = f'timeout 60 sh -c "while [ -e {RESOLVER}/{mesh.name}%remote ]; do sleep 0.01; done"'
+    waking = node.user.spawn("sh", "-c", f"{gone}; sleep 0.3; kill -CONT {pid}")
+    first.remove()
+    waking.result().check()
+    assert knows(mesh.container(node), server)

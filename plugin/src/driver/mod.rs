@@ -90,7 +90,9 @@ pub fn teardown(input: &[u8], netns: &Path) -> Result<()> {
     }
     let finished = bridge.finish(&job.for_bridge(&[]));
     fence::lower(&options::cluster_subnet(&job.network), netns, &job.network.network_interface);
-    names::tidy(&netavark::resolver_directory(), &job.network.name);
+    let resolver = netavark::resolver_directory();
+    names::tidy(&resolver, &job.network.name);
+    names::await_last_reload(&resolver);
     finished.map(drop)
 }
 
