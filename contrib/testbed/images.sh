@@ -4,7 +4,7 @@
 TOOL_PACKAGES=(iproute2 nftables iperf3 sockperf wrk curl socat jq python3 procps strace nginx-light redis-server
   redis-tools)
 HOST_PACKAGES=(systemd systemd-sysv dbus dbus-user-session libpam-systemd uidmap catatonit libseccomp2 make
-  podman netavark aardvark-dns crun runc passt slirp4netns bypass4netns podman-compose python3-docker
+  podman netavark aardvark-dns crun runc passt slirp4netns bypass4netns podman-compose docker-compose python3-docker
   postgresql-client cockpit-bridge cockpit-ws cockpit-system)
 APP_PACKAGES=(busybox-static apache2 postgresql haproxy nodejs default-jre-headless openssh-server mariadb-server
   iptables libpython3.13-testsuite)
