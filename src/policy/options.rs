@@ -50,6 +50,8 @@ pub struct Options {
     pub cluster_subnet: Vec<IpNet>,
     /// Where other nodes reach this one. Port 0 leaves the choice to the daemon.
     pub advertise: Option<SocketAddr>,
+    /// The bridge driver's option, which also limits the segments of switched connections.
+    pub mtu: Option<u16>,
 }
 
 /// A wrong option or value, in words that name it and the choices.

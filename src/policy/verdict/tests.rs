@@ -7,6 +7,10 @@ fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
 }
 
+fn on_port(port: u16) -> Barrier {
+    Barrier { ports: vec![port], ..Barrier::default() }
+}
+
 /// A container with one bypass network, and a destination beyond every gateway.
 struct World {
     path: Path,
@@ -133,11 +137,11 @@ fn only_what_would_stop_a_connection_cuts_it() {
     assert!(!cut(|world| world.own.filters = true));
     assert!(!cut(|world| world.path.own =
         Hop::Out(OwnHop { source: ip("10.89.1.2"), direct: false, attachment: None, other_network: true })));
-    assert!(!cut(|world| world.own.add_barrier(Barrier { ports: vec![22], ranges: Vec::new() })));
+    assert!(!cut(|world| world.own.add_barrier(on_port(22))));
     assert!(!cut(|world| world
         .own
-        .add_barrier(Barrier { ports: vec![443], ranges: vec!["203.0.113.0/24".parse().unwrap()] })));
-    assert!(cut(|world| world.own.add_barrier(Barrier { ports: vec![443], ranges: Vec::new() })));
+        .add_barrier(Barrier { ranges: vec!["203.0.113.0/24".parse().unwrap()], ..on_port(443) })));
+    assert!(cut(|world| world.own.add_barrier(on_port(443))));
     assert!(cut(|world| world.podman.add_barrier(Barrier::default())));
     assert!(cut(|world| world.own_hop(false, None)));
     assert!(cut(|world| world.path.podman = Hop::Nowhere));
@@ -161,7 +165,7 @@ fn only_a_rule_that_may_concern_it_stops_a_connection_between_hosts() {
     };
     let allowed: [Change; 3] = [
         |world| world.own_hop(true, Some(0)),
-        |world| world.own.add_barrier(Barrier { ports: vec![22], ranges: Vec::new() }),
+        |world| world.own.add_barrier(on_port(22)),
         |world| world.path.podman = Hop::Nowhere,
     ];
     for change in allowed {
@@ -172,7 +176,7 @@ fn only_a_rule_that_may_concern_it_stops_a_connection_between_hosts() {
         (|world| world.internal = true, Reason::Internal),
         (|world| world.options.exclude = vec!["10.90.7.0/24".parse().unwrap()], Reason::Excluded),
         (|world| world.own_hop(false, None), Reason::OwnRoute),
-        (|world| world.own.add_barrier(Barrier { ports: vec![80], ranges: Vec::new() }), Reason::OwnFirewall),
+        (|world| world.own.add_barrier(on_port(80)), Reason::OwnFirewall),
         (|world| world.own.diverts = true, Reason::OwnFirewall),
         (|world| world.podman.add_barrier(Barrier::default()), Reason::PodmanFirewall),
         (
