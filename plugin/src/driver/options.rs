@@ -120,7 +120,8 @@ pub fn cluster_subnet(definition: &Definition) -> Vec<IpNet> {
 /// What the daemon needs to know of a stored bypass network.
 pub fn network(definition: &Definition) -> Result<Network> {
     definition.options.get(FORMAT).map_or(Ok(()), |version| check_format(version))?;
-    let mut options = Options::default();
+    let mtu = definition.options.get("mtu").and_then(|mtu| mtu.parse().ok());
+    let mut options = Options { mtu, ..Options::default() };
     for (name, value) in definition.options.iter().filter(|(name, value)| is_ours(name, value)) {
         options.set(name, value)?;
     }
@@ -204,10 +205,12 @@ mod tests {
         let definition = normalised("mode=egress exclude=192.0.2.1 mtu=9000").unwrap();
         assert_eq!(as_bridge(&definition), Definition { driver: "bridge".into(), ..with("mtu=9000") });
         assert_eq!(network(&definition).unwrap().options.mode, Mode::Egress);
+        assert_eq!(network(&definition).unwrap().options.mtu, Some(9000));
 
         let definition = normalised("mode=Unmanaged").unwrap();
         assert_eq!(as_bridge(&definition).options, with("mode=unmanaged").options);
         assert_eq!(network(&definition).unwrap().options.mode, Mode::Full);
+        assert_eq!(network(&definition).unwrap().options.mtu, None);
     }
 
     #[test]
