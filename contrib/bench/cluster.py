@@ -24,7 +24,7 @@ ENDPOINT = "python3", "/share/endpoint.py"
 FIRST_PORT = 10_000
 STAMPS = (f"stamp{number}" for number in itertools.count())
 METER_PORT = 8700
-# Two of the daemon's blocking queries, each a minute long.
+# Five of the daemon's blocking queries, each 25 s long.
 REST = 125
 SAMPLES_A_ROUND = 3
 

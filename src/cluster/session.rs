@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
 use tracing::warn;
@@ -18,6 +18,10 @@ use super::{Id, catalog, claim, jitter, liveness};
 
 /// The cluster's, and earlier ones.
 const MOST_SECRETS: usize = 4;
+/// Between two tries to reach Consul. In a small cluster, jitter makes it 10 to 30 s.
+const LONGEST_PAUSE: Duration = Duration::from_secs(20);
+/// A session that lasts this long ends a row of faults. An overloaded Consul lets a node begin, and refuses it next.
+const STEADY: Duration = Duration::from_secs(5);
 
 fn take_peer(member: &Member, state: &mut State, id: Id, pair: &Pair, generation: Id) {
     let (index, old) = (pair.modify_index, state.peers.get(&id));
@@ -162,33 +166,57 @@ async fn publish(member: &Member, ledger: &Ledger) -> Result<()> {
     }
 }
 
-async fn session(member: &Member) -> Result<()> {
+/// `faults` counts the sessions in a row that have failed.
+async fn session(member: &Member, faults: &mut u32) -> Result<()> {
     member.open_port(None)?;
     let ledger = member.ledger()?;
     let snapshot = begin(member, &ledger).await?;
     member.stand(Ok(()));
     let secret = snapshot.secret.as_ref().map(|(_, index)| *index);
     let snapshot = Snapshot { news: snapshot.news, ..Snapshot::default() };
-    tokio::select! {
+    let begun = Instant::now();
+    let ended = tokio::select! {
         ended = publish(member, &ledger) => ended,
         ended = follow(member, &ledger, snapshot) => ended,
         ended = follow_secret(&ledger, secret) => ended,
         ended = liveness::watch(member, &ledger) => ended,
         ended = catalog::mirror(member, &ledger) => ended,
+    };
+    if ended.is_ok() || begun.elapsed() >= STEADY {
+        *faults = 0;
     }
+    ended
+}
+
+/// Doubles with each fault in a row. It grows with the cluster, whose nodes start over at once and each read everything.
+fn pause(faults: u32, nodes: usize) -> Duration {
+    let own = match faults.checked_sub(1) {
+        None => Duration::from_millis(100),
+        Some(earlier) => Duration::from_secs(2_u64.saturating_pow(earlier)),
+    };
+    own.min(LONGEST_PAUSE) + Duration::from_millis(20 * nodes as u64)
 }
 
 pub async fn run(member: Arc<Member>) {
+    let mut faults = 0;
     loop {
-        let pause = match session(&member).await {
-            Ok(()) => 100,
-            Err(fault) => {
-                member.stand(Err(fault));
-                1000
-            }
-        };
-        // All nodes start over at once, and each then reads everything.
-        let nodes = member.state().peers.len() as u64;
-        sleep(jitter(Duration::from_millis(pause + 20 * nodes))).await;
+        if let Err(fault) = session(&member, &mut faults).await {
+            member.stand(Err(fault));
+            faults = faults.saturating_add(1);
+        }
+        let nodes = member.state().peers.len();
+        sleep(jitter(pause(faults, nodes))).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_pause_doubles_up_to_a_limit_and_grows_with_the_cluster() {
+        let pauses = [0, 1, 2, 3, 5, 6, u32::MAX].map(|faults| pause(faults, 0).as_millis());
+        assert_eq!(pauses, [100, 1000, 2000, 4000, 16_000, 20_000, 20_000]);
+        assert_eq!(pause(1, 1000), Duration::from_secs(21));
     }
 }

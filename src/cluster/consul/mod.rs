@@ -19,8 +19,8 @@ use serde_json::{Value, json};
 use super::fault::{Fault, Result};
 
 const PATIENCE: Duration = Duration::from_secs(8);
-/// Of a blocking query. Consul adds up to a sixteenth.
-const WAIT: Duration = Duration::from_secs(60);
+/// Of a blocking query. Consul adds up to a sixteenth, and version 1.22.4 cuts off any request after 30 s.
+const WAIT: Duration = Duration::from_secs(25);
 /// In one transaction. Newer servers take 128.
 pub const MOST_OPERATIONS: usize = 64;
 
