@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from contenders import FLOOR, OURS, ROOTLESS_PEERS
+from contenders import OURS, ROOTLESS_PEERS
 from results import Summary, Table, ratio
 from workloads import DOWNLOAD, KEEP_ALIVE, ONE_CLIENT, REDIS, ROUND_TRIPS, UPLOAD
 
@@ -95,8 +95,8 @@ def legend(y: float) -> Iterator[str]:
 
 def chart(tables: Sequence[Table]) -> str | None:
     """None if no table has anything to show."""
-    shown = [table for table in tables if BASELINE in table.baselines and FIGURES.keys() & table.rows.keys()]
-    shown = [table for table in shown if FLOOR.name not in table.columns]
+    shown = [table for table in tables if table.charted and BASELINE in table.baselines]
+    shown = [table for table in shown if FIGURES.keys() & table.rows.keys()]
     if not shown:
         return None
     top = MARGIN + 10

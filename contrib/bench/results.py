@@ -74,6 +74,8 @@ class Table:
     baselines: list[str] = field(default_factory=list)
     # Whether the columns are contenders.
     race: bool = False
+    # Whether the chart may show it.
+    charted: bool = True
     # For each figure, a row from each run that took it, the latest last.
     rows: dict[str, list[dict[str, Samples]]] = field(default_factory=dict)
     # By figure and column, why a sample is missing.
@@ -103,6 +105,7 @@ class Table:
     def merge(self, later: "Table") -> None:
         self.columns += [column for column in later.columns if column not in self.columns]
         self.baselines = later.baselines
+        self.charted &= later.charted
         for figure, rows in later.rows.items():
             self.rows.setdefault(figure, []).extend(rows)
             self.failures.setdefault(figure, {}).update(later.failures.get(figure, {}))

@@ -86,6 +86,8 @@ class Race:
     baselines: int = 1
     # For each of our contenders, the way that `bypassctl connections` must show.
     ways: Mapping[str, str] = field(default_factory=dict)
+    # False for a race with a contender that is no network, and so has no place in the chart.
+    charted: bool = True
 
     def chosen(self, settings: Settings) -> "Race":
         """The baselines always run, since a ratio is never taken between runs."""
@@ -112,7 +114,7 @@ class Race:
 
     def run(self, settings: Settings) -> Table:
         names = [contender.name for contender in self.contenders]
-        table = Table(self.title, names, names[: self.baselines], race=True)
+        table = Table(self.title, names, names[: self.baselines], race=True, charted=self.charted)
         with ExitStack() as stack:
             runners = self.line_up(stack)
             for number in range(settings.rounds):
@@ -156,5 +158,7 @@ ACROSS = Race(
 )
 SELF = Race("The host itself to a published port", paths.loopback, (STOCK, BYPASSD), [*STREAMS, *CONNECTIONS])
 DATAGRAMS = Race("Another machine to a published UDP port", paths.published, (STOCK, BYPASSD), UDP)
-LEAST = Race("The least that a switch costs", paths.outbound, (HOST, FLOOR, BYPASSD), CONNECTIONS, ways=OUT.ways)
+LEAST = Race(
+    "The least that a switch costs", paths.outbound, (HOST, FLOOR, BYPASSD), CONNECTIONS, ways=OUT.ways, charted=False
+)
 RACES = {"out": OUT, "in": IN, "local": LOCAL, "across": ACROSS, "self": SELF, "udp": DATAGRAMS, "floor": LEAST}
