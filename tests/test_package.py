@@ -89,7 +89,8 @@ def test_a_container_and_an_edited_drop_in_outlast_an_upgrade_and_a_removal(clea
     connection.send("go on")
     assert connection.result() == "ping"
 
-    assert "dev has containers running" in apt(clean, "remove", "bypassd")
+    said = apt(clean, "remove", "bypassd")
+    assert "dev has containers running" in said and "90-bypass-default.conf" in said
     assert clean.root.out("find", "/etc/containers", "-name", "*bypass*.conf") == ""
     assert stock_podman_works(clean)
     assert box(switches)

@@ -48,7 +48,7 @@ find %{buildroot} -path '%{buildroot}/etc/*' -type f -printf '%%%%config(norepla
 # rpmbuild expands macros in these files too, hence the doubled percent signs.
 contrib/packaging/session-functions %{buildroot} | sed 's/%%/&&/g' | tee post.sh >postun.sh
 echo 'each_session activate || :; refresh_helper' >>post.sh
-echo '[ "$1" != 0 ] || { each_session deactivate; stop_helper; }' >>postun.sh
+echo '[ "$1" != 0 ] || { removal_notice; each_session deactivate; stop_helper; }' >>postun.sh
 
 %post -p /bin/bash -f post.sh
 
