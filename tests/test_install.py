@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -106,6 +107,32 @@ def test_an_install_works_at_once_and_after_a_reboot_and_uninstalls_cleanly(spar
     spare.podman("network", "rm", "fast")
     assert spare.podman("run", "--rm", "--network=podman", f"-p{new_port()}:80", "apps", "echo", "ok") == "ok"
     assert "Nothing is installed" in make(spare.root, "uninstall")
+
+
+def test_an_uninstall_names_the_file_that_breaks_a_plain_podman_run(spare, make):
+    make(spare.root, "install")
+    spare.podman("network", "create", "--driver=bypass", "fast")
+    spare.user.run("bypassctl", "default", "fast")
+    [file] = re.findall(r"~/\S+", make(spare.root, "uninstall"))
+    assert spare.user.run("podman", "run", "--rm", "apps", "true", check=False).returncode
+    spare.user.sh(f"rm {file}")
+    spare.podman("run", "--rm", "apps", "true")
+
+
+def test_a_node_rejoins_at_login_whatever_systemd_takes_for_the_state_directory(host):
+    """Before version 254, it takes the directory for configuration."""
+    home = "/tmp/rejoining"
+    defer(host.user.run, "rm", "-rf", home)
+
+    def rejoins(state):
+        command = "systemd-analyze", "--user", "condition", "--unit=bypassd-rejoin.service"
+        return not host.user.run(*command, env={"HOME": home, "XDG_STATE_HOME": state}, check=False).returncode
+
+    assert not rejoins(f"{home}/.config")
+    host.user.write(f"{home}/state/bypassd/clusters/mesh", "")
+    assert rejoins(f"{home}/state")
+    host.user.write(f"{home}/.local/state/bypassd/clusters/mesh", "")
+    assert rejoins(f"{home}/.config")
 
 
 @pytest.mark.parametrize("prefix", ["~/.local", "/home/dev/my programs"])
