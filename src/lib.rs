@@ -1,6 +1,7 @@
 //! Host-speed TCP for rootless Podman containers. `docs/architecture.md` is the map.
 
 pub mod cluster;
+pub mod containers_conf;
 pub mod control;
 pub mod ctl;
 pub mod daemon;

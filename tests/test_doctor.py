@@ -52,17 +52,38 @@ def test_doctor_gives_each_fault_its_cure(host):
     assert "bypassctl doctor" in refusal(host, "bypassctl", "status")
 
 
+def test_doctor_takes_the_first_helper_directory_as_podman_does(host):
+    mine = '[Engine]\nENV = ["CONTAINERS_HELPER_BINARY_DIR=/opt/mine"]\n'
+
+    def podman_uses():
+        return host.podman("unshare", "printenv", "CONTAINERS_HELPER_BINARY_DIR")
+
+    temporary_file(host, f"{DROP_INS}/70-later.conf", mine)
+    assert podman_uses() == "/usr/libexec/bypassd/helpers" and diagnosis(host) == {}
+    earlier = host.root.write("/etc/containers/containers.conf.d/40-earlier.conf", mine)
+    defer(host.root.run, "rm", earlier)
+    assert podman_uses() == "/opt/mine" and f"{earlier} sets CONTAINERS_HELPER" in diagnosis(host)["helper"]
+
+
 def test_default_steers_a_plain_podman_run_and_is_undone(host):
     mine = "/home/dev/.config/containers/containers.conf"
     temporary_file(host, mine, "# mine\n[containers]\nnetns = 'pasta'")
     defer(host.user.run, "rm", "-f", DEFAULT)
     assert ctl(host, "default", "fast") == ctl(host, "default") == {"network": "fast", "file": DEFAULT}
+    assert "uninstalled, delete this file" in host.user.out("cat", DEFAULT)
     with host.container(network=None) as box:
         assert box(switches)
     assert ctl(host, "default", "--undo") == ctl(host, "default", "--undo") == {"network": None, "file": None}
     with host.container(network=None) as box:
         assert not box(switches)
     assert host.user.out("cat", mine) == "# mine\n[containers]\nnetns = 'pasta'"
+
+
+def test_default_knows_the_file_of_version_0_1_0_as_its_own(host):
+    heading = "# Written by `bypassctl default`, and removed by `bypassctl default --undo`.\n\n"
+    temporary_file(host, DEFAULT, heading + '[containers]\nnetns = "bridge"\n\n[network]\ndefault_network = "fast"\n')
+    assert ctl(host, "default")["network"] == "fast"
+    assert ctl(host, "default", "--undo")["network"] is None
 
 
 def test_default_refuses_what_would_do_harm(host):
@@ -73,7 +94,7 @@ def test_default_refuses_what_would_do_harm(host):
     with host.planned_container() as old:
         host.podman("create", f"--name={old.name}", "--network=podman", "apps", "true")
         assert old.name in complaint("fast")
-    temporary_file(host, f"{DROP_INS}/99-mine.conf", "[containers]\nnetns = 'pasta'\n")
+    temporary_file(host, f"{DROP_INS}/99-mine.conf", "[Containers]\nNetNS = 'pasta'\n")
     assert "99-mine.conf" in complaint("fast")
     host.user.run("test", "!", "-e", DEFAULT)
 

@@ -31,8 +31,9 @@ bin/runc                     bin/runc
 lib/podman/netavark          lib/podman/netavark
 bin/aardvark-dns             lib/podman/aardvark-dns
 libexec/podman/quadlet       libexec/podman/quadlet
-libexec/podman/rootlessport  libexec/podman/rootlessport
 END
+  # This Podman finds its port helper below its own prefix, and bypassd must too.
+  rm -f "$root/usr/libexec/podman/rootlessport"
   # This netavark was built to prefer iptables, which the hosts lack.
   printf '[network]\nfirewall_driver = "nftables"\n' >"$root/etc/containers/containers.conf.d/01-podman58.conf"
 }

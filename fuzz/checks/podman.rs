@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use bypassd::containers_conf::{File, Files};
 use bypassd::state::{Traps, is_id};
 use bypassd_plugin::driver::{self, Host, Job};
 use bypassd_plugin::hook::Spec;
@@ -50,15 +51,12 @@ pub fn port_helper(input: &[u8]) -> bool {
 }
 
 pub fn containers_conf(input: &[u8]) -> bool {
-    let (text, mut conf) = (String::from_utf8_lossy(input), Conf::default());
-    conf.merge(&text);
-    let single =
-        |conf: &Conf| (conf.default_subnet, conf.default_subnet_pools.clone(), conf.network_config_dir.clone());
-    let (first, servers) = (single(&conf), conf.dns_servers().to_vec());
-    conf.merge(&text);
-    assert_eq!(single(&conf), first, "only lists grow when a file is read twice");
-    assert!(conf.dns_servers() == servers || conf.dns_servers() == [&servers[..], &servers].concat());
-    first != single(&Conf::default())
+    let Some(file) = File::parse("", &String::from_utf8_lossy(input)) else { return false };
+    let [once, twice] = [1, 2].map(|times| Conf(Files(vec![file.clone(); times])));
+    let single = |conf: &Conf| (conf.default_subnet(), conf.default_subnet_pools(), conf.network_config_dir());
+    assert_eq!(single(&twice), single(&once), "only lists grow when a file is read twice");
+    assert!([1, 2].map(|times| once.dns_servers().repeat(times)).contains(&twice.dns_servers()));
+    single(&once) != single(&Conf::default())
 }
 
 /// A container's row in Podman's database.

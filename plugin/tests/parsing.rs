@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use bypassd::containers_conf::{File, Files};
 use bypassd::state::Traps;
 use bypassd_plugin::driver::{self, Host, Job, options};
 use bypassd_plugin::hook::Spec;
@@ -17,7 +18,8 @@ fn network() -> Value {
     json!({
         "name": "fast", "id": "n1", "driver": "bypass", "network_interface": "br0", "ipv6_enabled": true,
         "subnets": [{"subnet": "10.9.0.0/24", "gateway": "10.9.0.1"}], "ipam_options": {"driver": "host-local"},
-        "options": {"mode": "egress", "exclude": "192.0.2.0/24", "mtu": "1500"}, "labels": {"a": "b"},
+        "options": {"mode": "egress", "exclude": "192.0.2.0/24", "mtu": "1500"},
+        "labels": {"a": "b", "io.bypassd.local": "pair", "io.bypassd.dns": "on", "com.docker.compose.network": "x"},
     })
 }
 
@@ -137,8 +139,8 @@ proptest! {
     #[test]
     fn any_pool_gives_a_subnet_of_its_own_or_an_error(base in any::<[u8; 4]>(), length in 16..=32_u8, size in 0..40_u8) {
         let pool = IpNet::new_assert(base.into(), length);
-        let mut conf = Conf::default();
-        conf.merge(&format!("network.default_subnet_pools = [{{base = '{pool}', size = {size}}}]"));
+        let text = format!("network.default_subnet_pools = [{{base = '{pool}', size = {size}}}]");
+        let conf = Conf(Files(vec![File::parse("", &text).unwrap()]));
         if let Ok(created) = driver::create(b"{}", &Host { conf, ..Host::default() }) {
             let chosen = created.subnets[0].subnet;
             prop_assert!(pool.contains(&chosen) && chosen.prefix_len() == size);

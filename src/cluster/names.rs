@@ -19,15 +19,15 @@ use super::member::Member;
 use super::node::Health;
 use super::table::Peer;
 
-const PID_FILE: &str = "aardvark.pid";
-const PATIENCE: Duration = Duration::from_secs(2);
+pub const PID_FILE: &str = "aardvark.pid";
 
 /// No network's name has a `%`.
 fn file(directory: &Path, network: &str) -> PathBuf {
     directory.join(format!("{network}%remote"))
 }
 
-fn resolver(directory: &Path) -> Option<Pid> {
+/// The aardvark-dns that serves this directory, if it runs.
+pub fn resolver(directory: &Path) -> Option<Pid> {
     let pid = fs::read_to_string(directory.join(PID_FILE)).ok()?.trim().parse().ok()?;
     fs::read_to_string(format!("/proc/{pid}/comm")).ok()?.contains("aardvark").then(|| Pid::from_raw(pid))
 }
@@ -35,16 +35,6 @@ fn resolver(directory: &Path) -> Option<Pid> {
 fn reload(directory: &Path) {
     if let Some(pid) = resolver(directory) {
         let _ = kill(pid, Signal::SIGHUP);
-    }
-}
-
-/// With no network left, waits for aardvark-dns to see that and end. Podman is about to take its directory away, after
-/// which it would stay for good, and later containers would get no names.
-pub fn await_last_reload(directory: &Path) {
-    let is_unused = || fs::read_dir(directory).is_ok_and(|all| all.flatten().all(|file| file.file_name() == PID_FILE));
-    let deadline = Instant::now() + PATIENCE;
-    while is_unused() && resolver(directory).is_some() && Instant::now() < deadline {
-        std::thread::sleep(Duration::from_millis(1));
     }
 }
 

@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::text::plain;
 use super::{Output, conf, programs};
+use crate::containers_conf::Files;
 use crate::state::settings::replace_file;
 
 const FILE: &str = "90-bypass-default.conf";
@@ -17,12 +18,13 @@ const NETWORK: &str = "network.default_network";
 /// The start of the ID of the network that Podman makes up for its default.
 const BUILT_IN: &str = "2f259bab93aa";
 
-/// A file is ours only while it is exactly this, so these words must stay as they are.
-fn contents(network: &str) -> String {
-    format!(
-        "# Written by `bypassctl default`, and removed by `bypassctl default --undo`.\n\n\
-         [containers]\nnetns = \"bridge\"\n\n[network]\ndefault_network = \"{network}\"\n"
-    )
+// A file is ours only while it is exactly what some release wrote, so these words must stay as they are.
+const HEADING: &str = "# Written by `bypassctl default`, and removed by `bypassctl default --undo`.\n";
+/// Version 0.1.0 wrote none.
+const ADVICE: &str = "# If bypassd has been uninstalled, delete this file: until then a plain `podman run` fails.\n";
+
+fn contents(advice: &str, network: &str) -> String {
+    format!("{HEADING}{advice}\n[containers]\nnetns = \"bridge\"\n\n[network]\ndefault_network = \"{network}\"\n")
 }
 
 #[derive(Serialize)]
@@ -34,13 +36,14 @@ pub struct Setting {
 
 pub fn current() -> Setting {
     let files = conf::files();
-    let last = |name| files.iter().rev().find_map(|file| Some((file.text(name)?.to_owned(), file.path.clone())));
-    let (network, file) = last(NETWORK).filter(|_| last(NETNS).is_some_and(|(mode, _)| mode == "bridge")).unzip();
+    let applies = files.text(NETNS).is_some_and(|(mode, _)| mode == "bridge");
+    let found = files.text(NETWORK).filter(|_| applies);
+    let (network, file) = found.map(|(network, file)| (network.to_owned(), file.path.clone())).unzip();
     Setting { network, file }
 }
 
 pub fn run(output: Output, network: Option<&str>, undo: bool) -> Result<()> {
-    let path = conf::user_drop_ins()?.join(FILE);
+    let path = conf::search().user_drop_ins().context("HOME is not set")?.join(FILE);
     match network {
         Some(network) => set(&path, network)?,
         None if undo && is_there(&path)? => {
@@ -62,14 +65,15 @@ fn is_there(path: &Path) -> Result<bool> {
         return Ok(false);
     }
     let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let is_ours = !path.is_symlink() && text.rsplit('"').nth(1).is_some_and(|network| text == contents(network));
+    let is_written_for = |network| [ADVICE, ""].iter().any(|advice| text == contents(advice, network));
+    let is_ours = !path.is_symlink() && text.rsplit('"').nth(1).is_some_and(is_written_for);
     ensure!(is_ours, "{} is not as bypassctl wrote it, and is left alone; edit or remove it yourself", path.display());
     Ok(true)
 }
 
 fn set(path: &Path, network: &str) -> Result<()> {
     ensure!(!nix::unistd::geteuid().is_root(), "bypassd serves rootless Podman; run this as the containers' user");
-    if let Some(only) = conf::sole_file() {
+    if let Some(only) = conf::search().sole_file {
         bail!("CONTAINERS_CONF is set, so Podman reads only {}; unset it first", only.display());
     }
     is_there(path)?;
@@ -81,26 +85,23 @@ fn set(path: &Path, network: &str) -> Result<()> {
         driver == "bypass",
         "network {name} has the driver {driver}; make one with `podman network create -d bypass NAME`"
     );
-    let is_later =
-        |other: &Path| (other.parent() == path.parent() && other > path) || conf::last_file().as_deref() == Some(other);
-    let files = conf::files();
+    let later = Files::read(&conf::search().paths_after(FILE, conf::version()));
     for (setting, wanted) in [(NETNS, "bridge"), (NETWORK, name)] {
-        let last =
-            files.iter().rev().filter(|file| is_later(&file.path)).find_map(|file| Some((file, file.text(setting)?)));
-        if let Some((file, value)) = last.filter(|(_, value)| *value != wanted) {
+        if let Some((value, file)) = later.text(setting).filter(|(value, _)| *value != wanted) {
             bail!(
                 "{} sets {setting} to {value:?}, and Podman reads it last; remove that line first",
                 file.path.display()
             );
         }
     }
-    check_built_in_network_is_unused(&files, name)?;
-    replace_file(path, contents(name).as_bytes()).with_context(|| format!("cannot write {}", path.display()))
+    check_built_in_network_is_unused(name)?;
+    replace_file(path, contents(ADVICE, name).as_bytes()).with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// Podman's built-in network exists only while it is the default, and its containers could not start without it.
-fn check_built_in_network_is_unused(files: &[conf::File], successor: &str) -> Result<()> {
-    let old = files.iter().rev().find_map(|file| file.text(NETWORK)).unwrap_or("podman");
+fn check_built_in_network_is_unused(successor: &str) -> Result<()> {
+    let files = conf::files();
+    let old = files.text(NETWORK).map_or("podman", |(name, _)| name);
     if programs::podman(&["network", "inspect", "--format={{.ID}}", "--", old]).is_ok_and(|id| id.starts_with(BUILT_IN))
     {
         let users = programs::podman(&["ps", "--all", "--format={{.Names}}", &format!("--filter=network={old}")])?;

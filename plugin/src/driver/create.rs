@@ -60,7 +60,7 @@ fn bridge(definition: &Definition, host: &Host) -> Result<String> {
 
 /// Every subnet in use, and by what.
 fn used(host: &Host) -> Vec<(IpNet, String)> {
-    let mut used = vec![(host.conf.default_subnet.into(), "Podman's default network".to_owned())];
+    let mut used = vec![(host.conf.default_subnet().into(), "Podman's default network".to_owned())];
     for network in &host.networks {
         used.extend(network.subnets.iter().map(|entry| (entry.subnet, format!("network {}", network.name))));
         let ranges = options::cluster_subnet(network).into_iter();
@@ -98,8 +98,9 @@ fn add_subnets(definition: &mut Definition, host: &Host) -> Result<()> {
     let used_or_routed = [&used[..], &host.routes].concat();
     let mut chosen = Vec::new();
     if !has_v4 && (definition.ipv6_enabled || !has_v6) {
-        let pools = host.conf.default_subnet_pools.iter();
-        let candidates = pools.flat_map(|pool| pool.base.subnets(pool.size).into_iter().flatten()).map(IpNet::V4);
+        let pools = host.conf.default_subnet_pools();
+        let candidates =
+            pools.iter().flat_map(|pool| pool.base.subnets(pool.size).into_iter().flatten()).map(IpNet::V4);
         let free = first_free(candidates.clone(), &used_or_routed).or_else(|| first_free(candidates, &used));
         chosen.push(free.context("no subnet of default_subnet_pools in containers.conf is free; give --subnet")?);
     }

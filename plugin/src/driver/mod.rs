@@ -57,19 +57,24 @@ pub fn setup(input: &[u8], netns: &Path) -> Result<Value> {
     let paths = runtime_paths();
     // A first connection has systemd start the daemon while the bridge is being made.
     drop(paths.as_ref().map(protocol::connect));
-    let container = container(&job).unwrap_or_default();
+    let (container, conf) = (container(&job).unwrap_or_default(), Conf::load());
     if paths.is_some() && container.networks().len() > 1 {
         options::prefer(&mut job.network, &network);
     }
     let ranges = &network.options.cluster_subnet;
     let fenced = fence::raise(ranges, netns).context("cannot add the route that keeps cluster_subnet off the wire");
-    let answer = fenced.and_then(|()| bridge.finish(&job.for_bridge(&dns_servers(&container))));
+    let answer = fenced.and_then(|()| bridge.finish(&job.for_bridge(&dns_servers(&conf, &container))));
     let mut answer = answer.inspect_err(|_| fence::lower(ranges, netns, &network.bridge))?;
     let status = answer.get_mut(&job.network.name).map(Value::take).context("the bridge driver reported nothing")?;
+    let mut request = job.for_daemon(network, netns, &status);
+    request.publishes_tcp &= conf.runs_port_helper();
     if let Some(paths) = paths
-        && let Err(error) = attach(&paths, job.for_daemon(network, netns, &status))
+        && let Err(error) = attach(&paths, request)
     {
-        warn(&format!("{} runs at the speed of a stock bridge", job.container_name), &error);
+        // A request that has timed out is still queued. If the daemon gets to it before the hook gives up, all is well.
+        let is_queued = error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::TimedOut);
+        let runs = if is_queued { "may run" } else { "runs" };
+        warn(&format!("{} {runs} at the speed of a stock bridge", job.container_name), &error);
     }
     Ok(status)
 }
@@ -92,7 +97,7 @@ pub fn teardown(input: &[u8], netns: &Path) -> Result<()> {
     fence::lower(&options::cluster_subnet(&job.network), netns, &job.network.network_interface);
     let resolver = netavark::resolver_directory();
     names::tidy(&resolver, &job.network.name);
-    names::await_last_reload(&resolver);
+    netavark::await_last_reload(&resolver);
     finished.map(drop)
 }
 
@@ -101,10 +106,8 @@ fn container(job: &Job) -> Option<Container> {
 }
 
 /// The list that Podman gave to netavark, and that netavark keeps from its plugins.
-fn dns_servers(container: &Container) -> Vec<IpAddr> {
-    let mut servers: Vec<IpAddr> = Conf::load().dns_servers().iter().flat_map(|server| server.parse()).collect();
-    servers.extend(&container.dns_server);
-    servers
+fn dns_servers(conf: &Conf, container: &Container) -> Vec<IpAddr> {
+    [&conf.dns_servers()[..], &container.dns_server].concat()
 }
 
 fn attach(paths: &Paths, mut attach: Attach) -> Result<()> {

@@ -4,13 +4,17 @@ use std::ffi::OsString;
 use std::fs;
 use std::io::Write;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use bypassd::cluster::names::{PID_FILE, resolver};
 use serde_json::Value;
 
 use crate::podman::process;
+
+const RESOLVER_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Started, and waiting for its input.
 pub struct Netavark(Child);
@@ -54,6 +58,16 @@ pub fn resolver_directory() -> PathBuf {
         word => word.strip_prefix("--config=").map(PathBuf::from),
     };
     words.windows(2).find_map(value).unwrap_or_default().join("aardvark-dns")
+}
+
+/// With no network left, waits for aardvark-dns to see that and end. Podman is about to take its directory away, after
+/// which it would stay for good, and later containers would get no names.
+pub fn await_last_reload(directory: &Path) {
+    let is_unused = || fs::read_dir(directory).is_ok_and(|all| all.flatten().all(|file| file.file_name() == PID_FILE));
+    let deadline = Instant::now() + RESOLVER_PATIENCE;
+    while is_unused() && resolver(directory).is_some() && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(1));
+    }
 }
 
 /// The first netavark's arguments, made fit for the second.

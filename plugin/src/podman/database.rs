@@ -20,7 +20,7 @@ pub struct Database(Connection);
 impl Database {
     /// The one that the Podman above us uses. There is none under the old BoltDB backend.
     pub fn find() -> Option<Self> {
-        let configured = || Some(Conf::load().static_dir.or_else(super::storage_root)?.join("db.sql"));
+        let configured = || Some(Conf::load().static_dir().or_else(super::storage_root)?.join("db.sql"));
         Self::open(&process::open_file("db.sql").or_else(configured)?)
     }
 

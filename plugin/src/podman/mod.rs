@@ -1,9 +1,10 @@
-//! What can be learnt of the Podman that runs us, without calling it: it holds its locks while it waits for us.
+//! What can be learnt of the Podman that runs us, without calling its engine: it holds its locks while it waits for us.
 
 pub mod conf;
 pub mod database;
 pub mod networks;
 pub mod process;
+pub mod version;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -35,16 +36,13 @@ fn rootless_uid(uid_map: &str) -> Option<u32> {
 
 /// A guess, for when Podman's open files do not tell.
 fn storage_root() -> Option<PathBuf> {
+    let under_home = || Some(Path::new(&process::variable("HOME")?).join(".local/share"));
+    let data_home = || process::variable("XDG_DATA_HOME").map(PathBuf::from).or_else(under_home);
     let default = || match host_uid() {
-        Some(_) => Some(conf::user_dir("XDG_DATA_HOME", ".local/share")?.join("containers/storage")),
+        Some(_) => Some(data_home()?.join("containers/storage")),
         None => Some("/var/lib/containers/storage".into()),
     };
     process::option("--root").pop().map(PathBuf::from).or_else(default)
-}
-
-fn files_in(dir: &Path, extension: &str) -> Vec<PathBuf> {
-    let files = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
-    files.filter(|path| path.extension().is_some_and(|end| end == extension)).collect()
 }
 
 #[cfg(test)]

@@ -49,13 +49,13 @@ pub fn nullable<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(deseri
 
 /// The networks of the Podman above us, of every driver. Its default network has no file.
 pub fn stored(conf: &Conf) -> Vec<Definition> {
-    let files = directory(conf).map(|dir| super::files_in(&dir, "json")).unwrap_or_default();
-    files.iter().flat_map(fs::read).flat_map(|json| serde_json::from_slice(&json)).collect()
+    let paths = directory(conf).into_iter().flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path());
+    let files = paths.filter(|path| path.extension().is_some_and(|end| end == "json"));
+    files.flat_map(fs::read).flat_map(|json| serde_json::from_slice(&json)).collect()
 }
 
 pub fn directory(conf: &Conf) -> Option<PathBuf> {
-    let configured =
-        || process::option("--network-config-dir").pop().map(PathBuf::from).or(conf.network_config_dir.clone());
+    let configured = || process::option("--network-config-dir").pop().map(PathBuf::from).or(conf.network_config_dir());
     if super::host_uid().is_none() {
         return Some(configured().unwrap_or_else(|| "/etc/containers/networks".into()));
     }

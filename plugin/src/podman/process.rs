@@ -2,8 +2,9 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::parent_id;
+use std::os::unix::process::{CommandExt, parent_id};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::OnceLock;
 use std::{env, fs};
 
@@ -63,8 +64,21 @@ fn values(arguments: &[OsString], name: &str) -> Vec<String> {
     values
 }
 
+/// Leads to the running executable, even after an upgrade has replaced it.
+pub fn executable_link() -> PathBuf {
+    podman().join("exe")
+}
+
 pub fn executable() -> Option<PathBuf> {
-    fs::read_link(podman().join("exe")).ok()
+    fs::read_link(executable_link()).ok()
+}
+
+/// Runs the same Podman again. Without these variables, it would look into root's home and fail.
+pub fn command() -> Command {
+    let mut command = Command::new(executable_link());
+    let variables = ["HOME", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR"].map(|name| Some((name, variable(name)?)));
+    command.arg0("podman").envs(variables.into_iter().flatten());
+    command
 }
 
 /// The path of a file of this name that Podman holds open, which is right under any `--root` or configuration.

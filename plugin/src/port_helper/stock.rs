@@ -27,7 +27,7 @@ pub fn exec(input: &[u8]) -> Result<()> {
     stdin.rewind()?;
     let mut passed: Vec<PathBuf> = env::var_os(PASSED).iter().flat_map(env::split_paths).collect();
     passed.extend(env::current_exe());
-    let directories = podman::conf::Conf::load().helper_binaries_dirs();
+    let directories = podman::conf::Conf::load().helper_binaries_dirs(podman::process::executable().as_deref());
     let mut failure = String::new();
     for path in directories.iter().flat_map(|directory| fs::canonicalize(directory.join(NAME))) {
         if !path.ends_with(OURS) && !passed.contains(&path) {

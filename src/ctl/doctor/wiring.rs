@@ -1,29 +1,35 @@
 //! The checks of the drop-in, and of the three programs that it has Podman run.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use nix::unistd::{AccessFlags, access};
-use toml::Value;
 
 use super::{Checked, Finding, REINSTALL, fault};
-use crate::ctl::conf::{self, File};
+use crate::containers_conf::{File, Files, Version};
+use crate::ctl::conf;
 
 const DROP_IN: &str = "50-bypass.conf";
-const HELPERS: &str = "CONTAINERS_HELPER_BINARY_DIR=";
+const HELPERS: &str = "CONTAINERS_HELPER_BINARY_DIR";
 
-/// The drop-in, and the files that Podman reads after it. Empty if there is none.
-pub struct Wiring(Vec<File>);
+pub struct Wiring {
+    files: Files,
+    podman: Version,
+}
 
 impl Wiring {
     pub fn read() -> Self {
-        let mut files = conf::files();
-        let start = files.iter().rposition(|file| file.path.ends_with(DROP_IN)).unwrap_or(files.len());
-        Self(files.split_off(start))
+        let podman = conf::version();
+        Self { files: Files::read(&conf::search().paths(|| podman)), podman }
+    }
+
+    /// There are two if bypassd is installed both for all users and for this one.
+    fn drop_ins(&self) -> impl Iterator<Item = &File> {
+        self.files.0.iter().filter(|file| file.path.ends_with(DROP_IN))
     }
 
     pub fn drop_in(&self) -> Checked {
-        match (self.0.first(), conf::sole_file()) {
+        match (self.drop_ins().last(), conf::search().sole_file) {
             (Some(file), _) => Ok(file.path.display().to_string()),
             (None, Some(only)) => Err(fault(
                 format!("CONTAINERS_CONF is set, so Podman reads only {}", only.display()),
@@ -36,36 +42,31 @@ impl Wiring {
         }
     }
 
-    /// The directory that the drop-in adds to a list, unless a later file takes it out again.
-    fn directory(&self, list: &str, prefix: &str) -> Result<PathBuf, Finding> {
-        let entry = |file: &File| {
-            file.list(list).iter().find_map(|item| item.as_str()?.strip_prefix(prefix)).map(PathBuf::from)
-        };
-        let (ours, later) =
-            self.0.split_first().ok_or_else(|| fault("without the drop-in, Podman does not run it", "see above"))?;
-        let directory = entry(ours).ok_or_else(|| fault(format!("{} lacks {list}", ours.path.display()), REINSTALL))?;
-        let replaces = |item: &Value| item.get("append").and_then(Value::as_bool) == Some(false);
-        for file in later.iter().filter(|file| entry(file).as_ref() != Some(&directory)) {
-            let path = file.path.display();
-            if file.list(list).iter().any(replaces) {
-                return Err(fault(format!("{path} replaces {list}"), "write {append = true} in that list"));
+    /// The drop-ins' entries that are still in a list after all files, in its order. There is at least one.
+    fn entries(&self, name: &str) -> Result<Vec<&str>, Finding> {
+        let absent = || fault("without the drop-in, Podman does not run it", "see above");
+        let drop_in = self.drop_ins().last().ok_or_else(absent)?;
+        let ours: Vec<_> = self.drop_ins().flat_map(|file| file.strings(name)).collect();
+        let list = self.files.list(name);
+        let kept: Vec<_> = list.items.iter().map(|(item, _)| *item).filter(|item| ours.contains(item)).collect();
+        match list.replaced_by {
+            _ if !kept.is_empty() => Ok(kept),
+            Some(file) if !ours.is_empty() => {
+                Err(fault(format!("{} replaces {name}", file.path.display()), "write {append = true} in that list"))
             }
-            if !prefix.is_empty() && entry(file).is_some() {
-                return Err(fault(
-                    format!("{path} sets {prefix} too"),
-                    "remove that, and use helper_binaries_dir there",
-                ));
-            }
+            _ => Err(fault(format!("{} lacks {name}", drop_in.path.display()), REINSTALL)),
         }
-        Ok(directory)
     }
 
+    /// Podman takes the first plugin of a name.
     pub fn plugin(&self) -> Checked {
-        program(&self.directory("network.netavark_plugin_dirs", "")?.join("bypass"))
+        program(&Path::new(self.entries("network.netavark_plugin_dirs")?[0]).join("bypass"))
     }
 
+    /// Podman takes the last hook of a name.
     pub fn hook(&self) -> Checked {
-        let file = self.directory("engine.hooks_dir", "")?.join("bypassd.json");
+        let directories = self.entries("engine.hooks_dir")?;
+        let file = Path::new(directories[directories.len() - 1]).join("bypassd.json");
         let unreadable = |why: String| fault(format!("cannot read {}: {why}", file.display()), REINSTALL);
         let json = fs::read(&file).map_err(|error| unreadable(error.to_string()))?;
         let hook: serde_json::Value = serde_json::from_slice(&json).map_err(|error| unreadable(error.to_string()))?;
@@ -73,16 +74,35 @@ impl Wiring {
     }
 
     pub fn helper(&self) -> Checked {
-        let directory = self.directory("engine.env", HELPERS)?;
+        let directory = self.helper_directory()?;
         // Podman leaves a variable alone that it finds in its own environment.
-        let variable = HELPERS.trim_end_matches('=');
-        if std::env::var_os(variable).is_some_and(|value| value != directory.as_os_str()) {
+        if std::env::var_os(HELPERS).is_some_and(|value| value != directory) {
+            return Err(fault(format!("{HELPERS} is set in the environment"), "unset it, and use helper_binaries_dir"));
+        }
+        program(&Path::new(directory).join("rootlessport"))
+    }
+
+    fn helper_directory(&self) -> Result<&str, Finding> {
+        if let Some(file) = self.files.pasta_forwarder(|| self.podman) {
             return Err(fault(
-                format!("{variable} is set in the environment"),
-                "unset it, and use helper_binaries_dir",
+                format!("{} has pasta forward published ports, so their clients are not switched", file.path.display()),
+                "stop all containers, then set rootless_port_forwarder = \"rootlessport\" there",
             ));
         }
-        program(&directory.join("rootlessport"))
+        let (ours, env) = (self.entries("engine.env")?, self.files.list("engine.env").items);
+        // Of several values for one variable, Podman takes the first.
+        let first = env.into_iter().find_map(|(entry, file)| {
+            let directory = entry.strip_prefix(HELPERS)?.strip_prefix('=')?;
+            Some((ours.contains(&entry), directory, file))
+        });
+        match first {
+            Some((true, directory, _)) => Ok(directory),
+            Some((false, _, file)) => Err(fault(
+                format!("{} sets {HELPERS} first", file.path.display()),
+                "remove that, and use helper_binaries_dir there",
+            )),
+            None => Err(fault(format!("{DROP_IN} does not set {HELPERS}"), REINSTALL)),
+        }
     }
 }
 
@@ -90,4 +110,37 @@ fn program(path: &Path) -> Checked {
     access(path, AccessFlags::X_OK)
         .map(|()| path.display().to_string())
         .map_err(|error| fault(format!("cannot run {}: {}", path.display(), error.desc()), REINSTALL))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The helper's directory or its fault, with one file before the drop-in and one after it.
+    fn helper(before: &str, after: &str, podman: Version) -> String {
+        let drop_in = include_str!("../../../containers.conf.d/50-bypass.conf.in");
+        let texts = [("before", before), (DROP_IN, drop_in), ("after", after)];
+        let wiring = Wiring { files: Files(texts.map(|(path, text)| File::parse(path, text).unwrap()).into()), podman };
+        wiring
+            .helper_directory()
+            .map_or_else(|found| format!("{}; {}", found.detail, found.cure.unwrap()), String::from)
+    }
+
+    const OURS: &str = "@LIBEXECDIR@/bypassd/helpers";
+
+    #[test]
+    fn the_first_value_of_the_variable_wins() {
+        let other = "engine.env = ['CONTAINERS_HELPER_BINARY_DIR=/other']";
+        assert_eq!(helper("", other, Version::V5), OURS);
+        assert!(helper(other, "", Version::V5).starts_with("before sets CONTAINERS_HELPER_BINARY_DIR first"));
+        assert!(helper("", "engine.env = [{append = false}]", Version::V5).starts_with("after replaces engine.env"));
+    }
+
+    #[test]
+    fn the_pasta_forwarder_is_named_with_its_cure() {
+        let pasta = "network.rootless_port_forwarder = 'pasta'";
+        let found = helper("", pasta, Version::V6);
+        assert!(found.starts_with("after has pasta forward") && found.contains("= \"rootlessport\""), "{found}");
+        assert_eq!(helper("", pasta, Version::V5_7), OURS);
+    }
 }
