@@ -7,9 +7,11 @@ import pytest
 from cluster.consul import Consul
 from cluster.mesh import Mesh, await_reach, knows
 from harness.control import NAME, ROOT, temporary_file
+from harness.net import FAR
 from harness.testbed import CHECKOUT
 from stress import outages
 
+EXPIRED = "-not_before 20200101000000Z -not_after 20210101000000Z"
 WRONG = "0badc0de-0bad-c0de-0bad-c0de0badc0de"
 
 
@@ -89,6 +91,14 @@ def test_a_token_in_the_url_is_taken_out_of_it(consul, host):
     assert consul.token not in all_that_shows(mesh, host)
 
 
+def test_a_token_in_a_label_is_taken_out_of_it(consul, host):
+    mesh = Mesh(consul)
+    mesh.join(host, f"--label=io.bypassd.consul={consul.url}?token={consul.token}", consul=None)
+    mesh.await_nodes(host)
+    shown = host.podman("network", "inspect", mesh.name)
+    assert f'"io.bypassd.consul": "{consul.url}"' in shown and consul.token not in shown
+
+
 def test_a_server_that_tls_does_not_vouch_for_is_refused_unless_that_is_asked_for(consul, host):
     mesh = Mesh(consul)
     env = {"CONSUL_HTTP_TOKEN": consul.token, "CONSUL_CLIENT_CERT": consul.certificate, "CONSUL_CLIENT_KEY": consul.key}
@@ -97,3 +107,40 @@ def test_a_server_that_tls_does_not_vouch_for_is_refused_unless_that_is_asked_fo
     unchecked = {"CONSUL_HTTP_ADDR": consul.tls_url.removeprefix("https://"), "CONSUL_HTTP_SSL": "true"}
     mesh.join(host, env=env | unchecked | {"CONSUL_HTTP_SSL_VERIFY": "false"}, consul=None)
     mesh.await_nodes(host)
+
+
+def test_an_authority_that_has_expired_is_refused(consul, host):
+    mesh, expired = Mesh(consul), f"{consul.directory}/expired-ca.pem"
+    key = consul.ca.replace(".pem", "-key.pem")
+    host.root.sh(f"openssl x509 -in {consul.ca} -key {key} {EXPIRED} -out {expired}")
+    env = {"CONSUL_HTTP_TOKEN": consul.token, "CONSUL_CLIENT_CERT": consul.certificate, "CONSUL_CLIENT_KEY": consul.key}
+    complaint = mesh.refusal(host, env=env | {"CONSUL_CACERT": expired}, consul=consul.tls_url)
+    assert "certificate expired" in complaint and "renew" in complaint
+    # As while an authority is being replaced.
+    both = f"{consul.directory}/both.pem"
+    host.root.sh(f"cat {expired} {consul.ca} >{both}")
+    mesh.join(host, env=env | {"CONSUL_CACERT": both}, consul=consul.tls_url)
+
+
+class SelfSignedConsul(Consul):
+    """`ca` is the server's own certificate. `dates` are options for openssl."""
+
+    def __init__(self, host, dates):
+        self.host, self.dates = host, dates
+        super().__init__(host.testbed, secure=True)
+
+    def make_certificates(self):
+        self.ca, key = f"{self.directory}/server.pem", f"{self.directory}/server-key.pem"
+        self.host.root.sh(
+            f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=consul {self.dates} "
+            f"-addext subjectAltName=IP:{FAR} -keyout {key} -out {self.ca}"
+        )
+        return {"cert_file": self.ca, "key_file": key}
+
+
+@pytest.mark.parametrize("expired", [False, True])
+def test_a_self_signed_server_is_trusted_until_it_expires(host, expired):
+    consul = SelfSignedConsul(host, EXPIRED if expired else "-days 1")
+    env = {"CONSUL_HTTP_TOKEN": consul.token, "CONSUL_CACERT": consul.ca}
+    result = Mesh(consul).try_join(host, env=env, consul=consul.tls_url)
+    assert (bool(result.returncode), "certificate expired" in result.stderr) == (expired, expired), result

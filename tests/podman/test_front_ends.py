@@ -22,7 +22,7 @@ def service(box, **more):
     return {"image": IMAGE, "container_name": box.name, "command": box.command, "volumes": ["/share:/share"], **more}
 
 
-def test_compose(host):
+def test_podman_compose(host):
     web, database, port = host.planned_container(), host.planned_container(), new_port()
     services = {
         "web": service(web, ports=[f"{port}:8000"], networks=["default", "back"]),
@@ -30,9 +30,9 @@ def test_compose(host):
     }
     networks = {"default": {"driver": "bypass", "driver_opts": {"exclude": "192.0.2.0/24"}}, "back": {"internal": True}}
     model = json.dumps({"services": services, "networks": networks})
-    compose = "compose", "--file", host.user.write(f"/tmp/{unique('project')}/compose.yaml", model)
-    defer(host.podman, *compose, "down")
-    host.podman(*compose, "up", "--detach")
+    compose = "podman-compose", "--file", host.user.write(f"/tmp/{unique('project')}/compose.yaml", model)
+    defer(host.user.run, *compose, "down")
+    host.user.run(*compose, "up", "--detach")
     database.wait().serve(answering, 8000)
     assert traffic(web.wait(), port) == SWITCHED
     assert web(visit, "database", 8000) == "pong"
@@ -56,6 +56,11 @@ def test_kube_play(host):
     assert traffic(box.wait(), port) == SWITCHED
 
 
+def serve_docker_api(host):
+    host.systemctl("start", "podman.socket")
+    defer(host.systemctl, "stop", "podman.socket", "podman.service")
+
+
 def run_through_docker(network, name, command, port):
     # Only the hosts have this package.
     client = importlib.import_module("docker").DockerClient("unix:///run/user/1000/podman/podman.sock")
@@ -69,8 +74,7 @@ def test_docker_api(host):
     network = unique("docker")
     defer(host.podman, "network", "rm", "--force", network)
     box, port = host.planned_container(), new_port()
-    host.systemctl("start", "podman.socket")
-    defer(host.systemctl, "stop", "podman.socket", "podman.service")
+    serve_docker_api(host)
     assert host.user(run_through_docker, network, box.name, box.command, port) == "bypass"
     assert traffic(box.wait(), port) == SWITCHED
     assert box.out("cat", "/sys/class/net/eth0/mtu") == "1400"

@@ -2,11 +2,13 @@
 
 import pytest
 
+from podman import test_containers_conf as containers_conf
+from podman import test_docker_compose as docker_compose
 from podman import test_front_ends as front_ends
 from podman import test_lifecycle as lifecycle
 from podman import test_network_changes as network_changes
 from podman import test_shared_namespaces as shared_namespaces
-from podman.checks import CRUN, KEEP_ID, RUNC, probe
+from podman.checks import CRUN, KEEP_ID, RUNC, UNSWITCHED, probe, published, traffic
 
 
 @pytest.fixture(scope="module")
@@ -19,9 +21,22 @@ def newer(testbed):
     return host
 
 
-@pytest.mark.parametrize("name", ["quadlet", "compose", "kube_play", "docker_api"])
+@pytest.mark.parametrize("name", ["quadlet", "podman_compose", "kube_play", "docker_api"])
 def test_front_end(newer, name):
     getattr(front_ends, f"test_{name}")(newer)
+
+
+def test_docker_compose(newer):
+    front_ends.serve_docker_api(newer)
+    docker_compose.test_services_find_each_other_by_name(newer)
+
+
+def test_the_file_for_rootless_users_is_read(newer):
+    assert containers_conf.pool_in_use(newer) == "172.29"
+
+
+def test_a_stock_network_gets_the_port_helper_below_podmans_own_prefix(newer):
+    assert traffic(*published(newer, network="stock")) == UNSWITCHED
 
 
 def test_pod(newer):

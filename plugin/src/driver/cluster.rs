@@ -7,7 +7,7 @@ use bypassd::policy::{Mode, by_address};
 use bypassd::protocol::{self, Answer, Join, Request};
 
 use super::host::Host;
-use super::options;
+use super::{labels, options};
 use crate::podman::networks::{self, Definition, Subnet};
 use crate::podman::runtime_paths;
 
@@ -73,6 +73,7 @@ pub fn join(definition: &mut Definition, host: &Host) -> Result<()> {
     let access = access.map_err(|why| anyhow!(why))?;
     // What `podman network inspect` shows has neither a password nor a token.
     definition.options.insert("consul".into(), access.place.to_string());
+    labels::replace(definition, "consul", &access.place.to_string());
     let join = Join {
         network_id: network.id,
         network: network.name,

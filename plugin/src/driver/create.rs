@@ -9,13 +9,14 @@ use bypassd::cluster::lease::overlap;
 use ipnet::{IpNet, Ipv6Net};
 
 use super::host::Host;
-use super::{cluster, options};
+use super::{cluster, labels, options};
 use crate::podman::networks::{Definition, Subnet};
 
 /// Completes the network that Podman sends, or says what is wrong with it. [`cluster::join`] follows.
 pub fn create(input: &[u8], host: &Host) -> Result<Definition> {
     let mut definition: Definition = serde_json::from_slice(input).context("the input is not a Podman network")?;
     options::normalise(&mut definition)?;
+    labels::apply(&mut definition, host.podman)?;
     cluster::check(&definition)?;
     if let Some(name) = definition.options.get("outbound_interface").filter(|name| !host.interfaces.contains(*name)) {
         let choices: Vec<_> = host.interfaces.iter().map(String::as_str).filter(|name| *name != "lo").collect();

@@ -5,14 +5,17 @@ use std::fs;
 use std::net::{IpAddr, Ipv6Addr};
 
 use anyhow::{Context, Result};
+use bypassd::containers_conf::Version;
 use ipnet::IpNet;
 use nix::sys::socket::SockaddrStorage;
 
 use crate::podman::conf::Conf;
 use crate::podman::networks::{self, Definition};
+use crate::podman::version;
 
 #[derive(Clone, Debug, Default)]
 pub struct Host {
+    pub podman: Version,
     pub conf: Conf,
     pub networks: Vec<Definition>,
     pub interfaces: BTreeSet<String>,
@@ -24,7 +27,7 @@ pub struct Host {
 impl Host {
     pub fn survey() -> Result<Self> {
         let conf = Conf::load();
-        let mut host = Self { networks: networks::stored(&conf), conf, ..Self::default() };
+        let mut host = Self { podman: version::get(), networks: networks::stored(&conf), conf, ..Self::default() };
         for entry in nix::ifaddrs::getifaddrs().context("cannot list the host's interfaces")? {
             let subnet =
                 ip(entry.address).zip(ip(entry.netmask)).and_then(|(ip, mask)| IpNet::with_netmask(ip, mask).ok());

@@ -5,6 +5,7 @@ mod create;
 mod fence;
 mod host;
 mod job;
+mod labels;
 mod netavark;
 pub mod options;
 

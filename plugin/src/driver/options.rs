@@ -1,9 +1,8 @@
 //! A network's `-o` options: ours and the bridge driver's, which share one map.
 
-use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use bypassd::policy::{Mode, Options};
 use bypassd::state::Network;
 use ipnet::IpNet;
@@ -20,20 +19,42 @@ const DOCKER_BRIDGE: &str = "com.docker.network.bridge.name";
 
 /// Checks the options as typed, and puts them into the one spelling that netavark and [`network`] read.
 pub fn normalise(definition: &mut Definition) -> Result<()> {
-    let mut stored = BTreeMap::new();
-    for (typed, value) in &definition.options {
-        let name = typed.trim().to_ascii_lowercase().replace('-', "_");
-        let name = if name == DOCKER_MTU { "mtu" } else { &name };
-        let Some(value) = spelling(name, value.trim())? else { continue };
-        if let Some(other) = stored.insert(name.to_owned(), value.clone()).filter(|other| *other != value) {
-            bail!("{name} is given twice, as {other:?} and {value:?}; keep one");
-        }
+    let mut typed = Definition::default();
+    for (name, value) in &definition.options {
+        add(&mut typed, &canonical_name(name), value)?;
     }
-    if let Some(bridge) = stored.remove(DOCKER_BRIDGE) {
-        definition.network_interface = bridge;
+    if !typed.network_interface.is_empty() {
+        definition.network_interface = typed.network_interface;
     }
-    stored.insert(FORMAT.to_owned(), VERSION.to_string());
-    definition.options = stored;
+    definition.options = typed.options;
+    definition.options.insert(FORMAT.to_owned(), VERSION.to_string());
+    Ok(())
+}
+
+pub fn canonical_name(typed: &str) -> String {
+    let name = typed.trim().to_ascii_lowercase().replace('-', "_");
+    if name == DOCKER_MTU { "mtu".to_owned() } else { name }
+}
+
+/// Ours and the bridge driver's.
+pub fn names() -> Vec<&'static str> {
+    [&Options::NAMES[..], &BRIDGE_NAMES].concat()
+}
+
+pub fn is_name(name: &str) -> bool {
+    names().contains(&name) || name == DOCKER_BRIDGE
+}
+
+/// Checks and stores one option, whose name is canonical. It may be there already, but only with the same value.
+pub fn add(definition: &mut Definition, name: &str, value: &str) -> Result<()> {
+    let Some(value) = spelling(name, value.trim())? else { return Ok(()) };
+    let stored = match name {
+        DOCKER_BRIDGE => &mut definition.network_interface,
+        _ => definition.options.entry(name.to_owned()).or_default(),
+    };
+    // The values are not shown, since that of `consul` may hold a token.
+    ensure!(stored.is_empty() || *stored == value, "{name} is given twice, with different values; keep one");
+    *stored = value;
     Ok(())
 }
 
@@ -48,15 +69,18 @@ fn spelling(name: &str, value: &str) -> Result<Option<String>> {
         "metric" => number(name, value, 0..=u32::MAX)?,
         "isolate" if lower == "strict" => lower,
         "isolate" if value.is_empty() => false.to_string(),
-        "isolate" => boolean(&lower).ok_or_else(|| anyhow!("isolate {value:?} is not one of true, false, strict"))?,
-        "no_default_route" => boolean(&lower).ok_or_else(|| anyhow!("{name} {value:?} is not one of true, false"))?,
+        "isolate" => {
+            boolean(value).ok_or_else(|| anyhow!("isolate {value:?} is not one of true, false, strict"))?.to_string()
+        }
+        "no_default_route" => {
+            boolean(value).ok_or_else(|| anyhow!("{name} {value:?} is not one of true, false"))?.to_string()
+        }
         "vrf" => interface_name(name, value)?.to_owned(),
         DOCKER_BRIDGE => value.to_owned(),
         FORMAT => return check_format(value).map(|()| None),
         _ => {
             let mut ours = Options::default();
-            let names = [&Options::NAMES[..], &BRIDGE_NAMES].concat().join(", ");
-            ensure!(ours.set(name, value)?, "option {name:?} is not one of {names}");
+            ensure!(ours.set(name, value)?, "option {name:?} is not one of {}", names().join(", "));
             return Ok(ours.get(name).filter(|value| !value.is_empty()));
         }
     }))
@@ -71,10 +95,10 @@ fn number(name: &str, value: &str, range: RangeInclusive<u32>) -> Result<String>
     number.ok_or_else(|| anyhow!("{name} {value:?} is not a number from {} to {}", range.start(), range.end()))
 }
 
-fn boolean(lower: &str) -> Option<String> {
-    match lower {
-        "true" | "t" | "1" | "yes" | "on" => Some(true.to_string()),
-        "false" | "f" | "0" | "no" | "off" => Some(false.to_string()),
+pub fn boolean(value: &str) -> Option<bool> {
+    match value.trim().to_ascii_lowercase().as_str() {
+        "true" | "t" | "1" | "yes" | "on" => Some(true),
+        "false" | "f" | "0" | "no" | "off" => Some(false),
         _ => None,
     }
 }
@@ -187,7 +211,7 @@ mod tests {
     #[test]
     fn a_wrong_option_is_named_with_the_choices() {
         for (options, message) in [
-            ("speed=x", "option \"speed\" is not one of mode, exclude, outbound_interface, loopback, local,"),
+            ("speed=x", "option \"speed\" is not one of mode, exclude,"),
             ("mode=fats", "mode \"fats\" is not one of off, egress, full, multinode"),
             ("mtu=big", "mtu \"big\" is not a number from 68 to 65535"),
             ("vlan=4095", "vlan \"4095\" is not a number from 1 to 4094"),
