@@ -1,6 +1,8 @@
 //! What the daemon reads from runtimes, programs, the kernel and systemd.
 
 use std::fmt::Debug;
+use std::io;
+use std::ops::ControlFlow;
 
 use bypassd::daemon::handshake;
 use bypassd::local::sockmap;
@@ -11,7 +13,7 @@ use bypassd::state::store::Stored;
 use bypassd::state::{Record, is_id};
 use bypassd::sys::netlink::{Attributes, push_attribute};
 use bypassd::sys::{procfs, sockaddr};
-use bypassd::view::nftables;
+use bypassd::view::nftables::{self, Dumps, Owner};
 use bypassd_dbus::varlink::{Call, frame};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -93,12 +95,29 @@ pub fn netlink(input: &[u8]) -> bool {
     !found.is_empty()
 }
 
+/// The kernel's answers, each in an attribute whose number is that of the request, `NFT_MSG_GET...`.
+struct Answers<'a>(Attributes<'a>);
+
+impl Dumps for Answers<'_> {
+    fn dump(&mut self, kind: i32, _: &[u8], each: &mut dyn FnMut(&[u8]) -> ControlFlow<()>) -> io::Result<bool> {
+        Ok(self.0.filter(|answer| i32::from(answer.0) == kind).all(|(_, body)| each(body).is_continue()))
+    }
+}
+
 pub fn nft_rule(input: &[u8]) -> bool {
-    let mut rules = Rules::default();
-    nftables::add_rule(&mut rules, input, false);
+    const GET_RULE: u16 = 7;
+    let read = |mut owner| nftables::read(&mut Answers(Attributes(input)), &mut owner).unwrap().rules;
+    let mut is_bridge = |_: &str| true;
+    let (own, podmans) = (read(Owner::Container), read(Owner::Podman(&mut is_bridge)));
     // However little of a container's rule we understand, it keeps new connections on the bridge.
-    assert!(rules.filters && rules.barriers.len() <= 1);
-    !rules.barriers.is_empty()
+    assert!(own.filters || Attributes(input).get(GET_RULE).is_none());
+    let connections = [["10.89.0.2:40000", "192.0.2.1:443"], ["[fd00::2]:80", "[2001:db8::1]:40000"]];
+    let connections = connections.map(|ends| ends.map(|end| end.parse().unwrap()));
+    let stopped = |rules: &Rules| connections.iter().filter(|&&ends| rules.may_stop(ends)).count();
+    for rules in [&own, &podmans] {
+        assert!(stopped(rules) == 0 || rules.filters, "what is reset once it is open must not be switched");
+    }
+    stopped(&own) > 0
 }
 
 pub fn stored_name(input: &[u8]) -> bool {

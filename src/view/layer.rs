@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::Mutex;
 
-use super::nftables::Nftables;
+use super::nftables::{Nftables, Owner, Reading};
 use super::routes::{self, Routes};
 use crate::lock;
 use crate::policy::{Barrier, Rules};
@@ -20,7 +20,7 @@ const LEGACY_TABLES: [&str; 2] = ["/proc/self/net/ip_tables_names", "/proc/self/
 
 /// Podman's ruleset grows with the number of containers, and all their threads want it after each change.
 /// The key is the namespace's cookie and the ruleset's generation.
-static PODMAN_RULESET: Mutex<Option<((u64, i32), Rules)>> = Mutex::new(None);
+static PODMAN_RULESET: Mutex<Option<((u64, u32), Reading)>> = Mutex::new(None);
 
 #[derive(Debug)]
 pub struct Layer {
@@ -30,7 +30,7 @@ pub struct Layer {
     pub rules: Rules,
     podmans: bool,
     /// What nftables and IPsec add to `rules`, as last read.
-    filtering: Option<Rules>,
+    filtering: Option<Reading>,
     /// Whether traffic was shaped, and whether routing was selective.
     routing: Option<(bool, bool)>,
     nftables: Option<Nftables>,
@@ -115,14 +115,15 @@ impl Layer {
         let rerouted = self.route_events.drain(|kind, body| !podmans || routes::is_deliberate(kind, body));
         let refiltered = self.rule_events.iter().fold(false, |any, events| events.drain(|_, _| true) | any);
         // Only what was announced is read again: every container's start wakes the threads of all the others.
-        let (filtering, routing) =
-            (self.filtering.take().filter(|_| !refiltered), self.routing.take().filter(|_| !rerouted));
+        let filtering = self.filtering.take().filter(|reading| !refiltered && reading.is_current());
+        let routing = self.routing.take().filter(|_| !rerouted);
         let filtering = filtering.map_or_else(|| self.read_filtering(), Ok)?;
         let (shaped, selective_routing) = match routing {
             Some((false, selective)) => (false, selective),
             _ => (self.routes.shapes_traffic()?, self.routes.is_selective()?),
         };
-        let mut rules = Rules { filters: filtering.filters || shaped, selective_routing, ..filtering.clone() };
+        let mut rules =
+            Rules { filters: filtering.rules.filters || shaped, selective_routing, ..filtering.rules.clone() };
         (self.filtering, self.routing) = (Some(filtering), Some((shaped, selective_routing)));
         self.legacy_seen = self.has_legacy_tables();
         if self.legacy_seen {
@@ -133,24 +134,32 @@ impl Layer {
         Ok(rerouted || changed)
     }
 
-    fn read_filtering(&mut self) -> io::Result<Rules> {
-        let mut rules = self.ruleset()?;
+    fn read_filtering(&mut self) -> io::Result<Reading> {
+        let mut reading = self.ruleset()?;
         if let Some(ipsec) = &mut self.ipsec {
-            super::unless_absent(ipsec.dump(XFRM_MSG_GETPOLICY, &[], |_| rules.add_barrier(Barrier::default())))?;
+            let each = |_: &[u8]| reading.rules.add_barrier(Barrier::default());
+            super::unless_absent(ipsec.dump(XFRM_MSG_GETPOLICY, &[], each))?;
         }
-        Ok(rules)
+        Ok(reading)
     }
 
-    fn ruleset(&mut self) -> io::Result<Rules> {
-        let Some(nftables) = &mut self.nftables else { return Ok(Rules::default()) };
-        let Some(generation) = self.podmans.then(|| nftables.generation()).flatten() else {
-            return nftables.read(self.podmans);
-        };
+    fn ruleset(&mut self) -> io::Result<Reading> {
+        let Some(nftables) = &mut self.nftables else { return Ok(Reading::default()) };
+        if nftables.is_spent() {
+            *nftables = self.namespace.enter(Nftables::open)?;
+        }
+        if !self.podmans {
+            return nftables.read(Owner::Container);
+        }
+        // Netavark's rules for a bridge can outlast the bridge.
+        let mut is_bridge = |name: &str| self.routes.link_named(name).is_none_or(|link| link.kind == "bridge");
+        let owner = Owner::Podman(&mut is_bridge);
+        let Some(generation) = nftables.generation() else { return nftables.read(owner) };
         // No container can make this slow: the namespace is Podman's.
         let mut shared = lock(&PODMAN_RULESET);
         match &*shared {
-            Some((key, rules)) if *key == (self.cookie, generation) => Ok(rules.clone()),
-            _ => nftables.read(true).inspect(|rules| *shared = Some(((self.cookie, generation), rules.clone()))),
+            Some((key, reading)) if *key == (self.cookie, generation) && reading.is_current() => Ok(reading.clone()),
+            _ => nftables.read(owner).inspect(|reading| *shared = Some(((self.cookie, generation), reading.clone()))),
         }
     }
 }

@@ -1,0 +1,39 @@
+//! Numbers for chains and sets, which rules refer to by name.
+
+use std::collections::HashMap;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Table {
+    /// An `NFPROTO_` constant.
+    pub family: i32,
+    pub name: String,
+}
+
+/// Gives each name the next number when it is first seen.
+#[derive(Default)]
+pub struct Names {
+    numbers: HashMap<(Table, String), usize>,
+    names: Vec<(Table, String)>,
+}
+
+impl Names {
+    pub fn number(&mut self, table: &Table, name: &str) -> usize {
+        *self.numbers.entry((table.clone(), name.into())).or_insert_with_key(|key| {
+            self.names.push(key.clone());
+            self.names.len() - 1
+        })
+    }
+
+    pub fn find(&self, table: &Table, name: &str) -> Option<usize> {
+        self.numbers.get(&(table.clone(), name.into())).copied()
+    }
+
+    pub fn name(&self, number: usize) -> (&Table, &str) {
+        let (table, name) = &self.names[number];
+        (table, name)
+    }
+
+    pub fn count(&self) -> usize {
+        self.names.len()
+    }
+}
