@@ -14,7 +14,7 @@ from compliance.cases import case, on_bypass, outside, proven, publish, switched
 from compliance.differences import RESET, SHAPED
 from compliance.peers import arrivals, passes, published_visit, talked, tally
 from compliance.tap import opens_connection_to_far
-from harness.commands import change, sh
+from harness.commands import change, execute, sh
 from harness.net import (
     ECHO,
     FAR,
@@ -25,6 +25,7 @@ from harness.net import (
     background,
     dial,
     listener,
+    new_port,
     ping,
     ready,
     switches,
@@ -36,13 +37,19 @@ from harness.servers import echo
 from harness.wait import PATIENCE, eventually, wait_for
 
 CONTAINER = ["--cap-add=NET_ADMIN,NET_RAW,SYS_ADMIN", "--device=/dev/net/tun", *publish(8000)]
-FORWARD = "inet netavark FORWARD"
 ROOTLESS = "podman unshare --rootless-netns"
 
 
 def nft(hook, rule, family="inet", kind="filter"):
     table = f"table {family} own {{ chain own {{ type {kind} hook {hook} priority 0; {rule}; }}; }}"
     return f"nft '{table}'", f"nft delete table {family} own"
+
+
+def in_netavarks(chain, rule):
+    """The rule must end in `reject`, which none of netavark's does."""
+    chain = f"inet netavark {chain}"
+    handle = f"$(nft -a list chain {chain} | sed -n '/reject/s/.*handle //p')"
+    return f"nft insert rule {chain} {rule}", f"nft delete rule {chain} handle {handle}"
 
 
 def add(command, entry):
@@ -78,13 +85,8 @@ ROOTLESS_BLOCKS = {
     "rule": (add("ip rule", f"to {FAR} prohibit"), FAR),
     "nft": (nft("forward", f"ip daddr {FAR} reject"), FAR),
     "nft-ipv6": (nft("forward", f"ip6 daddr {FAR6} reject"), FAR6),
-    "rule-in-netavarks-table": (
-        (
-            f"nft insert rule {FORWARD} ip daddr {FAR} reject",
-            f"nft delete rule {FORWARD} handle $(nft -a list chain {FORWARD} | sed -n '/reject/s/.*handle //p')",
-        ),
-        FAR,
-    ),
+    "rule-in-netavarks-table": (in_netavarks("FORWARD", f"ip daddr {FAR} reject"), FAR),
+    "rule-in-netavarks-isolation": (in_netavarks("NETAVARK-ISOLATION-1", f"ip daddr {FAR} reject"), FAR),
 }
 
 
@@ -93,16 +95,21 @@ def in_rootless_namespace(script):
 
 
 @contextlib.contextmanager
+def rootless_change(do, undo):
+    in_rootless_namespace(do)
+    try:
+        yield
+    finally:
+        in_rootless_namespace(undo)
+
+
+@contextlib.contextmanager
 def blocked(name):
     """Gives the address that is blocked."""
     rootless = name.startswith("rootless-")
     (do, undo), address = ROOTLESS_BLOCKS[name.removeprefix("rootless-")] if rootless else BLOCKS[name]
-    run = in_rootless_namespace if rootless else sh
-    run(do)
-    try:
+    with (rootless_change if rootless else change)(do, undo):
         yield address
-    finally:
-        run(undo)
 
 
 def assert_switching_resumes(address=FAR):
@@ -162,6 +169,108 @@ def test_harmless_change_leaves_connections_open(commands):
         result = ping(sock)
     assert_switching_resumes()
     return result
+
+
+@case("ECONNREFUSED")
+def test_drop_of_new_connections_in_netavarks_chain():
+    assert_switching_resumes()
+    with rootless_change(*in_netavarks("FORWARD", f"ct state new ip daddr {FAR} reject")):
+        return visit(FAR, ECHO)
+
+
+def test_no_rule_of_netavarks_costs_the_switch(host):
+    """With each kind of isolation and of published port, it writes every kind of rule that it has."""
+    for isolation, address in ("strict", ""), ("true", f"{HOST}:"):
+        network, first = host.network("--ipv6", f"--opt=isolate={isolation}", driver="bridge"), new_port()
+        ports = f"{address}{first}-{new_port()}:80-81"
+        host.container(f"-p{ports}", f"-p{ports}/udp", network=network)
+    assert host.container()(switches)
+
+
+@case(True)
+def test_source_nat_of_netavark_2_does_not_cost_the_switch():
+    """It writes this for a stock network with `outbound_addr4`."""
+    chain = "inet netavark nv_0a1b2c3d_10_99_0_0_nm24"
+    do = f"nft 'add chain {chain}; add rule {chain} ip daddr != 224.0.0.0/4 snat ip to {HOST}'"
+    assert_switching_resumes()
+    with rootless_change(do, f"nft flush chain {chain}; nft delete chain {chain}"):
+        return switches() == on_bypass()
+
+
+def passes_after_a_review(sock, witness):
+    """Whether `sock` still carries data once the daemon has checked it against the rules as they are now.
+
+    The daemon checks all connections together, so it has when it cuts `witness`, a connection over IPv6.
+    """
+    with change(*add("ip -6 route", f"prohibit {FAR6}")):
+        assert not eventually(False, passes, witness)
+        # The daemon decides on this one only when the check is over.
+        visit(FAR, ECHO, 0.15)
+    return passes(sock, seconds=PATIENCE)
+
+
+OTHERS_RULES = {
+    "icmp": nft("output", "ip protocol icmp drop"),
+    "udp": nft("output", "meta l4proto { udp, udplite } drop"),
+    "not-tcp": nft("input", "ip protocol != tcp drop"),
+    "other-family": nft("output", "policy drop", "ip6"),
+    "other-addresses": nft("input", "ip saddr { 192.0.2.7, 198.18.0.3-198.18.0.9, 203.0.113.0/24 } drop"),
+    "other-ports": nft("output", f"tcp dport {ECHO + 1}-{ECHO + 100} drop"),
+    "negation": nft("output", f"ip daddr != {FAR} ip daddr != 10.0.0.0/8 drop"),
+    "other-direction": nft("input", f"tcp dport {ECHO} drop"),
+    "accepted-first": nft("output", f"policy drop; ip daddr {FAR} accept"),
+    "forwarded": nft("forward", "policy drop"),
+    "iptables-icmp": ("iptables-nft -A OUTPUT -p icmp -j DROP", "nft flush ruleset"),
+    "iptables-ports": ("iptables-nft -A INPUT -p tcp -m multiport --dports 22,80 -j REJECT", "nft flush ruleset"),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS_RULES)
+@case(True)
+def test_rule_for_other_traffic_leaves_connections_open(name):
+    assert_switching_resumes()
+    sock, witness = (talked(proven(dial(address))) for address in (FAR, FAR6))
+    with change(*OTHERS_RULES[name]):
+        return passes_after_a_review(sock, witness)
+
+
+@pytest.mark.parametrize(
+    ("flags", "others", "ban"),
+    [("", "192.0.2.7", FAR), ("flags interval;", "198.18.0.3-198.18.0.9", "198.18.0.0-198.18.0.2")],
+    ids=["addresses", "intervals"],
+)
+@case((True, False))
+def test_ban_cuts_only_the_banned(flags, others, ban):
+    """As fail2ban does it: one rule, and then changes to a set."""
+    assert_switching_resumes()
+    sock, witness = (talked(proven(dial(address))) for address in (FAR, FAR6))
+    do, undo = nft("input", "ip saddr @banned drop")
+    with change(f"nft 'table inet own {{ set banned {{ type ipv4_addr; {flags} }}; }}'; {do}", undo):
+        sh(f"nft add element inet own banned '{{ {others} }}'")
+        spared = passes_after_a_review(sock, witness)
+        sh(f"nft add element inet own banned '{{ {ban} }}'")
+        return spared, eventually(False, passes, sock)
+
+
+@case(True)
+def test_set_too_large_to_read_counts_as_a_ban():
+    assert_switching_resumes()
+    sock, witness = (talked(proven(dial(address))) for address in (FAR, FAR6))
+    do, undo = nft("input", "ip saddr @banned drop")
+
+    def ban_strangers(batches):
+        for batch in batches:
+            addresses = ",".join(f"100.{64 + batch}.{number >> 8}.{number & 255}" for number in range(4000))
+            execute(["nft", "-f-"], f"add element inet own banned {{ {addresses} }}\n").check()
+
+    with change("nft 'table inet own { set banned { type ipv4_addr; }; }'", undo):
+        ban_strangers(range(8))
+        sh(do)
+        assert passes_after_a_review(sock, witness)
+        ban_strangers([8])
+        kept = eventually(not on_bypass(), passes, sock)
+    assert_switching_resumes()
+    return kept != on_bypass()
 
 
 @switched_case(("ping", "EHOSTUNREACH"))

@@ -1,0 +1,150 @@
+//! Real connections between a container and its peers, through a router that stands for Podman's namespace.
+
+use std::io::{Read, Write};
+use std::net::{IpAddr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use socket2::{Domain, Socket, Type};
+
+use crate::namespace::Namespace;
+
+pub const OWN: [&str; 2] = ["10.89.0.2", "fd00::2"];
+pub const PEERS: [[&str; 3]; 2] =
+    [["198.18.0.2", "198.18.0.130", "198.19.7.2"], ["2001:db8::2", "2001:db8::8002", "2001:db8:7::2"]];
+pub const PORTS: [u16; 3] = [22, 443, 8000];
+/// Only a test that is about to fail waits this long.
+const PATIENCE: Duration = Duration::from_secs(20);
+/// Packets cross these links within the system call that sends them, so a connection needs one turn for each step.
+const TURNS: usize = 8;
+
+pub struct Network {
+    pub container: Namespace,
+    pub podman: Namespace,
+    far: Namespace,
+}
+
+/// Every link has the same hardware address and no ARP, so that TCP depends on no other protocol.
+const LINK: &str = "address 02:00:00:00:00:01";
+
+fn configuration(link: &str, addresses: &[&str], routes: &[&str]) -> String {
+    let addresses = addresses.iter().map(|address| {
+        format!("address add {address} dev {link}{}\n", if address.contains(':') { " nodad" } else { "" })
+    });
+    let routes = routes.iter().map(|route| format!("route add {route} dev {link}\n"));
+    [format!("link set {link} arp off up\n")].into_iter().chain(addresses).chain(routes).collect()
+}
+
+impl Network {
+    pub fn new() -> Self {
+        let [container, podman, far] = [(); 3].map(|()| Namespace::new());
+        for setting in ["ipv4/ip_forward", "ipv6/conf/all/forwarding"] {
+            podman.enter(|| std::fs::write(format!("/proc/sys/net/{setting}"), "1")).unwrap();
+        }
+        let cable = |name, to: &Namespace| {
+            format!("link add {name} {LINK} type veth peer name eth0 {LINK} netns {}\n", to.path())
+        };
+        let script = cable("podman1", &container)
+            + &cable("tap0", &far)
+            + "link set lo up\n"
+            + &configuration("podman1", &["10.89.0.1/24", "fd00::1/64"], &[])
+            + &configuration("tap0", &["192.0.2.1/24", "2001:db8:ffff::1/64"], &["0.0.0.0/0", "::/0"]);
+        podman.run("ip -batch -", &script);
+        for (namespace, addresses) in [(&container, &OWN[..]), (&far, PEERS.as_flattened())] {
+            let script = configuration("eth0", addresses, &["0.0.0.0/0", "::/0"]);
+            namespace.run("ip -batch -", &format!("link set lo up\n{script}"));
+        }
+        Self { container, podman, far }
+    }
+
+    /// One connection to each port of each peer, and one from some peer to each port of the container's.
+    pub fn connections(&self, first_port: u16) -> Vec<Connection> {
+        let (mut connections, address) = (Vec::new(), |text: &str| text.parse::<IpAddr>().unwrap());
+        for (own, peers) in OWN.into_iter().zip(PEERS) {
+            for (port, client) in PORTS.into_iter().zip(peers) {
+                for (peer, inbound) in peers.map(|peer| (peer, false)).into_iter().chain([(client, true)]) {
+                    let source = first_port + connections.len() as u16;
+                    let ports = if inbound { [port, source] } else { [source, port] };
+                    connections.push(
+                        self.connect([(address(own), ports[0]).into(), (address(peer), ports[1]).into()], inbound),
+                    );
+                }
+            }
+        }
+        connections
+    }
+
+    fn connect(&self, ends: [SocketAddr; 2], inbound: bool) -> Connection {
+        let [own, peer] = [(&self.container, ends[0]), (&self.far, ends[1])].map(|(namespace, end)| {
+            let socket = namespace.enter(|| Socket::new(Domain::for_address(end), Type::STREAM.nonblocking(), None));
+            let socket = socket.unwrap();
+            socket.set_reuse_address(true).unwrap();
+            socket.bind(&end.into()).unwrap();
+            socket
+        });
+        let (client, server) = if inbound { (&peer, &own) } else { (&own, &peer) };
+        server.listen(1).unwrap();
+        // A refusal shows later, as a connection that gets nowhere.
+        drop(client.connect(&ends[usize::from(!inbound)].into()));
+        Connection { ends, inbound, sockets: [own, peer], step: Step::Accept }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Step {
+    Accept,
+    Ask,
+    Answer,
+    Hear,
+    Done,
+}
+
+pub struct Connection {
+    /// The container's, and the peer's. So are the sockets.
+    pub ends: [SocketAddr; 2],
+    pub inbound: bool,
+    sockets: [Socket; 2],
+    step: Step,
+}
+
+impl Connection {
+    /// Whether the container has sent a byte and got it back.
+    pub fn has_passed(&self) -> bool {
+        self.step == Step::Done
+    }
+
+    pub fn ask_again(&mut self) {
+        self.step = Step::Ask;
+    }
+
+    fn advance(&mut self) -> Option<Step> {
+        let ([own, peer], one) = (&mut self.sockets, |result: std::io::Result<usize>| result.ok().filter(|&n| n == 1));
+        match self.step {
+            Step::Accept => {
+                let server = if self.inbound { own } else { peer };
+                *server = server.accept().ok()?.0;
+                server.set_nonblocking(true).unwrap();
+                Some(Step::Ask)
+            }
+            Step::Ask => one(own.write(b"?")).map(|_| Step::Answer),
+            Step::Answer => one(peer.read(&mut [0])).and_then(|_| one(peer.write(b"!"))).map(|_| Step::Hear),
+            Step::Hear => one(own.read(&mut [0])).map(|_| Step::Done),
+            Step::Done => None,
+        }
+    }
+}
+
+/// Lets all connections get as far as they can. It waits for those that are `expected` to pass.
+pub fn exchange(connections: &mut [Connection], expected: impl Fn(&Connection) -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    for turn in 1.. {
+        for connection in connections.iter_mut() {
+            connection.step = connection.advance().unwrap_or(connection.step);
+        }
+        if turn >= TURNS {
+            if Instant::now() > deadline || connections.iter().all(|one| one.has_passed() || !expected(one)) {
+                return;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
