@@ -61,6 +61,10 @@
     <property name="Reasons" type="a{ss}" access="read">
       <annotation name="org.freedesktop.DBus.Property.EmitsChangedSignal" value="const"/>
     </property>
+    <!-- Why the seal does not hold on this host, if it does not. Every container then has the pin. -->
+    <property name="SealLack" type="s" access="read">
+      <annotation name="org.freedesktop.DBus.Property.EmitsChangedSignal" value="const"/>
+    </property>
     <property name="Version" type="s" access="read">
       <annotation name="org.freedesktop.DBus.Property.EmitsChangedSignal" value="const"/>
     </property>
@@ -139,6 +143,12 @@
     </method>
     <!-- On bypass networks, each with its prefix length. -->
     <property name="Addresses" type="as" access="read"/>
+    <!-- What keeps it from using a host socket twice, if it is supervised: "seal", "pin" or "seal+pin". -->
+    <property name="Guard" type="s" access="read"/>
+    <!-- Why that includes the pin: a stable name. -->
+    <property name="GuardReason" type="s" access="read"/>
+    <!-- A clause for people on the guard. -->
+    <property name="GuardText" type="s" access="read"/>
     <property name="Id" type="s" access="read"/>
     <!-- Outbound connections that stayed on the bridge, by reason. -->
     <property name="Left" type="a{st}" access="read"/>

@@ -7,12 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bypassd::cluster::node::{Health, Node};
 use bypassd::cluster::saved::{Known, Membership};
-use bypassd::policy::{Mode, Reason, Unsupervised};
+use bypassd::policy::{Mode, Reason, Unsealed, Unsupervised};
 use bypassd::protocol::{FromHelper, Request, ToHelper};
 use bypassd::state::settings::{SetMode, Values};
 use bypassd::state::store::Stored;
 use bypassd::state::{Journal, Outcome, Paths, Record};
-use bypassd::switched::{Label, tcp_socket};
+use bypassd::switched::{Labels, tcp_socket};
 use bypassd::sys::seccomp::Notification;
 use nix::sys::stat::futimens;
 use nix::sys::time::TimeSpec;
@@ -36,6 +36,7 @@ fn a_record() {
     assert_eq!(values, ["egress", "192.0.2.0/24", "eth1", "switch"]);
     let [owner, member] = ["c1", "c2"].map(|id| record.container(id).unwrap());
     assert!(owner.traps.accept && owner.net_admin);
+    assert_eq!(record.unsealed("c1"), Some(Unsealed::OldFilter));
     assert_eq!((member.unsupervised, member.mode, member.row), (Some(Unsupervised::OptedOut), Some(Mode::Off), 1));
 }
 
@@ -135,7 +136,8 @@ fn a_journal_of_another_version_is_refused() {
 fn the_label_of_a_switched_socket() {
     let socket = tcp_socket(false).unwrap();
     futimens(&socket, &TimeSpec::new(0, 0x3a12_0050), &TimeSpec::new(0, 1)).unwrap();
-    let label = Label::read(&socket, &[[10, 89, 1, 2].into(), [10, 89, 0, 2].into()]).unwrap();
+    let record = Record { addresses: vec![[10, 89, 1, 2].into(), [10, 89, 0, 2].into()], ..load(RECORD).unwrap() };
+    let label = Labels::of(&record).read(&socket).unwrap();
     assert_eq!((label.address.to_string().as_str(), label.inbound, label.bound), ("10.89.0.2:80", true, false));
 }
 

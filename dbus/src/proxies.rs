@@ -26,6 +26,8 @@ pub trait Manager {
     #[zbus(property(emits_changed_signal = "const"))]
     fn reasons(&self) -> zbus::Result<HashMap<String, String>>;
     #[zbus(property(emits_changed_signal = "const"))]
+    fn seal_lack(&self) -> zbus::Result<String>;
+    #[zbus(property(emits_changed_signal = "const"))]
     fn version(&self) -> zbus::Result<String>;
 }
 
@@ -107,6 +109,12 @@ pub trait Container {
     fn networks(&self) -> zbus::Result<Vec<String>>;
     #[zbus(property)]
     fn notice(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn guard(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn guard_reason(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn guard_text(&self) -> zbus::Result<String>;
     #[zbus(property)]
     fn owner(&self) -> zbus::Result<String>;
     #[zbus(property)]

@@ -9,6 +9,7 @@ use zbus::zvariant::{OwnedValue, Type, Value};
 pub struct Status {
     pub version: String,
     pub kernel_lack: Option<String>,
+    pub seal_lack: Option<String>,
     pub networks: Vec<Network>,
     pub containers: Vec<Container>,
     pub nodes: Vec<Node>,
@@ -86,6 +87,9 @@ pub struct Container {
     pub reason: Option<String>,
     pub reason_text: Option<String>,
     pub notice: Option<String>,
+    pub guard: Option<String>,
+    pub guard_reason: Option<String>,
+    pub guard_text: Option<String>,
     pub counts: Counts,
 }
 

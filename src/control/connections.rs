@@ -1,13 +1,12 @@
 //! The switched connections that are open now.
 
-use std::net::IpAddr;
 use std::{fs, io};
 
 use bypassd_dbus::{Connection, Connections, Container, Error};
 
 use super::model::Model;
 use crate::cluster::ticket;
-use crate::switched::{Held, Way, census};
+use crate::switched::{Held, Labels, Way, census};
 use crate::sys::process::Tid;
 use crate::sys::tcp;
 
@@ -29,7 +28,7 @@ const STATES: [&str; 11] = [
 /// One network namespace, with all that a blocking task needs to look into it.
 pub struct Group {
     pub netns_inode: u64,
-    pub addresses: Vec<IpAddr>,
+    pub labels: Labels,
     pub interfaces: Vec<String>,
     pub containers: Vec<Container>,
 }
@@ -38,10 +37,11 @@ impl Group {
     pub fn connections(&self) -> io::Result<Vec<Connection>> {
         let (mut found, mut last) = (Vec::new(), None);
         if self.containers.iter().any(|container| container.supervised) {
-            census(self.netns_inode, &self.addresses, |held| {
+            let is_paired = |socket: &_| self.labels.read(socket).is_some_and(|label| label.way.is_pair());
+            census(self.netns_inode, &self.labels, is_paired, |held| {
                 let known = last.filter(|(process, _)| *process == held.process);
                 let (_, container) = *last.insert(known.unwrap_or_else(|| (held.process, self.home_of(held.process))));
-                found.extend(container.and_then(|container| describe(&held, container).ok()));
+                found.extend(container.and_then(|container| describe(&held, &self.labels, container)));
             })?;
         }
         Ok(found)
@@ -59,27 +59,28 @@ impl Group {
     }
 }
 
-fn describe(held: &Held, container: &Container) -> io::Result<Connection> {
-    let info = tcp::Info::of(&held.socket)?;
+fn describe(held: &Held, labels: &Labels, container: &Container) -> Option<Connection> {
+    let label = labels.read(&held.socket).or_else(|| labels.infer(&held.socket, held.paired, |_| None));
+    let (found, info) = (held.connection(label)?, tcp::Info::of(&held.socket).ok()?);
     let state = STATES.get(usize::from(info.state).wrapping_sub(1)).copied().unwrap_or("unknown");
     // The kernel counts our SYN, and either side's FIN, as a byte.
-    let marks_sent = u64::from(!held.inbound) + u64::from(state == "fin-wait-2");
+    let marks_sent = u64::from(!found.inbound) + u64::from(state == "fin-wait-2");
     let marks_received = u64::from(matches!(state, "close-wait" | "last-ack" | "closing"));
-    let ticket = if matches!(held.way, Way::Remote(_)) { ticket::LENGTH as u64 } else { 0 };
-    let (ticket_sent, ticket_received) = if held.inbound { (0, ticket) } else { (ticket, 0) };
-    Ok(Connection {
-        id: tcp::cookie(&held.socket)?,
+    let ticket = if matches!(found.way, Way::Remote(_)) { ticket::LENGTH as u64 } else { 0 };
+    let (ticket_sent, ticket_received) = if found.inbound { (0, ticket) } else { (ticket, 0) };
+    Some(Connection {
+        id: tcp::cookie(&held.socket).ok()?,
         container_id: container.id.clone(),
         container_name: container.name.clone(),
-        direction: if held.inbound { "in" } else { "out" }.into(),
-        local: held.local.to_string(),
-        peer: held.peer.to_string(),
+        direction: if found.inbound { "in" } else { "out" }.into(),
+        local: found.local.to_string(),
+        peer: found.peer.to_string(),
         state: state.into(),
         bytes_sent: info.bytes_acked.saturating_sub(marks_sent + ticket_sent),
         bytes_received: info.bytes_received.saturating_sub(marks_received + ticket_received),
         rtt_usec: info.round_trip_micros,
         pid: held.process.0 as u32,
-        way: held.way.name().into(),
+        way: found.way.name().into(),
     })
 }
 
@@ -98,7 +99,7 @@ impl Model {
         let registry = self.daemon.registry();
         let groups = registry.namespaces.values().map(|namespace| &namespace.record).map(|record| Group {
             netns_inode: record.netns_inode,
-            addresses: record.addresses.clone(),
+            labels: Labels::of(record),
             interfaces: record.attachments.iter().map(|attachment| attachment.interface.clone()).collect(),
             containers: containers.iter().filter(|container| container.owner == record.owner).cloned().collect(),
         });

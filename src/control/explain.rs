@@ -10,7 +10,7 @@ use nix::net::if_::if_indextoname;
 use super::connections::aside;
 use super::model::{Model, no_such_container};
 use crate::cluster;
-use crate::policy::{Local, Mode, Reason, Route, Verdict};
+use crate::policy::{self, Local, Mode, Reason, Route, Verdict};
 use crate::ports::inbox;
 use crate::state::Record;
 use crate::switched::Way;
@@ -35,12 +35,17 @@ struct Question {
     cap: Mode,
     to: SocketAddr,
     status: Status,
+    /// What guards its host sockets, in words.
+    guard: String,
 }
 
 impl Question {
     fn answer(&self, [own, podman]: &[OwnedFd; 2]) -> io::Result<Explanation> {
+        if let Some(why) = policy::by_address(self.to.ip()) {
+            return Ok(left(why));
+        }
         let mut view = View::open(own.try_clone()?, podman.try_clone()?)?;
-        view.configure(&self.record.attachments, self.record.containers.iter().any(|container| container.net_admin));
+        view.configure(&self.record, self.status.seal_lack.is_none());
         if let Some(network) = view.cluster_of(self.to.ip()).map(|network| network.id.clone()) {
             let found = self.remote(&mut view, &network)?;
             let text = format!("{}; no bridge leads to other nodes, so the connect fails", found.text);
@@ -70,7 +75,8 @@ impl Question {
 
     fn through_host(&self, way: Way, route: Route) -> io::Result<Explanation> {
         let interface = if_indextoname(route.interface)?.to_string_lossy().into_owned();
-        let text = format!("it gets a socket of the host's, pinned to {interface}");
+        let by = if route.pinned { "pinned to" } else { "which now leaves by" };
+        let text = format!("it gets a socket of the host's ({}), {by} {interface}", self.guard);
         Ok(Explanation { host_interface: Some(interface), ..self.switched(way.name(), route.source, text) })
     }
 
@@ -117,7 +123,11 @@ impl Model {
         let (record, descriptors) = found.ok_or_else(|| no_such_container(name))?;
         let cap = record.container(&container.id).and_then(|container| container.mode).unwrap_or(Mode::HIGHEST);
         self.ask_sockmap_helper().await;
-        let question = Question { record, cap, to, status: self.status() };
+        let guard = match (container.guard.as_deref(), container.guard_text) {
+            (Some("pin"), Some(why)) => format!("not sealed: {why}"),
+            _ => "sealed".into(),
+        };
+        let question = Question { record, cap, to, status: self.status(), guard };
         aside("read the container's network", move || question.answer(&descriptors)).await
     }
 }

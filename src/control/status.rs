@@ -7,7 +7,7 @@ use bypassd_dbus::{Container, Counts, Network, Port, Status};
 
 use super::definitions::{Definition, Definitions};
 use crate::daemon::{Namespace, Registry};
-use crate::policy::{self, Mode, Options, Unsupervised};
+use crate::policy::{self, Mode, Options, Unsealed, Unsupervised};
 use crate::state::{self, Outcome};
 
 /// The name and the text of the one reason for being unsupervised that passes by itself.
@@ -78,6 +78,9 @@ pub fn describe(
                 (None, _) => continue,
             };
             let mut found = container(namespace, id, entry, reason);
+            if found.supervised {
+                describe_guard(&mut found, record, registry.seal.lack());
+            }
             names.get(id).inspect(|name| found.name.clone_from(name));
             containers.push(found);
         }
@@ -95,7 +98,14 @@ pub fn describe(
     networks.sort_by(|one, other| one.name.cmp(&other.name));
     containers.sort_by(|one, other| one.name.cmp(&other.name));
     let version = env!("CARGO_PKG_VERSION").into();
-    Status { version, kernel_lack: registry.lack.clone(), networks, containers, nodes: Vec::new() }
+    Status {
+        version,
+        kernel_lack: registry.lack.clone(),
+        seal_lack: registry.seal.lack().map(String::from),
+        networks,
+        containers,
+        nodes: Vec::new(),
+    }
 }
 
 fn network(registry: &Registry, Definition { network, subnets }: &Definition) -> Network {
@@ -141,7 +151,21 @@ fn container(
         reason_text: reason.map(|(_, text)| text.into()),
         notice: notice.map(String::from),
         counts: counts(namespace, entry.map_or(0, |entry| entry.row)),
+        ..Container::default()
     }
+}
+
+/// Says what keeps a supervised container from using a host socket a second time, and why.
+fn describe_guard(container: &mut Container, record: &state::Record, seal_lack: Option<&str>) {
+    let (guard, reason, text) = match (seal_lack, record.unsealed(&container.id)) {
+        (Some(lack), _) => ("pin", Some(Unsealed::Host.name()), format!("{}: {lack}", Unsealed::Host.text())),
+        (_, Some(Unsealed::Host)) => ("pin", Some(Unsealed::OldFilter.name()), Unsealed::OldFilter.text().into()),
+        (_, Some(why)) => ("pin", Some(why.name()), why.text().into()),
+        (_, None) if record.always_pins() => ("seal+pin", Some("option"), "its network has pin=always".into()),
+        (_, None) => ("seal", None, "its host sockets follow the host's routing, and cannot connect twice".into()),
+    };
+    (container.guard, container.guard_reason) = (Some(guard.into()), reason.map(String::from));
+    container.guard_text = Some(text);
 }
 
 /// With a notice if that is less than is asked for: a seccomp filter cannot be added to a running container.

@@ -26,7 +26,8 @@ pub fn status(status: &Status) -> String {
         parts.push("No container is running on a bypass network.".into());
         return parts.join("\n\n");
     }
-    let header = ["CONTAINER", "NETWORKS", "MODE", "ADDRESSES", "PORTS", "SWITCHED OUT", "SWITCHED IN", "NOT SWITCHED"];
+    let header =
+        ["CONTAINER", "NETWORKS", "MODE", "ADDRESSES", "PORTS", "SWITCHED OUT", "SWITCHED IN", "NOT SWITCHED", "GUARD"];
     parts.push(table(header, status.containers.iter().map(container)));
     let ways: Vec<_> = status.containers.iter().flat_map(ways).collect();
     parts.extend((!ways.is_empty()).then(|| table(["CONTAINER", "WAY", "COUNT", "MEANING"], ways)));
@@ -35,14 +36,16 @@ pub fn status(status: &Status) -> String {
     let remarks: Vec<_> = status
         .containers
         .iter()
-        .filter_map(|found| Some(plain(&format!("{}: {}", found.name, remark(found)?))))
+        .flat_map(|found| {
+            [remark(found), pinned(found)].into_iter().flatten().map(|text| plain(&format!("{}: {text}", found.name)))
+        })
         .collect();
     parts.push(remarks.join("\n"));
     parts.join("\n\n")
 }
 
 fn network(network: &Network) -> [String; 6] {
-    let usual = [("loopback", "relay"), ("local", "bridge")];
+    let usual = [("loopback", "auto"), ("local", "bridge"), ("pin", "auto")];
     let unusual = network.options.iter().filter(|(name, value)| !usual.contains(&(name, value)));
     let options =
         unusual.map(|(name, value)| format!("{name}={value}")).chain(network.internal.then(|| "internal".into()));
@@ -80,7 +83,7 @@ fn ways(container: &Container) -> Vec<[String; 4]> {
     rows.map(|(way, count)| [container.name.clone(), way.clone(), count.to_string(), meaning(way).into()]).collect()
 }
 
-fn container(container: &Container) -> [String; 8] {
+fn container(container: &Container) -> [String; 9] {
     let addresses = container.addresses.iter().filter_map(|address| address.split('/').next());
     [
         container.name.clone(),
@@ -91,6 +94,7 @@ fn container(container: &Container) -> [String; 8] {
         container.counts.switched_out.to_string(),
         container.counts.switched_in.to_string(),
         not_switched(&container.counts).to_string(),
+        container.guard.clone().unwrap_or_else(|| "-".into()),
     ]
 }
 
@@ -133,6 +137,12 @@ pub fn remark(container: &Container) -> Option<String> {
     let limited =
         (container.mode_limit != Mode::HIGHEST.name()).then(|| format!("limited to mode {}", container.mode_limit));
     container.notice.clone().or(unsupervised).or(limited)
+}
+
+/// Why a container has the pin in place of the seal.
+pub fn pinned(container: &Container) -> Option<String> {
+    let why = container.guard_text.as_ref().filter(|_| container.guard.as_deref() == Some("pin"))?;
+    Some(format!("pinned, not sealed: {why}"))
 }
 
 pub fn connections(Connections { connections }: &Connections) -> String {

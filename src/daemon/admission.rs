@@ -5,11 +5,12 @@ use std::io;
 use tracing::{info, warn};
 
 use super::{Namespace, Registry};
-use crate::policy::{self, Local, Mode, Unsupervised};
+use crate::policy::{self, Local, Mode, Unsealed, Unsupervised};
 use crate::protocol::{Announce, Answer};
 use crate::state::journal::ROWS;
 use crate::state::store::MOST_LISTENERS;
 use crate::state::{Container, Network, Record, Traps, is_id};
+use crate::sys::selinux;
 
 /// Listeners that are kept free for `podman exec`, which cannot run unswitched.
 const RESERVE: usize = 256;
@@ -60,6 +61,10 @@ impl Registry {
         }
         let (lack, crowded) = (self.lack.clone(), self.listeners() + RESERVE >= MOST_LISTENERS);
         let hindrance = lack.as_ref().map(|_| Unsupervised::Kernel).or(crowded.then_some(Unsupervised::Limit));
+        let rights = request.selinux_label.as_deref().map_or(selinux::Rights::ALL, selinux::rights_to);
+        let hindrance = hindrance.or((!rights.label_sockets).then_some(Unsupervised::Selinux));
+        let unsealed = self.seal.lack().map(|_| Unsealed::Host).or(request.unsealed);
+        let unsealed = unsealed.or((!rights.act_as).then_some(Unsealed::Selinux));
         let namespace = self.namespace(&request.owner)?;
         let Some(row) = make_room(namespace, &request.id) else { return Ok(Answer::Leave(Unsupervised::Limit)) };
 
@@ -70,11 +75,21 @@ impl Registry {
         let accept = decided.is_ok_and(|mode| guests || (mode >= Mode::Full && record.publishes_tcp));
         let joins = networks(&request, record).iter().any(|network| network.options.local == Local::Sockmap);
         let stream = accept && joins && request.stream;
-        let (unsupervised, traps) =
-            (decided.err(), Traps { accept, stream, killable: decided.is_ok() && request.killable && !accept });
-        let Announce { owner, id, name, mode, net_admin, .. } = request;
+        let (killable, seal) = (decided.is_ok() && request.killable && !accept, decided.is_ok() && unsealed.is_none());
+        let (unsupervised, traps) = (decided.err(), Traps { accept, stream, killable, seal });
+        let Announce { owner, id, name, mode, net_admin, selinux_label, .. } = request;
         let name = if name.is_empty() && row == 0 { record.name.clone() } else { name };
-        record.containers.push(Container { id, name, unsupervised, traps, net_admin, mode, row });
+        record.containers.push(Container {
+            id,
+            name,
+            unsupervised,
+            traps,
+            unsealed,
+            selinux_label,
+            net_admin,
+            mode,
+            row,
+        });
         let name = namespace.label(row);
         match (unsupervised, lack) {
             (Some(Unsupervised::Kernel), Some(lack)) => warn!("{name} runs unswitched: the kernel lacks {lack}"),
@@ -91,8 +106,18 @@ impl Registry {
         let Some(namespace) = self.namespaces.get_mut(owner).filter(late) else { return Ok(()) };
         let (id, name, why) = (owner.to_owned(), namespace.record.name.clone(), Unsupervised::NoHook);
         info!("{name} runs unswitched: {}", why.text());
-        let (traps, net_admin, mode, row) = Default::default();
-        namespace.record.containers.push(Container { id, name, unsupervised: Some(why), traps, net_admin, mode, row });
+        let (traps, unsealed, selinux_label, net_admin, mode, row) = Default::default();
+        namespace.record.containers.push(Container {
+            id,
+            name,
+            unsupervised: Some(why),
+            traps,
+            unsealed,
+            selinux_label,
+            net_admin,
+            mode,
+            row,
+        });
         self.commit(owner)
     }
 }

@@ -37,6 +37,7 @@ pub fn lack() -> Option<String> {
         ("close_range (Linux 5.9)", own_table()),
         // The same release brought SECCOMP_ADDFD_FLAG_SEND, which cannot be tried without a trapped call.
         ("SO_NETNS_COOKIE (Linux 5.14)", tcp::namespace(&socket).map(drop)),
+        ("SO_BUF_LOCK (Linux 5.15)", tcp::get_int(&socket, libc::SOL_SOCKET, tcp::SO_BUF_LOCK).map(drop)),
         ("kcmp (CONFIG_KCMP)", us.shares_descriptors_with(us).map(drop)),
         ("process_vm_readv (CONFIG_CROSS_MEMORY_ATTACH)", read_own_memory()),
         ("access to other processes (kernel.yama.ptrace_scope below 3)", ptrace_allowed()),

@@ -58,11 +58,11 @@ impl Link {
     }
 
     /// The next report, or `None` once the supervisor has ended. The backlog is sent meanwhile.
-    pub async fn report(&self) -> Option<Report> {
+    pub async fn report(&self) -> Option<(Report, Vec<OwnedFd>)> {
         loop {
             let waiting = !self.backlog().is_empty();
             tokio::select! {
-                received = self.channel.async_io(Interest::READABLE, Channel::receive) => return Some(received.ok()?.0),
+                received = self.channel.async_io(Interest::READABLE, Channel::receive) => return received.ok(),
                 sent = self.channel.async_io(Interest::WRITABLE, |channel| self.flush(channel)), if waiting => sent.ok()?,
                 () = self.backed_up.notified() => {}
             }

@@ -10,6 +10,7 @@ mod recovery;
 mod registry;
 mod reports;
 mod requests;
+mod seal;
 mod sockets;
 
 use std::collections::BTreeMap;
@@ -138,8 +139,9 @@ async fn serve(passed: Vec<(String, OwnedFd)>) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
 
     let lack = kernel::lack().inspect(|lack| warn!("new containers will run unswitched: the kernel lacks {lack}"));
+    let seal = seal::start(&stored);
     let (link_sender, mut new_links) = mpsc::unbounded_channel();
-    let registry = Mutex::new(Registry::new(paths.clone(), lack, link_sender));
+    let registry = Mutex::new(Registry::new(paths.clone(), lack, seal, link_sender));
     let daemon = Daemon(Arc::new(Shared {
         registry,
         stopping: AtomicBool::new(false),

@@ -11,6 +11,7 @@ use crate::ports::inbox::Mailbox;
 use crate::state::store::{Stored, short};
 use crate::state::{Journal, Record};
 use crate::supervisor::{self, Order, Published};
+use crate::switched::Seal;
 use crate::sys::procfs;
 
 pub struct Namespace {
@@ -28,7 +29,12 @@ pub struct Namespace {
 
 impl Namespace {
     /// `journal` and `vault` are those that an earlier daemon stored, if it did.
-    pub fn start(record: Record, journal: Option<OwnedFd>, vault: Option<OwnedFd>) -> io::Result<Self> {
+    pub fn start(
+        record: Record,
+        journal: Option<OwnedFd>,
+        vault: Option<OwnedFd>,
+        seal: Arc<Seal>,
+    ) -> io::Result<Self> {
         let complain =
             |error: &io::Error| tracing::error!("calls in flight in {:.12} hang until a signal: {error}", record.owner);
         let journal = Arc::new(match journal.and_then(|file| Journal::open(file.as_fd()).inspect_err(complain).ok()) {
@@ -54,6 +60,7 @@ impl Namespace {
             Arc::clone(&journal),
             Arc::clone(&published),
             mailbox.recipient(),
+            seal,
         )?)?);
         Ok(Self {
             record,

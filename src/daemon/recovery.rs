@@ -31,6 +31,7 @@ pub fn recover(daemon: &Daemon, stored: Vec<(Stored, OwnedFd)>) -> Vec<(OwnedFd,
     for (name, fd) in stored {
         match name {
             Stored::Handshake { serial } => handshakes.push((fd, serial)),
+            Stored::Seal { .. } => {}
             Stored::Listener { owner, container, serial } => {
                 owners.entry(owner).or_default().listeners.push((serial, container, fd))
             }
@@ -81,7 +82,12 @@ async fn persist(daemon: Daemon, record: Record, mut remains: Remains) {
 fn resume(registry: &mut Registry, record: &Record, remains: &mut Remains) -> io::Result<()> {
     if !registry.namespaces.contains_key(&record.owner) {
         let copy = |fd: &Option<OwnedFd>| fd.as_ref().map(OwnedFd::try_clone).transpose();
-        registry.insert(Namespace::start(record.clone(), copy(&remains.journal)?, copy(&remains.vault)?)?);
+        registry.insert(Namespace::start(
+            record.clone(),
+            copy(&remains.journal)?,
+            copy(&remains.vault)?,
+            Arc::clone(&registry.seal),
+        )?);
     }
     let namespace = registry.namespaces.get_mut(&record.owner).ok_or(io::ErrorKind::NotFound)?;
     if namespace.descriptors.is_none() {

@@ -17,6 +17,7 @@ use crate::state::settings::Settings;
 use crate::state::store::{MOST_LISTENERS, MOST_NAMESPACES};
 use crate::state::{Paths, Record, is_id};
 use crate::supervisor::Order;
+use crate::switched::Seal;
 
 /// For one namespace. Each running `podman exec` and health check has a listener.
 const MOST_OWN_LISTENERS: usize = 512;
@@ -28,6 +29,7 @@ pub struct Registry {
     pub paths: Paths,
     /// What the kernel lacks, if it does.
     pub lack: Option<String>,
+    pub seal: Arc<Seal>,
     /// By owner.
     pub namespaces: BTreeMap<String, Namespace>,
     /// Marked at every change but that of a counter.
@@ -42,10 +44,11 @@ impl Registry {
     pub(super) fn new(
         paths: Paths,
         lack: Option<String>,
+        seal: Seal,
         new_links: mpsc::UnboundedSender<(String, Arc<Link>)>,
     ) -> Self {
         let (namespaces, changed, counted) = Default::default();
-        Self { paths, lack, namespaces, changed, counted, settings: Settings::load(), new_links }
+        Self { paths, lack, seal: Arc::new(seal), namespaces, changed, counted, settings: Settings::load(), new_links }
     }
 
     pub(super) fn insert(&mut self, namespace: Namespace) -> &mut Namespace {
@@ -62,7 +65,7 @@ impl Registry {
             if self.namespaces.len() >= MOST_NAMESPACES {
                 return Err(io::Error::other(format!("the daemon holds {MOST_NAMESPACES} containers already")));
             }
-            self.insert(Namespace::start(Record::new(owner), None, None)?)
+            self.insert(Namespace::start(Record::new(owner), None, None, Arc::clone(&self.seal))?)
                 .order(Order::Start { recovering: false }, &[])?;
         }
         let namespace = self.namespaces.get_mut(owner).ok_or(io::ErrorKind::NotFound)?;

@@ -1,6 +1,7 @@
 //! Hearing from supervisors, and writing the log for them.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use tracing::{info, warn};
@@ -17,7 +18,11 @@ use crate::sys::heap;
 pub async fn follow(daemon: Daemon, clusters: Arc<Clusters>, (owner, link): (String, Arc<Link>)) {
     let is_current =
         |registry: &Registry| registry.namespaces.get(&owner).is_some_and(|found| Arc::ptr_eq(&found.link, &link));
-    while let Some(report) = link.report().await {
+    while let Some((report, fds)) = link.report().await {
+        if let (Report::Held { port }, Some(holder)) = (&report, fds.first()) {
+            info!("net.ipv4.ip_local_port_range has changed, so the seal moves to port {port}");
+            super::seal::keep(*port, holder.as_fd());
+        }
         let mut registry = daemon.registry();
         if is_current(&registry)
             && let Err(error) = act(&mut registry, &clusters, &owner, report)
@@ -35,6 +40,7 @@ fn act(registry: &mut Registry, clusters: &Clusters, owner: &str, report: Report
     match report {
         Report::Closed { serial } => registry.remove_listener(owner, serial)?,
         Report::Trouble(text) => return Err(io::Error::other(text)),
+        Report::Held { .. } => {}
         Report::Listening => clusters.stir(owner),
         Report::Counted => registry.counted.notify_one(),
         Report::Ports => {

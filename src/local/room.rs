@@ -9,11 +9,11 @@ use std::time::Duration;
 use socket2::Socket;
 
 use crate::policy::LOOPBACK_INTERFACE;
-use crate::switched::{Spares, local_address};
+use crate::switched::{Spares, local_address, seal, tcp_socket};
 use crate::sys::netlink::{Netlink, push_attribute};
 use crate::sys::netns::NetNs;
 use crate::sys::sockaddr::{canonical, for_family};
-use crate::sys::tcp;
+use crate::sys::{selinux, tcp};
 use crate::view::octets;
 
 const MOST_LISTENERS: usize = 32;
@@ -58,6 +58,8 @@ fn tune() -> io::Result<()> {
 
 pub struct Room {
     namespace: NetNs,
+    /// The port that its sockets are sealed with, if the kernel can do that.
+    seal_port: Option<u16>,
     spares: Spares,
     /// With the port and the family of each. The most recent comes last.
     listeners: Vec<((u16, bool), Socket)>,
@@ -65,8 +67,18 @@ pub struct Room {
 
 impl Room {
     pub fn open(client: IpAddr, server: IpAddr) -> io::Result<Self> {
-        let namespace = NetNs::create(|| furnish(client, server).map(|()| drop(tune())))?;
-        Ok(Self { namespace, spares: Spares::default(), listeners: Vec::new() })
+        let mut seal_port = None;
+        let namespace = NetNs::create(|| {
+            seal_port = seal::reserve_port()
+                .ok()
+                .filter(|&port| tcp_socket(false).and_then(|sample| seal::seal(sample, port)).is_ok());
+            furnish(client, server).map(|()| drop(tune()))
+        })?;
+        Ok(Self { namespace, seal_port, spares: Spares::default(), listeners: Vec::new() })
+    }
+
+    pub fn seal_port(&self) -> Option<u16> {
+        self.seal_port
     }
 
     /// A new, non-blocking socket in here.
@@ -74,8 +86,9 @@ impl Room {
         self.spares.take(&self.namespace, ipv6)
     }
 
-    /// Fails with `AddrInUse` if connections of an earlier listener still hold the port.
-    pub fn listen(&mut self, port: u16, ipv6: bool) -> io::Result<()> {
+    /// Fails with `AddrInUse` if connections of an earlier listener still hold the port. The server's ends get their
+    /// seal and their SELinux label from the listener.
+    pub fn listen(&mut self, port: u16, ipv6: bool, selinux_label: Option<&str>) -> io::Result<()> {
         if let Some(index) = self.listeners.iter().rposition(|listener| listener.0 == (port, ipv6)) {
             self.listeners[index..].rotate_left(1);
             return Ok(());
@@ -84,11 +97,17 @@ impl Room {
         if self.listeners.len() == MOST_LISTENERS {
             self.listeners.remove(0);
         }
-        let listener = self.socket(ipv6)?;
+        let listener = self.namespace.enter(|| {
+            if selinux::is_enabled() {
+                selinux::make_sockets_as(selinux_label)?;
+            }
+            tcp_socket(ipv6)
+        })?;
         let any: IpAddr = if ipv6 { [0u8; 16].into() } else { [0u8; 4].into() };
         tcp::bind_to_interface(&listener, LOOPBACK_INTERFACE)?;
         listener.bind(&SocketAddr::new(any, port).into())?;
         listener.listen(BACKLOG)?;
+        self.seal_port.map_or(Ok(()), |port| seal::seal(&listener, port))?;
         self.listeners.push(((port, ipv6), listener));
         Ok(())
     }
@@ -131,7 +150,7 @@ mod tests {
         ] {
             let (own, to): (IpAddr, SocketAddr) = (client.parse().unwrap(), server.parse().unwrap());
             let mut room = Room::open(own, to.ip()).unwrap();
-            room.listen(to.port(), listener_ipv6).unwrap();
+            room.listen(to.port(), listener_ipv6, None).unwrap();
             let mut client = room.socket(own.is_ipv6()).unwrap();
             let (from, mut server) = room.pair(&client, own.is_ipv6(), to).unwrap();
             assert_eq!((from.ip(), local_address(&server).unwrap()), (own, for_family(to, listener_ipv6)));

@@ -6,6 +6,6 @@ mod reason;
 mod verdict;
 
 pub use barrier::{Barrier, Rules};
-pub use options::{Local, Loopback, Mode, Options};
-pub use reason::{Reason, Unsupervised};
+pub use options::{Local, Loopback, Mode, Options, Pin};
+pub use reason::{Reason, Unsealed, Unsupervised};
 pub use verdict::*;

@@ -32,9 +32,21 @@ pub enum Local {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Loopback {
+    /// Handed over wherever the seal alone guards the container's host sockets.
     #[default]
+    Auto,
     Relay,
     Switch,
+}
+
+/// When host sockets are bound to one of the host's interfaces.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Pin {
+    /// Only where no seal can hold.
+    #[default]
+    Auto,
+    Always,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,6 +56,7 @@ pub struct Options {
     pub exclude: Vec<IpNet>,
     pub outbound_interface: Option<String>,
     pub loopback: Loopback,
+    pub pin: Pin,
     pub local: Local,
     pub consul: Option<String>,
     /// At most one range of each family.
@@ -99,6 +112,7 @@ impl FromStr for Mode {
 impl Loopback {
     pub fn name(self) -> &'static str {
         match self {
+            Self::Auto => "auto",
             Self::Relay => "relay",
             Self::Switch => "switch",
         }
@@ -109,7 +123,24 @@ impl FromStr for Loopback {
     type Err = BadOption;
 
     fn from_str(text: &str) -> Result<Self, BadOption> {
-        choose("loopback", text, &[Self::Relay, Self::Switch], Self::name)
+        choose("loopback", text, &[Self::Auto, Self::Relay, Self::Switch], Self::name)
+    }
+}
+
+impl Pin {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Always => "always",
+        }
+    }
+}
+
+impl FromStr for Pin {
+    type Err = BadOption;
+
+    fn from_str(text: &str) -> Result<Self, BadOption> {
+        choose("pin", text, &[Self::Auto, Self::Always], Self::name)
     }
 }
 
@@ -194,14 +225,15 @@ fn interface(text: &str) -> Result<Option<String>, BadOption> {
 }
 
 impl Options {
-    pub const NAMES: [&str; 8] =
-        ["mode", "exclude", "outbound_interface", "loopback", "local", "consul", "cluster_subnet", "advertise"];
+    pub const NAMES: [&str; 9] =
+        ["mode", "exclude", "outbound_interface", "loopback", "local", "consul", "cluster_subnet", "advertise", "pin"];
 
     /// Sets one option. Gives `false` if the name is not one of [`Self::NAMES`].
     pub fn set(&mut self, name: &str, value: &str) -> Result<bool, BadOption> {
         match name {
             "mode" => self.mode = value.parse()?,
             "loopback" => self.loopback = value.parse()?,
+            "pin" => self.pin = value.parse()?,
             "outbound_interface" => self.outbound_interface = interface(value)?,
             "exclude" => self.exclude = words(value).map(range).collect::<Result<_, _>>()?,
             "local" => self.local = value.parse()?,
@@ -227,6 +259,7 @@ impl Options {
         Some(match name {
             "mode" => self.mode.name().to_owned(),
             "loopback" => self.loopback.name().to_owned(),
+            "pin" => self.pin.name().to_owned(),
             "outbound_interface" => self.outbound_interface.clone().unwrap_or_default(),
             "exclude" => joined(&self.exclude),
             "local" => self.local.name().to_owned(),
@@ -255,6 +288,7 @@ mod tests {
     fn values_are_taken_as_people_type_them() {
         assert_eq!(stored("mode", " Egress ").unwrap(), "egress");
         assert_eq!(stored("loopback", "SWITCH").unwrap(), "switch");
+        assert_eq!(stored("pin", "Always").unwrap(), "always");
         assert_eq!(stored("local", "Pair").unwrap(), "pair");
         assert_eq!(stored("cluster_subnet", "FD90::/48, 10.90.1.1/16").unwrap(), "10.90.0.0/16,fd90::/48");
         assert_eq!(stored("advertise", " [2001:DB8::7] ").unwrap(), "2001:db8::7");

@@ -1,4 +1,4 @@
-//! Why something was not switched. These two lists feed logs, counters, `bypassctl` and the manual.
+//! Why something was not switched. These lists feed logs, counters, `bypassctl` and the manual.
 
 use serde::{Deserialize, Serialize};
 
@@ -59,6 +59,10 @@ reasons! {
         Neighbour "neighbour" "the other container is not known to take pairs on the port",
         Unproven "unproven" "the bridge did not let the connection through at once",
         BoundPort "bound-port" "the program bound a port before it connected to a neighbour",
+        Landlock "landlock" "the program's Landlock rules may forbid it, so the kernel decides",
+        Pasta "pasta" "pasta's or slirp4netns's options give the address another meaning",
+        Pin "pin" "the host's routing could choose another interface than the one that a pinned socket keeps",
+        Selinux "selinux" "the SELinux policy does not let the daemon make a socket with the container's label",
     }
 }
 
@@ -74,5 +78,18 @@ reasons! {
         NoHook "no-hook" "it joined the network after it started, or Podman did not run the hook; restart it",
         Limit "limit" "the daemon holds as many containers as it can",
         Runtime "runtime" "its runtime has a kernel of its own",
+        Selinux "selinux" "the SELinux policy does not let the daemon make sockets with the container's label",
+    }
+}
+
+reasons! {
+    /// Why a container's host sockets are pinned to an interface, and not sealed.
+    Unsealed {
+        Host "host" "the seal does not hold on this host",
+        IoUring "io-uring" "its seccomp profile allows io_uring, whose calls cannot be trapped",
+        Profile "profile" "its seccomp profile has conditions on setsockopt",
+        Selinux "selinux" "the SELinux policy does not let the daemon bind sockets with the container's label",
+        OldFilter "old-filter" "it started before the seal was available; restart it",
+        Member "member" "a container that shares its network is unsupervised or cannot be sealed",
     }
 }

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::{Local, Loopback, Mode, Options, Reason, Rules, Unsupervised};
+use super::{Local, Loopback, Mode, Options, Pin, Reason, Rules, Unsupervised};
 
 /// The index of `lo` in every namespace.
 pub const LOOPBACK_INTERFACE: u32 = 1;
@@ -43,12 +43,21 @@ pub struct PodmanHop {
     /// Through pasta or slirp4netns, rather than a bridge.
     pub uplink: bool,
     pub direct: bool,
+    /// pasta would send it somewhere else than to this address, or nowhere.
+    pub translated: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The way out of the host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct HostHop {
     pub interface: u32,
     pub direct: bool,
+    /// The user has named the interface, in `outbound_interface` or to pasta.
+    pub chosen: bool,
+    /// The source address that the user has named to pasta.
+    pub from: Option<IpAddr>,
+    /// Packets may take another interface than this: by firewall marks, a multipath route, or a second adapter.
+    pub ambiguous: bool,
 }
 
 /// The three routing decisions that an unswitched packet would meet.
@@ -63,8 +72,20 @@ pub struct Path {
 pub struct Route {
     /// The container's address, as the program is to see it.
     pub source: IpAddr,
-    /// The host's interface, to which the socket is pinned.
+    /// The host's interface that leads there now.
     pub interface: u32,
+    /// The socket is bound to that interface.
+    pub pinned: bool,
+    /// The host's address that the socket is to send from, if the user has named one.
+    pub from: Option<IpAddr>,
+    pub mtu: Option<u16>,
+}
+
+impl Route {
+    /// Within a pair's own namespace.
+    pub fn of_pair(source: IpAddr) -> Self {
+        Self { source, interface: LOOPBACK_INTERFACE, pinned: true, from: None, mtu: None }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,6 +108,8 @@ pub struct Facts<'a> {
     pub podman_rules: &'a Rules,
     /// The options of the network in [`OwnHop::attachment`], and whether it is internal.
     pub network: Option<(&'a Options, bool)>,
+    /// The seal holds in this namespace.
+    pub sealed: bool,
 }
 
 /// What can be told from the address alone, before any lookup.
@@ -160,6 +183,32 @@ impl<'a> Facts<'a> {
         }
     }
 
+    /// Whether a host socket needs the pin, as its only guard or beside the seal.
+    fn needs_pin(&self, options: &Options) -> bool {
+        !self.sealed || options.pin == Pin::Always
+    }
+
+    fn route(&self, source: IpAddr, options: &Options, host: HostHop) -> Route {
+        let pinned = host.chosen || self.needs_pin(options);
+        Route { source, interface: host.interface, pinned, from: host.from, mtu: options.mtu }
+    }
+
+    /// The way back to a client whose connection came in on `arrived`. A pinned socket would neither hear nor answer
+    /// a client whose packets take another interface.
+    fn route_back(&self, source: IpAddr, options: &Options, arrived: Option<u32>) -> Result<Route, Reason> {
+        let route = self.route(source, options, self.host()?);
+        let strays = route.pinned && arrived.is_some_and(|arrived| arrived != route.interface);
+        if strays { Err(Reason::HostRoute) } else { Ok(route) }
+    }
+
+    /// Leaves a connection to the bridge if the pin could keep it from the way that the host would choose.
+    fn unless_pin_matters(&self, route: Route) -> Result<Route, Reason> {
+        match self.path.host {
+            Hop::Out(host) if route.pinned && host.ambiguous && !host.chosen => Err(Reason::Pin),
+            _ => Ok(route),
+        }
+    }
+
     fn way_out(&self, cap: Mode, needed: Mode) -> Result<(IpAddr, &'a Options), Reason> {
         let (source, options) = self.gateway()?;
         if options.mode.min(cap) < needed {
@@ -177,12 +226,16 @@ pub fn outbound(facts: &Facts<'_>, cap: Mode, to: IpAddr) -> Verdict {
         if options.exclude.iter().any(|range| range.contains(&to)) {
             return Err(Reason::Excluded);
         }
-        let (uplink, host) = (facts.uplink()?, facts.host()?);
+        let uplink = facts.uplink()?;
+        if uplink.translated {
+            return Err(Reason::Pasta);
+        }
+        let host = facts.host()?;
         // A neighbour in Podman's namespace that is none of the host's is an address that slirp4netns made up.
-        if uplink.direct && !host.direct && options.outbound_interface.is_none() {
+        if uplink.direct && !host.direct && !host.chosen {
             return Err(Reason::PodmanRoute);
         }
-        Ok(Route { source, interface: host.interface })
+        facts.unless_pin_matters(facts.route(source, options, host))
     };
     decide().into()
 }
@@ -193,25 +246,25 @@ pub fn outbound(facts: &Facts<'_>, cap: Mode, to: IpAddr) -> Verdict {
 pub fn inbound(facts: &Facts<'_>, cap: Mode, client: IpAddr, arrived: Option<u32>) -> Verdict {
     let decide = || {
         by_address(client).map_or(Ok(()), Err)?;
-        let (source, _) = facts.way_out(cap, Mode::Full)?;
+        let (source, options) = facts.way_out(cap, Mode::Full)?;
         facts.uplink()?;
-        // A pinned socket would neither hear nor answer a client whose packets take another interface.
-        let interface = facts.host()?.interface;
-        if arrived.is_some_and(|arrived| arrived != interface) {
-            return Err(Reason::HostRoute);
-        }
-        Ok(Route { source, interface })
+        facts.unless_pin_matters(facts.route_back(source, options, arrived)?)
     };
     decide().into()
 }
 
 /// A client on the host itself. `facts` are those of any address beyond the gateway.
 pub fn inbound_local(facts: &Facts<'_>, cap: Mode, arrived: Option<u32>) -> Verdict {
-    let decide = || match (facts.network, arrived) {
-        (Some((options, _)), Some(interface)) if options.loopback == Loopback::Switch => {
-            facts.way_out(cap, Mode::Full).map(|(source, _)| Route { source, interface })
+    let decide = || {
+        let ((options, _), interface) = facts.network.zip(arrived).ok_or(Reason::LocalClient)?;
+        // A pin to the loopback guards nothing, so only `switch` accepts one.
+        match options.loopback {
+            Loopback::Auto if !facts.needs_pin(options) => {}
+            Loopback::Switch => {}
+            _ => return Err(Reason::LocalClient),
         }
-        _ => Err(Reason::LocalClient),
+        let (source, _) = facts.way_out(cap, Mode::Full)?;
+        Ok(facts.route(source, options, HostHop { interface, ..HostHop::default() }))
     };
     decide().into()
 }
@@ -231,11 +284,7 @@ pub fn remote(facts: &Facts<'_>, cap: Mode, port: u16, peer: SocketAddr, arrived
         ];
         let obstacle = obstacles.into_iter().find(|&(present, _)| present).map(|(_, reason)| reason);
         obstacle.or_else(|| facts.barrier([(source, port).into(), peer])).map_or(Ok(()), Err)?;
-        let interface = facts.host()?.interface;
-        if arrived.is_some_and(|arrived| arrived != interface) {
-            return Err(Reason::HostRoute);
-        }
-        Ok(Route { source, interface })
+        facts.route_back(source, options, arrived)
     };
     decide().into()
 }

@@ -15,7 +15,7 @@ pub use channel::Channel;
 pub use client::{JOINING, ask, connect};
 
 use crate::cluster::Access;
-use crate::policy::{Mode, Unsupervised};
+use crate::policy::{Mode, Unsealed, Unsupervised};
 use crate::state::{Attachment, Network, Traps};
 
 /// The first message on a connection to [`crate::state::Paths::podman_socket`].
@@ -77,8 +77,19 @@ pub struct Announce {
     /// Its profile can take [`Traps::stream`].
     #[serde(default)]
     pub stream: bool,
+    /// Why its profile cannot take [`Traps::seal`], if it cannot.
+    #[serde(default = "old_filter")]
+    pub unsealed: Option<Unsealed>,
+    /// The SELinux label of its processes.
+    #[serde(default)]
+    pub selinux_label: Option<String>,
     /// Set if the plugin is yet to run, as with `--userns=keep-id`.
     pub expected: Option<Expected>,
+}
+
+/// A hook that does not speak of the seal cannot add its traps.
+fn old_filter() -> Option<Unsealed> {
+    Some(Unsealed::OldFilter)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -14,7 +14,7 @@ use crate::policy::Reason;
 use crate::sys::seccomp::RawNotification;
 use crate::sys::shared::SharedWords;
 
-/// The layout: this word, then the rows of counters, then the slots.
+/// The layout: this word, then the rows of counters, then the slots, then [`LANDLOCK`].
 const VERSION: u64 = 1;
 /// Containers of a namespace beyond this many share the last row.
 pub const ROWS: usize = 64;
@@ -27,6 +27,8 @@ const _: () = assert!(Reason::ALL.len() <= REASONS);
 pub const SLOTS: usize = 4097;
 const SLOT: usize = 12;
 const FIRST_SLOT: usize = 1 + ROWS * ROW;
+/// This word is 1 once a program in the namespace has used Landlock.
+const LANDLOCK: usize = FIRST_SLOT + (SLOTS + 1) * SLOT;
 
 /// What became of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -115,7 +117,7 @@ impl Journal {
     }
 
     pub fn open(file: BorrowedFd<'_>) -> io::Result<Self> {
-        let memory = SharedWords::map(file, FIRST_SLOT + (SLOTS + 1) * SLOT)?;
+        let memory = SharedWords::map(file, LANDLOCK + 1)?;
         match memory.words()[0].compare_exchange(0, VERSION, Relaxed, Relaxed) {
             Ok(_) | Err(VERSION) => Ok(Self { memory: Arc::new(memory), first: 0 }),
             Err(other) => Err(io::Error::other(format!("the journal has format {other}, not {VERSION}"))),
@@ -139,6 +141,14 @@ impl Journal {
         let used = |&index: &usize| index == 0 || self.slot(index).notification[0].load(Relaxed) != 0;
         let slots = if self.first == 0 { SLOTS } else { 1 };
         (0..slots).take_while(used).filter(|&index| self.slot(index).source.load(Relaxed) != 0).collect()
+    }
+
+    pub fn has_seen_landlock(&self) -> bool {
+        self.memory.words()[LANDLOCK].load(Relaxed) != 0
+    }
+
+    pub fn note_landlock(&self) {
+        self.memory.words()[LANDLOCK].store(1, Relaxed);
     }
 
     fn counter(&self, row: usize, outcome: Outcome) -> &AtomicU64 {

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use ipnet::IpNet;
+use ring::rand::{SystemRandom, generate};
 use serde::{Deserialize, Serialize};
 
 use super::Paths;
-use crate::policy::{Local, Mode, Options, Unsupervised};
+use crate::policy::{Local, Mode, Options, Pin, Unsealed, Unsupervised};
 
 /// The format of the file. New fields get a default, so that it stays the same.
 const VERSION: u32 = 1;
@@ -69,6 +70,9 @@ pub struct Traps {
     /// `splice`, `shutdown` and reads with `MSG_WAITALL`, without which no connection is joined by sockmap.
     #[serde(default)]
     pub stream: bool,
+    /// The socket options that could undo a seal. The daemon then also makes the container's `bind` calls.
+    #[serde(default)]
+    pub seal: bool,
 }
 
 /// A container that the hook has seen.
@@ -78,6 +82,12 @@ pub struct Container {
     pub name: String,
     pub unsupervised: Option<Unsupervised>,
     pub traps: Traps,
+    /// Why it lacks [`Traps::seal`].
+    #[serde(default)]
+    pub unsealed: Option<Unsealed>,
+    /// That of its processes, and so of its sockets.
+    #[serde(default)]
+    pub selinux_label: Option<String>,
     /// Whether it may change its own network.
     pub net_admin: bool,
     /// Its own mode, which caps that of its networks.
@@ -101,12 +111,17 @@ pub struct Record {
     pub attachments: Vec<Attachment>,
     /// Every address that it has had. Switched sockets refer to these by position, so the list only grows.
     pub addresses: Vec<IpAddr>,
+    /// Signs the labels of switched sockets. Namespaces from before labels were signed have none.
+    pub label_key: Option<[u64; 2]>,
     pub containers: Vec<Container>,
 }
 
 impl Record {
     pub fn new(owner: &str) -> Self {
-        Self { version: VERSION, owner: owner.to_owned(), ..Self::default() }
+        let random = generate(&SystemRandom::new()).expect("every supported kernel has getrandom");
+        let key = u128::from_ne_bytes(random.expose());
+        let label_key = Some([key as u64, (key >> 64) as u64]);
+        Self { version: VERSION, owner: owner.to_owned(), label_key, ..Self::default() }
     }
 
     pub fn load(paths: &Paths, owner: &str) -> io::Result<Self> {
@@ -141,6 +156,22 @@ impl Record {
 
     pub fn container(&self, id: &str) -> Option<&Container> {
         self.containers.iter().find(|container| container.id == id)
+    }
+
+    /// Why the filters of its containers cannot keep a seal, as seen from the one with this ID. One process that
+    /// escapes them is enough, since it can be passed any other's socket.
+    pub fn unsealed(&self, id: &str) -> Option<Unsealed> {
+        let keeps = |container: &Container| container.unsupervised.is_none() && container.traps.seal;
+        match self.container(id).filter(|own| !keeps(own)) {
+            Some(own) => own.unsealed.or(Some(Unsealed::OldFilter)),
+            None if self.container(&self.owner).is_some() && self.containers.iter().all(keeps) => None,
+            None => Some(Unsealed::Member),
+        }
+    }
+
+    /// Whether one of its networks adds the pin to the seal.
+    pub fn always_pins(&self) -> bool {
+        self.attachments.iter().any(|attachment| attachment.network.options.pin == Pin::Always)
     }
 
     /// The highest mode among its networks.

@@ -45,6 +45,10 @@ pub enum Stored {
     PodmanNamespace {
         owner: String,
     },
+    /// A socket that holds the port to which sealed sockets are limited.
+    Seal {
+        port: u16,
+    },
 }
 
 impl fmt::Display for Stored {
@@ -58,6 +62,7 @@ impl fmt::Display for Stored {
             Self::Vault { owner } => write!(f, "1v.{}", short(owner)),
             Self::OwnNamespace { owner } => write!(f, "1n.{}", short(owner)),
             Self::PodmanNamespace { owner } => write!(f, "1p.{}", short(owner)),
+            Self::Seal { port } => write!(f, "1s.{port}"),
         }
     }
 }
@@ -74,6 +79,7 @@ impl Stored {
             ["1v", owner] => Self::Vault { owner: owner.into() },
             ["1n", owner] => Self::OwnNamespace { owner: owner.into() },
             ["1p", owner] => Self::PodmanNamespace { owner: owner.into() },
+            ["1s", port] => Self::Seal { port: port.parse().ok()? },
             _ => return None,
         })
     }

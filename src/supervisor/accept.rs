@@ -93,12 +93,12 @@ impl Site {
             Some(Reason::Mode)
         } else if listening.settings.barred {
             Some(Reason::SocketOption)
-        } else if !guest.take_family(server.address.is_ipv6(), &self.view.addresses) {
+        } else if !guest.take_family(server.address.is_ipv6()) {
             Some(Reason::Family)
         } else {
             // An option that is too late now, such as a segment size, is no reason to lose the client's address.
             listening.settings.apply(guest.socket());
-            None
+            guest.guard(&self.view.labels, self.seal_port()).err().map(|_| Reason::Unreadable)
         };
         match obstacle {
             Some(reason) => self.ports.turn_away(guest, reason),

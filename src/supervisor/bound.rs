@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use socket2::Socket;
 
-use crate::switched::{self, PinnedSocket};
+use crate::switched;
 use crate::sys::diag::Diag;
 use crate::sys::sockaddr::canonical;
 
@@ -27,13 +27,12 @@ fn reuse(socket: &Socket) -> [bool; 2] {
 }
 
 impl Bound {
-    pub fn note(&mut self, own: SocketAddr, host: &PinnedSocket, peer: SocketAddr, interface: u32) {
-        let Ok(real) = switched::local_address(host.socket()) else { return };
+    pub fn note(&mut self, own: SocketAddr, host: &Socket, peer: SocketAddr, interface: u32) {
+        let Ok(real) = switched::local_address(host) else { return };
         if self.0.len() == MOST {
             self.0.pop_first();
         }
-        let holder =
-            Holder { address: own.ip(), connection: (canonical(real), peer, interface), reuse: reuse(host.socket()) };
+        let holder = Holder { address: own.ip(), connection: (canonical(real), peer, interface), reuse: reuse(host) };
         self.0.insert(own.port(), holder);
     }
 

@@ -1,6 +1,6 @@
 //! A trapped call: which one it is, its arguments, and the answer to it.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -10,6 +10,7 @@ use libseccomp::{ScmpArch, ScmpSyscall};
 use super::parked::Wait;
 use crate::policy::Mode;
 use crate::state::{Record, Traps};
+use crate::switched::seal::GUARDED_OPTIONS;
 use crate::sys::process::{TargetFd, Tid};
 use crate::sys::seccomp::{Listener, Notification};
 use crate::sys::sockaddr;
@@ -23,11 +24,15 @@ pub struct Source {
     /// The container's own mode.
     pub cap: Cell<Mode>,
     pub traps: Cell<Traps>,
+    pub selinux_label: RefCell<Option<String>>,
 }
 
 impl Source {
     pub fn new(serial: u64, listener: Listener, container: String) -> Self {
-        Self { serial, listener, container, row: Cell::new(0), cap: Cell::new(Mode::HIGHEST), traps: Cell::default() }
+        // Should its record be lost, it may still hold sealed sockets.
+        let traps = Cell::new(Traps { seal: true, ..Traps::default() });
+        let (row, selinux_label) = Default::default();
+        Self { serial, listener, container, row, cap: Cell::new(Mode::HIGHEST), traps, selinux_label }
     }
 
     /// Takes in what the record says of its container.
@@ -36,6 +41,7 @@ impl Source {
             self.row.set(container.row);
             self.cap.set(container.mode.unwrap_or(Mode::HIGHEST));
             self.traps.set(container.traps);
+            self.selinux_label.replace(container.selinux_label.clone());
         }
     }
 }
@@ -58,6 +64,10 @@ pub enum Kind {
     Splice,
     Shutdown,
     EpollCreate,
+    SetOption,
+    Landlock,
+    /// `seccomp`, with a request for a listener.
+    Seccomp,
     /// The 32-bit multiplexer.
     Socketcall,
 }
@@ -68,7 +78,9 @@ pub struct Call {
     pub id: u64,
     pub tid: Tid,
     pub kind: Kind,
-    pub args: [u64; 4],
+    pub args: [u64; 5],
+    /// They came through `socketcall`, from memory that the program can still change.
+    pub multiplexed: bool,
     /// All six arguments as they were passed, and where the call was made.
     pub registers: [u64; 7],
     /// An earlier daemon received it, and may have done part of the work.
@@ -76,11 +88,13 @@ pub struct Call {
 }
 
 pub enum Reply {
-    /// The kernel runs the call. Racing this gains a program nothing that the pin does not stop.
+    /// The kernel runs the call. Racing this gains a program nothing that the socket's guard does not stop.
     Continue,
     /// The call returns 0.
     Done,
     Fail(i32),
+    /// The call returns a descriptor that the caller has.
+    Descriptor(TargetFd),
     /// The handler has answered.
     Answered,
     /// A signal has taken the call back.
@@ -120,6 +134,9 @@ fn kind_of(arch: u32, number: i32) -> Option<Kind> {
         "splice" => Kind::Splice,
         "shutdown" => Kind::Shutdown,
         "epoll_create" | "epoll_create1" => Kind::EpollCreate,
+        "setsockopt" => Kind::SetOption,
+        "landlock_restrict_self" => Kind::Landlock,
+        "seccomp" => Kind::Seccomp,
         "socketcall" => Kind::Socketcall,
         _ => return None,
     })
@@ -137,6 +154,7 @@ fn multiplexed(operation: u64) -> Option<(Kind, usize)> {
         10 | 12 => (Kind::Receive { flags: 3 }, 4),
         11 | 16 | 20 => (Kind::Send, 1),
         13 => (Kind::Shutdown, 1),
+        14 => (Kind::SetOption, 5),
         17 => (Kind::Receive { flags: 2 }, 3),
         18 => (Kind::Accept4, 4),
         _ => return None,
@@ -157,10 +175,11 @@ impl Decoder {
     pub fn decode(&mut self, source: &Rc<Source>, raw: Notification, recovered: bool) -> io::Result<Option<Call>> {
         let Some(mut kind) = self.kind(raw.arch, raw.number) else { return Ok(None) };
         let width = if raw.arch & ARCH_64_BIT == 0 { 4 } else { 8 };
-        let mut args: [u64; 4] = std::array::from_fn(|index| raw.args[index] & u64::MAX >> (64 - 8 * width));
-        if kind == Kind::Socketcall {
+        let mut args: [u64; 5] = std::array::from_fn(|index| raw.args[index] & u64::MAX >> (64 - 8 * width));
+        let is_multiplexed = kind == Kind::Socketcall;
+        if is_multiplexed {
             let Some((inner, count)) = multiplexed(args[0]) else { return Ok(None) };
-            let mut bytes = [0; 32];
+            let mut bytes = [0; 40];
             raw.tid.read(args[1], &mut bytes[..count * width])?;
             kind = inner;
             args = std::array::from_fn(|index| match width {
@@ -169,7 +188,16 @@ impl Decoder {
             });
         }
         let registers = std::array::from_fn(|index| raw.args.get(index).copied().unwrap_or(raw.instruction));
-        Ok(Some(Call { source: Rc::clone(source), id: raw.id, tid: raw.tid, kind, args, registers, recovered }))
+        Ok(Some(Call {
+            source: Rc::clone(source),
+            id: raw.id,
+            tid: raw.tid,
+            kind,
+            args,
+            multiplexed: is_multiplexed,
+            registers,
+            recovered,
+        }))
     }
 }
 
@@ -180,6 +208,32 @@ impl Call {
 
     pub fn is_waiting(&self) -> bool {
         self.source.listener.is_waiting(self.id)
+    }
+
+    /// Whether the kernel must not go on with it, since a second thread could turn it on a sealed socket.
+    pub fn is_delegated(&self) -> bool {
+        let could_unseal = match self.kind {
+            // The kernel takes no shorter or longer address for a TCP socket.
+            Kind::Bind => self.multiplexed || (16..=sockaddr::LONGEST).contains(&(self.args[2] as u32 as usize)),
+            Kind::SetOption => self.multiplexed || GUARDED_OPTIONS.contains(&self.option()),
+            _ => false,
+        };
+        could_unseal && self.source.traps.get().seal
+    }
+
+    /// The answer when its handler has failed.
+    pub fn after(&self, error: &io::Error) -> Reply {
+        match error.raw_os_error() {
+            Some(code @ (libc::EBADF | libc::EFAULT | libc::EINVAL | libc::ENOBUFS)) => Reply::Fail(code),
+            _ if !self.is_waiting() => Reply::Gone,
+            _ if self.is_delegated() => Reply::Fail(libc::ENOBUFS),
+            _ => Reply::Continue,
+        }
+    }
+
+    /// The level and the name of a `setsockopt`.
+    pub fn option(&self) -> (i32, i32) {
+        (self.args[1] as i32, self.args[2] as i32)
     }
 
     /// The address argument of `connect` or `bind`, copied once. `None` if the kernel has a word to say about it.

@@ -10,7 +10,6 @@ use super::call::{Call, Reply};
 
 use super::parked::Wait;
 use super::repeats::Debt;
-use super::switch::WAS_BLOCKING;
 use super::tasks::Task;
 use super::{Origin, Site};
 use crate::policy::{self, Reason, Route, Verdict};
@@ -18,6 +17,9 @@ use crate::state::Outcome;
 use crate::switched;
 use crate::sys::sockaddr::canonical;
 use crate::sys::tcp;
+
+/// In the note of a journal from an earlier release: its daemon had made the host socket non-blocking to start it.
+const WAS_BLOCKING: u64 = 1;
 
 /// A `connect` on an unconnected TCP socket of the container's.
 pub struct Attempt<'a> {
@@ -106,6 +108,9 @@ impl Site {
 
     fn dispatch(&mut self, attempt: Attempt<'_>) -> Result<Reply, Stop> {
         let to = attempt.to;
+        if !self.landlock_allows_connect(attempt.call, to.port()) {
+            return Err(Reason::Landlock.into());
+        }
         if let Some(network) = self.view.cluster_of(to.ip()) {
             return self.connect_remote(attempt, &network.id.clone());
         }

@@ -7,6 +7,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use super::search::Allowance;
 use super::tasks::Task;
 use crate::sys::process::{EpollSlot, TargetFd, Tid};
 use crate::sys::procfs;
@@ -29,6 +30,7 @@ pub struct Epolls {
     /// Until when an instance may appear, and which thread makes it, if only one is at it.
     creating: Option<(Instant, Option<Tid>)>,
     crowded_until: Option<Instant>,
+    pub searches: Allowance,
 }
 
 /// Whether `epoll` watches the file that `fd` is, under that number. Fails if it is no epoll instance.
@@ -61,7 +63,9 @@ impl Epolls {
         let answers = match cached {
             Some(answers) => answers,
             None => {
-                let answers: Vec<_> = procfs::descriptors(tid)?.flat_map(ask).collect();
+                let all: Vec<_> = procfs::descriptors(tid)?.collect();
+                self.searches.spend(all.len(), Instant::now());
+                let answers: Vec<_> = all.into_iter().flat_map(ask).collect();
                 self.known = Some(answers.iter().map(|answer| answer.0).collect());
                 answers
             }
@@ -71,7 +75,8 @@ impl Epolls {
 
     /// Whether the thread's table has an instance. `fd` is any that is open there.
     pub fn exist(&mut self, tid: Tid, fd: TargetFd) -> bool {
-        self.watching(tid, fd).is_ok() && self.known.as_ref().is_some_and(|known| !known.is_empty())
+        (self.searches.is_used_up(Instant::now) || self.watching(tid, fd).is_ok())
+            && self.known.as_ref().is_some_and(|known| !known.is_empty())
     }
 
     /// The registrations of the task's descriptor `fd`, of which `file` is our copy.

@@ -47,12 +47,22 @@ pub struct Handovers {
     unclaimed: Cell<Option<Unclaimed>>,
 }
 
+impl Handovers {
+    /// The thread's `accept` has returned its client.
+    pub fn claimed(&self) {
+        self.unclaimed.set(None);
+    }
+}
+
 fn holds(task: &Task, fd: TargetFd, cookie: u64) -> bool {
     task.file(fd).and_then(tcp::cookie).is_ok_and(|found| found == cookie)
 }
 
 impl Site {
     fn takes_two_steps(&self, call: &Call, task: &Task) -> bool {
+        if task.repeats.is_signalled() || self.journal.slot(0).note.load(Relaxed) != 0 {
+            return false;
+        }
         let (now, known) = (Instant::now(), &task.handovers.two_steps);
         let (suits, until) = known.get().filter(|&(_, until)| now < until).unwrap_or_else(|| {
             let harmless = HARMLESS.iter().fold(0, |mask, signal| mask | 1 << (signal - 1));
@@ -60,7 +70,7 @@ impl Site {
             (calm && self.tasks.epolls(task).borrow_mut().exist(call.tid, call.fd()), now + FRESH_FOR)
         });
         known.set(Some((suits, until)));
-        suits && !task.repeats.is_signalled() && self.journal.slot(0).note.load(Relaxed) == 0
+        suits
     }
 
     fn name_peer(&self, call: &Call, task: &Task, peer: SocketAddr) -> io::Result<()> {
@@ -92,7 +102,7 @@ impl Site {
             Ok(unclaimed) => {
                 guest.outcome().into_iter().for_each(|outcome| self.tally.count(call.source.row.get(), outcome));
                 drop(guest);
-                Ok(unclaimed.map_or(Reply::Answered, |unclaimed| tell(call, task, unclaimed)))
+                Ok(unclaimed.map_or(Reply::Answered, |unclaimed| tell(task, unclaimed)))
             }
             // The kernel, too, drops the connection if it cannot write the address.
             Err(error) if matches!(error.raw_os_error(), Some(libc::EFAULT | libc::EINVAL)) => Err(error),
@@ -113,24 +123,24 @@ impl Site {
                 let fd = procfs::descriptors(call.tid)?.find(|&fd| holds(task, fd, cookie));
                 if let Some(fd) = fd {
                     // The address was written before the first step.
-                    return Ok(Some(
-                        call.source.listener.finish_as(call.id, fd).map_or(Reply::Gone, |()| Reply::Answered),
-                    ));
+                    return Ok(Some(Reply::Descriptor(fd)));
                 }
                 note.store(0, Relaxed);
                 None
             }
             _ => task.handovers.unclaimed.get().filter(|unclaimed| unclaimed.listener == listener),
         };
-        let Some(unclaimed) = unclaimed.filter(|unclaimed| holds(task, unclaimed.fd, unclaimed.cookie)) else {
+        let Some(unclaimed) = unclaimed else { return Ok(None) };
+        if !holds(task, unclaimed.fd, unclaimed.cookie) {
+            task.handovers.claimed();
             return Ok(None);
-        };
-        self.name_peer(call, task, unclaimed.peer).map(|()| Some(tell(call, task, unclaimed)))
+        }
+        self.name_peer(call, task, unclaimed.peer).map(|()| Some(tell(task, unclaimed)))
     }
 }
 
-fn tell(call: &Call, task: &Task, unclaimed: Unclaimed) -> Reply {
-    let told = call.source.listener.finish_as(call.id, unclaimed.fd).is_ok();
-    task.handovers.unclaimed.set(Some(unclaimed).filter(|_| !told));
-    if told { Reply::Answered } else { Reply::Gone }
+/// The client stays noted until the kernel has taken this answer.
+fn tell(task: &Task, unclaimed: Unclaimed) -> Reply {
+    task.handovers.unclaimed.set(Some(unclaimed));
+    Reply::Descriptor(unclaimed.fd)
 }

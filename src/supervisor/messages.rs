@@ -43,6 +43,10 @@ pub enum Report {
     Listening,
     /// [`Published`] has changed.
     Ports,
+    /// With a socket that holds the seal's new port.
+    Held {
+        port: u16,
+    },
     Trouble(String),
 }
 

@@ -5,11 +5,14 @@ mod accept;
 mod bound;
 mod call;
 mod connect;
+mod delegated;
 mod deputy;
 mod epolls;
 mod events;
+mod guards;
 mod handover;
 mod helper;
+mod landlock;
 mod listening;
 mod messages;
 mod names;
@@ -21,7 +24,9 @@ mod remote;
 mod repeats;
 mod reuse;
 mod review;
+mod search;
 mod site;
+mod started;
 mod stream;
 mod swap;
 mod switch;
@@ -31,15 +36,15 @@ mod timed;
 mod timer;
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::Instant;
 
-use call::{Decoder, Source};
+use call::{Decoder, Kind, Reply, Source};
 use deputy::Deputy;
 use events::{Events, Token};
 pub use messages::{Order, Published, PublishedPort, Report};
@@ -53,10 +58,18 @@ pub use tally::report_next_count;
 use crate::ports::inbox::Recipient;
 use crate::protocol::Channel;
 use crate::state::{Journal, Record};
+use crate::switched::Seal;
 use crate::sys::seccomp::Notification;
 use crate::sys::table::{self, OwnTable};
 
 const STACK: usize = 512 << 10;
+
+static RUNNING: AtomicUsize = AtomicUsize::new(0);
+
+/// How many supervisors there are.
+fn count() -> usize {
+    RUNNING.load(Relaxed)
+}
 
 /// Starts a supervisor, and gives the channel to it. The thread ends when the channel closes.
 pub fn spawn(
@@ -64,6 +77,7 @@ pub fn spawn(
     journal: Arc<Journal>,
     published: Arc<Published>,
     recipient: Arc<Recipient>,
+    seal: Arc<Seal>,
 ) -> io::Result<Channel> {
     let (ours, theirs) = Channel::pair()?;
     table::spawn(thread::Builder::new().name(name).stack_size(STACK), theirs.into(), move |table, link| {
@@ -72,11 +86,13 @@ pub fn spawn(
         signals.remove(Signal::SIGALRM);
         let run = || {
             signals.thread_block()?;
-            Supervisor::new(table, link, journal, published, recipient)?.run()
+            Supervisor::new(table, link, journal, published, recipient, seal)?.run()
         };
+        RUNNING.fetch_add(1, Relaxed);
         if let Err(error) = run() {
             tracing::error!("a supervisor failed: {error}");
         }
+        RUNNING.fetch_sub(1, Relaxed);
     })?;
     Ok(ours)
 }
@@ -122,6 +138,7 @@ struct Supervisor {
     journal: Arc<Journal>,
     published: Arc<Published>,
     recipient: Arc<Recipient>,
+    seal: Arc<Seal>,
     record: Record,
     sources: Vec<Rc<Source>>,
     decoder: Decoder,
@@ -139,6 +156,7 @@ impl Supervisor {
         journal: Arc<Journal>,
         published: Arc<Published>,
         recipient: Arc<Recipient>,
+        seal: Arc<Seal>,
     ) -> io::Result<Self> {
         let (link, events) = (Rc::new(Channel::from(link)), Rc::new(Events::new()?));
         events.watch(&*link, Token::Orders, libc::EPOLLIN)?;
@@ -152,6 +170,7 @@ impl Supervisor {
             journal,
             published,
             recipient,
+            seal,
             record,
             sources,
             decoder,
@@ -234,15 +253,24 @@ impl Supervisor {
     }
 
     fn handle(&mut self, source: &Rc<Source>, notification: Notification, recovered: bool) {
-        let _ = match (self.decoder.decode(source, notification, recovered), &mut self.site) {
+        let reply = match (self.decoder.decode(source, notification, recovered), &mut self.site) {
             (Ok(Some(call)), Some(site)) => {
                 self.deputy.observe(&call);
                 return site.handle(call, None);
             }
-            (Err(error), _) if error.raw_os_error() == Some(libc::EFAULT) => {
-                source.listener.finish(notification.id, libc::EFAULT)
+            (Ok(Some(call)), None) if call.is_delegated() => {
+                delegated::without_network(&call, &self.events).unwrap_or_else(|error| call.after(&error))
             }
-            _ => source.listener.resume(notification.id),
+            (Ok(Some(call)), None) if call.kind == Kind::Seccomp => guards::refuse_listener(&call),
+            (Err(error), _) if error.raw_os_error() == Some(libc::EFAULT) => Reply::Fail(libc::EFAULT),
+            // We could not read the arguments of a `socketcall`, so it may be one that undoes a seal.
+            (Err(_), _) if source.traps.get().seal => Reply::Fail(libc::ENOBUFS),
+            _ => Reply::Continue,
+        };
+        let _ = match reply {
+            Reply::Continue => source.listener.resume(notification.id),
+            Reply::Fail(errno) => source.listener.finish(notification.id, errno),
+            _ => source.listener.finish(notification.id, 0),
         };
     }
 
@@ -257,7 +285,11 @@ impl Supervisor {
 
     /// The main thread reads these at once. If it is busy starting many supervisors, wait for it.
     fn report(&self, report: &Report) {
-        while self.link.send(report, &[]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+        self.report_with(report, &[]);
+    }
+
+    fn report_with(&self, report: &Report, fds: &[BorrowedFd<'_>]) {
+        while self.link.send(report, fds).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
             let _ = ppoll(&mut [PollFd::new(self.link.as_fd(), PollFlags::POLLOUT)], None, None);
         }
     }

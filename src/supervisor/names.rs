@@ -4,18 +4,28 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 
+use socket2::Socket;
+
 use super::call::{Call, Kind, Reply, errno};
 use super::repeats::Debt;
 use super::tasks::Task;
 use super::{Origin, Site};
 use crate::switched::{self, Label};
 use crate::sys::sockaddr::{encode, for_family};
+use crate::sys::tcp;
 
 impl Site {
+    /// The label of a switched socket, or what can be told without one.
+    pub(super) fn label_of(&self, socket: &Socket) -> Option<Label> {
+        self.view.labels.read(socket).or_else(|| {
+            let paired = tcp::namespace(socket).ok()? != self.view.host_cookie;
+            self.view.labels.infer(socket, paired, |port| self.ports.container_port(port))
+        })
+    }
+
     pub(super) fn name(&mut self, call: &Call) -> io::Result<Reply> {
         let (task, socket) = self.tasks.socket(call, &self.events)?;
-        let label =
-            (self.origin(&socket) == Origin::Switched).then(|| Label::read(&socket, &self.view.addresses)).flatten();
+        let label = (self.origin(&socket) == Origin::Switched).then(|| self.label_of(&socket)).flatten();
         let Some(label) = label else { return Ok(Reply::Continue) };
         let real = switched::local_address(&socket)?;
         let address = match call.kind {

@@ -69,15 +69,21 @@ impl Supervisor {
         match (&mut self.site, fds.try_into()) {
             (None, Ok(namespaces)) => {
                 let (table, events, tally) = (Rc::clone(&self.table), Rc::clone(&self.events), Rc::clone(&self.tally));
-                self.site = Some(Site::open(namespaces, table, events, tally, Arc::clone(&self.recipient))?);
+                self.site = Some(Site::open(
+                    namespaces,
+                    table,
+                    events,
+                    tally,
+                    Arc::clone(&self.recipient),
+                    Arc::clone(&self.seal),
+                )?);
             }
             (Some(site), Ok(namespaces)) => site.follow_podman(namespaces)?,
             (_, Err(_)) => {}
         }
         if let Some(site) = &mut self.site {
             let attachments = &self.record.attachments;
-            site.view.addresses.clone_from(&self.record.addresses);
-            site.view.configure(attachments, self.record.containers.iter().any(|container| container.net_admin));
+            site.view.configure(&self.record, site.guards.host_seals());
             site.review.welcome(|id| attachments.iter().any(|attachment| attachment.network.id == id));
         }
         self.configure();
@@ -101,6 +107,8 @@ impl Supervisor {
             self.sources.iter().filter(|source| source.traps.get().accept).map(|source| source.cap.get()).max();
         let traps = self.sources.iter().map(|source| source.traps.get());
         self.recipient.set_guards_streams(traps.filter(|traps| traps.accept).all(|traps| traps.stream));
+        let server = self.sources.iter().find(|source| source.traps.get().accept);
+        self.recipient.set_selinux_label(server.and_then(|source| source.selinux_label.borrow().clone()));
         if let Some(site) = &mut self.site {
             site.ports.set_cap(accepting);
             site.ports.set_networks(&self.record.attachments, &mut site.view);

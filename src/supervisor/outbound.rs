@@ -8,8 +8,8 @@ use super::Site;
 use super::bound::Bound;
 use super::pair::Pairs;
 use super::remote::Probes;
+use super::started::Started;
 use super::timed::Limits;
-use crate::switched::{self, Label};
 use crate::sys::netns;
 
 #[derive(Default)]
@@ -17,6 +17,7 @@ pub struct Outbound {
     /// This is a deputy's site, which can neither park a call nor keep a bound port.
     pub deputy: bool,
     pub bound: Bound,
+    pub started: Started,
     pub probes: Probes,
     pub limits: Limits,
     pub pairs: Pairs,
@@ -25,12 +26,11 @@ pub struct Outbound {
 }
 
 impl Site {
-    /// Whether a socket of a third namespace is one end of a pair. A label alone could be a nested sandbox's forgery.
+    /// Whether a socket of a third namespace is one end of a pair. A guard alone could be a nested sandbox's forgery.
     pub(super) fn is_paired(&self, socket: &Socket, namespace: u64) -> bool {
         let known = self.outbound.private.get() == namespace;
         let paired = known
-            || (Label::read(socket, &self.view.addresses).is_some_and(|label| label.way.is_pair())
-                && switched::is_ours(socket)
+            || (self.view.labels.is_ours(socket)
                 && netns::is_beside(socket, self.view.podman_namespace()).unwrap_or(false));
         if paired {
             self.outbound.private.set(namespace);

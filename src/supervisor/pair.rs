@@ -19,7 +19,7 @@ use crate::local::{MOMENT, Room};
 use crate::policy::{LOOPBACK_INTERFACE, Local, Reason};
 use crate::ports::inbox::{self, Courier, Neighbour};
 use crate::state::Outcome;
-use crate::switched::{Label, PinnedSocket, Settings, Spares, Way};
+use crate::switched::{Guard, Label, Settings, Spares, Way};
 use crate::sys::tcp;
 
 const MOST_ROOMS: usize = 64;
@@ -39,11 +39,17 @@ pub struct Pairs {
 }
 
 impl Pairs {
+    /// Drops the sockets that were made ahead of need.
+    pub fn forget_sockets(&mut self) {
+        (self.rooms, self.proofs) = Default::default();
+    }
+
     /// The couple's room, listening like the neighbour.
     fn room(&mut self, neighbour: &Neighbour, source: IpAddr, to: SocketAddr) -> io::Result<&mut Room> {
         let couple = (neighbour.netns_cookie, source, to.ip());
+        let label = neighbour.selinux_label.as_deref();
         let known = self.rooms.iter().rposition(|room| room.0 == couple).map(|index| self.rooms.remove(index).1);
-        let usable = known.and_then(|mut room| room.listen(to.port(), neighbour.ipv6).is_ok().then_some(room));
+        let usable = known.and_then(|mut room| room.listen(to.port(), neighbour.ipv6, label).is_ok().then_some(room));
         let room = match usable {
             Some(room) => room,
             None => {
@@ -53,7 +59,7 @@ impl Pairs {
                     self.rooms.remove(0);
                 }
                 let mut room = Room::open(source, to.ip())?;
-                room.listen(to.port(), neighbour.ipv6).map(|()| room)?
+                room.listen(to.port(), neighbour.ipv6, label).map(|()| room)?
             }
         };
         let last = self.rooms.len();
@@ -63,7 +69,7 @@ impl Pairs {
 }
 
 struct Ends {
-    client: PinnedSocket,
+    client: Socket,
     label: Label,
     server: Socket,
     /// A socket of the container's, bound to the client's address.
@@ -84,7 +90,7 @@ impl Site {
         let (Attempt { call, task, socket: old, to, .. }, flags, blocking) =
             (attempt, place.flags, place.is_blocking());
         if blocking {
-            make_blocking(ends.client.socket())?;
+            make_blocking(&ends.client)?;
         }
         self.expose();
         // The server hears nothing until the client's end is in place, so a repeated call never connects twice.
@@ -92,11 +98,11 @@ impl Site {
         // Only now, since a signal before the swap throws all away, and frequent ones would do so for ever.
         let joined = joining
             && self.outbound.pairs.joiner.join(ends.client.as_fd(), ends.server.as_fd()).is_ok()
-            && ends.client.relabel(Label { way: Way::Sockmap, ..ends.label }, &self.view.addresses).is_ok();
+            && self.view.labels.write(&ends.client, Label { way: Way::Sockmap, ..ends.label }).is_ok();
         if !self.prove(&ends, &neighbour, to, joined) {
             // If a signal comes now, the next call finds a closed socket and starts afresh.
             tcp::disconnect(&ends.client)?;
-            self.take_back(call, task, ends.client.socket(), flags, &places)?;
+            self.take_back(call, task, &ends.client, flags, &places)?;
             return Err(Reason::Unproven.into());
         }
         self.rewatch(&places, ends.client.as_fd());
@@ -118,15 +124,16 @@ impl Site {
         let label = Label { bound: attempt.bound.0.is_some(), ..Label::new((source, 0).into(), false, Way::Pair) };
         for _ in 0..TRIES {
             let client = room.socket(attempt.ipv6).map_err(|_| Reason::Limit)?;
-            let client = PinnedSocket::new(client, LOOPBACK_INTERFACE, label, &self.view.addresses)
-                .map_err(|_| Reason::Limit)?;
+            let guard = Guard::pinned(LOOPBACK_INTERFACE, room.seal_port().filter(|_| self.view.is_sealed()));
+            guard.pin(&client).and_then(|()| self.view.labels.write(&client, label)).map_err(|_| Reason::Limit)?;
             if joining {
-                room.listener().into_iter().chain([client.socket()]).for_each(sockmap::limit_window);
+                room.listener().into_iter().chain([&client]).for_each(sockmap::limit_window);
             }
-            if !settings.apply(client.socket()) {
+            if !settings.apply(&client) {
                 return Err(Reason::SocketOption);
             }
-            let (from, server) = room.pair(client.socket(), attempt.ipv6, to).map_err(|_| Reason::Limit)?;
+            let (from, server) = room.pair(&client, attempt.ipv6, to).map_err(|_| Reason::Limit)?;
+            guard.finish(&client).map_err(|_| Reason::Limit)?;
             if tcp::reset_on_close(&proof).and_then(|()| proof.bind(&from.into())).is_ok() {
                 return Ok(Ends { client, label, server, proof, from });
             }

@@ -86,7 +86,9 @@ impl Probes {
 
 fn send_probe(attempt: &Attempt<'_>, leg: &Leg, route: Route) -> io::Result<Probe> {
     let socket = switched::tcp_socket(leg.node.is_ipv6())?;
-    tcp::bind_to_interface(&socket, route.interface)?;
+    if route.pinned {
+        tcp::bind_to_interface(&socket, route.interface)?;
+    }
     leg.start(&socket, leg.node.is_ipv6(), &Settings::default())?;
     let patient = !attempt.socket.nonblocking()? && attempt.socket.write_timeout()?.is_none();
     let (asker, deadline) = ((attempt.call.tid, attempt.to), Instant::now() + PATIENCE[usize::from(patient)]);

@@ -11,7 +11,7 @@ use super::call::Call;
 /// What a repeated call must be told, and could not work out again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Debt {
-    /// The connection is under way, and the caller has not heard so.
+    /// The connection is under way, or the socket is bound, and the caller has not heard so.
     Started,
     /// The caller's buffer has this size. We have overwritten its length with a larger one.
     Room(usize),
@@ -50,6 +50,11 @@ impl Repeats {
     pub fn debt(&self, call: &Call, note: u64) -> Option<Debt> {
         let owed = self.owed.get().filter(|owed| owed.registers == call.registers).map(|owed| owed.debt);
         owed.or(call.recovered.then(|| Debt::of_note(note)))
+    }
+
+    /// Whether an earlier try of this call may have done its work.
+    pub fn is_repeat(&self, call: &Call) -> bool {
+        self.debt(call, 0).is_some()
     }
 
     pub fn is_signalled(&self) -> bool {

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::AsFd;
 
+use nix::sys::prctl;
 use nix::unistd::{Uid, setfsuid};
 use socket2::Socket;
 
@@ -10,7 +11,7 @@ use super::call::{Call, Kind, Reply, errno};
 use super::swap::{Place, Shared};
 use super::tasks::Task;
 use super::{Origin, Report, Site};
-use crate::switched::{self, Label, Purpose, Settings};
+use crate::switched::{self, Purpose, Settings};
 use crate::sys::{procfs, sockaddr, tcp};
 
 /// Whether `bind` has an address of the socket's family. The kernel would look for it among the host's.
@@ -22,12 +23,12 @@ fn is_well_formed(call: &Call, socket: &Socket) -> bool {
 
 impl Site {
     pub(super) fn reuse(&mut self, call: &Call) -> io::Result<Reply> {
-        let (task, socket) = self.tasks.socket(call, &self.events)?;
+        let (task, mut socket) = self.tasks.socket(call, &self.events)?;
         match (self.origin(&socket), call.kind) {
             (Origin::Switched, _) => {
                 let info = tcp::Info::of(&socket)?;
                 if info.is_unconnected() || (call.kind, info.state) == (Kind::Bind, tcp::CLOSE) {
-                    self.put_back(call, &task, socket)?;
+                    socket = self.put_back(call, &task, socket)?;
                 } else if call.kind == Kind::Listen || (call.kind == Kind::Bind && is_well_formed(call, &socket)) {
                     return Ok(Reply::Fail(libc::EINVAL));
                 }
@@ -43,7 +44,7 @@ impl Site {
             }
             _ => {}
         }
-        Ok(Reply::Continue)
+        if call.is_delegated() { self.delegate(call, &task, &socket) } else { Ok(Reply::Continue) }
     }
 
     /// Replaces a closed host socket with one of the container's, and gives our copy of that.
@@ -80,14 +81,18 @@ impl Site {
     }
 
     fn own_socket_like(&mut self, call: &Call, task: &Task, host: &Socket, flags: i32) -> io::Result<Socket> {
-        let label = Label::read(host, &self.view.addresses);
+        let label = self.view.labels.read(host);
+        self.label_sockets_for(call).map_err(|_| errno(libc::EACCES))?;
         let real_ipv6 = switched::local_address(host)?.is_ipv6();
         let ipv6 = real_ipv6 && !label.is_some_and(|label| label.as_ipv4);
         let own = self.view.namespace().enter(|| {
             // Firewall and routing rules can go by a socket's owner. In here, `status` gives the container's numbers.
             setfsuid(Uid::from_raw(procfs::status(task.tid, "Uid", 3)?));
             switched::tcp_socket(ipv6)
-        })?;
+        });
+        // The child shares our memory, which the kernel closes to debuggers and to `/proc` when it changes its ID.
+        prctl::set_dumpable(true)?;
+        let own = own?;
         own.set_nonblocking(flags & libc::O_NONBLOCK != 0)?;
         Settings::read(host, real_ipv6, Purpose::Connect, &mut self.defaults)?.apply(&own);
         if let Some(label) = label

@@ -10,6 +10,7 @@ use socket2::Socket;
 
 use super::call::{Call, Kind, Reply};
 use super::events::{Events, Token};
+use super::guards::{self, Guards};
 use super::listening::Listeners;
 use super::outbound::Outbound;
 use super::parked::{Entry, Parked, Wait};
@@ -22,7 +23,7 @@ use crate::policy::Reason;
 use crate::ports::doorbell::Ports;
 use crate::ports::inbox::Recipient;
 use crate::state::{Journal, Outcome};
-use crate::switched::{self, Defaults};
+use crate::switched::{self, Defaults, Seal};
 use crate::sys::alarm::Alarm;
 use crate::sys::table::OwnTable;
 use crate::sys::tcp;
@@ -50,6 +51,7 @@ pub struct Site {
     pub(super) tasks: Tasks,
     pub(super) defaults: Defaults,
     pub(super) outbound: Outbound,
+    pub(super) guards: Guards,
     pub(super) listeners: Listeners,
     pub(super) probe: Probe,
     pub(super) alarm: Alarm,
@@ -69,6 +71,7 @@ impl Site {
         events: Rc<Events>,
         tally: Rc<Tally>,
         recipient: Arc<Recipient>,
+        seal: Arc<Seal>,
     ) -> io::Result<Self> {
         let netns_inode = nix::sys::stat::fstat(&own)?.st_ino;
         let view = View::open(own, podman)?;
@@ -84,6 +87,7 @@ impl Site {
             review: Review::default(),
             tasks: Tasks::default(),
             outbound: Outbound::default(),
+            guards: Guards::new(seal),
             listeners: Listeners::default(),
             probe: Probe::new()?,
             alarm: Alarm::new()?,
@@ -117,7 +121,7 @@ impl Site {
                 true => Origin::Switched,
                 false => Origin::Nested,
             },
-            Ok(_) if switched::is_ours(socket) => Origin::Switched,
+            Ok(_) if self.view.labels.is_ours(socket) => Origin::Switched,
             _ => Origin::Other,
         }
     }
@@ -125,9 +129,12 @@ impl Site {
     /// Handles the call in the journal's first slot.
     pub fn handle(&mut self, call: Call, resumed: Option<Wait>) {
         let handled = match call.kind {
-            Kind::Connect => self.connect(&call, resumed),
-            Kind::Accept | Kind::Accept4 => self.accept(&call, resumed),
-            Kind::Bind | Kind::Listen | Kind::Send => self.reuse(&call),
+            Kind::Connect => self.follow_seal().and_then(|()| self.connect(&call, resumed)),
+            Kind::Accept | Kind::Accept4 => self.follow_seal().and_then(|()| self.accept(&call, resumed)),
+            Kind::Bind | Kind::Listen | Kind::Send => self.follow_seal().and_then(|()| self.reuse(&call)),
+            Kind::SetOption => self.set_option(&call),
+            Kind::Landlock => Ok(self.enter_landlock(&call)),
+            Kind::Seccomp => Ok(guards::refuse_listener(&call)),
             Kind::SockName | Kind::PeerName => self.name(&call),
             Kind::EpollCreate => self.tasks.get(&call, &self.events).map(|task| {
                 self.tasks.epolls(&task).borrow_mut().expect_one_from(call.tid);
@@ -141,18 +148,13 @@ impl Site {
     }
 
     fn after_error(&self, call: &Call, error: &io::Error) -> Reply {
-        match error.raw_os_error() {
-            Some(code @ (libc::EBADF | libc::EFAULT | libc::EINVAL | libc::ENOBUFS)) => Reply::Fail(code),
-            _ if !call.is_waiting() => Reply::Gone,
-            code => {
-                if call.kind == Kind::Connect {
-                    let exhausted = matches!(code, Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM));
-                    let reason = if exhausted { Reason::Limit } else { Reason::Unreadable };
-                    self.tally.count(call.source.row.get(), Outcome::Left(reason));
-                }
-                Reply::Continue
-            }
+        let reply = call.after(error);
+        if matches!((call.kind, &reply), (Kind::Connect, Reply::Continue)) {
+            let exhausted = matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM));
+            let reason = if exhausted { Reason::Limit } else { Reason::Unreadable };
+            self.tally.count(call.source.row.get(), Outcome::Left(reason));
         }
+        reply
     }
 
     /// The one place that answers the kernel. An answer is refused only if its call is gone.
@@ -162,6 +164,7 @@ impl Site {
             Reply::Continue => listener.resume(id).is_ok(),
             Reply::Done => listener.finish(id, 0).is_ok(),
             Reply::Fail(errno) => listener.finish(id, errno).is_ok(),
+            Reply::Descriptor(fd) => listener.finish_as(id, fd).is_ok(),
             Reply::Answered => true,
             Reply::Gone => false,
             Reply::Pass => return,
@@ -174,6 +177,9 @@ impl Site {
         self.journal.slot(0).clear();
         if let Some(task) = self.tasks.known(&call) {
             task.repeats.answered(&call, accepted);
+            if accepted && matches!(reply, Reply::Descriptor(_)) {
+                task.handovers.claimed();
+            }
         }
     }
 
@@ -225,7 +231,7 @@ impl Site {
         for port in self.ports.due(now, self.view.namespace()) {
             self.serve_port(port);
         }
-        if self.view.unsettled {
+        if self.view.unsettled && !self.review.is_retrying() {
             self.review.after_change(true);
         }
         if self.review.deadline().is_some_and(|deadline| deadline <= now) {
@@ -236,7 +242,10 @@ impl Site {
         }
         self.rearm();
         let ports = self.ports.deadline().and_then(|deadline| self.timer.wake_by(deadline));
-        [self.parked.deadline(), ports, self.review.deadline()].into_iter().flatten().min()
+        [self.parked.deadline(), ports, self.review.deadline(), self.outbound.started.expire(now)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn serve_port(&mut self, port: u16) {

@@ -20,8 +20,7 @@ impl Site {
         let Ok((_, socket)) = self.tasks.socket(call, &self.events) else { return Reply::Continue };
         // A join whose answer came too late leaves the label of a plain pair.
         let is_pair = |label: Label| label.way.is_pair();
-        if !Label::read(&socket, &self.view.addresses).is_some_and(is_pair) || self.origin(&socket) != Origin::Switched
-        {
+        if self.origin(&socket) != Origin::Switched || !self.label_of(&socket).is_some_and(is_pair) {
             return Reply::Continue;
         }
         match self.outbound.pairs.joiner.avoid(hazard, socket.as_fd()) {

@@ -1,7 +1,9 @@
 //! Putting one socket in the place of another: under every number that it has, and in every epoll instance.
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
@@ -30,11 +32,10 @@ impl Probe {
     }
 }
 
-fn numbers_of(slot: EpollSlot, holder: Tid) -> impl Iterator<Item = TargetFd> {
-    let us = Tid::current();
-    procfs::descriptors(holder)
-        .into_iter()
-        .flatten()
+/// Adds to `searched` how many descriptors it has looked at.
+fn numbers_of(slot: EpollSlot, holder: Tid, searched: &Cell<usize>) -> impl Iterator<Item = TargetFd> {
+    let (us, all) = (Tid::current(), procfs::descriptors(holder).into_iter().flatten());
+    all.inspect(|_| searched.set(searched.get() + 1))
         .filter(move |&fd| holder.is_watched(fd, us, slot).unwrap_or(false))
 }
 
@@ -90,8 +91,10 @@ impl Site {
         let Some(slot) = self.probe.release(old)? else { return Ok(Ok(places)) };
         // The entry for the old socket cannot be removed now, so this probe serves for the search and no further.
         let _spent = std::mem::replace(&mut self.probe, Probe::new()?);
-        let duplicates: Vec<_> = numbers_of(slot, task.tid).collect();
-        let foreign = if shared == Shared::GiveBack { self.foreign_copy(task, slot) } else { None };
+        let searched = Cell::new(0);
+        let duplicates: Vec<_> = numbers_of(slot, task.tid, &searched).collect();
+        let foreign = if shared == Shared::GiveBack { self.foreign_copy(task, slot, &searched) } else { None };
+        self.tasks.epolls(task).borrow_mut().searches.spend(searched.get(), Instant::now());
         let mut obstacle = foreign.as_ref().map(|_| Reason::SharedSocket);
         // No copy in any table means a reference that will pass, such as another thread's `poll`.
         let Some(old) = foreign.or_else(|| task.file(*duplicates.first()?).ok()) else { return Ok(Ok(places)) };
@@ -112,10 +115,10 @@ impl Site {
     }
 
     /// The old socket, taken from a process with another descriptor table.
-    fn foreign_copy(&self, task: &Task, slot: EpollSlot) -> Option<OwnedFd> {
+    fn foreign_copy(&self, task: &Task, slot: EpollSlot, searched: &Cell<usize>) -> Option<OwnedFd> {
         procfs::processes_in(self.netns_inode)
             .filter(|&process| !task.tid.shares_descriptors_with(process).unwrap_or(false))
-            .find_map(|process| PidFd::of_process(process).ok()?.copy(numbers_of(slot, process).next()?).ok())
+            .find_map(|process| PidFd::of_process(process).ok()?.copy(numbers_of(slot, process, searched).next()?).ok())
     }
 
     /// Registers `new` wherever the old socket was. A socket reports a hang-up until it starts to connect, so

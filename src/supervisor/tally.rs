@@ -1,5 +1,7 @@
 //! Counting what becomes of connections.
 
+use std::io;
+use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -32,6 +34,11 @@ impl Tally {
     /// Gives the main thread news that it can do without while it is busy.
     pub fn tell(&self, report: &Report) {
         let _ = self.link.send(report, &[]);
+    }
+
+    /// Gives the main thread a descriptor.
+    pub fn send(&self, report: &Report, fd: BorrowedFd<'_>) -> io::Result<()> {
+        self.link.send(report, &[fd])
     }
 
     pub fn count(&self, row: usize, outcome: Outcome) {

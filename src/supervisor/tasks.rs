@@ -24,6 +24,8 @@ const MOST_TABLES: usize = 32;
 const HURRY: (u32, Duration) = (256, Duration::from_millis(1));
 /// Even then, one connection in this many gets the full treatment.
 const SAMPLE: u32 = 16;
+/// After this many switches in a row that found no other holder of the socket, a thread's next is expected to find none.
+const UNSHARED: u32 = 16;
 
 pub struct Task {
     pub tid: Tid,
@@ -37,6 +39,8 @@ pub struct Task {
     pub handovers: Handovers,
     /// When it last connected, and how many times it has done so without a pause.
     streak: Cell<Option<(Instant, u32)>>,
+    /// How many of its sockets have been switched since one had to be given back.
+    switched: Cell<u32>,
     /// A signal stopped us from giving this shared socket back.
     pub displaced: Cell<Option<(TargetFd, OwnedFd)>>,
 }
@@ -50,8 +54,8 @@ impl Task {
             }
             opened => (opened?, None),
         };
-        let (fdinfo, epolls, repeats, handovers, streak, displaced) = Default::default();
-        Ok(Self { tid, handle, leader, fdinfo, epolls, repeats, handovers, streak, displaced })
+        let (fdinfo, epolls, repeats, handovers, streak, switched, displaced) = Default::default();
+        Ok(Self { tid, handle, leader, fdinfo, epolls, repeats, handovers, streak, switched, displaced })
     }
 
     /// Notes a `connect`, and tells whether it is one of a long, unbroken run.
@@ -63,6 +67,15 @@ impl Task {
         });
         self.streak.set(Some((now, count)));
         count > HURRY.0 && !count.is_multiple_of(SAMPLE)
+    }
+
+    /// Whether its next socket may well turn out to be open in another process too.
+    pub fn may_share(&self) -> bool {
+        self.switched.get() < UNSHARED
+    }
+
+    pub fn note_swap(&self, given_back: bool) {
+        self.switched.set(if given_back { 0 } else { self.switched.get().saturating_add(1) });
     }
 
     pub fn file(&self, fd: TargetFd) -> io::Result<OwnedFd> {

@@ -1,18 +1,21 @@
 //! Host sockets that stand in for a container's: making, marking and finding them.
 
 mod census;
+mod guard;
 mod label;
+pub mod seal;
 mod settings;
 mod spares;
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::net::SocketAddr;
 
 use socket2::{Domain, Socket, Type};
 
-pub use census::{Held, census};
-pub use label::{Label, Way};
+pub use census::{Connection, Held, census};
+pub use guard::{Guard, is_pinned};
+pub use label::{Label, Labels, Way};
+pub use seal::Seal;
 pub use settings::{Defaults, Purpose, Settings};
 pub use spares::Spares;
 
@@ -21,45 +24,6 @@ use crate::sys::tcp;
 /// A non-blocking TCP socket in the calling thread's namespace.
 pub fn tcp_socket(ipv6: bool) -> io::Result<Socket> {
     Socket::new(if ipv6 { Domain::IPV6 } else { Domain::IPV4 }, Type::STREAM.nonblocking(), None)
-}
-
-/// A host socket that is bound to one interface, which no container can undo. Only these enter a container.
-#[derive(Debug)]
-pub struct PinnedSocket(Socket);
-
-impl PinnedSocket {
-    /// Gives the socket back if it cannot be pinned.
-    pub fn new(socket: Socket, interface: u32, label: Label, addresses: &[IpAddr]) -> Result<Self, Socket> {
-        // An earlier daemon may have pinned it, and that cannot be done twice.
-        let pin =
-            || tcp::bind_to_interface(&socket, interface).is_ok() || tcp::interface(&socket).ok() == Some(interface);
-        let pinned = interface != 0 && label.write(&socket, addresses).is_ok() && pin();
-        if pinned { Ok(Self(socket)) } else { Err(socket) }
-    }
-
-    pub fn relabel(&self, label: Label, addresses: &[IpAddr]) -> io::Result<()> {
-        label.write(&self.0, addresses)
-    }
-
-    pub fn socket(&self) -> &Socket {
-        &self.0
-    }
-
-    pub fn into_socket(self) -> Socket {
-        self.0
-    }
-}
-
-impl AsFd for PinnedSocket {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-/// Whether a socket of the host's namespace is one of ours, rather than one that the user passed in on purpose,
-/// as with socket activation. This rests on the pin, since a program can change everything else.
-pub fn is_ours(socket: &Socket) -> bool {
-    tcp::interface(socket).is_ok_and(|index| index != 0) && is_tcp(socket)
 }
 
 pub fn is_tcp(socket: &Socket) -> bool {

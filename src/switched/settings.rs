@@ -13,7 +13,6 @@ use crate::sys::tcp;
 
 const SO_MEMINFO: i32 = 55;
 const SO_ZEROCOPY: i32 = 60;
-const SO_BUF_LOCK: i32 = 72;
 const SO_MAX_PACING_RATE: i32 = 47;
 const TCP_INQ: i32 = 36;
 /// The host's defaults follow its sysctls.
@@ -214,7 +213,7 @@ impl Settings {
             return Self::read(socket, ipv6, Purpose::Connect, defaults);
         }
         // Setting a buffer's size ends its automatic tuning, so only what the program has set is set again.
-        let locked = tcp::get_int(socket, SOCKET, SO_BUF_LOCK).unwrap_or(0);
+        let locked = tcp::get_int(socket, SOCKET, tcp::SO_BUF_LOCK).unwrap_or(0);
         for (bit, name) in [(1, libc::SO_SNDBUF), (2, libc::SO_RCVBUF)] {
             if locked & bit != 0 {
                 settings.changes.push((SOCKET, name, Value::number(tcp::get_int(socket, SOCKET, name)? / 2)));

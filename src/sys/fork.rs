@@ -1,11 +1,14 @@
-//! Splitting the daemon's process in two, and ending one as the other has ended.
+//! Forking: the daemon from its parent, and short-lived children that give up rights.
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use nix::sys::prctl;
 use nix::sys::signal::{SigHandler, SigSet, Signal, raise, signal};
+use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork, getpid, getppid, pipe2};
 
 use super::process::Tid;
@@ -46,6 +49,29 @@ pub fn split() -> io::Result<Option<Child>> {
                 unsafe { std::env::set_var("LISTEN_PID", getpid().to_string()) };
             }
             Ok(None)
+        }
+    }
+}
+
+/// Runs `work` in a copy of this process, which may change its IDs, root and labels for good. Only an error number
+/// comes back. `work` may allocate, but must take no other lock: the thread that holds it does not exist there.
+pub fn in_copy(work: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    // SAFETY: the C library keeps its allocator usable in the child, which leaves by `_exit` and never returns.
+    let ForkResult::Parent { child } = (unsafe { fork() })? else {
+        // The copy holds the daemon's memory, and may take on the IDs of a process that could then trace it.
+        let done =
+            catch_unwind(AssertUnwindSafe(|| prctl::set_dumpable(false).map_err(Into::into).and_then(|()| work())));
+        let code =
+            done.map_or(libc::EIO, |done| done.map_or_else(|error| error.raw_os_error().unwrap_or(libc::EIO), |()| 0));
+        // SAFETY: this ends the process.
+        unsafe { libc::_exit(code) }
+    };
+    loop {
+        match waitpid(child, None) {
+            Ok(WaitStatus::Exited(_, 0)) => return Ok(()),
+            Ok(WaitStatus::Exited(_, code)) => return Err(io::Error::from_raw_os_error(code)),
+            Err(Errno::EINTR) => {}
+            _ => return Err(io::Error::from_raw_os_error(libc::EIO)),
         }
     }
 }

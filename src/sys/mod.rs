@@ -2,9 +2,11 @@
 #![allow(unsafe_code)]
 
 pub mod alarm;
+pub mod caller;
 pub mod diag;
 pub mod fork;
 pub mod heap;
+pub mod landlock;
 pub mod listeners;
 pub mod netlink;
 pub mod netns;
@@ -13,6 +15,7 @@ pub mod process;
 pub mod procfs;
 pub mod reactor;
 pub mod seccomp;
+pub mod selinux;
 pub mod shared;
 pub mod sockaddr;
 pub mod sockmap;

@@ -51,6 +51,10 @@ impl NetNs {
         Ok(Self { user: related(&net, NS_GET_USERNS)?, net })
     }
 
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { net: self.net.try_clone()?, user: self.user.try_clone()? })
+    }
+
     /// An empty namespace, which `furnish` runs in. Its user namespace is new too, so no container has a say in it.
     pub fn create(furnish: impl FnOnce() -> io::Result<()>) -> io::Result<Self> {
         let made = || furnish().and_then(|()| File::open("/proc/self/ns/net"));
@@ -64,6 +68,18 @@ impl NetNs {
             setns(&self.net, CloneFlags::CLONE_NEWNET)?;
             work()
         })
+    }
+}
+
+/// The user namespace, at or above `user`, whose parent is ours.
+pub(super) fn outermost_user(mut user: OwnedFd) -> io::Result<OwnedFd> {
+    let ours = stat("/proc/self/ns/user")?.st_ino;
+    loop {
+        let parent = related(&user, NS_GET_PARENT)?;
+        if fstat(&parent)?.st_ino == ours {
+            return Ok(user);
+        }
+        user = parent;
     }
 }
 

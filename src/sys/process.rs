@@ -9,6 +9,7 @@ use nix::unistd::Pid;
 use super::check;
 
 const PIDFD_THREAD: i32 = libc::O_EXCL;
+const KCMP_FILE: i32 = 0;
 const KCMP_FILES: i32 = 2;
 const KCMP_EPOLL_TFD: i32 = 7;
 
@@ -95,6 +96,13 @@ impl Tid {
     pub fn shares_descriptors_with(self, other: Tid) -> io::Result<bool> {
         // SAFETY: this comparison takes no pointer.
         check(unsafe { libc::syscall(libc::SYS_kcmp, self.0, other.0, KCMP_FILES, 0, 0) }).map(|order| order == 0)
+    }
+
+    /// Whether two of this thread's descriptors are one open file.
+    pub fn is_same_file(self, one: TargetFd, other: TargetFd) -> io::Result<bool> {
+        let [one, other] = [one, other].map(|fd| fd.0 as libc::c_ulong);
+        // SAFETY: this comparison takes no pointer.
+        check(unsafe { libc::syscall(libc::SYS_kcmp, self.0, self.0, KCMP_FILE, one, other) }).map(|order| order == 0)
     }
 
     /// Whether `fd` is the file that `slot` watches, in an epoll instance of `owner`'s.

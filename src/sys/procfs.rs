@@ -86,9 +86,13 @@ pub fn epoll_entries(fdinfo: &[u8]) -> impl Iterator<Item = EpollEntry> {
     })
 }
 
+/// All threads of the process that `tid` belongs to.
+pub fn threads(tid: Tid) -> impl Iterator<Item = Tid> {
+    numbered(format!("/proc/{}/task", tid.0)).into_iter().flatten().map(Tid)
+}
+
 pub fn children(process: Tid) -> impl Iterator<Item = Tid> {
-    let threads = numbered(format!("/proc/{}/task", process.0)).into_iter().flatten();
-    let lists =
-        threads.flat_map(move |thread| fs::read_to_string(format!("/proc/{}/task/{thread}/children", process.0)));
+    let lists = threads(process)
+        .flat_map(move |thread| fs::read_to_string(format!("/proc/{}/task/{}/children", process.0, thread.0)));
     lists.flat_map(|list| list.split_ascii_whitespace().flat_map(str::parse).map(Tid).collect::<Vec<_>>())
 }

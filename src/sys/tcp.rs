@@ -15,6 +15,8 @@ const SO_PEERNAME: i32 = 28;
 const SO_COOKIE: i32 = 57;
 const SO_BINDTOIFINDEX: i32 = 62;
 const SO_NETNS_COOKIE: i32 = 71;
+pub const SO_BUF_LOCK: i32 = 72;
+pub const IP_LOCAL_PORT_RANGE: i32 = 51;
 
 pub const ESTABLISHED: u8 = 1;
 pub const SYN_SENT: u8 = 2;
@@ -84,6 +86,20 @@ pub fn arrival_interface(socket: impl AsFd, ipv6: bool) -> Option<u32> {
         false => field(&get_bytes::<32>(socket, libc::IPPROTO_IP, IP_PKTOPTIONS).ok()?, size_of::<libc::cmsghdr>()),
     };
     Some(u32::from_ne_bytes(index)).filter(|&index| index != 0)
+}
+
+/// `bind`, with an address of any family as a program has written it.
+pub fn bind_raw(socket: impl AsFd, address: &[u8]) -> io::Result<()> {
+    // SAFETY: the kernel reads `address.len()` bytes.
+    check(unsafe { libc::bind(socket.as_fd().as_raw_fd(), address.as_ptr().cast(), address.len() as _) }).map(drop)
+}
+
+/// Makes segments fit packets of `mtu` bytes, in both directions. It holds from the next handshake on.
+pub fn limit_segments(socket: impl AsFd, mtu: u16, ipv6: bool) -> io::Result<()> {
+    // The bounds of `TCP_MAXSEG`.
+    const SIZES: std::ops::RangeInclusive<i32> = 88..=32767;
+    let size = (i32::from(mtu) - if ipv6 { 60 } else { 40 }).max(*SIZES.start());
+    if SIZES.contains(&size) { set_int(socket, libc::IPPROTO_TCP, libc::TCP_MAXSEG, size) } else { Ok(()) }
 }
 
 /// Starts to connect a non-blocking socket.

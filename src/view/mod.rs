@@ -1,24 +1,28 @@
 //! What a container's network looks like right now: the facts that [`crate::policy`] decides on.
 
+mod host;
 mod layer;
 pub mod nftables;
 mod routes;
 mod trace;
+mod uplink;
 
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use host::Host;
+pub use host::has_vrf;
 use layer::Layer;
-use routes::Routes;
 pub use routes::{address, octets};
 use trace::Key;
+use uplink::Uplink;
 
-use crate::policy::{self, Facts, Hop, Local, Mode, OwnHop, Path, Reason, Verdict};
-use crate::state::{Attachment, Network};
-use crate::sys::netlink::Netlink;
+use crate::policy::{self, Facts, Hop, HostHop, Local, Mode, OwnHop, Path, Pin, Reason, Verdict};
+use crate::state::{Attachment, Network, Record};
+use crate::switched::{Connection, Labels, Way};
 use crate::sys::netns::NetNs;
 use crate::sys::tcp;
 
@@ -46,12 +50,13 @@ fn anywhere(like: IpAddr) -> IpAddr {
 pub struct View {
     own: Layer,
     podman: Layer,
-    host: Routes,
-    host_events: Netlink,
+    host: Host,
+    uplink: Uplink,
     pub host_cookie: u64,
     pub podman_inode: u64,
-    /// The record's list, for the labels of sockets.
-    pub addresses: Vec<IpAddr>,
+    pub labels: Labels,
+    /// The seal holds in this namespace.
+    sealed: bool,
     attachments: Vec<Attachment>,
     /// The container can use `iptables-legacy`, so each decision looks for it.
     vigilant: bool,
@@ -65,15 +70,16 @@ pub struct View {
 
 impl View {
     pub fn open(own: OwnedFd, podman: OwnedFd) -> io::Result<Self> {
-        let host_events = Netlink::subscribe(libc::NETLINK_ROUTE, &routes::GROUPS)?;
+        let host = Host::open()?;
         Ok(Self {
             podman_inode: nix::sys::stat::fstat(&podman)?.st_ino,
-            addresses: Vec::new(),
+            labels: Labels::default(),
+            sealed: false,
             own: Layer::open(NetNs::new(own)?, false)?,
             podman: Layer::open(NetNs::new(podman)?, true)?,
-            host: Routes::open()?,
-            host_cookie: tcp::namespace(&host_events)?,
-            host_events,
+            host_cookie: tcp::namespace(host.events())?,
+            host,
+            uplink: Uplink::default(),
             attachments: Vec::new(),
             vigilant: false,
             paths: HashMap::new(),
@@ -114,7 +120,7 @@ impl View {
 
     /// These turn readable at a change, each with whether it is the container's own. Call [`Self::invalidate`] then.
     pub fn event_sockets(&self) -> impl Iterator<Item = (BorrowedFd<'_>, bool)> {
-        let outer = self.podman.event_sockets().chain([self.host_events.as_fd()]);
+        let outer = self.podman.event_sockets().chain([self.host.events()]);
         self.own.event_sockets().map(|fd| (fd, true)).chain(outer.map(|fd| (fd, false)))
     }
 
@@ -122,9 +128,22 @@ impl View {
         self.read_at = None;
     }
 
-    pub fn configure(&mut self, attachments: &[Attachment], vigilant: bool) {
-        (self.attachments, self.vigilant) = (attachments.to_vec(), vigilant);
+    /// `host_seals` says that the seal holds on this host.
+    pub fn configure(&mut self, record: &Record, host_seals: bool) {
+        let sealed = host_seals && record.unsealed(&record.owner).is_none();
+        self.unsettled |= self.sealed && !sealed;
+        (self.attachments, self.labels, self.sealed) = (record.attachments.clone(), Labels::of(record), sealed);
+        self.vigilant = record.containers.iter().any(|container| container.net_admin);
         self.invalidate();
+    }
+
+    pub fn is_sealed(&self) -> bool {
+        self.sealed
+    }
+
+    /// The smallest of its networks' `mtu` options.
+    pub fn mtu(&self) -> Option<u16> {
+        self.attachments.iter().filter_map(|attachment| attachment.network.options.mtu).min()
     }
 
     pub fn is_vigilant(&self) -> bool {
@@ -137,7 +156,13 @@ impl View {
         }
         (self.read_at, self.drained) = (None, true);
         self.paths.clear();
-        self.host_events.drain(|_, _| false);
+        // Podman keeps the resolver's files in its directory for networks.
+        let directory = self.attachments.first().and_then(|attachment| attachment.resolver.parent());
+        self.uplink = directory.map(Uplink::read).unwrap_or_default();
+        let options = || self.attachments.iter().map(|attachment| &attachment.network.options);
+        let pins = !self.sealed || options().any(|options| options.pin == Pin::Always);
+        let chooses = self.uplink.names_an_interface() || options().any(|options| options.outbound_interface.is_some());
+        self.unsettled |= self.host.reload(pins)? && (pins || chooses);
         for layer in [&mut self.own, &mut self.podman] {
             layer.look_for_legacy_files();
             self.unsettled |= layer.reload()?;
@@ -162,7 +187,7 @@ impl View {
             path
         });
         let network = self.attachment(path.own).map(|found| (&found.network.options, found.network.internal));
-        Ok(Facts { path, own_rules: &self.own.rules, podman_rules: &self.podman.rules, network })
+        Ok(Facts { path, own_rules: &self.own.rules, podman_rules: &self.podman.rules, network, sealed: self.sealed })
     }
 
     fn attachment(&self, hop: Hop<OwnHop>) -> Option<&Attachment> {
@@ -203,6 +228,29 @@ impl View {
             })
         });
         decided.unwrap_or(Verdict::Leave(Reason::Unreadable))
+    }
+
+    /// Where the host would send an open connection's packets if its socket were not pinned, or only by the user.
+    pub fn host_hop(&mut self, connection: &Connection) -> io::Result<Hop<HostHop>> {
+        let [own, peer] = connection.real;
+        let key = match connection.way {
+            Way::Remote(remote) => Key::Peer(remote.ip(), Some(peer.ip())),
+            _ if connection.inbound => Key::In(peer.ip(), Some(own.ip())),
+            _ => Key::Out(peer, Some(connection.local.ip())),
+        };
+        Ok(self.facts(key)?.path.host)
+    }
+
+    /// Open connections are about to be checked. Gives whether the host has begun to route by marks since the last time.
+    pub fn settle(&mut self) -> bool {
+        self.unsettled = false;
+        std::mem::take(&mut self.host.new_marks)
+    }
+
+    /// That check has failed.
+    pub fn unsettle(&mut self, new_marks: bool) {
+        self.unsettled = true;
+        self.host.new_marks |= new_marks;
     }
 
     /// Whether an open, switched connection has to end. `own` is the address that the program sees, and

@@ -17,6 +17,8 @@ const ADDRESS_HEADER: usize = 8;
 const QDISC_HEADER: usize = 20;
 /// `FRA_UID_RANGE`, `FRA_SPORT_RANGE`, `FRA_DSCP` and `FRA_FLOWLABEL`: what our lookups leave out.
 const SELECTORS: [u16; 4] = [20, 23, 25, 26];
+/// `FRA_FWMARK` and `FRA_FWMASK`.
+const MARKS: [u16; 2] = [10, 16];
 
 /// The groups that announce a change to what this file reads.
 pub const GROUPS: [u32; 10] = [
@@ -93,11 +95,10 @@ impl Routes {
         Netlink::open(libc::NETLINK_ROUTE).map(Self)
     }
 
-    /// Where a TCP segment would go. A lookup that fails, for whatever reason, leads nowhere.
-    pub fn lookup(&mut self, to: IpAddr, question: Question) -> Hop<Exit> {
+    fn ask(&mut self, to: IpAddr, question: Question, flags: u32) -> io::Result<Vec<u8>> {
         let (family, bits) = if to.is_ipv4() { (libc::AF_INET, 32) } else { (libc::AF_INET6, 128) };
-        let mut body = vec![0; ROUTE_HEADER];
-        body[..3].copy_from_slice(&[family as u8, bits, question.from.map_or(0, |_| bits)]);
+        let mut body =
+            [[family as u8, bits, question.from.map_or(0, |_| bits), 0], [0; 4], flags.to_ne_bytes()].concat();
         push_attribute(&mut body, libc::RTA_DST, &octets(to));
         push_attribute(&mut body, RTA_IP_PROTO, &[libc::IPPROTO_TCP as u8]);
         push_attribute(&mut body, RTA_DPORT, &question.port.to_be_bytes());
@@ -107,7 +108,18 @@ impl Routes {
         for (kind, index) in [(libc::RTA_IIF, question.arriving), (libc::RTA_OIF, question.leaving)] {
             index.inspect(|index| push_attribute(&mut body, kind, &index.to_ne_bytes()));
         }
-        let Ok(answer) = self.0.get(libc::RTM_GETROUTE, &body) else { return Hop::Nowhere };
+        self.0.get(libc::RTM_GETROUTE, &body)
+    }
+
+    /// Whether the route has several next hops, of which each connection's ports pick one.
+    pub fn is_multipath(&mut self, to: IpAddr, question: Question) -> bool {
+        let route = self.ask(to, question, libc::RTM_F_FIB_MATCH);
+        route.is_ok_and(|route| Attributes::after(&route, ROUTE_HEADER).get(libc::RTA_MULTIPATH).is_some())
+    }
+
+    /// Where a TCP segment would go. A lookup that fails, for whatever reason, leads nowhere.
+    pub fn lookup(&mut self, to: IpAddr, question: Question) -> Hop<Exit> {
+        let Ok(answer) = self.ask(to, question, 0) else { return Hop::Nowhere };
         let found = Attributes::after(&answer, ROUTE_HEADER);
         match (field::<8>(&answer, 0)[7], found.word(libc::RTA_OIF)) {
             (libc::RTN_LOCAL | libc::RTN_ANYCAST, _) => Hop::Local,
@@ -139,16 +151,16 @@ impl Routes {
         dumped.is_ok() && found && !others
     }
 
-    /// The interface that has one of the namespace's own addresses.
-    pub fn holder_of(&mut self, own: IpAddr) -> Option<u32> {
-        let mut holder = None;
+    /// The namespace's own addresses, each with its interface.
+    pub fn addresses(&mut self) -> io::Result<Vec<(IpNet, u32)>> {
+        let mut all = Vec::new();
         let dumped = self.0.dump(libc::RTM_GETADDR, &[0; ADDRESS_HEADER], |entry| {
             let found = Attributes::after(entry, ADDRESS_HEADER);
-            if found.get(libc::IFA_LOCAL).or(found.get(libc::IFA_ADDRESS)).and_then(address) == Some(own) {
-                holder = Some(u32::from_ne_bytes(field(entry, 4)));
-            }
+            let own = found.get(libc::IFA_LOCAL).or(found.get(libc::IFA_ADDRESS)).and_then(address);
+            let own = own.and_then(|own| IpNet::new(own, field::<2>(entry, 0)[1]).ok());
+            all.extend(own.map(|own| (own, u32::from_ne_bytes(field(entry, 4)))));
         });
-        dumped.ok().and(holder)
+        dumped.map(|()| all)
     }
 
     fn link(&mut self, body: &[u8]) -> Option<Link> {
@@ -182,6 +194,24 @@ impl Routes {
                 by_type_of_service || Attributes::after(rule, ROUTE_HEADER).any(|(kind, _)| SELECTORS.contains(&kind));
         });
         super::unless_absent(dumped).map(|()| selective)
+    }
+
+    /// Whether a policy rule goes by firewall marks.
+    pub fn goes_by_marks(&mut self) -> io::Result<bool> {
+        let mut found = false;
+        let dumped = self.0.dump(libc::RTM_GETRULE, &[0; ROUTE_HEADER], |rule| {
+            found |= Attributes::after(rule, ROUTE_HEADER).any(|(kind, _)| MARKS.contains(&kind));
+        });
+        super::unless_absent(dumped).map(|()| found)
+    }
+
+    pub fn has_link_of_kind(&mut self, kind: &str) -> io::Result<bool> {
+        let mut found = false;
+        let dumped = self.0.dump(libc::RTM_GETLINK, &[0; LINK_HEADER], |link| {
+            found |=
+                Attributes::after(link, LINK_HEADER).nested(libc::IFLA_LINKINFO).text(libc::IFLA_INFO_KIND) == kind;
+        });
+        dumped.map(|()| found)
     }
 
     /// Whether anyone has added a queueing discipline.

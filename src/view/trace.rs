@@ -2,8 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::View;
 use super::routes::{Exit, Question};
+use super::{View, anywhere};
 use crate::policy::{Hop, HostHop, OwnHop, Path, PodmanHop};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -29,13 +29,12 @@ impl View {
             (Hop::Out(hop), Some(network)) => self.podman_hop(to, port, hop.source, &network.bridge),
             _ => Hop::Nowhere,
         };
-        let chosen =
-            network.and_then(|network| network.options.outbound_interface).filter(|_| matches!(key, Key::Out(..)));
-        Path {
-            own,
-            podman,
-            host: self.host_hop(to, Question { from: host_source, port, ..Question::default() }, chosen),
-        }
+        let outbound = matches!(key, Key::Out(..));
+        let named = network.as_ref().and_then(|network| network.options.outbound_interface.as_deref());
+        let chosen = named.or(self.uplink.interface(to)).filter(|_| outbound);
+        let from = self.uplink.source(to).filter(|_| outbound);
+        let host = self.host.hop(to, Question { from: from.or(host_source), port, ..Question::default() }, chosen);
+        Path { own, podman, host: host.and_then(|hop| Some(HostHop { from, ..hop })) }
     }
 
     fn trace_peer(&mut self, peer: IpAddr, node: Option<IpAddr>) -> Path {
@@ -43,11 +42,12 @@ impl View {
             Hop::Nowhere => self.stand_in(peer).map_or(Hop::Nowhere, |near| self.own_hop(near, Question::default())),
             hop => hop,
         };
-        let host = node.map_or(Hop::Nowhere, |node| match self.host_hop(node, Question::default(), None) {
+        let host = node.map_or(Hop::Nowhere, |node| match self.host.hop(node, Question::default(), None) {
             // Another user of this host.
-            Hop::Local => {
-                self.host.holder_of(node).map_or(Hop::Local, |interface| Hop::Out(HostHop { interface, direct: true }))
-            }
+            Hop::Local => self
+                .host
+                .holder_of(node)
+                .map_or(Hop::Local, |interface| Hop::Out(HostHop { interface, direct: true, ..HostHop::default() })),
             hop => hop,
         });
         Path { own, podman: Hop::Nowhere, host }
@@ -99,19 +99,12 @@ impl View {
         routes.lookup(to, question).and_then(|exit| {
             // pasta and slirp4netns sit behind a tap device. A VPN's tun device has the same kind, but no Ethernet.
             let link = routes.link_at(exit.interface)?;
-            Some(PodmanHop { uplink: link.kind == "tun" && link.ethernet, direct: exit.direct })
+            let gateway = || match routes.lookup(anywhere(to), Question::default()) {
+                Hop::Out(exit) => exit.gateway,
+                _ => None,
+            };
+            let translated = self.uplink.translates(to, gateway);
+            Some(PodmanHop { uplink: link.kind == "tun" && link.ethernet, direct: exit.direct, translated })
         })
-    }
-
-    fn host_hop(&mut self, to: IpAddr, question: Question, chosen: Option<String>) -> Hop<HostHop> {
-        let hop = match (self.host.lookup(to, question), chosen) {
-            (Hop::Local, _) => Hop::Local,
-            (_, Some(name)) => match self.host.link_named(&name) {
-                Some(link) => self.host.lookup(to, Question { leaving: Some(link.index), ..question }),
-                None => Hop::Nowhere,
-            },
-            (hop, None) => hop,
-        };
-        hop.and_then(|exit| Some(HostHop { interface: exit.interface, direct: exit.direct }))
     }
 }

@@ -100,6 +100,7 @@ export function Details({ daemon, container, model }: { daemon: Peer; container:
         <Item term="Ports">
           <Lines lines={container.Ports.map(formatPort)} />
         </Item>
+        {container.Guard && <Item term="Guard">{`${capitalised(container.Guard)}: ${container.GuardText}`}</Item>}
         {container.Supervised && (
           <Item term="Mode limit">
             <ModeSwitch

@@ -64,6 +64,8 @@ export interface Container {
   Reason: string;
   ReasonText: string;
   Notice: string;
+  Guard: string;
+  GuardText: string;
   SwitchedIn: number;
   SwitchedOut: number;
   Ways: Counts;

@@ -1,5 +1,6 @@
 //! The precreate hook: adds the daemon's traps to the seccomp profile of a container on a bypass network.
 
+mod options;
 mod owner;
 mod profile;
 mod rule;
@@ -48,6 +49,8 @@ pub fn run(input: &[u8]) -> Option<Vec<u8>> {
         net_admin,
         killable,
         stream,
+        unsealed: spec.unsealed(),
+        selinux_label: spec.selinux_label().map(String::from),
         expected,
     };
     match protocol::ask(&paths, &Request::Announce(announce), &[]).ok()? {

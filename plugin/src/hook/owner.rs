@@ -25,10 +25,11 @@ pub fn of_namespace(paths: &Paths, id: &str, namespace: &Path) -> Option<String>
 /// What the plugin is going to report of a container whose namespace the runtime has yet to make.
 pub fn expected(container: &Container) -> Option<Expected> {
     let names = Some(container.networks()).filter(|names| !names.is_empty())?;
-    let stored = networks::stored(&Conf::load());
+    let conf = Conf::load();
+    let stored = networks::stored(&conf);
     let ours = stored.iter().filter(|network| network.driver == driver::NAME && names.contains(&network.name.as_str()));
     let networks: Vec<_> = ours.flat_map(options::network).collect();
-    let publishes_tcp = container.new_port_mappings.iter().any(PortMapping::is_tcp);
+    let publishes_tcp = container.new_port_mappings.iter().any(PortMapping::is_tcp) && conf.runs_port_helper();
     (!networks.is_empty()).then_some(Expected { networks, publishes_tcp })
 }
 

@@ -6,11 +6,12 @@
 //!   operation in place of its condition on the first argument.
 //! - Two rules with the same conditions and different actions are an error, which would stop the container.
 
-use bypassd::policy::Unsupervised;
+use bypassd::policy::{Unsealed, Unsupervised};
 use bypassd::state::Traps;
 use nix::libc;
 use serde::{Deserialize, Serialize};
 
+use super::options::{self, SETSOCKOPT};
 use super::rule::{ALLOW, Condition, LOG, NOTIFY, Rule};
 use crate::podman::networks::{Rest, nullable};
 
@@ -27,6 +28,11 @@ const FASTOPEN: u64 = libc::MSG_FASTOPEN as u64;
 /// The same for the calls that take `MSG_WAITALL`.
 const RECEIVES: [(&str, u32); 3] = [("recv", 3), ("recvfrom", 3), ("recvmsg", 2)];
 const WAITALL: u64 = libc::MSG_WAITALL as u64;
+
+/// The same for the call that asks for a seccomp listener.
+const SECCOMP: (&str, u32) = ("seccomp", 1);
+const NEW_LISTENER: u64 = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
+const LANDLOCK: &str = "landlock_restrict_self";
 
 const KILLABLE: &str = "SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV";
 /// The kernel refuses it beside a listener, and it protects nothing: the `exec` that follows leaves one thread.
@@ -59,13 +65,14 @@ fn trapped_calls(traps: Traps) -> Vec<&'static str> {
     if traps.stream {
         calls.extend(["splice", "shutdown"].into_iter().chain(RECEIVES.map(|(name, _)| name)));
     }
+    calls.extend([SETSOCKOPT, SECCOMP.0].into_iter().filter(|_| traps.seal));
     calls
 }
 
 /// For a call that is trapped only with a flag: the argument that holds it, and the flag.
 fn flags_argument(call: &str) -> Option<(u32, u64)> {
     let among = |calls: &[(&str, u32)], flag| calls.iter().find(|one| one.0 == call).map(|one| (one.1, flag));
-    among(&SENDS, FASTOPEN).or(among(&RECEIVES, WAITALL))
+    among(&SENDS, FASTOPEN).or(among(&RECEIVES, WAITALL)).or(among(&[SECCOMP], NEW_LISTENER))
 }
 
 /// What a profile does with one call.
@@ -90,12 +97,23 @@ impl Profile {
         Self { default_action: ALLOW.into(), rest, ..Self::default() }
     }
 
+    /// Why no traps could keep a seal under it.
+    pub fn unsealed(&self) -> Option<Unsealed> {
+        let denies_rings =
+            matches!(self.treatment("io_uring_setup"), Some(Treatment::DeniedByDefault | Treatment::DeniedByRule));
+        (!denies_rings).then_some(Unsealed::IoUring)
+    }
+
     pub fn trapping(mut self, traps: Traps) -> Result<Self, Unsupervised> {
         let notifies = |rule: &Rule| rule.action == NOTIFY;
         if !self.listener_path.is_empty() || self.default_action == NOTIFY || self.syscalls.iter().any(notifies) {
             return Err(Unsupervised::OwnListener);
         }
-        let rules = self.rewritten(&trapped_calls(traps)).filter(|rules| rules.iter().any(notifies));
+        let mut trapped = trapped_calls(traps);
+        trapped.extend(
+            matches!(self.treatment(LANDLOCK), Some(Treatment::Allowed | Treatment::AllowedIf(_))).then_some(LANDLOCK),
+        );
+        let rules = self.rewritten(&trapped).filter(|rules| rules.iter().any(notifies));
         self.syscalls = rules.ok_or(Unsupervised::Profile)?;
         self.flags.retain(|flag| flag != KILLABLE && flag != ALL_THREADS);
         if traps.killable {
@@ -215,6 +233,9 @@ impl Profile {
 
 /// The rules that take the place of those that allow a trapped call.
 fn notifying(call: &str, allowing: Vec<Rule>) -> Option<Vec<Rule>> {
+    if call == SETSOCKOPT {
+        return allowing.iter().all(|rule| !rule.is_conditional()).then(options::rules);
+    }
     let parts = allowing.into_iter().map(|mut rule| match flags_argument(call) {
         Some((index, flag)) => rule.split(index, flag),
         None => {

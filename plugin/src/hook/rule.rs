@@ -41,8 +41,16 @@ impl Condition {
         Self { index, value, value_two: 0, op: EQUAL.into() }
     }
 
+    pub fn masked(index: u32, mask: u64, value: u64) -> Self {
+        Self { index, value: mask, value_two: value, op: MASKED.into() }
+    }
+
+    pub fn at_least(index: u32, value: u64) -> Self {
+        Self { index, value, value_two: 0, op: "SCMP_CMP_GE".into() }
+    }
+
     pub fn always(index: u32) -> Self {
-        Self { index, value: 0, value_two: 0, op: "SCMP_CMP_GE".into() }
+        Self::at_least(index, 0)
     }
 }
 
@@ -100,7 +108,7 @@ impl Rule {
         let part = |(state, action): (u64, &str)| {
             let mut part = Self { action: action.into(), ..self.clone() };
             part.args.retain(|condition| condition.index != index);
-            part.args.push(Condition { index, value: mask | bit, value_two: wanted | state, op: MASKED.into() });
+            part.args.push(Condition::masked(index, mask | bit, wanted | state));
             part
         };
         Some(possible.map(part).collect())

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use bypassd::policy::{Mode, Unsupervised};
+use bypassd::policy::{Mode, Unsealed, Unsupervised};
 use bypassd::state::Traps;
 use serde::Deserialize;
 use serde_json::Value;
@@ -55,7 +55,22 @@ impl Spec {
         self.profile(Traps { accept: true, stream: true, ..Traps::default() }).is_ok()
     }
 
+    /// Why its host sockets cannot be sealed, whichever other traps the daemon asks for.
+    pub fn unsealed(&self) -> Option<Unsealed> {
+        let fits = |accept, stream| self.profile(Traps { accept, stream, seal: true, ..Traps::default() }).is_ok();
+        let fits = fits(false, false) && fits(true, self.takes_stream_traps());
+        self.own_profile().ok().and_then(|own| own.unsealed()).or((!fits).then_some(Unsealed::Profile))
+    }
+
+    pub fn selinux_label(&self) -> Option<&str> {
+        self.0["process"]["selinuxLabel"].as_str().filter(|label| !label.is_empty())
+    }
+
     fn profile(&self, traps: Traps) -> Result<Profile, Unsupervised> {
+        self.own_profile()?.trapping(traps)
+    }
+
+    fn own_profile(&self) -> Result<Profile, Unsupervised> {
         let mut annotations = self.0["annotations"].as_object().into_iter().flat_map(|all| all.keys());
         if annotations.any(|name| name.starts_with("run.oci.seccomp.")) {
             return Err(Unsupervised::OwnListener);
@@ -65,7 +80,7 @@ impl Spec {
             return Err(Unsupervised::Profile);
         }
         let own = Option::<Profile>::deserialize(&self.0["linux"]["seccomp"]).map_err(|_| Unsupervised::Profile)?;
-        own.unwrap_or_else(Profile::unconfined).trapping(traps)
+        Ok(own.unwrap_or_else(Profile::unconfined))
     }
 
     /// The spec with its traps, which the runtime is to bring to `socket`.

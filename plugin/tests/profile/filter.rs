@@ -66,8 +66,14 @@ impl Filter {
     }
 
     pub fn run(&self, arch: u32, number: u32, args: [u32; 4]) -> Outcome {
+        self.run_wide(arch, number, args, [0; 4])
+    }
+
+    /// `high` has the upper halves of the arguments.
+    pub fn run_wide(&self, arch: u32, number: u32, args: [u32; 4], high: [u32; 4]) -> Outcome {
         // `struct seccomp_data`, in words.
-        let data = [number, arch, 0, 0, args[0], 0, args[1], 0, args[2], 0, args[3], 0, 0, 0, 0, 0];
+        let data =
+            [number, arch, 0, 0, args[0], high[0], args[1], high[1], args[2], high[2], args[3], high[3], 0, 0, 0, 0];
         let (mut next, mut accumulator, mut constant) = (0, 0, true);
         loop {
             let step = &self.0[next * 8..][..8];

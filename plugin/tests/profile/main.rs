@@ -4,8 +4,9 @@ mod filter;
 
 use std::path::Path;
 
-use bypassd::policy::Unsupervised;
+use bypassd::policy::{Unsealed, Unsupervised};
 use bypassd::state::Traps;
+use bypassd::switched::seal::GUARDED_OPTIONS;
 use bypassd_plugin::hook::Spec;
 use filter::{ALLOW, Filter, LOG, NOTIFY, X86, X86_64};
 use proptest::prelude::*;
@@ -16,7 +17,7 @@ use serde_json::{Value, json};
 const FASTOPEN: u32 = 0x2000_0000;
 const WAITALL: u32 = 0x100;
 const SOCKETCALL: u32 = 102;
-const EVERY_TRAP: Traps = Traps { accept: true, killable: false, stream: true };
+const EVERY_TRAP: Traps = Traps { accept: true, killable: false, stream: true, seal: false };
 
 /// Each call's name, its numbers on x86-64 and on x86, and its `socketcall` operation. 0 stands for none.
 const CALLS: [(&str, u32, u32, u32); 20] = [
@@ -181,6 +182,42 @@ fn flags_that_do_not_go_with_our_listener_are_dropped() {
     assert_eq!(rewrite(&old, EVERY_TRAP).unwrap()["flags"], json!(["SECCOMP_FILTER_FLAG_LOG"]));
     let killable = Traps { killable: true, ..Traps::default() };
     assert_eq!(rewrite(&old, killable).unwrap()["flags"], json!(old["flags"].as_array().unwrap()[..2]));
+}
+
+#[test]
+fn the_seal_traps_its_options_in_every_spelling_and_no_other_in_use() {
+    let mut old = usual();
+    old["syscalls"].as_array_mut().unwrap().push(rule(&["seccomp", "landlock_restrict_self"], "ALLOW", &[]));
+    let filter = Filter::compile(&rewrite(&old, Traps { seal: true, ..EVERY_TRAP }).unwrap()).unwrap();
+    for (level, name) in (0..600).flat_map(|level| (0..300).map(move |name| (level, name))) {
+        let is_guarded = GUARDED_OPTIONS.contains(&(level, name));
+        let is_unusual = level >= 512 || (name >= 256 && GUARDED_OPTIONS.iter().any(|option| option.0 == level));
+        let (args, wanted) = ([3, level as u32, name as u32, 0], if is_guarded || is_unusual { NOTIFY } else { ALLOW });
+        assert_eq!(
+            [(X86_64, 54), (X86, 366)].map(|(arch, call)| filter.run(arch, call, args).action),
+            [wanted; 2],
+            "{args:?}"
+        );
+        for high in [[0, 1, 0, 0], [0, 0, 1, 0], [0, u32::MAX, 1 << 31, 0]].into_iter().filter(|_| is_guarded) {
+            assert_eq!(filter.run_wide(X86_64, 54, args, high).action, NOTIFY, "{args:?} under {high:?}");
+        }
+        assert_eq!(filter.run(X86, SOCKETCALL, [14, args[1], args[2], 0]).action, NOTIFY);
+    }
+    let (seccomp, landlock) = (317, 446);
+    assert_eq!([0, 8].map(|flags| filter.run(X86_64, seccomp, [1, flags, 1, 0]).action), [ALLOW, NOTIFY]);
+    assert_eq!(filter.run(X86_64, landlock, [0; 4]).action, NOTIFY);
+}
+
+#[test]
+fn io_uring_and_conditions_on_setsockopt_rule_the_seal_out() {
+    let unsealed =
+        |profile: Value| Spec::parse(json!({"linux": {"seccomp": profile}}).to_string().as_bytes()).unwrap().unsealed();
+    let with = |extra| profile("ERRNO", vec![rule(&names_without(&["setsockopt"]), "ALLOW", &[]), extra]);
+    assert_eq!(unsealed(usual()), None);
+    assert_eq!(unsealed(profile("ALLOW", vec![rule(&["io_uring_setup"], "ERRNO", &[])])), None);
+    assert_eq!(unsealed(Value::Null), Some(Unsealed::IoUring));
+    assert_eq!(unsealed(with(rule(&["io_uring_setup"], "ALLOW", &[(0, "EQ", 1)]))), Some(Unsealed::IoUring));
+    assert_eq!(unsealed(with(rule(&["setsockopt"], "ALLOW", &[(1, "NE", 6)]))), Some(Unsealed::Profile));
 }
 
 fn any_value() -> impl Strategy<Value = u32> + Clone {

@@ -90,6 +90,11 @@ impl Manager {
     }
 
     #[zbus(property(emits_changed_signal = "const"))]
+    fn seal_lack(&self) -> String {
+        self.0.daemon.registry().seal.lack().unwrap_or_default().into()
+    }
+
+    #[zbus(property(emits_changed_signal = "const"))]
     fn version(&self) -> &str {
         env!("CARGO_PKG_VERSION")
     }

@@ -264,6 +264,21 @@ impl Object<Container> {
     }
 
     #[zbus(property)]
+    fn guard(&self) -> &str {
+        self.shown.guard.as_deref().unwrap_or_default()
+    }
+
+    #[zbus(property)]
+    fn guard_reason(&self) -> &str {
+        self.shown.guard_reason.as_deref().unwrap_or_default()
+    }
+
+    #[zbus(property)]
+    fn guard_text(&self) -> &str {
+        self.shown.guard_text.as_deref().unwrap_or_default()
+    }
+
+    #[zbus(property)]
     fn switched_out(&self) -> u64 {
         self.shown.counts.switched_out
     }

@@ -1,5 +1,6 @@
 //! `bypassctl doctor`. Each check stands alone, so that it works whatever else is broken.
 
+mod guard;
 mod networks;
 mod services;
 mod trial;
@@ -98,7 +99,11 @@ pub fn run(output: Output) -> Result<ExitCode> {
     report.add("default", services::default_network());
     let untried = || Err(warning("not tried", "cure the faults above, and run `bypassctl doctor` again"));
     let trials = if report.healthy { trial::run() } else { vec![("switch", untried())] };
-    trials.into_iter().chain(networks::checks()).for_each(|(name, checked)| report.add(name, checked));
+    trials
+        .into_iter()
+        .chain(guard::checks())
+        .chain(networks::checks())
+        .for_each(|(name, checked)| report.add(name, checked));
     output.print(&report, Report::render)?;
     Ok(if report.healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -18,7 +18,7 @@ pub fn kernel() -> Checked {
         None => Ok(format!("Linux {} has every feature needed", release.trim())),
         Some(lack) => Err(fault(
             format!("Linux {} lacks {lack}", release.trim()),
-            "boot Linux 5.14 or later, with the option or the setting named",
+            "boot Linux 5.15 or later, with the option or the setting named",
         )),
     }
 }

@@ -16,7 +16,7 @@ use serde_json::json;
 
 use super::{Checked, READ_LOG, fault, warning};
 use crate::ctl::{client, programs, show};
-use crate::sys::tcp;
+use crate::sys::{selinux, tcp};
 
 const PREFIX: &str = "bypassctl-doctor-";
 const PORT: u16 = 8000;
@@ -76,13 +76,26 @@ impl Stage {
 
     /// Runs this program in a container on the network.
     fn run(&self, options: &[String], arguments: &[&str]) -> Result<String> {
-        let mut run: Vec<_> = ["run", "--rm", "--security-opt=label=disable"].map(String::from).into();
+        let mut run: Vec<_> = ["run", "--rm"].map(String::from).into();
         run.extend(options.iter().cloned().chain([format!("--network={}", self.0)]));
         run.extend(BORROWED.iter().filter(|path| Path::new(path).exists()).map(|path| format!("-v{path}:{path}:ro")));
-        run.extend([format!("-v{}:/probe:ro", env::current_exe()?.display()), "--rootfs".into()]);
+        run.extend([self.probe_volume()?, "--rootfs".into()]);
         run.extend([self.root().display().to_string(), "/probe".into()]);
         run.extend(arguments.iter().map(|word| word.to_string()));
         programs::podman(&run)
+    }
+
+    /// The trial keeps SELinux's labels on, as real containers do. Those may run only files with a label for
+    /// containers, which Podman gives to a volume: here, to the root directory with a copy of this program in it.
+    fn probe_volume(&self) -> Result<String> {
+        if !selinux::is_enabled() {
+            return Ok(format!("-v{}:/probe:ro", env::current_exe()?.display()));
+        }
+        let copy = self.root().join("probe");
+        if !copy.exists() {
+            fs::copy(env::current_exe()?, copy)?;
+        }
+        Ok(format!("-v{}:/stage:z", self.root().display()))
     }
 
     fn container(&self) -> Option<Container> {

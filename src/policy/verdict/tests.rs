@@ -2,6 +2,11 @@ use super::*;
 use crate::policy::Barrier;
 
 const ETH0: u32 = 2;
+const UPLINK: PodmanHop = PodmanHop { uplink: true, direct: false, translated: false };
+
+fn by(interface: u32) -> HostHop {
+    HostHop { interface, ..HostHop::default() }
+}
 
 fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
@@ -18,17 +23,18 @@ struct World {
     podman: Rules,
     options: Options,
     internal: bool,
+    sealed: bool,
 }
 
 impl World {
     fn new(change: impl FnOnce(&mut Self)) -> Self {
         let path = Path {
             own: Hop::Out(OwnHop { source: ip("10.89.0.2"), direct: false, attachment: Some(0), other_network: false }),
-            podman: Hop::Out(PodmanHop { uplink: true, direct: false }),
-            host: Hop::Out(HostHop { interface: ETH0, direct: false }),
+            podman: Hop::Out(UPLINK),
+            host: Hop::Out(by(ETH0)),
         };
-        let (own, podman, options, internal) = Default::default();
-        let mut world = Self { path, own, podman, options, internal };
+        let (own, podman, options, internal, sealed) = Default::default();
+        let mut world = Self { path, own, podman, options, internal, sealed };
         change(&mut world);
         world
     }
@@ -36,7 +42,7 @@ impl World {
     fn facts(&self) -> Facts<'_> {
         let ours = matches!(self.path.own, Hop::Out(OwnHop { attachment: Some(_), .. }));
         let network = ours.then_some((&self.options, self.internal));
-        Facts { path: self.path, own_rules: &self.own, podman_rules: &self.podman, network }
+        Facts { path: self.path, own_rules: &self.own, podman_rules: &self.podman, network, sealed: self.sealed }
     }
 
     fn own_hop(&mut self, direct: bool, attachment: Option<usize>) {
@@ -44,8 +50,12 @@ impl World {
     }
 }
 
+fn route(interface: u32, pinned: bool) -> Verdict {
+    Verdict::Switch(Route { source: ip("10.89.0.2"), interface, pinned, from: None, mtu: None })
+}
+
 fn switched(interface: u32) -> Verdict {
-    Verdict::Switch(Route { source: ip("10.89.0.2"), interface })
+    route(interface, true)
 }
 
 type Change = fn(&mut World);
@@ -62,7 +72,7 @@ const OBSTACLES: [(Change, Reason); 11] = [
     (|world| world.podman.filters = true, Reason::PodmanFirewall),
     (|world| world.path.podman = Hop::Nowhere, Reason::PodmanRoute),
     (|world| world.path.host = Hop::Local, Reason::HostAddress),
-    (|world| world.path.host = Hop::Out(HostHop { interface: LOOPBACK_INTERFACE, direct: true }), Reason::HostRoute),
+    (|world| world.path.host = Hop::Out(by(LOOPBACK_INTERFACE)), Reason::HostRoute),
 ];
 
 #[test]
@@ -108,7 +118,7 @@ fn special_addresses_are_never_switched() {
 
 #[test]
 fn an_address_that_slirp4netns_made_up_stays_with_it() {
-    let world = World::new(|world| world.path.podman = Hop::Out(PodmanHop { uplink: true, direct: true }));
+    let world = World::new(|world| world.path.podman = Hop::Out(PodmanHop { direct: true, ..UPLINK }));
     assert_eq!(outbound(&world.facts(), Mode::Full, ip("10.0.2.2")), Verdict::Leave(Reason::PodmanRoute));
 }
 
@@ -119,9 +129,34 @@ fn a_client_whose_replies_take_another_interface_is_relayed() {
 }
 
 #[test]
-fn a_local_client_is_handed_over_only_on_request() {
+fn only_a_pinned_socket_is_kept_from_an_ambiguous_route() {
+    let both = |change: Change| {
+        let mut world = World::new(|world| world.path.host = Hop::Out(HostHop { ambiguous: true, ..by(ETH0) }));
+        change(&mut world);
+        let far = ip("198.51.100.7");
+        [outbound(&world.facts(), Mode::Full, far), inbound(&world.facts(), Mode::Full, far, Some(ETH0))]
+    };
+    assert_eq!(both(|_| {}), [Verdict::Leave(Reason::Pin); 2]);
+    assert_eq!(both(|world| (world.sealed, world.options.pin) = (true, Pin::Always)), [Verdict::Leave(Reason::Pin); 2]);
+    assert_eq!(both(|world| world.sealed = true), [route(ETH0, false); 2]);
+}
+
+#[test]
+fn an_address_that_pasta_translates_stays_with_it() {
+    let world = World::new(|world| world.path.podman = Hop::Out(PodmanHop { translated: true, ..UPLINK }));
+    assert_eq!(outbound(&world.facts(), Mode::Full, ip("198.51.100.7")), Verdict::Leave(Reason::Pasta));
+}
+
+#[test]
+fn a_local_client_is_handed_over_under_the_seal_or_on_request() {
     let verdict = |change: Change| inbound_local(&World::new(change).facts(), Mode::Full, Some(LOOPBACK_INTERFACE));
-    assert_eq!(verdict(|_| {}), Verdict::Leave(Reason::LocalClient));
+    let relaying: [Change; 3] = [
+        |_| {},
+        |world| (world.sealed, world.options.pin) = (true, Pin::Always),
+        |world| (world.sealed, world.options.loopback) = (true, Loopback::Relay),
+    ];
+    assert_eq!(relaying.map(verdict), [Verdict::Leave(Reason::LocalClient); 3]);
+    assert_eq!(verdict(|world| world.sealed = true), route(LOOPBACK_INTERFACE, false));
     assert_eq!(verdict(|world| world.options.loopback = Loopback::Switch), switched(LOOPBACK_INTERFACE));
     assert_eq!(
         verdict(|world| (world.options.loopback, world.internal) = (Loopback::Switch, true)),
@@ -179,10 +214,7 @@ fn only_a_rule_that_may_concern_it_stops_a_connection_between_hosts() {
         (|world| world.own.add_barrier(on_port(80)), Reason::OwnFirewall),
         (|world| world.own.diverts = true, Reason::OwnFirewall),
         (|world| world.podman.add_barrier(Barrier::default()), Reason::PodmanFirewall),
-        (
-            |world| world.path.host = Hop::Out(HostHop { interface: LOOPBACK_INTERFACE, direct: true }),
-            Reason::HostRoute,
-        ),
+        (|world| world.path.host = Hop::Out(by(LOOPBACK_INTERFACE)), Reason::HostRoute),
     ];
     for (change, reason) in obstacles {
         assert_eq!(verdict(change, Mode::HIGHEST, None), Verdict::Leave(reason));

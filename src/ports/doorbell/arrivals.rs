@@ -54,6 +54,8 @@ impl Ports {
         let advertised = self.networks.advertised.filter(|_| pairing == self.networks.pairing);
         self.networks = Networks { multinode: view.is_multinode(), pairing, advertised };
         self.advertise(view);
+        self.mtu = view.mtu();
+        self.limit_segments();
     }
 
     /// Tells neighbours whether to offer pairs. Firewall rules expect to see packets, so they rule that out.
@@ -83,10 +85,7 @@ impl Ports {
             (Some(Letter::Decided { port }), _) => self.look_at_offers(port),
             (Some(Letter::Remote { peer, local }), Some(socket)) => self.receive_remote(socket, peer, local, view),
             (Some(Letter::Pair { offer, peer, local, joined }), Some(socket)) => {
-                match Guest::paired(socket, [peer, local], joined, &view.addresses) {
-                    Ok(guest) => self.receive_pair(guest, offer, sockets.next()),
-                    Err(socket) => self.lose(Some(socket), offer, Reason::Unreadable),
-                }
+                self.receive_pair(Guest::paired(socket, [peer, local], joined), offer, sockets.next());
             }
             (Some(Letter::Published { peer, local }), Some(socket)) => {
                 match Guest::published((socket, peer), local.port(), view, self.cap.unwrap_or(Mode::Off)) {

@@ -90,5 +90,6 @@ impl Ports {
             }
             self.outbox.send(ToHelper::Reopened { place }, copies);
         }
+        self.limit_segments();
     }
 }

@@ -1,7 +1,7 @@
 //! A client that we have accepted, and that waits for the program to accept it.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -10,10 +10,10 @@ use socket2::Socket;
 
 use super::Bell;
 use super::source::{Objection, Source};
-use crate::policy::{LOOPBACK_INTERFACE, Mode, Reason};
+use crate::policy::{LOOPBACK_INTERFACE, Mode, Reason, Route};
 use crate::ports::inbox::{Decision, Deposit, Letter, Recipient, Vault};
 use crate::state::Outcome;
-use crate::switched::{Label, PinnedSocket, Way, local_address};
+use crate::switched::{Guard, Label, Labels, Way, local_address, seal};
 use crate::sys::sockaddr::canonical;
 use crate::sys::tcp;
 use crate::view::View;
@@ -45,8 +45,9 @@ impl Server {
 #[derive(Debug)]
 enum Kind {
     Switched {
-        socket: PinnedSocket,
+        socket: Socket,
         label: Label,
+        route: Route,
         source: Source,
         ipv6: bool,
     },
@@ -79,7 +80,7 @@ impl Guest {
         Self { kind, peer, local, bell, offer, deposit, since, check_at: since + FIRST_CHECK, looked_at, nonblocking }
     }
 
-    /// Pins a non-blocking client of a host port, or gives it back with the reason to relay it.
+    /// Admits a non-blocking client of a host port, or gives it back with the reason to relay it.
     pub(super) fn published(
         (socket, peer): (Socket, SocketAddr),
         port: u16,
@@ -95,12 +96,10 @@ impl Guest {
             Err(objection) => return Err((socket, objection.reason())),
         };
         let label = Label::new((route.source, port).into(), true, Way::Host);
-        let socket = PinnedSocket::new(socket, route.interface, label, &view.addresses)
-            .map_err(|socket| (socket, Reason::Unreadable))?;
-        Ok(Self::new(Kind::Switched { socket, label, source, ipv6 }, label.disguise(client), label.address))
+        Ok(Self::new(Kind::Switched { socket, label, route, source, ipv6 }, label.disguise(client), label.address))
     }
 
-    /// Pins a non-blocking client from another host, or gives it back.
+    /// Admits a non-blocking client from another host, or gives it back.
     pub(super) fn remote(
         socket: Socket,
         [peer, local]: [SocketAddr; 2],
@@ -116,22 +115,15 @@ impl Guest {
             Err(objection) => return Err((socket, objection)),
         };
         let label = Label::new(local, true, Way::Remote(peer));
-        let socket = PinnedSocket::new(socket, route.interface, label, &view.addresses)
-            .map_err(|socket| (socket, Objection::Relay(Reason::Unreadable)))?;
-        Ok(Self::new(Kind::Switched { socket, label, source, ipv6 }, peer, local))
+        Ok(Self::new(Kind::Switched { socket, label, route, source, ipv6 }, peer, local))
     }
 
-    /// Labels the server's end of a pair. `addresses` is the record's list.
-    pub(super) fn paired(
-        socket: Socket,
-        [peer, local]: [SocketAddr; 2],
-        joined: bool,
-        addresses: &[IpAddr],
-    ) -> Result<Self, Socket> {
+    /// The server's end of a pair.
+    pub(super) fn paired(socket: Socket, [peer, local]: [SocketAddr; 2], joined: bool) -> Self {
         let ipv6 = local_address(&socket).is_ok_and(|own| own.is_ipv6());
         let label = Label::new(local, true, if joined { Way::Sockmap } else { Way::Pair });
-        let socket = PinnedSocket::new(socket, LOOPBACK_INTERFACE, label, addresses)?;
-        Ok(Self::new(Kind::Switched { socket, label, source: Source::Pair { peer, local, joined }, ipv6 }, peer, local))
+        let (route, source) = (Route::of_pair(local.ip()), Source::Pair { peer, local, joined });
+        Self::new(Kind::Switched { socket, label, route, source, ipv6 }, peer, local)
     }
 
     pub(super) fn returned(socket: Socket, peer: SocketAddr, listener: u64) -> io::Result<Self> {
@@ -165,8 +157,9 @@ impl Guest {
     }
 
     /// Why it can no longer be handed over, if that is so.
-    pub(super) fn objection(&self, view: &mut View, cap: Mode) -> Option<Objection> {
-        self.source()?.route(view, cap).err()
+    pub(super) fn objection(&mut self, view: &mut View, cap: Mode) -> Option<Objection> {
+        let Kind::Switched { source, route, .. } = &mut self.kind else { return None };
+        source.route(view, cap).map(|now| *route = now).err()
     }
 
     pub(super) fn is_undecided(&self, recipient: &Recipient) -> bool {
@@ -175,8 +168,7 @@ impl Guest {
 
     pub fn socket(&self) -> &Socket {
         match &self.kind {
-            Kind::Switched { socket, .. } => socket.socket(),
-            Kind::Returned(socket, _) => socket,
+            Kind::Switched { socket, .. } | Kind::Returned(socket, _) => socket,
         }
     }
 
@@ -229,14 +221,29 @@ impl Guest {
     }
 
     /// Gives the socket the listener's address family, and tells whether that could be done.
-    pub fn take_family(&mut self, listener_ipv6: bool, addresses: &[IpAddr]) -> bool {
+    pub fn take_family(&mut self, listener_ipv6: bool) -> bool {
         let Kind::Switched { socket, label, ipv6, .. } = &mut self.kind else { return true };
         if *ipv6 && !listener_ipv6 && self.local.is_ipv4() {
             *ipv6 = tcp::set_int(&*socket, libc::IPPROTO_IPV6, libc::IPV6_ADDRFORM, libc::AF_INET).is_err();
             // Newer kernels do not convert, and older ones only while both directions are open. The addresses still can be.
-            return !*ipv6 || socket.relabel(Label { as_ipv4: true, ..*label }, addresses).is_ok();
+            label.as_ipv4 = *ipv6;
+            return true;
         }
+        label.as_ipv4 = false;
         *ipv6 == listener_ipv6
+    }
+
+    /// Gives a switched socket its label and its guard, without which it must not enter the container. `seal_port`
+    /// is the host's, if the seal holds in the container.
+    pub fn guard(&self, labels: &Labels, seal_port: Option<u16>) -> io::Result<()> {
+        let Kind::Switched { socket, label, route, .. } = &self.kind else { return Ok(()) };
+        labels.write(socket, *label)?;
+        match label.way.is_pair() {
+            // It has its own namespace's seal, from the listener there.
+            true if seal_port.is_some() && seal::is_sealed(socket) => Ok(()),
+            true => Guard::pinned(LOOPBACK_INTERFACE, None).apply(socket),
+            false => Guard::new(*route, seal_port).apply(socket),
+        }
     }
 
     pub fn set_nonblocking(&mut self, nonblocking: bool) -> io::Result<()> {
@@ -262,8 +269,7 @@ impl Guest {
 
     pub(super) fn into_socket(self) -> Socket {
         match self.kind {
-            Kind::Switched { socket, .. } => socket.into_socket(),
-            Kind::Returned(socket, _) => socket,
+            Kind::Switched { socket, .. } | Kind::Returned(socket, _) => socket,
         }
     }
 }

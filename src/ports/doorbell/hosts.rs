@@ -12,6 +12,9 @@ use super::{Guest, Ports, RETRY, family};
 use crate::policy::Reason;
 use crate::protocol::{Channel, ToHelper};
 use crate::state::Outcome;
+use crate::switched::local_address;
+use crate::sys::sockaddr::canonical;
+use crate::sys::tcp;
 use crate::view::View;
 
 #[derive(Default)]
@@ -63,8 +66,25 @@ impl Ports {
     pub fn take_over(&mut self) {
         self.hosts.ready = !self.hosts.incomplete;
         if self.hosts.ready {
+            self.limit_segments();
             self.outbox.send(ToHelper::Taken, Vec::new());
         }
+    }
+
+    /// Makes the host's listeners offer segments that fit the network's `mtu`. The handshake is over by the time that
+    /// we see a client, so one that takes both families goes by IPv6's larger header.
+    pub(super) fn limit_segments(&self) {
+        let Some(mtu) = self.mtu else { return };
+        for HostPort { listener, .. } in self.doors.values().flat_map(|door| &door.hosts) {
+            let _ =
+                local_address(listener).and_then(|own| tcp::limit_segments(listener, mtu, canonical(own).is_ipv6()));
+        }
+    }
+
+    /// The container's port that a port of the host's leads to.
+    pub fn container_port(&self, host_port: u16) -> Option<u16> {
+        let has_it = |host: &HostPort| local_address(&host.listener).is_ok_and(|own| own.port() == host_port);
+        self.doors.iter().find(|(_, door)| door.hosts.iter().any(has_it)).map(|(&port, _)| port)
     }
 
     /// Lets go of the helper and its ports. `unwatch` sees each descriptor before it closes.

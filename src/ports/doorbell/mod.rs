@@ -47,6 +47,8 @@ pub struct Ports {
     /// The highest mode of the containers whose `accept` is trapped, if there is one.
     cap: Option<Mode>,
     networks: arrivals::Networks,
+    /// The smallest `mtu` option of the container's networks.
+    mtu: Option<u16>,
     bells: Bells,
     /// Placeholders are put away after the answer, while the program is already at work.
     answered: Vec<(Bell, Socket)>,
@@ -72,6 +74,7 @@ impl Ports {
             hosts,
             cap,
             networks,
+            mtu: None,
             bells,
             answered,
             undialled,

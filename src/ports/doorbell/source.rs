@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use crate::policy::{LOOPBACK_INTERFACE, Mode, Reason, Route, Verdict};
+use crate::policy::{Mode, Reason, Route, Verdict};
 use crate::state::Outcome;
 use crate::view::View;
 
@@ -46,7 +46,7 @@ impl Source {
             Self::Pair { peer, local, .. } => match view.is_cut_off(local, peer, false) {
                 Ok(true) if view.has_filters() => Err(Objection::Reset(Reason::OwnFirewall)),
                 Ok(true) => Err(Objection::Reset(Reason::OwnRoute)),
-                _ => Ok(Route { source: local.ip(), interface: LOOPBACK_INTERFACE }),
+                _ => Ok(Route::of_pair(local.ip())),
             },
         }
     }

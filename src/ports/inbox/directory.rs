@@ -58,6 +58,7 @@ pub struct Recipient {
     queues: Mutex<Option<[TargetFd; 2]>>,
     netns_cookie: AtomicU64,
     guards_streams: AtomicBool,
+    selinux_label: Mutex<Option<String>>,
     listeners: Mutex<HashMap<u16, Vec<Listener>>>,
     offers: Mutex<HashMap<u64, Decision>>,
 }
@@ -65,11 +66,6 @@ pub struct Recipient {
 impl Recipient {
     pub(super) fn of(owner: &str) -> Option<Arc<Self>> {
         lock(&OWNERS).get(owner).cloned()
-    }
-
-    /// How many namespaces the daemon has.
-    pub fn count() -> usize {
-        lock(&OWNERS).len()
     }
 
     fn borrow(&self, main: &PidFd, index: usize) -> io::Result<Queue> {
@@ -104,6 +100,11 @@ impl Recipient {
     /// Whether every container in it that can accept a pair has the traps that a joined one needs.
     pub fn set_guards_streams(&self, guards: bool) {
         self.guards_streams.store(guards, Relaxed);
+    }
+
+    /// The label that the server's end of a pair has to carry.
+    pub fn set_selinux_label(&self, label: Option<String>) {
+        *lock(&self.selinux_label) = label;
     }
 
     /// Notes a listener. We never learn of a `close`, so a `fresh` one puts out those that it could not listen beside.
@@ -162,12 +163,13 @@ impl Mailbox {
     pub fn new(owner: &str, vault: Option<OwnedFd>) -> io::Result<Self> {
         let queues = [Queue::new()?, vault.map_or_else(Queue::new, |stored| Ok(stored.into()))?];
         let numbers = queues.each_ref().map(|queue| TargetFd(queue.as_fd().as_raw_fd()));
-        let (netns_cookie, guards_streams, listeners, offers) = Default::default();
+        let (netns_cookie, guards_streams, selinux_label, listeners, offers) = Default::default();
         let recipient = Arc::new(Recipient {
             owner: owner.into(),
             queues: Mutex::new(Some(numbers)),
             netns_cookie,
             guards_streams,
+            selinux_label,
             listeners,
             offers,
         });
@@ -200,6 +202,7 @@ pub struct Neighbour {
     /// The listener's family, which the server's end must have.
     pub ipv6: bool,
     pub guards_streams: bool,
+    pub selinux_label: Option<String>,
     pub(super) deferring: bool,
     pub(super) recipient: Arc<Recipient>,
 }
@@ -211,11 +214,13 @@ pub fn neighbour(network_id: &str, to: SocketAddr) -> Option<Neighbour> {
     let ranked = |listener: &Listener| Some((listener.rank(to.ip())?, *listener));
     let (_, listener) =
         lock(&recipient.listeners).get(&to.port())?.iter().filter_map(ranked).max_by_key(|found| found.0)?;
+    let selinux_label = lock(&recipient.selinux_label).clone();
     listener.takes_pairs.then(|| Neighbour {
         owner: Arc::clone(&recipient.owner),
         netns_cookie: recipient.netns_cookie.load(Relaxed),
         ipv6: listener.address.is_ipv6(),
         guards_streams: recipient.guards_streams.load(Relaxed),
+        selinux_label,
         deferring: listener.deferring,
         recipient,
     })

@@ -1,8 +1,9 @@
 //! A second thread, for a container whose threads connect in a rush. One alone spends its time waiting for each
 //! caller to take its new socket, and keeps them all on one core.
 //!
-//! The deputy works from a snapshot, and only on plain `connect` and `getsockname` calls that no signal can take
-//! back. So it shares no state with the supervisor: at any other call, and at any change, it ends.
+//! The deputy works from a snapshot, and only on plain `connect` and `getsockname` calls under the killable wait. No
+//! signal takes those back, though before Linux 6.18 one can drop an answer that came in a single step. So it shares
+//! no state with the supervisor: at any other call, and at any change, it ends.
 
 mod roster;
 mod serve;
@@ -117,6 +118,7 @@ impl Supervisor {
     fn can_have_deputy(&self) -> bool {
         self.sources.len() <= MOST_SOURCES
             && self.sources.iter().all(|source| source.traps.get().killable)
+            && !self.journal.has_seen_landlock()
             && !self.record.attachments.iter().any(|attachment| attachment.network.options.brings_guests())
             && self.site.as_ref().is_some_and(|site| site.review.is_exposed() && !site.view.is_vigilant())
             && thread::available_parallelism().is_ok_and(|cores| cores.get() > 1)
@@ -134,6 +136,7 @@ impl Supervisor {
             sources: self.sources.iter().map(|source| (source.serial, source.container.clone())).collect(),
             journal: Arc::new(self.journal.for_deputy()),
             recipient: Arc::clone(&self.recipient),
+            seal: Arc::clone(&self.seal),
             roster: roster.clone(),
         };
         let builder = thread::Builder::new().name(thread::current().name().unwrap_or_default().into());
@@ -144,7 +147,7 @@ impl Supervisor {
     pub(super) fn hear_deputy(&mut self) {
         while let Some((link, _)) = &self.deputy.serving {
             match link.receive::<Report>() {
-                Ok((report, _)) => self.report(&report),
+                Ok((report, fds)) => self.report_with(&report, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>()),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(_) => self.deputy.serving = None,
             }

@@ -17,6 +17,7 @@ use crate::supervisor::events::{Events, Token};
 use crate::supervisor::site::Site;
 use crate::supervisor::tally::Tally;
 use crate::supervisor::wait;
+use crate::switched::Seal;
 use crate::sys::seccomp::Listener;
 use crate::sys::table::OwnTable;
 
@@ -30,6 +31,7 @@ pub struct Brief {
     pub sources: Vec<(u64, String)>,
     pub journal: Arc<Journal>,
     pub recipient: Arc<Recipient>,
+    pub seal: Arc<Seal>,
     pub roster: Roster,
 }
 
@@ -40,10 +42,16 @@ impl Brief {
         let namespaces = fds.split_off(self.sources.len().min(fds.len())).try_into();
         let namespaces = namespaces.map_err(|_| io::Error::from_raw_os_error(libc::EMFILE))?;
         let tally = Rc::new(Tally::new(Arc::clone(&self.journal), Rc::clone(&link)));
-        let mut site = Site::open(namespaces, Rc::new(table), Rc::clone(&events), tally, Arc::clone(&self.recipient))?;
+        let mut site = Site::open(
+            namespaces,
+            Rc::new(table),
+            Rc::clone(&events),
+            tally,
+            Arc::clone(&self.recipient),
+            Arc::clone(&self.seal),
+        )?;
         site.outbound.deputy = true;
-        site.view.addresses.clone_from(&self.record.addresses);
-        site.view.configure(&self.record.attachments, false);
+        site.view.configure(&self.record, site.guards.host_seals());
         for fd in site.view.event_sockets().map(|socket| socket.0).chain([link.as_fd()]) {
             events.once(fd, Token::Orders, libc::EPOLLIN)?;
         }

@@ -1,0 +1,91 @@
+//! Making a program's `setsockopt` for it: the options that a seal guards, and every option through `socketcall`.
+
+use std::io;
+
+use libc::{IPPROTO_IP as IP, IPPROTO_IPV6 as IPV6, SOL_SOCKET as SOCKET};
+use socket2::SockFilter;
+
+use super::Delegated;
+use crate::supervisor::call::errno;
+use crate::switched::is_pinned;
+use crate::switched::seal::{GUARDED_OPTIONS, sealing_port};
+use crate::sys::netlink::field;
+use crate::sys::tcp::{self, IP_LOCAL_PORT_RANGE};
+
+/// No option that we set has a longer value.
+const LONGEST: usize = 2048;
+const SO_RCVTIMEO_OLD: i32 = 20;
+const SO_SNDTIMEO_OLD: i32 = 21;
+const PACKET_FANOUT_DATA: i32 = 22;
+
+/// A 32-bit program's value, as the kernel expects it from this program. `None` for an option whose value holds a
+/// pointer or a descriptor, which would refer to the daemon's, and for levels of which we do not know that.
+fn widened(option: (i32, i32), value: Vec<u8>) -> Option<Vec<u8>> {
+    match option {
+        (SOCKET, SO_RCVTIMEO_OLD | SO_SNDTIMEO_OLD) if value.len() >= 8 => {
+            let long = |at| libc::c_long::from(i32::from_ne_bytes(field(&value, at))).to_ne_bytes();
+            Some([long(0), long(4)].concat())
+        }
+        // An interface's index, then addresses that are aligned like a pointer.
+        (IP | IPV6, libc::MCAST_JOIN_GROUP..=libc::MCAST_LEAVE_SOURCE_GROUP) if value.len() >= 4 => {
+            Some([&value[..4], &[0; size_of::<usize>() - 4], &value[4..]].concat())
+        }
+        (SOCKET, libc::SO_ATTACH_FILTER | libc::SO_ATTACH_BPF..=libc::SO_ATTACH_REUSEPORT_EBPF)
+        | (IP | IPV6, libc::MCAST_MSFILTER | 64 | 65)
+        | (libc::SOL_PACKET, PACKET_FANOUT_DATA) => None,
+        // Higher names at these levels belong to netfilter and to multicast routing.
+        (IP, ..64) | (IPV6, ..96) => Some(value),
+        (SOCKET | libc::IPPROTO_TCP | libc::IPPROTO_UDP | libc::IPPROTO_ICMPV6 | libc::IPPROTO_RAW, _)
+        | (libc::SOL_PACKET | libc::SOL_NETLINK, _) => Some(value),
+        _ => None,
+    }
+}
+
+impl Delegated<'_> {
+    pub(super) fn set_option(&self) -> io::Result<()> {
+        let length = usize::try_from(self.call.args[4] as i32).map_err(|_| errno(libc::EINVAL))?;
+        let (option, value) = (self.call.option(), self.read(self.call.args[3], length.min(LONGEST))?);
+        let set = |value: &[u8]| tcp::set(self.socket, option.0, option.1, value);
+        match option {
+            // The range matters no more once a socket is connected, and the other options are unset already.
+            _ if GUARDED_OPTIONS.contains(&option) && self.is_guarded() => {
+                let changes_nothing = option == (IP, IP_LOCAL_PORT_RANGE) || value.iter().all(|&byte| byte == 0);
+                if changes_nothing { Ok(()) } else { Err(errno(libc::EPERM)) }
+            }
+            // A socket that the user has passed in would then be taken for one of ours.
+            (IP, IP_LOCAL_PORT_RANGE)
+                if self.is_passed_in() && sealing_port(u32::from_ne_bytes(field(&value, 0))).is_some() =>
+            {
+                Err(errno(libc::EPERM))
+            }
+            (IP, IP_LOCAL_PORT_RANGE) => self.still_waits().and_then(|()| set(&value)),
+            (SOCKET, libc::SO_BINDTODEVICE | libc::SO_BINDTOIFINDEX) => {
+                // Only changing a socket's device takes a capability.
+                let is_free = !is_pinned(self.socket);
+                let step = || if is_free { set(&value) } else { self.caller()?.run(false, &[], || set(&value)) };
+                self.once(step, || !is_free && value.iter().any(|&byte| byte != 0))
+            }
+            (SOCKET, libc::SO_ATTACH_FILTER) if value.len() == 8 => self.attach_filter(&value),
+            _ => {
+                let value = widened(option, value).ok_or_else(|| errno(libc::ENOPROTOOPT))?;
+                self.caller()?.run(false, &[], || set(&value))
+            }
+        }
+    }
+
+    fn is_passed_in(&self) -> bool {
+        let host = || crate::switched::tcp_socket(false).and_then(tcp::namespace).ok();
+        !self.is_own() && host().is_none_or(|host| tcp::namespace(self.socket).ok() == Some(host))
+    }
+
+    /// `program` is a 32-bit `struct sock_fprog`: the number of instructions, and where they are.
+    fn attach_filter(&self, program: &[u8]) -> io::Result<()> {
+        let (count, address) = (u16::from_ne_bytes(field(program, 0)), u32::from_ne_bytes(field(program, 4)));
+        let bytes = self.read(address.into(), 8 * usize::from(count))?;
+        let instruction = |step: &[u8]| {
+            SockFilter::new(u16::from_ne_bytes(field(step, 0)), step[2], step[3], u32::from_ne_bytes(field(step, 4)))
+        };
+        let filter: Vec<_> = bytes.chunks_exact(8).map(instruction).collect();
+        self.caller()?.run(false, &[], || self.socket.attach_filter(&filter))
+    }
+}

@@ -1,0 +1,154 @@
+//! The options of the pasta or slirp4netns that connects Podman's namespace to the host. A switched connection
+//! passes that program by, so it has to do what these options ask for.
+
+use std::fs;
+use std::net::IpAddr;
+use std::path::Path;
+
+/// Where Podman notes that program's process, below its directory for networks.
+const PID_FILE: &str = "rootless-netns/rootless-netns-conn.pid";
+/// pasta's long options that matter here. It takes any unique start of a name.
+const NAMES: [&str; 8] = [
+    "outbound",
+    "outbound-if4",
+    "outbound-if6",
+    "map-host-loopback",
+    "map-guest-addr",
+    "dns-forward",
+    "no-map-gw",
+    "no-tcp",
+];
+/// pasta's short options that take no value, and so can stand before `o` in one word.
+const FLAGS: &[char] = &['4', '6', 'd', 'e', 'f', 'q'];
+
+/// Each array has IPv4 first, then IPv6.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Uplink {
+    sources: [Option<IpAddr>; 2],
+    interfaces: [Option<String>; 2],
+    translated: Vec<IpAddr>,
+    /// The gateway's address stands for the host's loopback.
+    maps_gateway: [bool; 2],
+    no_tcp: bool,
+}
+
+fn family(address: IpAddr) -> usize {
+    address.is_ipv6().into()
+}
+
+/// A word's option, by its full name, and the value that the same word holds.
+fn option(word: &str) -> Option<(&str, Option<&str>)> {
+    let Some(long) = word.strip_prefix("--") else {
+        let value = word.strip_prefix('-')?.trim_start_matches(FLAGS).strip_prefix('o')?;
+        return Some(("outbound", Some(value).filter(|value| !value.is_empty())));
+    };
+    let (typed, value) = long.split_once('=').map_or((long, None), |(typed, value)| (typed, Some(value)));
+    let mut candidates = NAMES.into_iter().filter(|name| name.starts_with(typed));
+    // `--dns` is an option of its own.
+    let unique = candidates.next().filter(|_| candidates.next().is_none() && typed != "dns");
+    Some((unique.unwrap_or(typed), value))
+}
+
+impl Uplink {
+    /// Those of the running program. `directory` is Podman's for networks. With no such program, there are none.
+    pub fn read(directory: &Path) -> Self {
+        let pid = fs::read_to_string(directory.join(PID_FILE)).ok().and_then(|text| text.trim().parse::<u32>().ok());
+        let line = pid.and_then(|pid| fs::read(format!("/proc/{pid}/cmdline")).ok()).unwrap_or_default();
+        Self::parse(String::from_utf8_lossy(&line).split('\0'))
+    }
+
+    fn parse<'a>(mut words: impl Iterator<Item = &'a str>) -> Self {
+        let is_pasta =
+            words.next().is_some_and(|program| program.rsplit('/').next().is_some_and(|name| name.starts_with("pas")));
+        let mut uplink = Self { maps_gateway: [is_pasta; 2], ..Self::default() };
+        while let Some(word) = words.next() {
+            let Some((name, attached)) = option(word) else { continue };
+            let mut value = || attached.or_else(|| words.next()).unwrap_or_default();
+            match name {
+                "no-tcp" => uplink.no_tcp = true,
+                "no-map-gw" => uplink.maps_gateway = [false; 2],
+                "outbound-if4" => uplink.interfaces[0] = Some(value().into()),
+                "outbound-if6" => uplink.interfaces[1] = Some(value().into()),
+                // slirp4netns has the last two, which take an interface in place of an address too.
+                "outbound" | "outbound-addr" | "outbound-addr6" => {
+                    let text = value();
+                    match text.parse() {
+                        Ok(address) => uplink.sources[family(address)] = Some(address),
+                        Err(_) => uplink.interfaces[usize::from(name.ends_with('6'))] = Some(text.into()),
+                    }
+                }
+                "map-host-loopback" | "map-guest-addr" | "dns-forward" => {
+                    let address = value().parse().ok();
+                    uplink.translated.extend(address);
+                    if name == "map-host-loopback" {
+                        address
+                            .map_or(0..2, |address| family(address)..family(address) + 1)
+                            .for_each(|index| uplink.maps_gateway[index] = false);
+                    }
+                }
+                _ => {}
+            }
+        }
+        uplink
+    }
+
+    /// The host's address from which connections to `to` leave, if the user has named one.
+    pub fn source(&self, to: IpAddr) -> Option<IpAddr> {
+        self.sources[family(to)]
+    }
+
+    pub fn interface(&self, to: IpAddr) -> Option<&str> {
+        self.interfaces[family(to)].as_deref()
+    }
+
+    pub fn names_an_interface(&self) -> bool {
+        self.interfaces.iter().any(Option::is_some)
+    }
+
+    /// Whether a connection to `to` would not go to that address. `gateway` gives that of Podman's namespace.
+    pub fn translates(&self, to: IpAddr, gateway: impl FnOnce() -> Option<IpAddr>) -> bool {
+        self.no_tcp || self.translated.contains(&to) || (self.maps_gateway[family(to)] && gateway() == Some(to))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(line: &str) -> Uplink {
+        Uplink::parse(line.split(' '))
+    }
+
+    fn ip(text: &str) -> IpAddr {
+        text.parse().unwrap()
+    }
+
+    #[test]
+    fn a_source_is_found_in_each_spelling() {
+        for line in [
+            "pasta -o 192.0.2.9",
+            "pasta -4o192.0.2.9",
+            "pasta --outbound=192.0.2.9",
+            "slirp4netns --outbound-addr=192.0.2.9",
+        ] {
+            assert_eq!(
+                [ip("198.51.100.1"), ip("2001:db8::1")].map(|to| parse(line).source(to)),
+                [Some(ip("192.0.2.9")), None],
+                "{line}"
+            );
+        }
+        let uplink = parse("/usr/bin/pasta.avx2 -i eth9 --outbound-if6 eth1 --outbound 2001:db8::9");
+        assert_eq!([ip("198.51.100.1"), ip("2001:db8::1")].map(|to| uplink.interface(to)), [None, Some("eth1")]);
+    }
+
+    #[test]
+    fn mapped_addresses_and_a_mapped_gateway_are_translated() {
+        let translated =
+            |line| ["192.0.2.1", "192.0.2.7"].map(|to| parse(line).translates(ip(to), || Some(ip("192.0.2.1"))));
+        assert_eq!(translated("pasta --no-map-gw --dns 192.0.2.7"), [false, false]);
+        assert_eq!(translated("pasta --quiet"), [true, false]);
+        assert_eq!(translated("pasta --map-host 192.0.2.7"), [false, true]);
+        assert_eq!(translated("pasta --map-guest-addr=192.0.2.7 --map-host-loopback none"), [false, true]);
+        assert_eq!(translated("pasta --no-map-gw --no-tcp"), [true, true]);
+    }
+}
