@@ -21,6 +21,7 @@ CALLS = {
     "getpeername": (368, 7),
     "sendto": (369, 11),
     "recvfrom": (371, 12),
+    "setsockopt": (366, 14),
     "accept4": (364, 18),
 }
 SOCKETCALL = 102

@@ -9,7 +9,7 @@ import pytest
 
 from compliance.calls import connect, disconnect, timeval
 from compliance.cases import bridged_case, case, proven, publish, switched_case
-from compliance.differences import LOCAL_PORT, PINNED
+from compliance.differences import GUARDED, LOCAL_PORT
 from compliance.peers import client, talked
 from harness.net import CLOSED, ECHO, FAR, FAR6, attempt, dial, listener, ping, tcp
 
@@ -166,10 +166,10 @@ def test_socket_filter_stays_attached():
     return attempt(sock.setsockopt, SOL_SOCKET, so_detach_filter, 0), ping(sock)
 
 
-@switched_case(PINNED(stock=(False, "ok"), bypass=(True, "EPERM")))
+@switched_case(GUARDED(stock=(False, "ok"), bypass=(False, "EPERM")))
 def test_device_of_a_connected_socket():
     sock = dial()
-    return bool(read(sock, "SO_BINDTODEVICE")), attempt(sock.setsockopt, SOL_SOCKET, socket.SO_BINDTODEVICE, b"")
+    return bool(read(sock, "SO_BINDTODEVICE")), attempt(sock.setsockopt, SOL_SOCKET, socket.SO_BINDTODEVICE, b"eth0")
 
 
 def inherited(names):
