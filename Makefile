@@ -31,6 +31,7 @@ HELPER = $(OUT)/bypassd-sockmap
 # Files go in from the top and out from the bottom, so the drop-in, which switches the rest on, stays last.
 define FILES
 755  $(OUT)/bypassd                       @LIBEXECDIR@/bypassd/bypassd
+755  $(OUT)/bypassd-keeper                @LIBEXECDIR@/bypassd/bypassd-keeper
 755  $(OUT)/bypass-hook                   @LIBEXECDIR@/bypassd/bypass-hook
 755  $(OUT)/bypass                        @LIBEXECDIR@/bypassd/plugins/bypass
 755  $(OUT)/rootlessport                  @LIBEXECDIR@/bypassd/helpers/rootlessport
@@ -50,6 +51,7 @@ define FILES
 644  $(GENERATED)/bypassctl.bash          @XDGDIR@/bash-completion/completions/bypassctl
 644  $(GENERATED)/bypassctl.fish          @XDGDIR@/fish/vendor_completions.d/bypassctl.fish
 644  $(GENERATED)/_bypassctl              @XDGDIR@/zsh/site-functions/_bypassctl
+644  contrib/systemd/bypassd-keeper.service.in @UNITDIR@/bypassd-keeper.service
 644  contrib/systemd/bypassd.service.in   @UNITDIR@/bypassd.service
 644  contrib/systemd/bypassd.socket       @UNITDIR@/bypassd.socket
 link ../bypassd.socket                    @UNITDIR@/sockets.target.wants/bypassd.socket

@@ -6,7 +6,7 @@ use bypassd_dbus::{Container, Error, Network, Notices};
 use tracing::{info, warn};
 
 use super::model::{Model, no_such_container};
-use crate::daemon::Registry;
+use crate::daemon::{Namespace, Registry};
 use crate::policy::Mode;
 use crate::state::settings::SetMode;
 
@@ -18,12 +18,14 @@ fn failed(error: io::Error) -> Error {
     Error::Failed(error.to_string())
 }
 
-/// Gives the mode to every running container on the network, even if one of them fails.
+/// Gives the mode to every running container on the network, even if one of them fails. A second try saves what
+/// the first could not.
 fn spread(registry: &mut Registry, network_id: &str, mode: Mode) -> io::Result<()> {
     let mut owners = Vec::new();
-    for record in registry.namespaces.values_mut().map(|namespace| &mut namespace.record) {
+    for Namespace { record, unsaved, .. } in registry.namespaces.values_mut() {
         let networks = record.attachments.iter_mut().map(|attachment| &mut attachment.network);
-        for network in networks.filter(|network| network.id == network_id && network.options.mode != mode) {
+        for network in networks.filter(|network| network.id == network_id && (network.options.mode != mode || *unsaved))
+        {
             network.options.mode = mode;
             owners.push(record.owner.clone());
         }
@@ -91,7 +93,7 @@ impl Model {
         for mut network in self.known().definitions.networks.iter().map(|found| found.network.clone()) {
             registry.settings.apply(&mut network);
             if let Err(error) = spread(&mut registry, &network.id, network.options.mode) {
-                warn!("a container on network {} keeps its old mode: {error}", network.name);
+                warn!("a container on network {} may keep its old mode: {error}", network.name);
             }
         }
     }

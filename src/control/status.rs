@@ -67,14 +67,18 @@ pub fn describe(
             let (entry, listening) = (record.container(id), namespace.is_supervising(id));
             let phase = memory.phase(id, listening);
             phases.insert(id.clone(), phase);
+            let named = |why: Unsupervised| Some((why.name(), why.text()));
             let reason = match (entry.and_then(|entry| entry.unsupervised), phase) {
+                // A `podman exec` brings a listener of its own, which is no help to the container's other processes.
+                (Some(why @ Unsupervised::LostListener), _) if namespace.runs(id) => named(why),
+                (Some(Unsupervised::LostListener), _) => continue,
                 (_, Phase::Supervised) => None,
                 _ if record.attachments.is_empty() => continue,
-                (Some(why), _) => Some((why.name(), why.text())),
+                (Some(why), _) => named(why),
                 (None, Phase::Starting(_)) => Some(STARTING),
-                (None, Phase::Overdue) if *id == record.owner => {
-                    Some((Unsupervised::NoHook.name(), Unsupervised::NoHook.text()))
-                }
+                (None, Phase::Overdue) if entry.is_none() => named(Unsupervised::NoHook),
+                (None, Phase::Overdue) if namespace.runs_filtered(id) => named(Unsupervised::LostListener),
+                (None, Phase::Overdue) if *id == record.owner => Some(STARTING),
                 (None, _) => continue,
             };
             let mut found = container(namespace, id, entry, reason);

@@ -55,7 +55,7 @@ impl Registry {
         if let Some(expected) = &mut request.expected {
             expected.networks.iter_mut().for_each(|network| self.settings.apply(network));
             // The plugin is yet to run, so whatever we hold under this ID is left from an earlier run.
-            if self.namespaces.get(&request.owner).is_some_and(|old| old.descriptors.is_some()) {
+            if self.namespaces.get(&request.owner).is_some_and(|old| old.record.netns_inode != 0) {
                 self.remove(&request.owner);
             }
         }
@@ -101,16 +101,41 @@ impl Registry {
     }
 
     /// A container that already runs when its first bypass network comes has no filter, and cannot be given one.
-    pub(super) fn note_latecomer(&mut self, owner: &str) -> io::Result<()> {
-        let late = |found: &&mut Namespace| found.record.containers.is_empty() && found.has_processes();
-        let Some(namespace) = self.namespaces.get_mut(owner).filter(late) else { return Ok(()) };
-        let (id, name, why) = (owner.to_owned(), namespace.record.name.clone(), Unsupervised::NoHook);
-        info!("{name} runs unswitched: {}", why.text());
+    pub(super) fn note_latecomer(&mut self, owner: &str) {
+        let late = |found: &&Namespace| found.record.containers.is_empty() && found.runs(owner);
+        if let Some(namespace) = self.namespaces.get(owner).filter(late) {
+            info!("{} runs unswitched: {}", namespace.label(0), Unsupervised::NoHook.text());
+            self.note_owner(owner, Unsupervised::NoHook);
+        }
+    }
+
+    /// The plugin has not heard that all is well. The hook then finds no record, unless one appears just in time; so
+    /// nothing is logged, and the hook's word replaces this.
+    pub(super) fn note_unanswered_plugin(&mut self, owner: &str) {
+        self.note_owner(owner, Unsupervised::NoAnswer);
+    }
+
+    /// The hook has not heard that it is to add the traps.
+    pub(super) fn note_unanswered_hook(&mut self, owner: &str, id: &str) {
+        let Some(namespace) = self.namespaces.get_mut(owner) else { return };
+        let mut entries = namespace.record.containers.iter_mut();
+        let Some(entry) = entries.find(|entry| entry.id == id && entry.unsupervised.is_none()) else { return };
+        (entry.unsupervised, entry.traps) = (Some(Unsupervised::NoAnswer), Traps::default());
+        let row = entry.row;
+        info!("{} runs unswitched: {}", namespace.label(row), Unsupervised::NoAnswer.text());
+        self.commit_or_warn(owner);
+    }
+
+    /// Gives a namespace of which the hook has said nothing an entry for its owner.
+    fn note_owner(&mut self, owner: &str, why: Unsupervised) {
+        let records = self.namespaces.get_mut(owner).map(|namespace| &mut namespace.record);
+        let Some(record) = records.filter(|record| record.containers.is_empty()) else { return };
+        let (id, name, unsupervised) = (owner.to_owned(), record.name.clone(), Some(why));
         let (traps, unsealed, selinux_label, net_admin, mode, row) = Default::default();
-        namespace.record.containers.push(Container {
+        record.containers.push(Container {
             id,
             name,
-            unsupervised: Some(why),
+            unsupervised,
             traps,
             unsealed,
             selinux_label,
@@ -118,6 +143,6 @@ impl Registry {
             mode,
             row,
         });
-        self.commit(owner)
+        self.commit_or_warn(owner);
     }
 }

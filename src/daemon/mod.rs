@@ -3,6 +3,7 @@
 mod admission;
 pub mod guardian;
 pub mod handshake;
+pub mod keeper;
 pub mod kernel;
 mod link;
 mod namespace;
@@ -103,18 +104,27 @@ async fn sweep(daemon: Daemon) {
     }
 }
 
+fn raise_descriptor_limit() -> nix::Result<()> {
+    let limit = getrlimit(Resource::RLIMIT_NOFILE)?.1;
+    setrlimit(Resource::RLIMIT_NOFILE, limit, limit)
+}
+
 pub fn run() -> Result<()> {
     let passed = store::inherited().context("cannot take the descriptors that systemd has passed")?;
-    let limit = getrlimit(Resource::RLIMIT_NOFILE)?.1;
-    setrlimit(Resource::RLIMIT_NOFILE, limit, limit)?;
+    raise_descriptor_limit()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let served = runtime.block_on(serve(passed));
     runtime.shutdown_background();
     served
 }
 
-async fn serve(passed: Vec<(String, OwnedFd)>) -> Result<()> {
+async fn serve(mut passed: Vec<(String, OwnedFd)>) -> Result<()> {
     let paths = Paths::from_env().context("XDG_RUNTIME_DIR is not set; run the daemon as a systemd user service")?;
+    ensure!(
+        std::env::var_os("NOTIFY_SOCKET").is_some(),
+        "systemd starts the daemon: run `systemctl --user start bypassd`"
+    );
+    store::mirror::reconcile(&paths, &mut passed);
     let (mut stored, mut sockets, mut node_ports) = (Vec::new(), Vec::new(), BTreeMap::new());
     for (name, fd) in passed {
         if let Some(node) = cluster::stored_for(&name) {
@@ -123,16 +133,12 @@ async fn serve(passed: Vec<(String, OwnedFd)>) -> Result<()> {
         }
         match Stored::parse(&name) {
             Some(name) => stored.push((name, fd)),
-            None if name.starts_with(|first: char| first.is_ascii_digit()) => {
+            None if store::is_stored(&name) => {
                 error!("a newer bypassd stored {name}; its container may hang until it is restarted");
             }
             None => sockets.push(fd),
         }
     }
-    ensure!(
-        std::env::var_os("NOTIFY_SOCKET").is_some(),
-        "systemd starts the daemon: run `systemctl --user start bypassd`"
-    );
     let runtimes = listening(&mut sockets, &paths.seccomp_socket(), Type::STREAM)?;
     let podman = listening(&mut sockets, &paths.podman_socket(), Type::SEQPACKET)?;
     let varlink = listening(&mut sockets, &paths.varlink_socket(), Type::STREAM)?;
@@ -203,6 +209,7 @@ async fn stop(daemon: &Daemon, supervisors: JoinSet<()>, paths: &Paths) {
     daemon.0.stopping.store(true, Relaxed);
     daemon.registry().namespaces.values().for_each(|namespace| drop(namespace.order(Order::Stop, &[])));
     let _ = tokio::time::timeout(FAREWELL, supervisors.join_all()).await;
+    daemon.registry().save_unsaved();
     let needed = daemon.registry().namespaces.values().filter(|namespace| !namespace.listeners.is_empty()).count();
     if needed > 0 {
         info!(

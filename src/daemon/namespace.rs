@@ -12,7 +12,21 @@ use crate::state::store::{Stored, short};
 use crate::state::{Journal, Record};
 use crate::supervisor::{self, Order, Published};
 use crate::switched::Seal;
+use crate::sys::process::Tid;
 use crate::sys::procfs;
+
+/// Podman's helpers and our own children enter a network namespace too. Only the container's own processes have files
+/// such as `/etc/hostname` mounted from its bundle, `…/ID/userdata`.
+pub(super) fn processes_of(record: &Record, container: &str) -> impl Iterator<Item = Tid> + use<> {
+    let bundle = format!("/{container}/userdata/");
+    procfs::processes_in(record.netns_inode).filter(move |process| {
+        let mounts = std::fs::read(format!("/proc/{}/mountinfo", process.0)).unwrap_or_default();
+        String::from_utf8_lossy(&mounts)
+            .lines()
+            .filter_map(|mount| mount.split(' ').nth(3))
+            .any(|root| root.contains(&bundle))
+    })
+}
 
 pub struct Namespace {
     pub record: Record,
@@ -22,6 +36,8 @@ pub struct Namespace {
     pub descriptors: Option<Arc<[OwnedFd; 2]>>,
     /// The container of each seccomp listener, by serial number.
     pub listeners: BTreeMap<u64, String>,
+    /// The record's file is behind, because it could not be written.
+    pub unsaved: bool,
     pub(super) link: Arc<Link>,
     _mailbox: Mailbox,
     pub(super) touched: Instant,
@@ -68,6 +84,7 @@ impl Namespace {
             published,
             descriptors: None,
             listeners: BTreeMap::new(),
+            unsaved: false,
             link,
             _mailbox: mailbox,
             touched: Instant::now(),
@@ -106,10 +123,22 @@ impl Namespace {
         self.record.netns_path.exists() || self.has_processes()
     }
 
-    pub fn has_processes(&self) -> bool {
+    fn has_processes(&self) -> bool {
         // Our own children step in for a moment, to make sockets there.
         let is_foreign = |process| procfs::status(process, "PPid", 0).is_ok_and(|parent| parent != std::process::id());
         procfs::processes_in(self.record.netns_inode).any(is_foreign)
+    }
+
+    /// Whether this container has a process in the namespace.
+    pub fn runs(&self, container: &str) -> bool {
+        processes_of(&self.record, container).next().is_some()
+    }
+
+    /// Whether it has one under a seccomp filter, which the runtime installs shortly before the program starts.
+    pub fn runs_filtered(&self, container: &str) -> bool {
+        let is_filtered =
+            |process| procfs::status(process, "Seccomp", 0).is_ok_and(|mode| mode == libc::SECCOMP_MODE_FILTER);
+        processes_of(&self.record, container).any(is_filtered)
     }
 
     /// A container's name for the log, or the start of its ID.

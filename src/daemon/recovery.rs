@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Daemon;
-use super::namespace::Namespace;
+use super::namespace::{Namespace, processes_of};
 use super::registry::Registry;
-use crate::state::Record;
+use crate::policy::Unsupervised;
 use crate::state::store::{Stored, short};
+use crate::state::{Container, Record};
 use crate::supervisor::Order;
 
 /// The pause before another try at a namespace doubles from the first of these to the second.
@@ -43,6 +44,15 @@ pub fn recover(daemon: &Daemon, stored: Vec<(Stored, OwnedFd)>) -> Vec<(OwnedFd,
     }
     let mut records: BTreeMap<_, _> =
         Record::all(&registry.paths).map(|record| (short(&record.owner).to_owned(), record)).collect();
+    for (owner, record) in &mut records {
+        let is_held = owners.get(owner).is_some_and(|remains| remains.namespaces.iter().all(Option::is_some));
+        if !is_held && note_lost_listeners(record, owners.get(owner)) {
+            owners.entry(owner.clone()).or_default();
+            if let Err(error) = record.save(&registry.paths) {
+                tracing::warn!("container {owner}: {error}");
+            }
+        }
+    }
     let mut full_ids = BTreeMap::new();
     for file in std::fs::read_dir(registry.paths.records()).into_iter().flatten().flatten() {
         let name = file.file_name();
@@ -64,6 +74,24 @@ pub fn recover(daemon: &Daemon, stored: Vec<(Stored, OwnedFd)>) -> Vec<(OwnedFd,
         }
     }
     handshakes
+}
+
+/// For a record whose namespaces have left the store, which has so been emptied. Marks the containers that still run
+/// but whose listeners have gone with it, and gives whether there are any.
+fn note_lost_listeners(record: &mut Record, remains: Option<&Remains>) -> bool {
+    let listeners = || remains.iter().flat_map(|remains| &remains.listeners);
+    let is_lost = |container: &Container| {
+        let is_unheard = container.unsupervised.is_none() && listeners().all(|(_, id, _)| id != short(&container.id));
+        (is_unheard || container.has_lost_listener()) && processes_of(record, &container.id).next().is_some()
+    };
+    // Podman gives each namespace a new file. Without the old one, the container has been started again since.
+    let lost: Vec<_> = record.containers.iter().map(|one| record.netns_path.exists() && is_lost(one)).collect();
+    for (container, _) in record.containers.iter_mut().zip(&lost).filter(|(_, lost)| **lost) {
+        container.unsupervised = Some(Unsupervised::LostListener);
+        let name = if container.name.is_empty() { short(&container.id) } else { &container.name };
+        tracing::error!("{name} has no network: {}", Unsupervised::LostListener.text());
+    }
+    lost.contains(&true)
 }
 
 /// What fails is a want of descriptors, memory or threads, which passes.

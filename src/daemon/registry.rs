@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
 use tokio::sync::{Notify, mpsc, watch};
+use tracing::warn;
 
 use super::handshake::Greeting;
 use super::link::Link;
@@ -15,7 +16,7 @@ use super::namespace::Namespace;
 use crate::protocol::{Answer, Attach, Channel};
 use crate::state::settings::Settings;
 use crate::state::store::{MOST_LISTENERS, MOST_NAMESPACES};
-use crate::state::{Paths, Record, is_id};
+use crate::state::{Container, Paths, Record, is_id};
 use crate::supervisor::Order;
 use crate::switched::Seal;
 
@@ -73,22 +74,41 @@ impl Registry {
         Ok(namespace)
     }
 
-    /// Saves a changed record, and tells its supervisor and whoever watches.
-    pub fn commit(&self, owner: &str) -> io::Result<()> {
+    /// Saves a changed record, and tells its supervisor and whoever watches. The change holds even if it is not saved.
+    pub fn commit(&mut self, owner: &str) -> io::Result<()> {
         self.changed.send_replace(());
-        self.namespaces.get(owner).map_or(Ok(()), |found| found.record.save(&self.paths).and_then(|()| found.brief()))
+        let Some(namespace) = self.namespaces.get_mut(owner) else { return Ok(()) };
+        let saved = namespace.record.save(&self.paths);
+        namespace.unsaved = saved.is_err();
+        namespace.brief().and(saved)
+    }
+
+    /// For a change that has happened whether we like it or not, and after which more is to be done.
+    pub(super) fn commit_or_warn(&mut self, owner: &str) {
+        if let Err(error) = self.commit(owner) {
+            warn!("container {owner:.12}: {error}");
+        }
+    }
+
+    /// A last try, so that the next daemon does not undo what this one could not save.
+    pub(super) fn save_unsaved(&self) {
+        for namespace in self.namespaces.values().filter(|namespace| namespace.unsaved) {
+            if let Err(error) = namespace.record.save(&self.paths) {
+                warn!("the next daemon gets an old record of {}: {error}", namespace.label(0));
+            }
+        }
     }
 
     pub(super) fn attach(&mut self, mut request: Attach, descriptors: [OwnedFd; 2]) -> io::Result<()> {
         self.settings.apply(&mut request.attachment.network);
         let inode_of = |fd: &OwnedFd| nix::sys::stat::fstat(fd).map(|found| found.st_ino);
         let inode = inode_of(&descriptors[0])?;
-        // We hold the old namespace open, so another inode means that the container has been started anew.
-        if self
-            .namespaces
-            .get(&request.owner)
-            .is_some_and(|old| old.descriptors.is_some() && old.record.netns_inode != inode)
-        {
+        // The container has been started anew. Only while we hold the old namespace open is its inode not used again.
+        let is_earlier = |old: &Namespace| match old.descriptors {
+            Some(_) => old.record.netns_inode != inode,
+            None => old.record.netns_inode != 0 && old.record.netns_path != request.netns_path,
+        };
+        if self.namespaces.get(&request.owner).is_some_and(is_earlier) {
             self.remove(&request.owner);
         }
         let namespace = self.namespace(&request.owner)?;
@@ -131,7 +151,7 @@ impl Registry {
         if !cut {
             namespace.order(Order::Away { network_id }, &[])?;
         }
-        self.commit(owner)?;
+        self.commit_or_warn(owner);
         match self.namespaces.get(owner).filter(|_| cut) {
             Some(namespace) => namespace.order(Order::Cut, &[plugin.as_fd()]),
             None => plugin.send(&Answer::Done, &[]),
@@ -156,21 +176,22 @@ impl Registry {
         namespace.stored_listener(serial, &greeting.container).keep(listener.as_fd());
         namespace.listeners.insert(serial, greeting.container.clone());
         if first {
-            self.commit(&greeting.owner)?;
+            self.commit_or_warn(&greeting.owner);
         }
         Ok(())
     }
 
-    pub(super) fn remove_listener(&mut self, owner: &str, serial: u64) -> io::Result<()> {
-        let Some(namespace) = self.namespaces.get_mut(owner) else { return Ok(()) };
-        let Some(id) = namespace.listeners.remove(&serial) else { return Ok(()) };
+    pub(super) fn remove_listener(&mut self, owner: &str, serial: u64) {
+        let Some(namespace) = self.namespaces.get_mut(owner) else { return };
+        let Some(id) = namespace.listeners.remove(&serial) else { return };
         namespace.stored_listener(serial, &id).forget();
-        if !namespace.is_supervising(&id) {
+        // Of a container that has lost its own listener, this was only a `podman exec`.
+        let is_lost = namespace.record.container(&id).is_some_and(Container::has_lost_listener);
+        if !namespace.is_supervising(&id) && !is_lost {
             namespace.record.containers.retain(|container| container.id != id || container.id == owner);
-            self.commit(owner)?;
+            self.commit_or_warn(owner);
         }
         self.remove_if_unused(owner);
-        Ok(())
     }
 
     pub(super) fn remove_if_unused(&mut self, owner: &str) {

@@ -38,7 +38,7 @@ pub async fn follow(daemon: Daemon, clusters: Arc<Clusters>, (owner, link): (Str
 
 fn act(registry: &mut Registry, clusters: &Clusters, owner: &str, report: Report) -> io::Result<()> {
     match report {
-        Report::Closed { serial } => registry.remove_listener(owner, serial)?,
+        Report::Closed { serial } => registry.remove_listener(owner, serial),
         Report::Trouble(text) => return Err(io::Error::other(text)),
         Report::Held { .. } => {}
         Report::Listening => clusters.stir(owner),

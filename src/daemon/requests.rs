@@ -41,18 +41,26 @@ async fn act(
         Request::Attach(attach) => {
             let (owner, network) = (attach.owner.clone(), attach.attachment.network.clone());
             let namespaces = fds.try_into().map_err(|_| io::Error::other("it lacks its two namespaces"))?;
-            daemon.registry().attach(*attach, namespaces)?;
-            if !network.options.cluster_subnet.is_empty() && !clusters.welcome(&network.id) {
+            let attached = daemon.registry().attach(*attach, namespaces);
+            if attached.is_ok() && !network.options.cluster_subnet.is_empty() && !clusters.welcome(&network.id) {
                 daemon.complain(format_args!(
                     "network {} reaches no other host: its saved state is gone; remove it and create it again",
                     network.name
                 ));
             }
-            channel.send(&Answer::Done, &[])?;
-            daemon.registry().note_latecomer(&owner)
+            let answered = attached.and_then(|()| channel.send(&Answer::Done, &[]));
+            match answered {
+                Ok(()) => daemon.registry().note_latecomer(&owner),
+                Err(_) => daemon.registry().note_unanswered_plugin(&owner),
+            }
+            answered
         }
         Request::Detach { owner, network_id, cut } => daemon.registry().detach(&owner, network_id, cut, channel),
-        Request::Announce(announce) => channel.send(&daemon.registry().announce(announce)?, &[]),
+        Request::Announce(announce) => {
+            let (owner, id, mut registry) = (announce.owner.clone(), announce.id.clone(), daemon.registry());
+            let answered = registry.announce(announce).and_then(|answer| channel.send(&answer, &[]));
+            answered.inspect_err(|_| registry.note_unanswered_hook(&owner, &id))
+        }
         Request::Networks { directory } => {
             let mut registry = daemon.registry();
             registry.settings.change(|values| values.network_directories.extend([directory]))?;
@@ -65,7 +73,8 @@ async fn act(
         // With no namespace to take its ports, the helper relays, and asks again later.
         Request::Publish { owner } => {
             let registry = daemon.registry();
-            registry.namespaces.get(&owner).map_or(Ok(()), |found| found.order(Order::Helper, &[channel.as_fd()]))
+            let found = registry.namespaces.get(&owner).filter(|found| found.descriptors.is_some());
+            found.map_or(Ok(()), |found| found.order(Order::Helper, &[channel.as_fd()]))
         }
     }
 }

@@ -21,14 +21,16 @@ pub(super) fn listening(passed: &mut Vec<OwnedFd>, path: &Path, kind: Type) -> R
     let is_it = |fd: &OwnedFd| SockRef::from(fd).local_addr().is_ok_and(|address| address.as_pathname() == Some(path));
     let socket = match passed.iter().position(is_it) {
         Some(index) => passed.swap_remove(index).into(),
-        None => listen_at(path, kind).with_context(|| format!("cannot listen at {}", path.display()))?,
+        None => {
+            warn!("systemd did not pass {}; run `systemctl --user restart bypassd.socket`", path.display());
+            listen_at(path, kind).with_context(|| format!("cannot listen at {}", path.display()))?
+        }
     };
     socket.set_nonblocking(true)?;
     Ok(reactor::register(socket)?)
 }
 
-fn listen_at(path: &Path, kind: Type) -> std::io::Result<Socket> {
-    warn!("systemd did not pass {}; run `systemctl --user restart bypassd.socket`", path.display());
+pub(super) fn listen_at(path: &Path, kind: Type) -> std::io::Result<Socket> {
     DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
     let (socket, _) = (Socket::new(Domain::UNIX, kind, None)?, fs::remove_file(path));
     socket.bind(&SockAddr::unix(path)?)?;

@@ -79,6 +79,8 @@ reasons! {
         Limit "limit" "the daemon holds as many containers as it can",
         Runtime "runtime" "its runtime has a kernel of its own",
         Selinux "selinux" "the SELinux policy does not let the daemon make sockets with the container's label",
+        NoAnswer "no-answer" "the daemon was too slow, or could not save its record, when it started; restart it",
+        LostListener "lost-listener" "its seccomp listener was closed, so its socket calls fail with ENOSYS; restart it",
     }
 }
 

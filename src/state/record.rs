@@ -97,6 +97,12 @@ pub struct Container {
     pub row: usize,
 }
 
+impl Container {
+    pub fn has_lost_listener(&self) -> bool {
+        self.unsupervised == Some(Unsupervised::LostListener)
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Record {
@@ -149,9 +155,13 @@ impl Record {
     pub fn save(&self, paths: &Paths) -> io::Result<()> {
         let path = paths.record(&self.owner);
         let draft = path.with_extension("new");
-        fs::create_dir_all(paths.records())?;
-        fs::write(&draft, serde_json::to_vec(self)?)?;
-        fs::rename(draft, path)
+        let bytes = serde_json::to_vec(self)?;
+        let written = fs::create_dir_all(paths.records()).and_then(|()| fs::write(&draft, bytes));
+        written.and_then(|()| fs::rename(&draft, &path)).map_err(|error| {
+            let _ = fs::remove_file(&draft);
+            let cure = "see that its directory has room and can be written";
+            io::Error::new(error.kind(), format!("cannot write {}: {error}; {cure}", path.display()))
+        })
     }
 
     pub fn container(&self, id: &str) -> Option<&Container> {

@@ -1,5 +1,7 @@
 //! systemd's descriptor store, which keeps containers' descriptors while the daemon is away.
 
+pub mod mirror;
+
 use std::fmt;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -14,6 +16,20 @@ use crate::sys::passing;
 pub const MOST_NAMESPACES: usize = 1000;
 pub const MOST_LISTENERS: usize = 1450;
 pub const MOST_HANDSHAKES: usize = 128;
+
+/// How the messages begin that add to the store, and that take from it.
+const ADD: &str = "FDSTORE=1";
+pub const REMOVE: &str = "FDSTOREREMOVE=1";
+
+/// Whether systemd passes this name from its store, and not from the socket unit.
+pub fn is_stored(name: &str) -> bool {
+    name.starts_with(|first: char| first.is_ascii_digit())
+}
+
+fn keeping(name: &str) -> String {
+    // Without FDPOLL=0, systemd would join the wait queue that every trapped call wakes.
+    format!("{ADD}\nFDNAME={name}\nFDPOLL=0")
+}
 
 /// The start of an ID, as names hold it.
 pub fn short(id: &str) -> &str {
@@ -85,21 +101,33 @@ impl Stored {
     }
 
     pub fn keep(&self, fd: BorrowedFd<'_>) {
-        // Without FDPOLL=0, systemd would join the wait queue that every trapped call wakes.
-        if let Err(error) = notify(&format!("FDSTORE=1\nFDNAME={self}\nFDPOLL=0"), &[fd]) {
+        if let Err(error) = notify(&keeping(&self.to_string()), &[fd]) {
             tracing::warn!("systemd did not take {self}, which will not outlive a restart: {error}");
         }
     }
 
     pub fn forget(&self) {
-        if let Err(error) = notify(&format!("FDSTOREREMOVE=1\nFDNAME={self}"), &[]) {
+        if let Err(error) = notify(&format!("{REMOVE}\nFDNAME={self}"), &[]) {
             tracing::warn!("systemd did not drop {self}: {error}");
         }
     }
 }
 
-/// `sd_notify`, for the main thread. Its socket stays open, so that it works even with a full descriptor table.
+/// `sd_notify`, for the main thread. The keeper hears of each change to the store too, in such an order that a
+/// crash in between never leaves it with a descriptor that systemd has rightly dropped.
 pub fn notify(message: &str, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+    if message.starts_with(REMOVE) {
+        mirror::send(message, fds);
+    }
+    let told = tell_systemd(message, fds);
+    if message.starts_with(ADD) {
+        mirror::send(message, fds);
+    }
+    told
+}
+
+/// Its socket stays open, so that it works even with a full descriptor table.
+fn tell_systemd(message: &str, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     static SOCKET: OnceLock<io::Result<UnixDatagram>> = OnceLock::new();
     let address = || {
         let name = std::env::var("NOTIFY_SOCKET").map_err(io::Error::other)?;

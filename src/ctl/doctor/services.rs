@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use bypassd_dbus::BUS_NAME;
 use bypassd_dbus::proxies::ManagerProxy;
+use bypassd_dbus::{BUS_NAME, Container};
 use serde_json::Value;
 
 use super::{Checked, READ_LOG, REINSTALL, fault, warning};
 use crate::ctl::{client, default, programs};
+use crate::policy::Unsupervised;
 
 pub const PATIENCE: Duration = Duration::from_secs(5);
 pub const RESTART: &str = "run `systemctl --user restart bypassd`; containers keep running";
@@ -42,6 +43,14 @@ pub fn podman() -> Checked {
 pub fn daemon() -> Checked {
     let status = client::status_within(PATIENCE).map_err(|error| fault(error, revival()))?;
     let ours = env!("CARGO_PKG_VERSION");
+    let is_lost = |container: &&Container| container.reason.as_deref() == Some(Unsupervised::LostListener.name());
+    let lost: Vec<_> = status.containers.iter().filter(is_lost).map(|container| container.name.as_str()).collect();
+    if !lost.is_empty() {
+        return Err(fault(
+            format!("socket calls fail with ENOSYS in {}: the seccomp listener was closed", lost.join(", ")),
+            format!("run `podman restart {}`; for a member of a pod, restart the pod", lost.join(" ")),
+        ));
+    }
     match status.kernel_lack {
         Some(lack) => {
             Err(fault(format!("the daemon found that the kernel lacks {lack}"), format!("cure that, then {RESTART}")))
@@ -49,6 +58,10 @@ pub fn daemon() -> Checked {
         None if status.version != ours => {
             Err(warning(format!("version {} is running, and {ours} is installed", status.version), RESTART))
         }
+        None if programs::systemctl(&["is-active", "--quiet", "bypassd-keeper.service"]).is_err() => Err(warning(
+            "bypassd-keeper.service is not running, so masking the daemon would cost containers their network",
+            format!("unmask it if it is masked, and {RESTART}"),
+        )),
         None => Ok(format!("version {ours} answers on {}", client::paths().varlink_socket().display())),
     }
 }
