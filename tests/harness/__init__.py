@@ -34,6 +34,7 @@ a process of its own, and reaches other places as `on_far`, `on_host` and `on_ho
 Environment
     PROFILE=dev        install the debug build
     TESTBED_NAME       the testbed instance; under `pytest -n 2` each worker adds its own suffix
+    TESTBED_KERNEL     6.12, 6.1 or selinux: the hosts are virtual machines; far and pytest stay outside (gateway.py)
     TESTBED_KEEP=1     leave host `a` up for the next run (end it with `testbed down`)
     TESTBED_INSTALL=0  with a kept host: do not install again
 """

@@ -73,6 +73,8 @@ class Host:
     def start_agents(self):
         """Again after the user's session has ended, which takes the user's agent with it."""
         self.agents.close()
+        if self.testbed.kernel:
+            self.agents.callback(self.testbed.launch_gateway(self.name))
         for who, place in ("user", self.user), ("root", self.root):
             self.agents.callback(self.testbed.launch(place, self.testbed.command(who, self.name)))
 
@@ -156,6 +158,10 @@ class Host:
         matches = [] if everything else [f"_SYSTEMD_USER_UNIT={UNIT}", "+", f"USER_UNIT={UNIT}"]
         start = f"--since=@{since or self.since:.6f}"
         return self.root.out("journalctl", "--quiet", "--no-hostname", "--output=short-precise", start, *matches)
+
+    def denials(self, since=None):
+        """What SELinux has refused since a time.time(). By default, in this run."""
+        return "\n".join(line for line in self.journal(since, everything=True).splitlines() if "avc:  denied" in line)
 
     def check_health(self):
         """Fail if one of our programs has panicked or crashed since the last check."""

@@ -5,7 +5,7 @@ import os
 import socket
 from pathlib import Path
 
-from harness import commands, wire
+from harness import commands, gateway, wire
 from harness.scope import defer
 from harness.wait import wait_for
 
@@ -22,9 +22,7 @@ class Job(contextlib.AbstractContextManager):
 
     def __init__(self, place, function, args, kwargs, timeout):
         self.label, self.timeout = f"{function.__name__} in {place.name}", timeout
-        self.channel, theirs = socket.socketpair()
-        with theirs, place.knock() as door:
-            socket.send_fds(door, [function.__module__.encode()], [theirs.fileno()])
+        self.channel = place.call(function.__module__)
         wire.send(self.channel.fileno(), (function, args, kwargs))
         defer(self.close)
 
@@ -71,17 +69,22 @@ class Place:
     def __repr__(self):
         return f"<{self.name}>"
 
-    def knock(self):
-        door = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        try:
-            door.connect(str(self.door))
-        except OSError:
-            door.close()
-            raise
-        return door
+    def call(self, module=""):
+        """A channel to a new process of the agent's, which has imported the module. With none, a dead channel."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                gateway.knock(self.door, module, theirs)
+                return ours
+            except OSError:
+                ours.close()
+                for path in self.door.with_name(gateway.GATEWAYS).glob("*"):
+                    if channel := gateway.call_through(path, self.name, module):
+                        return channel
+                raise
 
     def alive(self):
-        with contextlib.suppress(OSError), self.knock():
+        with contextlib.suppress(OSError), self.call():
             return True
         return False
 

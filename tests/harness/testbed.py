@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from harness import commands, servers
+from harness import commands, gateway, servers
 from harness.host import Host
 from harness.place import Place
 from harness.scope import defer
@@ -16,6 +16,8 @@ CHECKOUT = TESTS.parent
 SCRIPT = CHECKOUT / "contrib/testbed/testbed"
 DEV = 1000
 KEEP = os.environ.get("TESTBED_KEEP") == "1"
+# Unless it is empty, the hosts are virtual machines with this kernel.
+KERNEL = os.environ.get("TESTBED_KERNEL", "")
 # Every host that is up, for the report of a failed test.
 HOSTS = []
 
@@ -28,7 +30,7 @@ class Testbed:
 
     def __init__(self, suffix=""):
         parts = os.environ.get("TESTBED_NAME", "test"), os.environ.get("PYTEST_XDIST_WORKER"), suffix
-        self.name, self.checkout = "-".join(filter(None, parts)), CHECKOUT
+        self.name, self.checkout, self.kernel = "-".join(filter(None, parts)), CHECKOUT, KERNEL
         self.share = Path(self.call("share"))
         self.directory, self.far = self.share / "run", None
         if not KEEP:
@@ -46,6 +48,7 @@ class Testbed:
         shutil.rmtree(self.directory, ignore_errors=True)
         shutil.copytree(TESTS, self.directory / "tests", ignore=shutil.ignore_patterns("__pycache__", "node_modules"))
         (self.directory / "doors").mkdir()
+        (self.directory / "doors" / gateway.GATEWAYS).symlink_to("../../gateways")
         # Containers' users write here too, whatever their ids: doors, compiled modules, results.
         for directory, _, files in os.walk(self.directory):
             os.chmod(directory, 0o777)
@@ -59,9 +62,18 @@ class Testbed:
         return place
 
     def launch(self, place, launcher):
-        """Keep the place's agent running behind a command, until the scope ends."""
-        log = commands.memory_file()
-        command = commands.words([*launcher, *place.command, "--until-eof"])
+        """Start the place's agent behind a command. Gives a function that stops it."""
+        return self.keep_running([*launcher, *place.command, "--until-eof"], place.alive, f"the agent in {place.name}")
+
+    def launch_gateway(self, host):
+        """For a virtual machine, before its agents. Gives a function that stops it."""
+        program = "python3", f"{self.inside}/tests/harness/gateway.py", f"{self.inside}/doors"
+        path = self.share / "gateways" / host
+        return self.keep_running(self.command("root", host, *program), lambda: gateway.answers(path), "the gateway")
+
+    def keep_running(self, command, ready, what):
+        """Start a command that ends with its input, and wait until it is ready."""
+        log, command = commands.memory_file(), commands.words(command)
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
 
         def stop():
@@ -71,8 +83,8 @@ class Testbed:
                     process.kill()
                 process.wait()
 
-        wait_for(lambda: place.alive() or process.poll() is not None, seconds=60, what=f"the agent in {place.name}")
-        assert place.alive(), f"the agent in {place.name} did not start: {commands.contents(log)}"
+        wait_for(lambda: ready() or process.poll() is not None, seconds=60, what=what)
+        assert ready(), f"{what} did not start: {commands.contents(log)}"
         return stop
 
     def boot(self, name, keep=False):
@@ -86,6 +98,10 @@ class Testbed:
             self.far = self.place("far", name)
             defer(self.launch(self.far, self.command("far")))
             self.far.serve(servers.standing)
+            if KERNEL:
+                self.far.serve(gateway.serve, "/share/gateway", f"{self.inside}/doors")
+                # An emulated processor would take seconds over each file.
+                self.far.run("python3", "-m", "compileall", "-q", f"{self.inside}/tests")
         host = Host(self, name)
         HOSTS.append(host)
         defer(HOSTS.remove, host)
