@@ -6,6 +6,7 @@
 # make demo         compare a stock network, a bypass network and the host's, on a throwaway host
 # make demo-cluster show containers on two throwaway hosts reaching each other
 # make test         run the unit and end-to-end tests; ARGS go to pytest
+# make test-kernels run the compliance suite and more on other kernels and under SELinux; LANES picks some
 # make bench        run the benchmark; ARGS=--help lists its parts
 # make lint         run the formatters' checks and the linters
 #
@@ -19,6 +20,7 @@ MAKEFLAGS += --no-print-directory
 PREFIX ?= /usr/local
 PROFILE ?= release
 PANEL ?= auto
+LANES ?= 6.12 6.1 selinux
 CARGO_TARGET_DIR ?= target
 OUT = $(CARGO_TARGET_DIR)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 GENERATED = $(OUT)/generated
@@ -81,7 +83,7 @@ tracked = git ls-files -z --cached --others --exclude-standard $(1) | xargs -0
 # Runs a command while the testbed's images are built. In a pipe, both stay in the foreground and take a Ctrl-C.
 beside_images = contrib/as-root true && contrib/as-root contrib/testbed/testbed images | $(1)
 
-.PHONY: all panel deb install uninstall demo demo-cluster bench test lint clean
+.PHONY: all panel deb install uninstall demo demo-cluster bench test test-kernels lint clean
 
 all: $(OUT)/.built
 	@test -f "$(HELPER)" || echo "The helper for local=sockmap is left out: it needs clang. Install that, and run make again."
@@ -123,6 +125,11 @@ test:
 	@contrib/setup build sockmap testbed test deb
 	@$(call beside_images,$(MAKE) -s all PANEL=yes)
 	@contrib/run-tests $(ARGS)
+
+test-kernels:
+	@contrib/setup build testbed vm test
+	@$(call beside_images,$(MAKE) -s all PANEL=no)
+	@LANES="$(LANES)" contrib/run-kernel-tests $(ARGS)
 
 lint:
 	@contrib/setup build sockmap lint panel

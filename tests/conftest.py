@@ -6,9 +6,11 @@ import time
 import pytest
 
 from harness.scope import scope
-from harness.testbed import HOSTS, Testbed
+from harness.testbed import HOSTS, KERNEL, Testbed
 
 JOURNAL_LINES = 60
+# These need a virtual machine.
+collect_ignore = [] if KERNEL else ["kernels"]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -68,9 +70,11 @@ def network(request):
 def pytest_runtest_makereport(item):
     report = (yield).get_result()
     for host in HOSTS if report.failed else []:
-        try:
-            lines = host.journal(since=getattr(item, "started", None)).splitlines()
-        except (OSError, AssertionError) as error:
-            lines = [f"unreadable: {error}"]
-        if lines:
-            report.sections.append((f"the daemon's journal on host {host.name}", "\n".join(lines[-JOURNAL_LINES:])))
+        logs = {"the daemon's journal": host.journal} | ({"denials": host.denials} if KERNEL == "selinux" else {})
+        for title, read in logs.items():
+            try:
+                lines = read(since=getattr(item, "started", None)).splitlines()
+            except (OSError, AssertionError) as error:
+                lines = [f"unreadable: {error}"]
+            if lines:
+                report.sections.append((f"{title} on host {host.name}", "\n".join(lines[-JOURNAL_LINES:])))

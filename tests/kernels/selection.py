@@ -1,0 +1,51 @@
+"""A pytest plugin that picks a lane's tests out of all the end-to-end tests. Each entry is the start of a test's id."""
+
+import pytest
+
+from harness.testbed import KERNEL
+
+EVERY_LANE = [
+    "tests/compliance/",
+    "tests/kernels/test_kernel.py",
+    "tests/stress/test_restarts.py::test_traffic_goes_on",
+    "tests/stress/test_restarts.py::test_an_upgrade_in_place",
+]
+ONE_LANE = {"selinux": ["tests/kernels/test_selinux.py"]}
+# What emulation cannot bear, and why.
+LEFT_OUT = {
+    "tests/compliance/test_python_suites.py": "3,000 tests on each network, with time limits of their own",
+}
+# For --brief: what fits into a few minutes. Most of the time goes into starting containers, so it takes whole files.
+BRIEF = [
+    "tests/kernels/",
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--brief", action="store_true", help="only the few minutes of a lane that CI runs")
+
+
+def among(item, entries):
+    return item.nodeid.startswith(tuple(entries))
+
+
+def is_on_fast(item):
+    """The stock side and the other runtimes would take as long again each, and `make test` has them."""
+    params = getattr(item, "callspec", None) and item.callspec.params or {}
+    return not among(item, ["tests/compliance/"]) or {params.get("subject"), params.get("network")} <= {"fast", None}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    lane = [*EVERY_LANE, *ONE_LANE.get(KERNEL, [])]
+    if config.args_source is not config.ArgsSource.ARGS:
+        stale = [entry for entry in [*lane, *LEFT_OUT, *BRIEF] if not any(among(item, [entry]) for item in items)]
+        if stale:
+            raise pytest.UsageError(f"{__file__} names tests that do not exist: {', '.join(stale)}")
+
+    def wanted(item):
+        brief_enough = among(item, BRIEF) or not config.getoption("brief")
+        return among(item, lane) and not among(item, LEFT_OUT) and is_on_fast(item) and brief_enough
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
