@@ -43,6 +43,12 @@ def module_scope(host):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def daemon_that_can_seal(request, host, module_scope):
+    if KERNEL == "selinux" and request.path.parent.name == "seal":
+        host.label_daemon_as_podman()
+
+
 @pytest.fixture(autouse=True)
 def function_scope(request):
     request.node.started = time.time()

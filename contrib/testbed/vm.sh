@@ -33,7 +33,8 @@ add_policy() {
   echo system_r:unconfined_t:s0 >"$to/contexts/failsafe_context"
   echo '<busconfig/>' >"$to/contexts/dbus_contexts"
   printf '%s = "system_u:%s:s0"\n' process system_r:container_t file object_r:container_file_t >"$to/contexts/lxc_contexts"
-  # The kernel's own log keeps only a few denials a second.
+  # The kernel's own log keeps only a few denials a second. They are logged without auditing, which slows every call.
+  install -Dm644 /dev/stdin "$1/etc/systemd/journald.conf.d/testbed.conf" <<<$'[Journal]\nAudit=no'
   mkdir -p "$1/etc/systemd/system/sockets.target.wants"
   ln -s /usr/lib/systemd/system/systemd-journald-audit.socket "$1/etc/systemd/system/sockets.target.wants"
   install -Dm644 /dev/stdin "$1/etc/tmpfiles.d/labels.conf" <<<$'z /usr/bin/podman\nz /usr/bin/python3.*\nz /usr/sbin/sshd'

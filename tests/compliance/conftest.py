@@ -22,6 +22,8 @@ SETUPS = {
     "fast-runc": ("fast", "host", ["--runtime=runc"]),
     "fast-podman5.8": ("fast", "newer_host", []),
 }
+# Cases that older kernels keep on the bridge, with the first one that switches them: PIDFD_THREAD came in Linux 6.9.
+SWITCHED_SINCE = {"test_thread_with_a_descriptor_table_of_its_own": (6, 9), "test_main_thread_has_exited": (6, 9)}
 
 
 def pytest_configure(config):
@@ -79,6 +81,8 @@ def pytest_pyfunc_call(pyfuncitem):
     want, route, on_bypass = mark.kwargs["want"], mark.kwargs["route"], box.network == "fast"
     if isinstance(want, Differs):
         want = want.bypass if on_bypass else want.stock
+    if box.host.linux < SWITCHED_SINCE.get(function.__name__, ()):
+        route = "bridged"
     watch = route and box.host.root.serve(tap, box.pid)
     args = {name: pyfuncitem.funcargs[name] for name in inspect.signature(function).parameters}
     got = box(function, timeout=mark.kwargs["timeout"], **args)

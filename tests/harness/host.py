@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import platform
 import re
 import time
 from pathlib import Path
@@ -59,7 +60,7 @@ class Container(Place, contextlib.AbstractContextManager):
 
 
 class Host:
-    """`user` and `root` are its places. `address` and `address6` are how far reaches it."""
+    """`user` and `root` are its places. `address` and `address6` are how far reaches it. `linux` is like (6, 12)."""
 
     def __init__(self, testbed, name):
         self.testbed, self.name, self.since = testbed, name, time.time()
@@ -69,6 +70,7 @@ class Host:
         defer(self.agents.close)
         self.start_agents()
         (testbed.directory / f"{name}.namespace").write_bytes(self.root(net.namespace))
+        self.linux = tuple(map(int, re.findall(r"\d+", self.root(platform.release))[:2]))
 
     def start_agents(self):
         """Again after the user's session has ended, which takes the user's agent with it."""
@@ -95,6 +97,16 @@ class Host:
         self.systemctl("try-restart", UNIT)
         for name, driver in ("stock", "bridge"), ("fast", "bypass"):
             self.podman("network", "create", "--ignore", "--ipv6", "--driver", driver, name)
+
+    def label_daemon_as_podman(self):
+        """Until the scope ends. Under SELinux, only that label lets the daemon take on a container's, and so seal."""
+
+        def relabel(model):
+            self.root.run("chcon", f"--reference={model}", "/usr/libexec/bypassd/bypassd")
+            self.systemctl("restart", UNIT)
+
+        defer(relabel, "/usr/libexec/bypassd/bypass-hook")
+        relabel("/usr/bin/podman")
 
     def tidy(self):
         """Remove what an interrupted run has left on a kept host."""

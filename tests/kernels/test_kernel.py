@@ -1,6 +1,5 @@
 """Each lane is what it says, and containers get the guard that its kernel allows."""
 
-import os
 from pathlib import Path
 
 from harness.control import shown
@@ -9,22 +8,21 @@ from harness.testbed import KERNEL
 
 # The release, whether SELinux enforces, and a container's guard with the reason for it.
 LANES = {
-    "6.12": ("6.12.", False, ("seal", None)),
+    "6.12": ((6, 12), False, ("seal", None)),
     # IP_LOCAL_PORT_RANGE came in 6.3.
-    "6.1": ("6.1.", False, ("pin", "host")),
+    "6.1": ((6, 1), False, ("pin", "host")),
     # See test_selinux.py for a daemon that can seal.
-    "selinux": ("6.12.", True, ("pin", "selinux")),
+    "selinux": ((6, 12), True, ("pin", "selinux")),
 }
 
 
-def kernel():
+def enforcing():
     switch = Path("/sys/fs/selinux/enforce")
-    return os.uname().release, switch.exists() and switch.read_text() == "1"
+    return switch.exists() and switch.read_text() == "1"
 
 
 def test_the_host_has_the_lanes_kernel(host):
-    release, enforcing = host.root(kernel)
-    assert release.startswith(LANES[KERNEL][0]) and enforcing == LANES[KERNEL][1]
+    assert (host.linux, host.root(enforcing)) == LANES[KERNEL][:2]
 
 
 def test_a_container_is_switched_and_has_the_guard_that_the_kernel_allows(host):

@@ -9,7 +9,6 @@ import pytest
 
 from compliance.calls import connect, disconnect, finish_connect, start_connect
 from harness.control import diagnosis, shown
-from harness.host import UNIT
 from harness.net import (
     CLOSED,
     ECHO,
@@ -33,7 +32,6 @@ from local.ends import passes
 from local.rig import Rig
 from stress import outages
 
-DAEMON = "/usr/libexec/bypassd/bypassd"
 VOLUME = "--volume=/data"
 
 
@@ -206,14 +204,8 @@ def test_where_the_label_is_refused_a_container_works_unswitched(host, far, righ
     assert (status["supervised"], status["reason"]) == (False, "selinux")
 
 
-def relabel_daemon(host, label):
-    host.root(os.setxattr, DAEMON, "security.selinux", label.encode())
-    host.systemctl("restart", UNIT)
-
-
 def test_a_daemon_with_podmans_label_seals_and_binds_as_the_container(host, stock):
-    defer(relabel_daemon, host, host.root(label_of, DAEMON))
-    relabel_daemon(host, host.root(label_of, "/usr/bin/podman"))
+    host.label_daemon_as_podman()
     box = publishing(host)
     assert shown(host, "containers", box.name)["guard"] == "seal"
     assert box(blocking, FAR) == ("ping", True, True)
