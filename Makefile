@@ -61,6 +61,7 @@ link ../bypassd.socket                    @UNITDIR@/sockets.target.wants/bypassd
 link ../bypassd-rejoin.service            @UNITDIR@/default.target.wants/bypassd-rejoin.service
 644  dbus/io.bypassd.Bypass1.service      @XDGDIR@/dbus-1/services/io.bypassd.Bypass1.service
 644  dbus/io.bypassd.Bypass1.xml          @XDGDIR@/dbus-1/interfaces/io.bypassd.Bypass1.xml
+644  contrib/apparmor/bypassd.in          @DATADIR@/bypassd/apparmor.d/bypassd
 644  contrib/hooks.d/bypassd.json.in      @DATADIR@/bypassd/hooks.d/bypassd.json
 panel $(CARGO_TARGET_DIR)/cockpit/index.css      @XDGDIR@/cockpit/bypassd/index.css
 panel $(CARGO_TARGET_DIR)/cockpit/index.html     @XDGDIR@/cockpit/bypassd/index.html

@@ -88,3 +88,16 @@ stop_helper() {
   rm -f /etc/systemd/system/sockets.target.wants/bypassd-sockmap.socket
   systemctl daemon-reload || true
 }
+
+APPARMOR_PROFILE=/etc/apparmor.d/bypassd
+
+# add_apparmor_profile DATADIR. AppArmor before version 4 restricts no user namespace, and would fail on the profile.
+add_apparmor_profile() {
+  ((EUID == 0)) && [[ -f /etc/apparmor.d/abi/4.0 ]] || return 0
+  install -m644 "$1/bypassd/apparmor.d/bypassd" "$APPARMOR_PROFILE"
+  [[ ! -d /sys/kernel/security/apparmor ]] || apparmor_parser --replace "$APPARMOR_PROFILE" ||
+    echo "Warning: AppArmor did not load $APPARMOR_PROFILE, so local=pair may stay on the bridge" >&2
+}
+
+# The kernel keeps its copy until the next boot, for a daemon that is left running.
+remove_apparmor_profile() { ((EUID != 0)) || rm -f "$APPARMOR_PROFILE"; }

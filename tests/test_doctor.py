@@ -34,6 +34,32 @@ def test_doctor_notices_a_hook_that_does_nothing(host):
     assert name == "switch" and re.match("fault: .*did not run the hook", finding)
 
 
+# Runs a program whose `clone` with CLONE_NEWUSER fails with EPERM, the error that AppArmor gives on Ubuntu.
+WITHOUT_USER_NAMESPACES = """
+import ctypes, errno, os, sys
+seccomp = ctypes.CDLL("libseccomp.so.2")
+seccomp.seccomp_init.restype = ctypes.c_void_p
+rules, clone = ctypes.c_void_p(seccomp.seccomp_init(0x7FFF0000)), seccomp.seccomp_syscall_resolve_name(b"clone")
+has_flag = (ctypes.c_uint64 * 3)(7 << 32, os.CLONE_NEWUSER, os.CLONE_NEWUSER)
+assert seccomp.seccomp_rule_add_array(rules, 0x50000 | errno.EPERM, clone, 1, has_flag) == 0
+assert seccomp.seccomp_load(rules) == 0
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
+
+def test_doctor_only_warns_where_the_daemon_may_make_no_user_namespace(host):
+    defer(host.systemctl, "restart", "bypassd")
+    defer(host.systemctl, "daemon-reload")
+    temporary_file(host, wrapper := "/home/dev/wrapper.py", WITHOUT_USER_NAMESPACES)
+    unit = f"[Service]\nExecStart=\nExecStart=python3 {wrapper} /usr/libexec/bypassd/bypassd\n"
+    temporary_file(host, "/home/dev/.config/systemd/user/bypassd.service.d/wrapper.conf", unit)
+    host.systemctl("daemon-reload")
+    host.systemctl("restart", "bypassd")
+    [(name, finding)] = diagnosis(host).items()
+    assert name == "outbound" and re.match("warning: .*user namespace.*apparmor", finding)
+    assert host.container()(switches)
+
+
 def test_doctor_gives_each_fault_its_cure(host):
     found = diagnosis(host, env={"CONTAINERS_CONF": "/dev/null", "DBUS_SESSION_BUS_ADDRESS": "unix:path=/none"})
     assert "CONTAINERS_CONF is set" in found["drop-in"] and re.match("warning: .*dbus-user-session", found["bus"])

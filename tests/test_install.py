@@ -109,6 +109,19 @@ def test_an_install_works_at_once_and_after_a_reboot_and_uninstalls_cleanly(spar
     assert "Nothing is installed" in make(spare.root, "uninstall")
 
 
+def test_apparmor_gets_a_profile_only_if_it_can_read_it(spare, make):
+    profile, abi = "/etc/apparmor.d/bypassd", "/etc/apparmor.d/abi/4.0"
+    make(spare.root, "install")
+    parsed = spare.root.out("apparmor_parser", "--skip-kernel-load", "--skip-cache", "--preprocess", profile)
+    assert '"/usr/local/libexec/bypassd/bypassd" flags=(unconfined)' in parsed
+    spare.root.run("apparmor_parser", "--skip-kernel-load", "--skip-cache", profile)
+    make(spare.root, "uninstall")
+    defer(spare.root.run, "mv", f"{abi}.away", abi)
+    spare.root.run("mv", abi, f"{abi}.away")
+    make(spare.root, "install")
+    assert profile not in files(spare, "/etc/apparmor.d")
+
+
 def test_an_uninstall_names_the_file_that_breaks_a_plain_podman_run(spare, make):
     make(spare.root, "install")
     spare.podman("network", "create", "--driver=bypass", "fast")

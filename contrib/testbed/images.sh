@@ -5,7 +5,7 @@ TOOL_PACKAGES=(iproute2 nftables iperf3 sockperf wrk curl socat jq python3 procp
   redis-tools)
 HOST_PACKAGES=(systemd systemd-sysv dbus dbus-user-session libpam-systemd uidmap catatonit libseccomp2 make
   podman netavark aardvark-dns crun runc passt slirp4netns bypass4netns podman-compose docker-compose python3-docker
-  postgresql-client cockpit-bridge cockpit-ws cockpit-system)
+  postgresql-client cockpit-bridge cockpit-ws cockpit-system apparmor)
 APP_PACKAGES=(busybox-static apache2 postgresql haproxy nodejs default-jre-headless openssh-server mariadb-server
   iptables libpython3.13-testsuite)
 BENCH_PACKAGES=(mariadb-server sysbench)
@@ -48,7 +48,8 @@ bootstrap_host() {
   install -Dm644 /dev/null "$root/var/lib/systemd/linger/dev"
   # A host shares this machine's kernel, so it must not load modules or register binary formats.
   chroot "$root" /usr/bin/systemctl -q mask nginx redis-server netavark-dhcp-proxy.{service,socket} cockpit.socket \
-    systemd-modules-load systemd-binfmt modprobe@.service {apt-daily,apt-daily-upgrade,dpkg-db-backup,fstrim}.timer
+    apparmor systemd-modules-load systemd-binfmt modprobe@.service \
+    {apt-daily,apt-daily-upgrade,dpkg-db-backup,fstrim}.timer
   # Without a delegated pids controller, Podman cannot set its default limit.
   printf '[containers]\npids_limit = 0\n' | install -Dm644 /dev/stdin "$root/etc/containers/containers.conf.d/00-testbed.conf"
   echo 'z /dev/net/tun 0666 - - -' >"$root/etc/tmpfiles.d/tun.conf"

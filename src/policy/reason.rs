@@ -63,6 +63,7 @@ reasons! {
         Pasta "pasta" "pasta's or slirp4netns's options give the address another meaning",
         Pin "pin" "the host's routing could choose another interface than the one that a pinned socket keeps",
         Selinux "selinux" "the SELinux policy does not let the daemon make a socket with the container's label",
+        UserNamespace "user-namespace" "the host does not let the daemon make the user namespace that a pair needs",
     }
 }
 

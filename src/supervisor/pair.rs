@@ -120,7 +120,11 @@ impl Site {
     ) -> Result<Ends, Reason> {
         let (pairs, to) = (&mut self.outbound.pairs, attempt.to);
         let proof = pairs.proofs.take(self.view.namespace(), to.is_ipv6()).map_err(|_| Reason::Limit)?;
-        let room = pairs.room(neighbour, source, to).map_err(|_| Reason::Limit)?;
+        let room = pairs.room(neighbour, source, to).map_err(|error| match error.raw_os_error() {
+            // AppArmor lets the namespace be made, and denies the first use of a capability in it.
+            Some(libc::EPERM) => Reason::UserNamespace,
+            _ => Reason::Limit,
+        })?;
         let label = Label { bound: attempt.bound.0.is_some(), ..Label::new((source, 0).into(), false, Way::Pair) };
         for _ in 0..TRIES {
             let client = room.socket(attempt.ipv6).map_err(|_| Reason::Limit)?;

@@ -2,11 +2,13 @@
 //!
 //! A repeat has the same registers as before, but so may a new call. It is certain only if our answer was refused.
 //! The kernel can also drop an answer that it has just accepted, so in a thread that signals are known to hit, the
-//! same registers are taken for a repeat as well.
+//! same registers are taken for a repeat as well. Under the killable wait no answer is ever refused, so there is no
+//! such warning; a kernel that drops answers there gets the same guess in every thread, but only to guard a buffer.
 
 use std::cell::Cell;
 
 use super::call::Call;
+use crate::sys::seccomp;
 
 /// What a repeated call must be told, and could not work out again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,9 +70,13 @@ impl Repeats {
     /// A guess is made once only, and only for the very next call.
     pub fn answered(&self, call: &Call, accepted: bool) {
         self.signalled.set(self.signalled.get() || !accepted);
+        let may_be_lost = |debt| {
+            let unseen = || call.source.traps.get().killable && seccomp::may_drop_killable_answers();
+            self.signalled.get() || (matches!(debt, Debt::Room(_)) && unseen())
+        };
         self.owed.set(self.owed.get().and_then(|owed| match (accepted, owed.registers == call.registers) {
             (false, _) => Some(owed),
-            (true, true) => (self.signalled.get() && !owed.doubtful).then_some(Owed { doubtful: true, ..owed }),
+            (true, true) => (may_be_lost(owed.debt) && !owed.doubtful).then_some(Owed { doubtful: true, ..owed }),
             (true, false) => None,
         }));
     }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::check;
@@ -40,6 +41,15 @@ pub fn can_wait_killably() -> bool {
     // SAFETY: with no program to read, the call can only fail.
     let tried = check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, 0usize) });
     tried.is_err_and(|error| error.raw_os_error() == Some(libc::EFAULT))
+}
+
+/// Before Linux 6.18, a signal can undo the answer to a call under the killable wait, and the call is then repeated.
+pub fn may_drop_killable_answers() -> bool {
+    static IS_OLD: LazyLock<bool> = LazyLock::new(|| {
+        let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+        release.split(['.', '-']).map_while(|number| number.parse::<u32>().ok()).lt([6, 18])
+    });
+    *IS_OLD
 }
 
 /// Every method that takes an `id` fails with `ENOENT` or `ESRCH` once a signal has cancelled that call.

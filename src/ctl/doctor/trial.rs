@@ -16,6 +16,7 @@ use serde_json::json;
 
 use super::{Checked, READ_LOG, fault, warning};
 use crate::ctl::{client, programs, show};
+use crate::policy::Reason;
 use crate::sys::{selinux, tcp};
 
 const PREFIX: &str = "bypassctl-doctor-";
@@ -70,19 +71,17 @@ impl Stage {
         fs::create_dir_all(self.root())?;
         let options = ["--disable-dns", "--opt=loopback=switch", "--opt=local=pair"];
         programs::podman(&[&["network", "create", "--driver=bypass"][..], &options, &[name]].concat())?;
-        let options = ["--detach".into(), format!("--name={name}"), format!("-p127.0.0.1:{port}:{PORT}")];
-        self.run(&options, &["internal-probe"]).map(drop)
+        self.run(name, Some(format!("-p127.0.0.1:{port}:{PORT}")))
     }
 
-    /// Runs this program in a container on the network.
-    fn run(&self, options: &[String], arguments: &[&str]) -> Result<String> {
-        let mut run: Vec<_> = ["run", "--rm"].map(String::from).into();
-        run.extend(options.iter().cloned().chain([format!("--network={}", self.0)]));
+    /// Starts [`probe`] in a container on the network.
+    fn run(&self, name: &str, option: Option<String>) -> Result<()> {
+        let mut run: Vec<_> = ["run", "--rm", "--detach"].map(String::from).into();
+        run.extend(option.into_iter().chain([format!("--name={name}"), format!("--network={}", self.0)]));
         run.extend(BORROWED.iter().filter(|path| Path::new(path).exists()).map(|path| format!("-v{path}:{path}:ro")));
         run.extend([self.probe_volume()?, "--rootfs".into()]);
-        run.extend([self.root().display().to_string(), "/probe".into()]);
-        run.extend(arguments.iter().map(|word| word.to_string()));
-        programs::podman(&run)
+        run.extend([self.root().display().to_string(), "/probe".into(), "internal-probe".into()]);
+        programs::podman(&run).map(drop)
     }
 
     /// The trial keeps SELinux's labels on, as real containers do. Those may run only files with a label for
@@ -97,10 +96,10 @@ impl Stage {
         }
         Ok(format!("-v{}:/stage:z", self.root().display()))
     }
+}
 
-    fn container(&self) -> Option<Container> {
-        client::status_within(PATIENCE).ok()?.containers.into_iter().find(|container| container.name == self.0)
-    }
+fn container(name: &str) -> Option<Container> {
+    client::status_within(PATIENCE).ok()?.containers.into_iter().find(|container| container.name == name)
 }
 
 impl Drop for Stage {
@@ -162,10 +161,24 @@ pub fn run() -> Vec<(&'static str, Checked)> {
 
 /// A `connect` is switched for real, but to a neighbour. The way to other machines is only looked up.
 fn outbound(stage: &Stage) -> Checked {
-    let addresses = stage.container().map(|container| container.addresses).unwrap_or_default();
+    let addresses = container(&stage.0).map(|container| container.addresses).unwrap_or_default();
     let server = addresses.first().and_then(|address| address.split('/').next()).unwrap_or_default();
-    match stage.run(&[], &["internal-dial", server]) {
+    let client = format!("{}-client", stage.0);
+    let was_left = |why: Reason| container(&client).is_some_and(|found| found.counts.left.contains_key(why.name()));
+    match stage
+        .run(&client, None)
+        .and_then(|()| programs::podman(&["exec", &client, "/probe", "internal-dial", server]))
+    {
         Ok(answer) if answer == SWITCHED => {}
+        Ok(_) if was_left(Reason::UserNamespace) => {
+            let detail = format!(
+                "local=pair stays on the bridge, and no other connect was tried: {}",
+                Reason::UserNamespace.text()
+            );
+            let cure = "on Ubuntu, as root, copy share/bypassd/apparmor.d/bypassd from where bypassd is installed to \
+                        /etc/apparmor.d and run `systemctl reload apparmor`; then run `systemctl --user restart bypassd`";
+            return Err(warning(detail, cure));
+        }
         Ok(_) => return Err(fault("the trial's connect to its neighbour was not switched", READ_LOG)),
         Err(error) => return Err(fault(format!("the trial's client failed: {error:#}"), READ_LOG)),
     }
@@ -190,7 +203,7 @@ fn inbound(stage: &Stage) -> Checked {
     match visit(port).as_deref() {
         Some(SWITCHED) => Ok("a server in a container got its client's socket from the host".into()),
         Some(_) => {
-            let why = diagnosis(stage.container());
+            let why = diagnosis(container(&stage.0));
             let cure = format!("{READ_LOG}; see that nothing passes --hooks-dir or a seccomp profile to Podman");
             Err(fault(format!("the trial's client was not switched: {why}"), cure))
         }
