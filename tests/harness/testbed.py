@@ -48,12 +48,12 @@ class Testbed:
         shutil.rmtree(self.directory, ignore_errors=True)
         shutil.copytree(TESTS, self.directory / "tests", ignore=shutil.ignore_patterns("__pycache__", "node_modules"))
         (self.directory / "doors").mkdir()
-        (self.directory / "doors" / gateway.GATEWAYS).symlink_to("../../gateways")
         # Containers' users write here too, whatever their ids: doors, compiled modules, results.
         for directory, _, files in os.walk(self.directory):
             os.chmod(directory, 0o777)
             for file in files:
                 os.chown(Path(directory, file), DEV, DEV)
+        (self.directory / "doors" / gateway.GATEWAYS).symlink_to("../../gateways")
 
     def place(self, name, host):
         """A place whose agent is yet to be started, with its `command`."""
