@@ -75,7 +75,7 @@ system:644 contrib/sockmap/bypassd-sockmap.socket     @SYSTEMUNITDIR@/bypassd-so
 endef
 export FILES HELPER PREFIX DESTDIR PROFILE PANEL CARGO_TARGET_DIR
 
-SOURCES := Cargo.toml Cargo.lock $(shell find $(wildcard src plugin dbus contrib/sockmap) -type f)
+SOURCES := Cargo.toml Cargo.lock $(shell find $(wildcard src crates plugin dbus contrib/sockmap) -type f)
 HAS_CLANG = $(shell contrib/setup --has-clang && echo yes)
 
 VENV = $(CARGO_TARGET_DIR)/venv

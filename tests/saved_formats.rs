@@ -5,15 +5,18 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bypassd::cluster::node::{Health, Node};
 use bypassd::cluster::saved::{Known, Membership};
-use bypassd::policy::{Mode, Reason, Unsealed, Unsupervised};
-use bypassd::protocol::{FromHelper, Request, ToHelper};
-use bypassd::state::settings::{SetMode, Values};
-use bypassd::state::store::Stored;
-use bypassd::state::{Journal, Outcome, Paths, Record};
-use bypassd::switched::{Labels, tcp_socket};
-use bypassd::sys::seccomp::Notification;
+use bypassd::net::switched::Labels;
+use bypassd::registry::settings::{SetMode, Values};
+use bypassd::shared::journal::{Journal, Outcome};
+use bypassd::shared::peers::node::{Health, Node};
+use bypassd::shared::store::Stored;
+use bypassd_core::policy::{Mode, Reason, Unsealed, Unsupervised};
+use bypassd_core::record::Record;
+use bypassd_ipc::protocol::{FromHelper, Request, ToHelper};
+use bypassd_ipc::{Paths, records};
+use bypassd_sys::seccomp::Notification;
+use bypassd_sys::tcp::tcp_socket;
 use nix::sys::stat::futimens;
 use nix::sys::time::TimeSpec;
 
@@ -23,7 +26,7 @@ fn load(record: &str) -> std::io::Result<Record> {
     let runtime = tempfile::tempdir()?;
     fs::create_dir_all(runtime.path().join("bypassd/namespaces"))?;
     fs::write(runtime.path().join("bypassd/namespaces/c1.json"), record)?;
-    Record::load(&Paths::new(runtime.path()), "c1")
+    records::load(&Paths::new(runtime.path()), "c1")
 }
 
 #[test]
@@ -97,7 +100,7 @@ fn the_names_of_stored_descriptors() {
             Stored::Journal { .. },
             Stored::OwnNamespace { .. },
             Stored::PodmanNamespace { .. },
-            Stored::Vault { .. },
+            Stored::CrashStore { .. },
         ]
     ));
 }

@@ -1,11 +1,11 @@
 //! What other hosts send, what they store in Consul, and what this one saves of both.
 
-use bypassd::cluster::Access;
-use bypassd::cluster::lease::{free_part, overlap};
 use bypassd::cluster::ledger::Snapshot;
-use bypassd::cluster::node::{Node, is_name};
 use bypassd::cluster::saved::{Known, Membership};
-use bypassd::cluster::ticket::{Key, LENGTH, Ticket};
+use bypassd::shared::peers::node::{Node, is_name};
+use bypassd::shared::peers::ticket::{Key, LENGTH, Ticket};
+use bypassd_core::lease::{free_part, overlap};
+use bypassd_ipc::consul::Access;
 use ring::hmac;
 
 const SECRET: &str = "secret";

@@ -4,17 +4,17 @@ use std::fmt::Debug;
 use std::io;
 use std::ops::ControlFlow;
 
-use bypassd::daemon::handshake;
-use bypassd::local::sockmap;
-use bypassd::policy::{Options, Rules};
-use bypassd::protocol::{FromHelper, Request, ToHelper};
-use bypassd::state::settings::Values;
-use bypassd::state::store::Stored;
-use bypassd::state::{Record, is_id};
-use bypassd::sys::netlink::{Attributes, push_attribute};
-use bypassd::sys::{procfs, sockaddr};
-use bypassd::view::nftables::{self, Dumps, Owner};
+use bypassd::app::handshake;
+use bypassd::registry::settings::Values;
+use bypassd::shared::store::Stored;
+use bypassd_core::netlink::{Attributes, push_attribute};
+use bypassd_core::nftables::{self, Dumps, Owner};
+use bypassd_core::policy::{Options, Rules};
+use bypassd_core::record::{Record, is_id};
 use bypassd_dbus::varlink::{Call, frame};
+use bypassd_ipc::protocol::{FromHelper, Request, ToHelper};
+use bypassd_ipc::sockmap;
+use bypassd_sys::{procfs, sockaddr};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -106,7 +106,9 @@ impl Dumps for Answers<'_> {
 
 pub fn nft_rule(input: &[u8]) -> bool {
     const GET_RULE: u16 = 7;
-    let read = |mut owner| nftables::read(&mut Answers(Attributes(input)), &mut owner).unwrap().rules;
+    let read = |mut owner| {
+        nftables::read(&mut Answers(Attributes(input)), &mut owner, std::time::Instant::now()).unwrap().rules
+    };
     let mut is_bridge = |_: &str| true;
     let (own, podmans) = (read(Owner::Container), read(Owner::Podman(&mut is_bridge)));
     // However little of a container's rule we understand, it keeps new connections on the bridge.

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use bypassd::containers_conf::{File, Files};
-use bypassd::state::{Traps, is_id};
+use bypassd_core::record::{Traps, is_id};
+use bypassd_ipc::containers_conf::{File, Files};
 use bypassd_plugin::driver::{self, Host, Job};
 use bypassd_plugin::hook::Spec;
 use bypassd_plugin::podman::conf::Conf;

@@ -8,6 +8,6 @@ fn main() -> ExitCode {
         return ExitCode::from(2);
     }
     tracing_subscriber::fmt().with_writer(std::io::stderr).without_time().with_target(false).init();
-    let kept = bypassd::daemon::keeper::run().inspect_err(|error| tracing::error!("{error:#}"));
+    let kept = bypassd::app::keeper::run().inspect_err(|error| tracing::error!("{error:#}"));
     kept.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

@@ -3,8 +3,8 @@
 use std::process::ExitCode;
 
 use anyhow::Context;
-use bypassd::daemon;
-use bypassd::ports::relay::apart;
+use bypassd::app;
+use bypassd_forward::relay::apart;
 
 const USAGE: &str = "bypassd: host-speed TCP for rootless Podman containers
 
@@ -40,8 +40,8 @@ fn main() -> ExitCode {
 }
 
 fn run() -> anyhow::Result<ExitCode> {
-    match daemon::guardian::start().context("cannot run the daemon under its guardian")? {
+    match app::parent::start().context("cannot run the daemon under its guardian")? {
         Some(code) => Ok(code),
-        None => daemon::run().map(|()| ExitCode::SUCCESS),
+        None => app::run().map(|()| ExitCode::SUCCESS),
     }
 }

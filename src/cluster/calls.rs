@@ -10,31 +10,31 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::Id;
 use super::member::Member;
-use super::node::Node;
 use super::saved::Known;
-use super::table::{NOWHERE, Peer, Way};
-use super::ticket::{Probed, Purpose, Ticket};
+use crate::shared::peers::Id;
+use crate::shared::peers::node::Node;
+use crate::shared::peers::table::{NOWHERE, NodeRoute, Peer};
+use crate::shared::peers::ticket::{Probed, Purpose, Ticket};
 
-pub const PATIENCE: Duration = Duration::from_millis(1500);
-const MOST_AT_ONCE: usize = 64;
+pub const TIMEOUT: Duration = Duration::from_millis(1500);
+const MAX_AT_ONCE: usize = 64;
 
 /// Gives whether the node has answered.
-pub async fn call(way: Way, purpose: Purpose) -> bool {
+pub async fn call(way: NodeRoute, purpose: Purpose) -> bool {
     let exchange = async {
         let mut stream = TcpStream::connect(way.node).await?;
         stream.write_all(&way.ticket(purpose, NOWHERE)).await?;
         stream.read_u8().await
     };
-    matches!(timeout(PATIENCE, exchange).await, Ok(Ok(byte)) if Probed::from_byte(byte).is_some())
+    matches!(timeout(TIMEOUT, exchange).await, Ok(Ok(byte)) if Probed::from_byte(byte).is_some())
 }
 
 /// Takes in another node's notice, or gives the one to send to a node whose ticket was out of date.
-fn consider(member: &Member, ticket: Ticket) -> Option<(Way, Purpose)> {
+fn consider(member: &Member, ticket: Ticket) -> Option<(NodeRoute, Purpose)> {
     let (state, Ticket { purpose, sender, boot, server, container, .. }) = (&mut *member.state(), ticket);
     let known = state.peers.get(&sender)?;
-    let way = |server, container| Way::new(&state.signer, &known.peer, server, container);
+    let way = |server, container| NodeRoute::new(&state.signer, &known.peer, server, container);
     if boot != member.boot {
         // If both have rebooted, neither can tell the other, and must not keep trying.
         return (purpose != Purpose::Booted).then(|| (way(NOWHERE, Some(Id(member.boot))), Purpose::Booted));
@@ -66,7 +66,7 @@ pub async fn exchange_notices(member: Arc<Member>, mut notices: mpsc::Receiver<T
         };
         let subject = (ticket.sender, ticket.server);
         if let Some((way, purpose)) = consider(&member, ticket)
-            && calls.len() < MOST_AT_ONCE
+            && calls.len() < MAX_AT_ONCE
             && under_way.insert(subject)
         {
             calls.spawn(async move {

@@ -10,12 +10,13 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::consul::MOST_OPERATIONS;
+use super::consul::MAX_OPERATIONS;
 use super::fault::{Fault, Result};
-use super::ledger::Ledger;
+use super::jitter;
+use super::ledger::ConsulStore;
 use super::member::Member;
-use super::node::{Container, FORMAT, Node};
-use super::{Id, jitter};
+use crate::shared::peers::Id;
+use crate::shared::peers::node::{Container, FORMAT, Node};
 
 /// How often entries that somebody else has changed are put right.
 const REPAIR: Duration = Duration::from_secs(300);
@@ -92,17 +93,17 @@ fn remove(node: &str, service: &Service) -> Value {
     json!({"Service": {"Verb": "delete", "Node": node, "Service": {"ID": service.id, "Service": service.service}}})
 }
 
-pub async fn remove_node(ledger: &Ledger, node: &str) -> Result<()> {
+pub async fn remove_node(ledger: &ConsulStore, node: &str) -> Result<()> {
     ledger.consul.put::<Value>("catalog/deregister", &json!({"Node": node})).await.map(drop)
 }
 
 /// Gives the node's name in the catalog.
-async fn register(member: &Member, ledger: &Ledger) -> Result<String> {
+async fn register(member: &Member, ledger: &ConsulStore) -> Result<String> {
     let Node { name: host, address, subnets, .. } = &member.own().node;
     let name = node_name(&member.network, host, member.id);
     let meta = json!({
         "external-node": "true", "bypassd-format": FORMAT.to_string(), "bypassd-network": member.network,
-        "bypassd-port": address.port().to_string(), "bypassd-subnets": super::lease::list(subnets),
+        "bypassd-port": address.port().to_string(), "bypassd-subnets": bypassd_core::lease::list(subnets),
     });
     let check = alive(&name, "passing", format!("Other nodes ping it at {address}"));
     let node = json!({"Node": name, "Address": address.ip(), "NodeMeta": meta, "Check": check});
@@ -110,7 +111,7 @@ async fn register(member: &Member, ledger: &Ledger) -> Result<String> {
 }
 
 /// Fails unless the token may write this node and its services. Nobody ever sees the entry that it tries.
-pub async fn try_out(member: &Member, ledger: &Ledger) -> Result<()> {
+pub async fn try_out(member: &Member, ledger: &ConsulStore) -> Result<()> {
     let (node, name) = (register(member, ledger).await?, format!("{}-{}", member.network, member.id));
     let service = Service { id: name.clone(), service: name, ..Service::default() };
     let [write, _] = add(&node, &service);
@@ -118,20 +119,20 @@ pub async fn try_out(member: &Member, ledger: &Ledger) -> Result<()> {
     ledger.consul.transact(vec![write, never]).await.map(drop)
 }
 
-async fn replace(ledger: &Ledger, node: &str, listed: Services, wanted: Services) -> Result<()> {
+async fn replace(ledger: &ConsulStore, node: &str, listed: Services, wanted: Services) -> Result<()> {
     let gone: Vec<_> = listed.values().filter(|old| !wanted.contains_key(&old.id)).collect();
     let new: Vec<_> = wanted.values().filter(|new| listed.get(&new.id) != Some(new)).collect();
-    for batch in gone.chunks(MOST_OPERATIONS) {
+    for batch in gone.chunks(MAX_OPERATIONS) {
         ledger.consul.apply(batch.iter().map(|old| remove(node, old)).collect()).await?;
     }
-    for batch in new.chunks(MOST_OPERATIONS / 2) {
+    for batch in new.chunks(MAX_OPERATIONS / 2) {
         ledger.consul.apply(batch.iter().flat_map(|new| add(node, new)).collect()).await?;
     }
     Ok(())
 }
 
 /// Returns when it is time to look at what Consul really has.
-async fn keep_current(member: &Member, ledger: &Ledger) -> Result<()> {
+async fn keep_current(member: &Member, ledger: &ConsulStore) -> Result<()> {
     let (node, mut outdated) = (register(member, ledger).await?, member.outdated.subscribe());
     let found: Option<Registered> = ledger.consul.get(&format!("catalog/node/{node}")).await?;
     let (listed, mut own) = (found.and_then(|found| found.services).unwrap_or_default(), member.own());
@@ -164,7 +165,7 @@ fn note(member: &Member, fault: Option<Fault>) {
 }
 
 /// Never returns: containers reach each other without the catalog, so its faults end no session.
-pub async fn mirror(member: &Member, ledger: &Ledger) -> Result<()> {
+pub async fn mirror(member: &Member, ledger: &ConsulStore) -> Result<()> {
     loop {
         if let Err(fault) = keep_current(member, ledger).await {
             note(member, Some(fault));

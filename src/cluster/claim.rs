@@ -3,23 +3,25 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
+use bypassd_core::bytes::octets;
+use bypassd_core::lease::{free_part, list, overlap};
+use bypassd_core::netlink::{Attributes, push_attribute};
+use bypassd_core::policy::by_address;
+use bypassd_sys::netlink::Netlink;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use super::consul::{MOST_OPERATIONS, kv};
+use super::consul::{MAX_OPERATIONS, kv};
 use super::fault::{Fault, Result};
-use super::lease::{free_part, list, overlap};
-use super::ledger::{self, Charter, LEFT, Lease, Ledger, Snapshot};
+use super::ledger::{self, ClusterRecord, ConsulStore, LEFT, Lease, Snapshot};
 use super::member::{Member, State};
-use super::node::{FORMAT, Health, MOST_BYTES};
 use super::saved::Membership;
-use super::{Id, catalog, jitter};
-use crate::policy::by_address;
-use crate::sys::netlink::{Attributes, Netlink, push_attribute};
-use crate::view::octets;
+use super::{catalog, jitter};
+use crate::shared::peers::Id;
+use crate::shared::peers::node::{FORMAT, Health, MAX_BYTES};
 
 /// What is left of a transaction beside the charter, the secret and the news.
-const MOST_NODES: usize = MOST_OPERATIONS - 18;
+const MAX_NODES: usize = MAX_OPERATIONS - 18;
 
 /// This host's address on its default route. The kernel is only asked; nothing is sent.
 fn default_source() -> Option<IpAddr> {
@@ -31,12 +33,12 @@ fn default_source() -> Option<IpAddr> {
         request[0] = if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u8;
         push_attribute(&mut request, libc::RTA_DST, &octets(address));
         let route = netlink.get(libc::RTM_GETROUTE, &request).ok()?;
-        crate::view::address(Attributes::after(&route, 12).get(libc::RTA_PREFSRC)?)
+        bypassd_core::bytes::address(Attributes::after(&route, 12).get(libc::RTA_PREFSRC)?)
     })
 }
 
 /// Where other nodes reach this one: where Consul does, unless that is on this host.
-fn own_address(saved: &Membership, ledger: &Ledger) -> Result<SocketAddr> {
+fn own_address(saved: &Membership, ledger: &ConsulStore) -> Result<SocketAddr> {
     let usable = |address: &IpAddr| by_address(*address).is_none();
     let found = saved.advertise.map(|given| given.ip()).or(ledger.consul.source().filter(usable));
     let found = found.or_else(|| default_source().filter(usable)).or(Some(saved.address.ip()).filter(usable));
@@ -45,7 +47,7 @@ fn own_address(saved: &Membership, ledger: &Ledger) -> Result<SocketAddr> {
 }
 
 /// This node's subnets: those that it has or was given, and a free part of each other range.
-fn choose(saved: &Membership, given: &[IpNet], leases: &[(Id, Lease)], ledger: &Ledger) -> Result<Vec<IpNet>> {
+fn choose(saved: &Membership, given: &[IpNet], leases: &[(Id, Lease)], ledger: &ConsulStore) -> Result<Vec<IpNet>> {
     for (id, Lease { name, address, subnets }) in leases {
         let Some(own) = given.iter().find(|&&own| subnets.iter().any(|&other| overlap(own, other))) else { continue };
         let cure = match saved.confirmed {
@@ -90,7 +92,7 @@ fn lost_nodes(state: &State, snapshot: &Snapshot, mut taken: Vec<IpNet>) -> Vec<
 }
 
 /// The transaction that puts right what the snapshot lacks. It is empty if there is nothing.
-fn repairs(member: &Member, ledger: &Ledger, snapshot: &Snapshot, given: &[IpNet]) -> Result<Vec<Value>> {
+fn repairs(member: &Member, ledger: &ConsulStore, snapshot: &Snapshot, given: &[IpNet]) -> Result<Vec<Value>> {
     let state = &mut *member.state();
     let leases: Vec<_> = snapshot.leases().filter(|(id, _)| *id != member.id).collect();
     let (ranges, charter) = (state.saved.ranges.clone(), snapshot.charter.as_ref());
@@ -127,7 +129,7 @@ fn repairs(member: &Member, ledger: &Ledger, snapshot: &Snapshot, given: &[IpNet
         return Ok(Vec::new());
     }
 
-    let written = json!(Charter { format: FORMAT, subnets: ranges, generation, mark: Id::random() }).to_string();
+    let written = json!(ClusterRecord { format: FORMAT, subnets: ranges, generation, mark: Id::random() }).to_string();
     let index = charter.map_or(0, |(_, index)| *index);
     let mut operations = vec![kv::set(&ledger.key("cluster"), written.as_bytes(), 0, Some(index))];
     if !has_secret {
@@ -135,8 +137,8 @@ fn repairs(member: &Member, ledger: &Ledger, snapshot: &Snapshot, given: &[IpNet
         operations.push(kv::set(&ledger.key("secret"), state.saved.secrets[0].0.as_bytes(), 0, Some(index)));
     }
     let (mut ids, mut bytes) = (vec![member.id], 0);
-    for (id, health, json) in nodes.into_iter().take(MOST_NODES) {
-        if bytes > 0 && bytes + json.len() > MOST_BYTES {
+    for (id, health, json) in nodes.into_iter().take(MAX_NODES) {
+        if bytes > 0 && bytes + json.len() > MAX_BYTES {
             break;
         }
         bytes += json.len();
@@ -149,7 +151,7 @@ fn repairs(member: &Member, ledger: &Ledger, snapshot: &Snapshot, given: &[IpNet
 }
 
 /// Gives all of the cluster's keys, once they hold a charter, a secret, and every lease that this node knows of.
-pub async fn establish(member: &Member, ledger: &Ledger) -> Result<Snapshot> {
+pub async fn establish(member: &Member, ledger: &ConsulStore) -> Result<Snapshot> {
     let (given, mut conflicts) = (member.state().saved.subnets.clone(), 0);
     for _ in 0..200 {
         let snapshot = ledger.read("", None).await?;
@@ -166,7 +168,7 @@ pub async fn establish(member: &Member, ledger: &Ledger) -> Result<Snapshot> {
 }
 
 /// Gives the lease back. The last node takes all of the cluster's keys with it.
-pub async fn release(saved: &Membership, ledger: &Ledger) -> Result<()> {
+pub async fn release(saved: &Membership, ledger: &ConsulStore) -> Result<()> {
     let (id, snapshot) = (saved.id, ledger.read("", None).await?);
     let lost_data = snapshot.generation() != saved.generation && !saved.peers().is_empty();
     let key = ledger.node_key(id);

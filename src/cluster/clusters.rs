@@ -6,6 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use bypassd_core::lease;
+use bypassd_ipc::protocol::{JOIN_TIMEOUT, Join};
+use bypassd_sys::lock;
 use ipnet::IpNet;
 use serde_json::Value;
 use tokio::sync::{Notify, mpsc};
@@ -14,20 +17,18 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::fault::{Fault, Result};
-use super::ledger::Ledger;
+use super::ledger::ConsulStore;
 use super::member::{self, Member};
-use super::resident::Tenancy;
+use super::resident::ContainerRecord;
 use super::saved::Membership;
-use super::ticket::Ticket;
-use super::{Id, calls, catalog, claim, jitter, lease, names, port, session, survey};
-use crate::control::definitions::Watcher;
-use crate::daemon::Daemon;
-use crate::lock;
-use crate::protocol::{JOINING, Join};
-use crate::state::Paths;
+use super::{Handles, calls, catalog, claim, jitter, names, port, session, survey};
+use crate::registry::SharedRegistry;
+use crate::registry::definitions::Watcher;
+use crate::shared::peers::Id;
+use crate::shared::peers::ticket::Ticket;
 
 /// Each has a name in systemd's store.
-const MOST_CLUSTERS: usize = 64;
+const MAX_CLUSTERS: usize = 64;
 /// How long Podman may take from the plugin's answer until it has stored the network.
 const STORING: Duration = Duration::from_secs(10);
 /// How long a `network create` waits for earlier leases to be given back.
@@ -41,7 +42,8 @@ struct Running {
 }
 
 pub struct Clusters {
-    daemon: Daemon,
+    registry: SharedRegistry,
+    handles: Handles,
     /// By network ID.
     running: Mutex<BTreeMap<String, Running>>,
     /// With the network's name.
@@ -64,7 +66,7 @@ async fn give_back(mut saved: Membership) {
     while saved.generation.is_some() {
         let released = async {
             saved.access.refresh().map_err(Fault::Other)?;
-            claim::release(&saved, &Ledger::open(saved.access.clone(), &saved.network)?).await
+            claim::release(&saved, &ConsulStore::open(saved.access.clone(), &saved.network)?).await
         };
         match released.await {
             Ok(()) => break,
@@ -90,7 +92,7 @@ pub struct Recalled {
 }
 
 /// Puts their tables in place. That must come before any supervisor starts: a `connect` may be waiting for it.
-pub fn recall(paths: &Paths) -> Recalled {
+pub fn recall(handles: &Handles) -> Recalled {
     let mut recalled = Recalled::default();
     for saved in Membership::all() {
         let removed = saved.confirmed && is_stored(&saved) == Some(false);
@@ -100,7 +102,7 @@ pub fn recall(paths: &Paths) -> Recalled {
             continue;
         }
         let network = saved.network.clone();
-        match Member::new(saved, paths) {
+        match Member::new(saved, handles) {
             Ok((member, notices)) => {
                 member.tolerate(member.state().saved.save());
                 member.spread(&member.state());
@@ -114,9 +116,14 @@ pub fn recall(paths: &Paths) -> Recalled {
 
 impl Clusters {
     /// Goes on where an earlier daemon has left off, with the node ports that it has stored.
-    pub fn start(daemon: Daemon, recalled: Recalled, mut ports: BTreeMap<Id, OwnedFd>) -> Arc<Self> {
+    pub fn start(
+        registry: SharedRegistry,
+        handles: Handles,
+        recalled: Recalled,
+        mut ports: BTreeMap<Id, OwnedFd>,
+    ) -> Arc<Self> {
         let (running, leaving, joining, joined) = Default::default();
-        let clusters = Arc::new(Self { daemon, running, leaving, joining, joined });
+        let clusters = Arc::new(Self { registry, handles, running, leaving, joining, joined });
         recalled.ended.into_iter().for_each(|saved| clusters.leave(saved));
         for (member, notices) in recalled.members {
             clusters.run(Arc::clone(&member), notices);
@@ -149,7 +156,7 @@ impl Clusters {
         saved.leaving = true;
         // Unsaved, it is found out again from the missing definition.
         let _ = saved.save();
-        let _ = fs::remove_dir_all(member::notes(&self.daemon.registry().paths, saved.id));
+        let _ = fs::remove_dir_all(member::notes(&self.handles.paths, saved.id));
         let mut leaving = lock(&self.leaving);
         leaving.retain(|(_, task)| !task.is_finished());
         leaving.push((saved.network.clone(), tokio::spawn(give_back(saved))));
@@ -191,11 +198,10 @@ impl Clusters {
             }
         })
         .await;
-        if lock(&self.running).len() >= MOST_CLUSTERS {
-            return Err(Fault::Other(format!("this user has {MOST_CLUSTERS} multinode networks already; remove one")));
+        if lock(&self.running).len() >= MAX_CLUSTERS {
+            return Err(Fault::Other(format!("this user has {MAX_CLUSTERS} multinode networks already; remove one")));
         }
-        let paths = self.daemon.registry().paths.clone();
-        let (member, notices) = Member::new(Membership::new(join), &paths)?;
+        let (member, notices) = Member::new(Membership::new(join), &self.handles)?;
         let steps = async {
             let ledger = member.ledger()?;
             member.open_port(None)?;
@@ -203,7 +209,7 @@ impl Clusters {
             catalog::try_out(&member, &ledger).await
         };
         let late = |_| Fault::Unreachable("Consul is too slow to give a lease; see its log, and try again".into());
-        let outcome = timeout(JOINING - 2 * LEAVING, steps).await.map_err(late).and_then(|outcome| outcome);
+        let outcome = timeout(JOIN_TIMEOUT - 2 * LEAVING, steps).await.map_err(late).and_then(|outcome| outcome);
         outcome.inspect_err(|_| self.retire(&member))?;
         member.stand(Ok(()));
         let Membership { subnets, address, .. } = member.state().saved.clone();
@@ -230,17 +236,17 @@ impl Clusters {
     }
 
     fn house(&self, member: &Member) {
-        let registry = self.daemon.registry();
+        let registry = self.registry.lock();
         let found = registry.namespaces.values().filter_map(|namespace| {
             let record = &namespace.record;
             let attachment = record.attachments.iter().find(|found| found.network.id == member.network_id)?;
-            Some((Tenancy::new(record, attachment), &namespace.descriptors.as_ref()?[0]))
+            Some((ContainerRecord::new(record, attachment), &namespace.descriptors.as_ref()?[0]))
         });
         member.house(found.collect());
     }
 
     async fn follow_registry(self: Arc<Self>) {
-        let mut changes = self.daemon.registry().changed.subscribe();
+        let mut changes = self.registry.lock().changed.subscribe();
         loop {
             self.members().iter().for_each(|member| self.house(member));
             if changes.changed().await.is_err() {

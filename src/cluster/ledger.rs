@@ -6,15 +6,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
+use bypassd_ipc::consul::{Access, Secret};
+use bypassd_sys::lock;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::Id;
-use super::consul::{Access, Consul, Pair, Rollback, Secret, kv};
+use super::consul::{Consul, Pair, Rollback, kv};
 use super::fault::{Fault, Result};
-use super::node::{FORMAT, Health};
-use crate::lock;
+use crate::shared::peers::Id;
+use crate::shared::peers::node::{FORMAT, Health};
 
 /// The flags of a node's key are its place in this list, or [`LEFT`].
 const HEALTHS: [Health; 3] = [Health::Up, Health::Suspect, Health::Down];
@@ -31,7 +32,7 @@ pub fn health(pair: &Pair) -> Option<Health> {
 
 /// The key `cluster`. Every new lease changes it, so two cannot be taken without seeing each other.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Charter {
+pub struct ClusterRecord {
     pub format: u32,
     pub subnets: Vec<IpNet>,
     /// New whenever the key has had to be made anew.
@@ -61,7 +62,7 @@ pub struct News {
 #[derive(Default)]
 pub struct Snapshot {
     pub index: u64,
-    pub charter: Option<(Charter, u64)>,
+    pub charter: Option<(ClusterRecord, u64)>,
     pub secret: Option<(Secret, u64)>,
     pub nodes: BTreeMap<Id, Pair>,
     /// By digit, with each key's index.
@@ -87,7 +88,8 @@ impl Snapshot {
                 let secret = String::from_utf8_lossy(&pair.value).trim().to_owned();
                 snapshot.secret = Some((Secret(secret), pair.modify_index));
             } else if name == "cluster" {
-                let charter = serde_json::from_slice(&pair.value).ok().filter(|found: &Charter| found.format == FORMAT);
+                let charter =
+                    serde_json::from_slice(&pair.value).ok().filter(|found: &ClusterRecord| found.format == FORMAT);
                 let charter = charter.ok_or_else(|| {
                     Fault::Other(format!(
                         "Consul's key {} is not in format {FORMAT}; upgrade bypassd, or name the network otherwise",
@@ -114,14 +116,14 @@ pub fn digit(id: Id) -> String {
     format!("{:x}", id.0 >> 60)
 }
 
-pub struct Ledger {
+pub struct ConsulStore {
     pub consul: Consul,
     prefix: String,
     /// The last index known of each key under `news/`.
     news: Mutex<BTreeMap<String, u64>>,
 }
 
-impl Ledger {
+impl ConsulStore {
     pub fn open(access: Access, network: &str) -> Result<Self> {
         let prefix = format!("bypassd/{network}/");
         let needs =

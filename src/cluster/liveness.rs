@@ -10,23 +10,24 @@ use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval};
 use tracing::warn;
 
-use super::calls::{PATIENCE, call};
+use super::calls::{TIMEOUT, call};
+use super::catalog;
 use super::consul::kv;
 use super::fault::Result;
-use super::ledger::{self, Ledger};
+use super::ledger::{self, ConsulStore};
 use super::member::{Member, State};
-use super::node::Health;
 use super::saved::Known;
-use super::table::{NOWHERE, Way};
-use super::ticket::Purpose;
-use super::{Id, catalog};
+use crate::shared::peers::Id;
+use crate::shared::peers::node::Health;
+use crate::shared::peers::table::{NOWHERE, NodeRoute};
+use crate::shared::peers::ticket::Purpose;
 
 /// These count rounds, each as long as a ping may take.
 const UNTIL_SUSPECT: u32 = 3;
 const UNTIL_DOWN: u32 = 2;
 const BETWEEN_CHORES: u32 = 10;
 
-const MOST_PINGS: usize = 256;
+const MAX_PINGS: usize = 256;
 
 #[derive(Clone, Copy, Default)]
 struct Silence {
@@ -59,7 +60,7 @@ fn ring(state: &State) -> impl Iterator<Item = &Known> {
     state.peers.range(own..).chain(state.peers.range(..own)).map(|(_, known)| known)
 }
 
-async fn flag(member: &Member, ledger: &Ledger, known: &Known, health: Health) -> Result<()> {
+async fn flag(member: &Member, ledger: &ConsulStore, known: &Known, health: Health) -> Result<()> {
     let (id, key) = (known.peer.id, ledger.node_key(known.peer.id));
     // The value is passed on as it is, with any fields that only a newer bypassd knows.
     let snapshot = ledger.read_nodes(&[id.to_string()]).await?;
@@ -79,7 +80,7 @@ async fn flag(member: &Member, ledger: &Ledger, known: &Known, health: Health) -
 }
 
 /// A key that is deleted by hand makes no news, so the node before it in the ring makes them.
-async fn forget(member: &Member, ledger: &Ledger, known: &Known) -> Result<()> {
+async fn forget(member: &Member, ledger: &ConsulStore, known: &Known) -> Result<()> {
     let id = known.peer.id;
     let snapshot = ledger.read_nodes(&[id.to_string()]).await?;
     if snapshot.generation() == Some(known.generation) && snapshot.nodes.is_empty() {
@@ -106,17 +107,17 @@ async fn ping(member: &Member, silent_before: usize) -> Vec<Id> {
     {
         let state = member.state();
         let live = ring(&state).map(|known| Arc::clone(&known.peer)).filter(|peer| peer.health != Health::Down);
-        for peer in live.take((2 + 8 * silent_before).min(MOST_PINGS)) {
-            let answered = call(Way::new(&state.signer, &peer, NOWHERE, None), Purpose::Ping);
+        for peer in live.take((2 + 8 * silent_before).min(MAX_PINGS)) {
+            let answered = call(NodeRoute::new(&state.signer, &peer, NOWHERE, None), Purpose::Ping);
             pings.spawn(async move { (!answered.await).then_some(peer.id) });
         }
     }
     pings.join_all().await.into_iter().flatten().collect()
 }
 
-pub async fn watch(member: &Member, ledger: &Ledger) -> Result<()> {
+pub async fn watch(member: &Member, ledger: &ConsulStore) -> Result<()> {
     let (mut silent, mut secrets_unused) = (BTreeMap::<Id, Silence>::new(), false);
-    let mut rounds = interval(PATIENCE);
+    let mut rounds = interval(TIMEOUT);
     rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
     for round in (1..=BETWEEN_CHORES).cycle() {
         rounds.tick().await;

@@ -7,25 +7,26 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Instant, SystemTime};
 
+use bypassd_ipc::Paths;
+use bypassd_sys::lock;
 use socket2::Socket;
 use tokio::sync::{Notify, mpsc, watch};
 use tracing::{info, warn};
 
-use super::Id;
+use super::Handles;
 use super::fault::{Fault, Result};
-use super::ledger::Ledger;
-use super::node::{Container, FORMAT, Health, Node};
-use super::port::{self, Desk, NodePort, Roster};
+use super::ledger::ConsulStore;
+use super::port::{self, NodePort, Roster, TicketHandler};
 use super::replay::{self, Used};
-use super::resident::{Resident, Tenancy};
+use super::resident::{ContainerRecord, LocalContainer};
 use super::saved::{Known, Membership};
-use super::status::{self, MembershipInfo, Shown};
-use super::table::{self, Peer, Signer, Table, Vacated};
-use super::ticket::{Key, Ticket};
-use crate::lock;
-use crate::state::Paths;
+use super::status::{MembershipInfo, Shown};
+use crate::shared::peers::Id;
+use crate::shared::peers::node::{Container, FORMAT, Health, Node};
+use crate::shared::peers::table::{Peer, RecentAddresses, Signer, Table};
+use crate::shared::peers::ticket::{Key, Ticket};
 
-const MOST_NOTICES: usize = 256;
+const MAX_NOTICES: usize = 256;
 
 pub struct State {
     pub saved: Membership,
@@ -36,15 +37,15 @@ pub struct State {
     pub stored: (u64, Option<Node>),
     pub peers: BTreeMap<Id, Known>,
     /// Every namespace on the network.
-    pub tenancies: Vec<Tenancy>,
+    pub tenancies: Vec<ContainerRecord>,
     /// Those that other nodes can reach, by owner, with what was last seen of each.
-    pub residents: BTreeMap<String, (Arc<Resident>, Container)>,
+    pub residents: BTreeMap<String, (Arc<LocalContainer>, Container)>,
     /// The owners in whose namespace a port may have just opened or closed.
     pub stirred: BTreeSet<String>,
     /// `None` until Consul has been tried.
     pub standing: Option<Result<()>>,
     pub catalog_fault: Option<Fault>,
-    vacated: Vacated,
+    vacated: RecentAddresses,
     port: Option<NodePort>,
 }
 
@@ -61,6 +62,7 @@ pub struct Member {
     pub boot: u64,
     /// In the runtime directory.
     notes: PathBuf,
+    handles: Handles,
     state: Mutex<State>,
     roster: Arc<Mutex<Arc<Roster>>>,
     notices: mpsc::Sender<Ticket>,
@@ -90,10 +92,10 @@ pub fn notes(paths: &Paths, id: Id) -> PathBuf {
 
 impl Member {
     /// Also gives the node port's notices.
-    pub fn new(mut saved: Membership, paths: &Paths) -> io::Result<(Arc<Self>, mpsc::Receiver<Ticket>)> {
+    pub fn new(mut saved: Membership, handles: &Handles) -> io::Result<(Arc<Self>, mpsc::Receiver<Ticket>)> {
         // The clock makes it grow even if the file could not be written, or has come back from a backup.
         saved.run = (saved.run + 1).max(SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64));
-        let notes = notes(paths, saved.id);
+        let notes = notes(&handles.paths, saved.id);
         let (boot, signer) = (replay::boot(&notes, saved.run)?, signer(&saved));
         let (id, network_id, network) = (saved.id, saved.network_id.clone(), saved.network.clone());
         let (own, peers) = (describe(&saved, boot, &signer, Vec::new()), saved.peers());
@@ -112,10 +114,23 @@ impl Member {
             vacated,
             port,
         };
-        let ((notices, received), state) = (mpsc::channel(MOST_NOTICES), Mutex::new(state));
+        let ((notices, received), state) = (mpsc::channel(MAX_NOTICES), Mutex::new(state));
         let (roster, outdated, stirred, renamed, recheck) = Default::default();
-        let member =
-            Self { id, network_id, network, boot, notes, state, roster, notices, outdated, stirred, renamed, recheck };
+        let member = Self {
+            id,
+            network_id,
+            network,
+            boot,
+            notes,
+            handles: handles.clone(),
+            state,
+            roster,
+            notices,
+            outdated,
+            stirred,
+            renamed,
+            recheck,
+        };
         Ok((Arc::new(member), received))
     }
 
@@ -147,12 +162,12 @@ impl Member {
         }
     }
 
-    pub fn ledger(&self) -> Result<Ledger> {
+    pub fn ledger(&self) -> Result<ConsulStore> {
         let state = &mut *self.state();
         let mut access = state.saved.access.clone();
         access.refresh().map_err(Fault::Other)?;
         self.tolerate(self.amend(state, |saved| saved.access = access.clone()));
-        Ledger::open(access, &self.network)
+        ConsulStore::open(access, &self.network)
     }
 
     /// Opens the node port unless it is open. `stored` is the one that an earlier daemon has left.
@@ -165,7 +180,11 @@ impl Member {
         let (given, fresh) = (state.saved.advertise.map_or(0, |address| address.port()), stored.is_none());
         let listener = stored.map_or_else(|| port::listen(given, state.saved.address.port()), Ok)?;
         let (roster, used, notices) = (Arc::clone(&self.roster), Used::new(self.notes.clone()), self.notices.clone());
-        let port = NodePort::serve(listener, Desk { id: self.id, boot: self.boot, roster, used, notices })?;
+        let port = NodePort::serve(
+            &self.handles.inboxes,
+            listener,
+            TicketHandler { id: self.id, boot: self.boot, roster, used, notices },
+        )?;
         let number = port.number()?;
         if fresh {
             port::keep(self.id, &port.listener);
@@ -185,8 +204,8 @@ impl Member {
         if let Some(listener) = self.state().port.take().map(|port| Arc::clone(&port.listener)) {
             port::close(self.id, &listener);
         }
-        table::install(&self.network_id, None);
-        status::show(&self.network_id, None);
+        self.handles.tables.install(&self.network_id, None);
+        self.handles.status.show(&self.network_id, None);
     }
 
     fn brief_port(&self, state: &State) {
@@ -197,7 +216,7 @@ impl Member {
     }
 
     /// Takes the namespaces that are now on the network, each with its descriptor.
-    pub fn house(&self, found: Vec<(Tenancy, &OwnedFd)>) {
+    pub fn house(&self, found: Vec<(ContainerRecord, &OwnedFd)>) {
         let state = &mut *self.state();
         if state.tenancies.iter().eq(found.iter().map(|(tenancy, _)| tenancy)) {
             return;
@@ -205,7 +224,7 @@ impl Member {
         let mut earlier = std::mem::take(&mut state.residents);
         for (tenancy, netns) in found.iter().filter(|(tenancy, _)| tenancy.reachable) {
             let kept = earlier.remove(&tenancy.owner).filter(|(resident, _)| resident.tenancy == *tenancy);
-            let admit = || Resident::new(tenancy.clone(), netns).map(|new| (new.describe(), Arc::new(new)));
+            let admit = || LocalContainer::new(tenancy.clone(), netns).map(|new| (new.describe(), Arc::new(new)));
             match kept.map_or_else(|| admit().map(|(listed, new)| (new, listed)), Ok) {
                 Ok(resident) => drop(state.residents.insert(tenancy.owner.clone(), resident)),
                 Err(error) => warn!("other hosts cannot reach container {:.12}; restart it: {error}", tenancy.owner),
@@ -280,7 +299,7 @@ impl Member {
         let (peers, saved) = (state.peers.values().map(|known| &known.peer), &state.saved);
         let table = (!state.is_displaced())
             .then(|| Table::new(Arc::clone(&state.signer), peers.clone(), state.vacated.clone()));
-        table::install(&self.network_id, table);
+        self.handles.tables.install(&self.network_id, table);
         let nodes: Vec<_> = [&state.own].into_iter().chain(peers).cloned().collect();
         let fault = state.standing.as_ref().and_then(|standing| standing.as_ref().err());
         let membership = MembershipInfo {
@@ -296,6 +315,6 @@ impl Member {
             error: fault.or(state.catalog_fault.as_ref()).map(Fault::to_string),
             endpoints: nodes.iter().filter(|peer| peer.health != Health::Down).map(|peer| peer.endpoints).sum(),
         };
-        status::show(&self.network_id, Some(Shown { membership, nodes }));
+        self.handles.status.show(&self.network_id, Some(Shown { membership, nodes }));
     }
 }

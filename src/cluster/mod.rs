@@ -1,6 +1,6 @@
 //! Networks that span hosts: Consul, and the port between nodes. `docs/multinode.md` describes both.
 //!
-//! All of it runs on the main thread, but for each node port's own thread and for [`way_to`].
+//! All of it runs on the main thread, but for each node port's own thread and for [`route_to`].
 
 mod calls;
 mod catalog;
@@ -8,13 +8,10 @@ mod claim;
 mod clusters;
 mod consul;
 mod fault;
-mod id;
-pub mod lease;
 pub mod ledger;
 mod liveness;
 mod member;
 pub mod names;
-pub mod node;
 mod port;
 mod replay;
 mod resident;
@@ -22,19 +19,27 @@ pub mod saved;
 mod session;
 mod status;
 mod survey;
-mod table;
-pub mod ticket;
 
 use std::time::Duration;
 
+use bypassd_ipc::Paths;
+
+use crate::shared::inbox::Directory;
+use crate::shared::peers::Id;
+use crate::shared::peers::table::Tables;
+
 pub use clusters::{Clusters, recall};
-pub use consul::Access;
-pub use id::Id;
-pub use node::Health;
 pub use port::stored_for;
-pub use status::{Changes, EndpointInfo, MembershipInfo, NodeInfo, changes, endpoints, memberships, nodes};
-pub use table::{Way, way_to};
-pub use ticket::{Probed, Purpose};
+pub use status::{ClusterStatus, EndpointInfo, NodeInfo};
+
+/// Where the clusters keep their notes, and through which they reach the rest of the daemon.
+#[derive(Clone)]
+pub struct Handles {
+    pub paths: Paths,
+    pub inboxes: Directory,
+    pub tables: Tables,
+    pub status: ClusterStatus,
+}
 
 /// From half of `usual` to one and a half, so that nodes do not act in unison.
 fn jitter(usual: Duration) -> Duration {

@@ -5,46 +5,16 @@
 
 use std::fmt::Write;
 use std::net::{IpAddr, Ipv4Addr};
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{fs, io};
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use bypassd_ipc::resolver;
 use tracing::warn;
 
-use super::Id;
 use super::member::Member;
-use super::node::Health;
-use super::table::Peer;
-
-pub const PID_FILE: &str = "aardvark.pid";
-
-/// No network's name has a `%`.
-fn file(directory: &Path, network: &str) -> PathBuf {
-    directory.join(format!("{network}%remote"))
-}
-
-/// The aardvark-dns that serves this directory, if it runs.
-pub fn resolver(directory: &Path) -> Option<Pid> {
-    let pid = fs::read_to_string(directory.join(PID_FILE)).ok()?.trim().parse().ok()?;
-    fs::read_to_string(format!("/proc/{pid}/comm")).ok()?.contains("aardvark").then(|| Pid::from_raw(pid))
-}
-
-fn reload(directory: &Path) {
-    if let Some(pid) = resolver(directory) {
-        let _ = kill(pid, Signal::SIGHUP);
-    }
-}
-
-/// Removes the names once netavark has removed the network's own file: aardvark-dns must end with the last
-/// container, or it would stay behind in a namespace that Podman replaces. Both the plugin and the daemon call it.
-pub fn tidy(directory: &Path, network: &str) {
-    if !directory.join(network).exists() && fs::remove_file(file(directory, network)).is_ok() {
-        reload(directory);
-    }
-}
+use crate::shared::peers::Id;
+use crate::shared::peers::node::Health;
+use crate::shared::peers::table::Peer;
 
 /// `askers` are the IDs of this node's containers.
 fn render<'a>(node: Id, askers: impl Iterator<Item = &'a str>, peers: impl Iterator<Item = &'a Peer>) -> String {
@@ -64,25 +34,12 @@ fn render<'a>(node: Id, askers: impl Iterator<Item = &'a str>, peers: impl Itera
     text
 }
 
-fn write(directory: &Path, network: &str, text: &str) -> io::Result<()> {
-    let path = file(directory, network);
-    if directory.join(network).exists() && fs::read(&path).ok().is_none_or(|old| old != text.as_bytes()) {
-        // A draft inside the directory would be read as one more network.
-        let draft = directory.with_file_name(format!("bypassd-{network}.new"));
-        fs::write(&draft, text).and_then(|()| fs::rename(draft, path))?;
-        reload(directory);
-    }
-    // The last container may have gone meanwhile.
-    tidy(directory, network);
-    Ok(())
-}
-
 pub fn refresh(member: &Member) {
     let state = member.state();
     let Some(directory) = state.tenancies.first().map(|first| &first.resolver) else { return };
     let askers = state.tenancies.iter().map(|tenancy| tenancy.owner.as_str());
     let peers = state.peers.values().map(|known| &*known.peer).filter(|_| !state.is_displaced());
-    if let Err(error) = write(directory, &member.network, &render(member.id, askers, peers)) {
+    if let Err(error) = resolver::write(directory, &member.network, &render(member.id, askers, peers)) {
         warn!("network {}: cannot write other nodes' names to {}: {error}", member.network, directory.display());
     }
 }
@@ -100,7 +57,7 @@ pub async fn follow(member: Arc<Member>) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::node::tests::node;
+    use crate::shared::peers::node::tests::node;
 
     #[test]
     fn live_nodes_containers_are_named_for_the_askers() {
@@ -110,21 +67,5 @@ mod tests {
             render(Id(4), ["c1"].into_iter(), peers.iter()),
             "127.64.0.5\nc1   -\n0000000000000001-00000000000000db 10.90.1.2 fd90:0:0:1::2 db,cache\n"
         );
-    }
-
-    #[test]
-    fn the_names_never_outlast_the_networks_own_file() {
-        let root = tempfile::tempdir().unwrap();
-        let directory = root.path().join("aardvark-dns");
-        let count = || fs::read_dir(&directory).unwrap().count();
-        fs::create_dir(&directory).unwrap();
-        write(&directory, "mesh", "names").unwrap();
-        assert_eq!(count(), 0);
-        fs::write(directory.join("mesh"), "").unwrap();
-        write(&directory, "mesh", "names").unwrap();
-        assert_eq!(count(), 2);
-        fs::remove_file(directory.join("mesh")).unwrap();
-        tidy(&directory, "mesh");
-        assert_eq!(count(), 0);
     }
 }

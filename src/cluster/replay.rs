@@ -8,18 +8,18 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use bypassd_sys::shared::SharedWords;
 use nix::fcntl::posix_fallocate;
 
-use super::Id;
-use super::ticket::Serial;
-use crate::sys::shared::SharedWords;
+use crate::shared::peers::Id;
+use crate::shared::peers::ticket::Serial;
 
 /// A sender's file has this many slots, each for 64 tickets in a row. A ticket is too late once one that was made
 /// 65,536 after it has taken its slot.
 const SLOTS: u64 = 1024;
 /// In little-endian words: the run, the block of 64, and a bit for each ticket.
 const SLOT: usize = 3;
-const MOST_OPEN: usize = 256;
+const MAX_OPEN: usize = 256;
 
 /// The number that tickets for this node must carry. It lasts as long as the notes do; `fresh` is an unused one.
 pub fn boot(directory: &Path, fresh: u64) -> io::Result<u64> {
@@ -42,7 +42,7 @@ impl Used {
 
     /// Notes a ticket, and gives whether this is its first use.
     pub fn spend(&mut self, sender: Id, serial: Serial) -> io::Result<bool> {
-        if self.files.len() >= MOST_OPEN && !self.files.contains_key(&sender) {
+        if self.files.len() >= MAX_OPEN && !self.files.contains_key(&sender) {
             self.files.clear();
         }
         let file = match self.files.entry(sender) {

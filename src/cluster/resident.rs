@@ -8,23 +8,23 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use bypassd_core::policy::Mode;
+use bypassd_core::record::{Attachment, Record};
+use bypassd_sys::listeners::ListenerTable;
+use bypassd_sys::lock;
+use bypassd_sys::netns::NetNs;
 use ipnet::IpNet;
 
-use super::Id;
-use super::node::{Container, is_name};
-use crate::lock;
-use crate::policy::Mode;
-use crate::state::{Attachment, Record};
-use crate::sys::listeners::ListenerTable;
-use crate::sys::netns::NetNs;
+use crate::shared::peers::Id;
+use crate::shared::peers::node::{Container, is_name};
 
 /// A node's record has to fit one of Consul's values.
-const MOST_NAMES: usize = 32;
+const MAX_NAMES: usize = 32;
 const FRESH_FOR: Duration = Duration::from_millis(5);
 
 /// What the registry says of one namespace on the network.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Tenancy {
+pub struct ContainerRecord {
     pub owner: String,
     pub names: Vec<String>,
     pub addresses: Vec<IpAddr>,
@@ -36,11 +36,11 @@ pub struct Tenancy {
     netns_inode: u64,
 }
 
-impl Tenancy {
+impl ContainerRecord {
     pub fn new(record: &Record, attachment: &Attachment) -> Self {
         let mut names = Vec::new();
         for name in [&record.name].into_iter().chain(&attachment.aliases).filter(|name| is_name(name)) {
-            if !names.contains(name) && names.len() < MOST_NAMES {
+            if !names.contains(name) && names.len() < MAX_NAMES {
                 names.push(name.clone());
             }
         }
@@ -60,9 +60,9 @@ impl Tenancy {
     }
 }
 
-pub struct Resident {
+pub struct LocalContainer {
     pub id: Id,
-    pub tenancy: Tenancy,
+    pub tenancy: ContainerRecord,
     interface: u32,
     /// The node port has a socket of its own, so that it never waits for a long list.
     lookup: Mutex<ListenerTable>,
@@ -71,8 +71,8 @@ pub struct Resident {
     found: Mutex<Option<(SocketAddr, Instant)>>,
 }
 
-impl Resident {
-    pub fn new(tenancy: Tenancy, netns: &OwnedFd) -> io::Result<Self> {
+impl LocalContainer {
+    pub fn new(tenancy: ContainerRecord, netns: &OwnedFd) -> io::Result<Self> {
         let (interface, lookup, list) = NetNs::new(netns.try_clone()?)?.enter(|| {
             // The container may have renamed it. Then only listeners that are bound to no interface count.
             let interface = nix::net::if_::if_nametoindex(tenancy.interface.as_str()).unwrap_or(0);

@@ -8,16 +8,16 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use bypassd_ipc::consul::{Access, Secret};
+use bypassd_ipc::files::{replace_file, user_directory};
+use bypassd_ipc::protocol::Join;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use super::Id;
-use super::consul::{Access, Secret};
-use super::node::{Health, Node};
-use super::table::Peer;
-use crate::protocol::Join;
-use crate::state::settings::{replace_file, user_directory};
+use crate::shared::peers::Id;
+use crate::shared::peers::node::{Health, Node};
+use crate::shared::peers::table::Peer;
 
 /// Of both kinds of file. New fields get a default, so that it stays the same.
 const VERSION: u32 = 1;
@@ -102,7 +102,7 @@ impl Membership {
             access,
             ranges,
             advertise,
-            address: advertise.unwrap_or(super::table::NOWHERE),
+            address: advertise.unwrap_or(crate::shared::peers::table::NOWHERE),
             subnets,
             run: 0,
             secrets: vec![Secret([(); 4].map(|()| Id::random().to_string()).concat())],

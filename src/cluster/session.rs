@@ -9,15 +9,16 @@ use tracing::warn;
 
 use super::consul::{Pair, kv};
 use super::fault::Result;
-use super::ledger::{self, LEFT, Ledger, Snapshot};
+use super::ledger::{self, ConsulStore, LEFT, Snapshot};
 use super::member::{Member, State};
-use super::node::{Health, Node};
 use super::saved::Known;
-use super::table::Peer;
-use super::{Id, catalog, claim, jitter, liveness};
+use super::{catalog, claim, jitter, liveness};
+use crate::shared::peers::Id;
+use crate::shared::peers::node::{Health, Node};
+use crate::shared::peers::table::Peer;
 
 /// The cluster's, and earlier ones.
-const MOST_SECRETS: usize = 4;
+const MAX_SECRETS: usize = 4;
 /// Between two tries to reach Consul. In a small cluster, jitter makes it 10 to 30 s.
 const LONGEST_PAUSE: Duration = Duration::from_secs(20);
 /// A session that lasts this long ends a row of faults. An overloaded Consul lets a node begin, and refuses it next.
@@ -69,7 +70,7 @@ fn take(member: &Member, snapshot: &Snapshot, starts: &[String]) -> bool {
 }
 
 /// Makes sure of this node's lease, and takes in all that Consul holds.
-pub async fn begin(member: &Member, ledger: &Ledger) -> Result<Snapshot> {
+pub async fn begin(member: &Member, ledger: &ConsulStore) -> Result<Snapshot> {
     let snapshot = claim::establish(member, ledger).await?;
     let mut state = member.state();
     state.stored = (0, None);
@@ -80,7 +81,7 @@ pub async fn begin(member: &Member, ledger: &Ledger) -> Result<Snapshot> {
         if let Some((secret, _)) = &snapshot.secret {
             saved.secrets.retain(|old| old != secret && !first);
             saved.secrets.insert(0, secret.clone());
-            saved.secrets.truncate(MOST_SECRETS);
+            saved.secrets.truncate(MAX_SECRETS);
         }
     }));
     drop(state);
@@ -89,7 +90,7 @@ pub async fn begin(member: &Member, ledger: &Ledger) -> Result<Snapshot> {
 }
 
 /// Reads the nodes that the news name. Like the next two, it returns when it is time to start over.
-async fn follow(member: &Member, ledger: &Ledger, first: Snapshot) -> Result<()> {
+async fn follow(member: &Member, ledger: &ConsulStore, first: Snapshot) -> Result<()> {
     let indexes = |snapshot: Snapshot| -> BTreeMap<_, _> {
         snapshot.news.into_iter().map(|(digit, (_, index))| (digit, index)).collect()
     };
@@ -116,7 +117,7 @@ async fn follow(member: &Member, ledger: &Ledger, first: Snapshot) -> Result<()>
     }
 }
 
-async fn follow_secret(ledger: &Ledger, known: Option<u64>) -> Result<()> {
+async fn follow_secret(ledger: &ConsulStore, known: Option<u64>) -> Result<()> {
     let mut after = known;
     loop {
         let latest = ledger.read("secret", after).await?;
@@ -129,7 +130,7 @@ async fn follow_secret(ledger: &Ledger, known: Option<u64>) -> Result<()> {
 }
 
 /// Writes this node's key whenever it differs from what it should be. That is also how it objects to being flagged.
-async fn publish(member: &Member, ledger: &Ledger) -> Result<()> {
+async fn publish(member: &Member, ledger: &ConsulStore) -> Result<()> {
     let mut outdated = member.outdated.subscribe();
     loop {
         outdated.mark_unchanged();

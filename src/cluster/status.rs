@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use ipnet::IpNet;
 use tokio::sync::watch;
 
-use super::node::Health;
-use super::table::Peer;
+use crate::shared::peers::node::Health;
+use crate::shared::peers::table::Peer;
 
-/// By network ID.
-static SHOWN: LazyLock<watch::Sender<BTreeMap<String, Shown>>> = LazyLock::new(Default::default);
+/// What each cluster last showed, by network ID. Clones share it.
+#[derive(Clone, Default)]
+pub struct ClusterStatus(watch::Sender<BTreeMap<String, Shown>>);
 
 pub struct Shown {
     pub membership: MembershipInfo,
@@ -68,75 +69,77 @@ pub struct EndpointInfo {
     pub address: SocketAddr,
 }
 
-pub fn show(network_id: &str, shown: Option<Shown>) {
-    SHOWN.send_if_modified(|all| match shown {
-        Some(new) => {
-            let same = all.get(network_id).is_some_and(|old| {
-                let [old_nodes, new_nodes] = [old, &new].map(|shown| shown.nodes.iter().map(Arc::as_ptr));
-                old.membership == new.membership && old_nodes.eq(new_nodes)
-            });
-            all.insert(network_id.to_owned(), new);
-            !same
-        }
-        None => all.remove(network_id).is_some(),
-    });
-}
-
-/// Tells of each change in [`memberships`], [`nodes`] and [`endpoints`].
+/// Tells of each change in a [`ClusterStatus`].
 pub struct Changes(watch::Receiver<BTreeMap<String, Shown>>);
 
 impl Changes {
     pub async fn changed(&mut self) {
-        // The sender is never dropped.
+        // The sender lasts as long as the daemon.
         let _ = self.0.changed().await;
     }
 }
 
-pub fn changes() -> Changes {
-    Changes(SHOWN.subscribe())
-}
+impl ClusterStatus {
+    pub fn show(&self, network_id: &str, shown: Option<Shown>) {
+        self.0.send_if_modified(|all| match shown {
+            Some(new) => {
+                let same = all.get(network_id).is_some_and(|old| {
+                    let [old_nodes, new_nodes] = [old, &new].map(|shown| shown.nodes.iter().map(Arc::as_ptr));
+                    old.membership == new.membership && old_nodes.eq(new_nodes)
+                });
+                all.insert(network_id.to_owned(), new);
+                !same
+            }
+            None => all.remove(network_id).is_some(),
+        });
+    }
 
-pub fn memberships() -> Vec<MembershipInfo> {
-    SHOWN.borrow().values().map(|shown| shown.membership.clone()).collect()
-}
+    pub fn changes(&self) -> Changes {
+        Changes(self.0.subscribe())
+    }
 
-/// Of all networks. It takes no longer for many endpoints.
-pub fn nodes() -> Vec<NodeInfo> {
-    let describe = |membership: &MembershipInfo, place, peer: &Peer| NodeInfo {
-        network_id: membership.network_id.clone(),
-        network: membership.network.clone(),
-        id: peer.id.to_string(),
-        name: peer.node.name.clone(),
-        address: peer.node.address,
-        subnets: peer.node.subnets.clone(),
-        health: peer.health,
-        is_self: place == 0,
-        containers: peer.node.containers.len(),
-        endpoints: peer.endpoints,
-    };
-    let all = SHOWN.borrow();
-    let of_network = all.values().map(|shown| (&shown.membership, shown.nodes.iter().enumerate()));
-    of_network.flat_map(|(own, nodes)| nodes.map(|(place, peer)| describe(own, place, peer))).collect()
-}
+    pub fn memberships(&self) -> Vec<MembershipInfo> {
+        self.0.borrow().values().map(|shown| shown.membership.clone()).collect()
+    }
 
-/// Those of one network or of all, on every node that is not down.
-pub fn endpoints(network_id: Option<&str>) -> Vec<EndpointInfo> {
-    let (all, mut found) = (SHOWN.borrow(), Vec::new());
-    for (id, shown) in all.iter().filter(|(id, _)| network_id.is_none_or(|wanted| wanted == *id)) {
-        for peer in shown.nodes.iter().filter(|peer| peer.health != Health::Down) {
-            for container in &peer.node.containers {
-                found.extend(container.endpoints().map(|address| EndpointInfo {
-                    network_id: id.clone(),
-                    network: shown.membership.network.clone(),
-                    node_id: peer.id.to_string(),
-                    node_name: peer.node.name.clone(),
-                    container_id: container.id.to_string(),
-                    container: container.name().to_owned(),
-                    aliases: container.names.iter().skip(1).cloned().collect(),
-                    address,
-                }));
+    /// Of all networks. It takes no longer for many endpoints.
+    pub fn nodes(&self) -> Vec<NodeInfo> {
+        let describe = |membership: &MembershipInfo, place, peer: &Peer| NodeInfo {
+            network_id: membership.network_id.clone(),
+            network: membership.network.clone(),
+            id: peer.id.to_string(),
+            name: peer.node.name.clone(),
+            address: peer.node.address,
+            subnets: peer.node.subnets.clone(),
+            health: peer.health,
+            is_self: place == 0,
+            containers: peer.node.containers.len(),
+            endpoints: peer.endpoints,
+        };
+        let all = self.0.borrow();
+        let of_network = all.values().map(|shown| (&shown.membership, shown.nodes.iter().enumerate()));
+        of_network.flat_map(|(own, nodes)| nodes.map(|(place, peer)| describe(own, place, peer))).collect()
+    }
+
+    /// Those of one network or of all, on every node that is not down.
+    pub fn endpoints(&self, network_id: Option<&str>) -> Vec<EndpointInfo> {
+        let (all, mut found) = (self.0.borrow(), Vec::new());
+        for (id, shown) in all.iter().filter(|(id, _)| network_id.is_none_or(|wanted| wanted == *id)) {
+            for peer in shown.nodes.iter().filter(|peer| peer.health != Health::Down) {
+                for container in &peer.node.containers {
+                    found.extend(container.endpoints().map(|address| EndpointInfo {
+                        network_id: id.clone(),
+                        network: shown.membership.network.clone(),
+                        node_id: peer.id.to_string(),
+                        node_name: peer.node.name.clone(),
+                        container_id: container.id.to_string(),
+                        container: container.name().to_owned(),
+                        aliases: container.names.iter().skip(1).cloned().collect(),
+                        address,
+                    }));
+                }
             }
         }
+        found
     }
-    found
 }

@@ -2,17 +2,18 @@
 
 use std::io;
 
+use bypassd_core::policy::Mode;
 use bypassd_dbus::{Cluster, Endpoint, Endpoints, Error, Node, Nodes, Status};
 
 use super::connections::aside;
 use super::model::Model;
-use crate::cluster::{self, EndpointInfo, Health, NodeInfo};
-use crate::policy::Mode;
+use crate::cluster::{ClusterStatus, EndpointInfo, NodeInfo};
+use crate::shared::peers::node::Health;
 
 const NO_MEMBERSHIP: &str = "the daemon has no lease for it; if that lasts, remove the network and create it again";
 
-pub fn describe(status: &mut Status, revision: u64) {
-    let memberships = cluster::memberships();
+pub fn describe(status: &mut Status, clusters: &ClusterStatus, revision: u64) {
+    let memberships = clusters.memberships();
     for network in status.networks.iter_mut().filter(|network| network.configured_mode == Mode::Multinode.name()) {
         network.cluster = Some(match memberships.iter().find(|membership| membership.network_id == network.id) {
             None => Cluster { problem: Some(NO_MEMBERSHIP.into()), ..Cluster::default() },
@@ -29,7 +30,7 @@ pub fn describe(status: &mut Status, revision: u64) {
             }
         });
     }
-    status.nodes = cluster::nodes().into_iter().map(node).collect();
+    status.nodes = clusters.nodes().into_iter().map(node).collect();
     status.nodes.retain(|node| status.networks.iter().any(|network| network.id == node.network_id));
     status
         .nodes
@@ -89,6 +90,7 @@ impl Model {
 
     pub async fn endpoints(&self, network: Option<&str>, filter: &str) -> Result<Endpoints, Error> {
         let (only, filter) = (network.map(|name| self.cluster_id(name)).transpose()?, filter.to_owned());
-        aside("list endpoints", move || io::Result::Ok(select(cluster::endpoints(only.as_deref()), &filter))).await
+        let clusters = self.clusters.clone();
+        aside("list endpoints", move || io::Result::Ok(select(clusters.endpoints(only.as_deref()), &filter))).await
     }
 }

@@ -3,12 +3,12 @@
 use std::{fs, io};
 
 use bypassd_dbus::{Connection, Connections, Container, Error};
+use bypassd_sys::process::Tid;
+use bypassd_sys::tcp;
 
 use super::model::Model;
-use crate::cluster::ticket;
-use crate::switched::{Held, Labels, Way, census};
-use crate::sys::process::Tid;
-use crate::sys::tcp;
+use crate::net::switched::{Labels, PathKind, SwitchedSocket, scan_sockets};
+use crate::shared::peers::ticket;
 
 /// By the kernel's numbers, from 1.
 const STATES: [&str; 11] = [
@@ -38,7 +38,7 @@ impl Group {
         let (mut found, mut last) = (Vec::new(), None);
         if self.containers.iter().any(|container| container.supervised) {
             let is_paired = |socket: &_| self.labels.read(socket).is_some_and(|label| label.way.is_pair());
-            census(self.netns_inode, &self.labels, is_paired, |held| {
+            scan_sockets(self.netns_inode, &self.labels, is_paired, |held| {
                 let known = last.filter(|(process, _)| *process == held.process);
                 let (_, container) = *last.insert(known.unwrap_or_else(|| (held.process, self.home_of(held.process))));
                 found.extend(container.and_then(|container| describe(&held, &self.labels, container)));
@@ -59,14 +59,14 @@ impl Group {
     }
 }
 
-fn describe(held: &Held, labels: &Labels, container: &Container) -> Option<Connection> {
+fn describe(held: &SwitchedSocket, labels: &Labels, container: &Container) -> Option<Connection> {
     let label = labels.read(&held.socket).or_else(|| labels.infer(&held.socket, held.paired, |_| None));
     let (found, info) = (held.connection(label)?, tcp::Info::of(&held.socket).ok()?);
     let state = STATES.get(usize::from(info.state).wrapping_sub(1)).copied().unwrap_or("unknown");
     // The kernel counts our SYN, and either side's FIN, as a byte.
     let marks_sent = u64::from(!found.inbound) + u64::from(state == "fin-wait-2");
     let marks_received = u64::from(matches!(state, "close-wait" | "last-ack" | "closing"));
-    let ticket = if matches!(found.way, Way::Remote(_)) { ticket::LENGTH as u64 } else { 0 };
+    let ticket = if matches!(found.way, PathKind::Remote(_)) { ticket::LENGTH as u64 } else { 0 };
     let (ticket_sent, ticket_received) = if found.inbound { (0, ticket) } else { (ticket, 0) };
     Some(Connection {
         id: tcp::cookie(&held.socket).ok()?,
@@ -96,7 +96,7 @@ pub async fn aside<T: Send + 'static>(
 impl Model {
     pub(super) fn groups(&self) -> Vec<Group> {
         let containers = self.status().containers;
-        let registry = self.daemon.registry();
+        let registry = self.registry.lock();
         let groups = registry.namespaces.values().map(|namespace| &namespace.record).map(|record| Group {
             netns_inode: record.netns_inode,
             labels: Labels::of(record),

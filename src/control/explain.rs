@@ -3,19 +3,19 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
+use bypassd_core::policy::{self, Connect, Local, Mode, Plan, Reason, Route};
+use bypassd_core::record::Record;
 use bypassd_dbus::{Error, Explanation, Status};
+use bypassd_sys::sockaddr::canonical;
 use nix::net::if_::if_indextoname;
 
 use super::connections::aside;
 use super::model::{Model, no_such_container};
-use crate::cluster;
-use crate::policy::{self, Local, Mode, Reason, Route, Verdict};
-use crate::ports::inbox;
-use crate::state::Record;
-use crate::switched::Way;
-use crate::sys::sockaddr::canonical;
-use crate::view::View;
+use crate::net::switched::PathKind;
+use crate::shared::peers::table::NodeRoute;
+use crate::supervisor::Context;
 
 fn destination(text: &str) -> Result<SocketAddr, Error> {
     text.trim().parse().map(canonical).map_err(|_| {
@@ -31,8 +31,9 @@ fn left(why: Reason) -> Explanation {
 
 /// One container's question, with all that a blocking task needs to answer it.
 struct Question {
+    supervisors: Arc<Context>,
     record: Record,
-    cap: Mode,
+    max_mode: Mode,
     to: SocketAddr,
     status: Status,
     /// What guards its host sockets, in words.
@@ -41,22 +42,20 @@ struct Question {
 
 impl Question {
     fn answer(&self, [own, podman]: &[OwnedFd; 2]) -> io::Result<Explanation> {
-        if let Some(why) = policy::by_address(self.to.ip()) {
-            return Ok(left(why));
-        }
-        let mut view = View::open(own.try_clone()?, podman.try_clone()?)?;
+        let mut view = self.supervisors.view([own.try_clone()?, podman.try_clone()?])?;
         view.configure(&self.record, self.status.seal_lack.is_none());
-        if let Some(network) = view.cluster_of(self.to.ip()).map(|network| network.id.clone()) {
-            let found = self.remote(&mut view, &network)?;
-            let text = format!("{}; no bridge leads to other nodes, so the connect fails", found.text);
-            return Ok(if found.switched { found } else { Explanation { text, ..found } });
-        }
-        if let Some(network) = view.pairing_with(self.to.ip()).map(|network| network.id.clone()) {
-            return Ok(self.neighbour(&mut view, &network).unwrap_or_else(left));
-        }
-        match view.outbound(self.cap, self.to, None) {
-            Verdict::Leave(why) => Ok(left(why)),
-            Verdict::Switch(route) => self.through_host(Way::Host, route),
+        let (to, max_mode) = (self.to, self.max_mode);
+        let connect = Connect { to, bound_address: None, bound_port: 0, max_mode, restricted: false };
+        let remote = policy::remote_network(&self.record.attachments, to.ip());
+        match self.supervisors.plan(&mut view, connect) {
+            Plan::Host(route) => self.through_host(PathKind::Host, route),
+            Plan::Remote(route, node) => self.remote(route, &node, remote.map_or("", |network| &network.id)),
+            Plan::Pair { source, .. } => Ok(self.pair(source).unwrap_or_else(|| left(Reason::Unreadable))),
+            Plan::Bridge(why) | Plan::Refuse(_, why) if remote.is_some() => {
+                let text = format!("{}; no bridge leads to other nodes, so the connect fails", why.text());
+                Ok(Explanation { text, ..left(why) })
+            }
+            Plan::Bridge(why) | Plan::Refuse(_, why) => Ok(left(why)),
         }
     }
 
@@ -73,22 +72,15 @@ impl Question {
         }
     }
 
-    fn through_host(&self, way: Way, route: Route) -> io::Result<Explanation> {
+    fn through_host(&self, way: PathKind, route: Route) -> io::Result<Explanation> {
         let interface = if_indextoname(route.interface)?.to_string_lossy().into_owned();
         let by = if route.pinned { "pinned to" } else { "which now leaves by" };
         let text = format!("it gets a socket of the host's ({}), {by} {interface}", self.guard);
         Ok(Explanation { host_interface: Some(interface), ..self.switched(way.name(), route.source, text) })
     }
 
-    fn remote(&self, view: &mut View, network: &str) -> io::Result<Explanation> {
-        let way = match cluster::way_to(network, self.to) {
-            Ok(way) => way,
-            Err(why) => return Ok(left(why)),
-        };
-        let found = match view.remote(self.cap, 0, self.to, way.node.ip(), None) {
-            Verdict::Leave(why) => return Ok(left(why)),
-            Verdict::Switch(route) => self.through_host(Way::Remote(self.to), route)?,
-        };
+    fn remote(&self, route: Route, way: &NodeRoute, network: &str) -> io::Result<Explanation> {
+        let found = self.through_host(PathKind::Remote(self.to), route)?;
         let port = way.node.to_string();
         let node = self.status.nodes.iter().find(|node| node.network_id == network && node.address == port);
         let node = node.map_or("?", |node| &node.name).to_owned();
@@ -96,14 +88,13 @@ impl Question {
         Ok(Explanation { text: format!("{}, to node {node} at {port}{doubt}", found.text), node: Some(node), ..found })
     }
 
-    fn neighbour(&self, view: &mut View, network: &str) -> Result<Explanation, Reason> {
-        let (source, _) = view.neighbour(self.cap, self.to, None)?;
-        inbox::neighbour(network, self.to).ok_or(Reason::Neighbour)?;
-        let found = self.status.networks.iter().find(|found| found.id == network).ok_or(Reason::Unreadable)?;
+    fn pair(&self, source: IpAddr) -> Option<Explanation> {
+        let network = &self.record.attachments.iter().find(|found| found.is_on_link(self.to.ip()))?.network;
+        let found = self.status.networks.iter().find(|found| found.id == network.id)?;
         let joined = if found.local == Local::Sockmap.name() { ", which the sockmap helper joins" } else { "" };
         let notice = found.notice.as_ref().map(|notice| format!(" ({notice})")).unwrap_or_default();
         let text = format!("once the bridge has allowed it, both ends become a loopback pair{joined}{notice}");
-        Ok(self.switched(&found.local, source, text))
+        Some(self.switched(&found.local, source, text))
     }
 }
 
@@ -115,19 +106,20 @@ impl Model {
             return Ok(Explanation { reason: container.reason, text, ..Explanation::default() });
         }
         let found = self
-            .daemon
-            .registry()
+            .registry
+            .lock()
             .namespaces
             .get(&container.owner)
             .and_then(|namespace| Some((namespace.record.clone(), namespace.descriptors.clone()?)));
         let (record, descriptors) = found.ok_or_else(|| no_such_container(name))?;
-        let cap = record.container(&container.id).and_then(|container| container.mode).unwrap_or(Mode::HIGHEST);
+        let max_mode = record.container(&container.id).and_then(|container| container.mode).unwrap_or(Mode::HIGHEST);
         self.ask_sockmap_helper().await;
         let guard = match (container.guard.as_deref(), container.guard_text) {
             (Some("pin"), Some(why)) => format!("not sealed: {why}"),
             _ => "sealed".into(),
         };
-        let question = Question { record, cap, to, status: self.status(), guard };
+        let question =
+            Question { supervisors: Arc::clone(&self.supervisors), record, max_mode, to, status: self.status(), guard };
         aside("read the container's network", move || question.answer(&descriptors)).await
     }
 }

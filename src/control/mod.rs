@@ -6,7 +6,6 @@ mod changes;
 mod cluster;
 mod connections;
 mod dbus;
-pub(crate) mod definitions;
 mod explain;
 mod model;
 mod modes;
@@ -18,19 +17,20 @@ mod varlink;
 
 use std::sync::Arc;
 
-use model::Model;
 use socket2::Socket;
-pub use status::STARTING;
 use tokio::io::unix::AsyncFd;
 
-use crate::daemon::Daemon;
+use crate::cluster::ClusterStatus;
+use crate::registry::SharedRegistry;
+use crate::shared::warnings::Warnings;
+use model::Model;
 
 /// Returns at once: containers never wait for the bus.
-pub fn start(daemon: Daemon, varlink: AsyncFd<Socket>) {
+pub fn start(registry: SharedRegistry, clusters: ClusterStatus, warnings: Warnings, varlink: AsyncFd<Socket>) {
     tokio::spawn(async move {
-        let model = Model::start(daemon);
+        let model = Model::start(registry, clusters);
         tokio::spawn(dbus::serve(Arc::clone(&model)));
-        varlink::serve(model, varlink).await;
+        varlink::serve(model, warnings, varlink).await;
     });
 }
 

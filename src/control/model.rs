@@ -5,16 +5,17 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use bypassd_dbus::{Container, Error, Network, Status};
+use bypassd_ipc::files::usual_network_directory;
+use bypassd_sys::lock;
 use tokio::sync::{Notify, watch};
 
-use super::definitions::{Definitions, Watcher};
 use super::status::{self, Memory};
 use super::traffic::Meter;
 use super::{cluster, names, sockmap};
-use crate::daemon::Daemon;
-use crate::lock;
-use crate::state::settings::usual_network_directory;
-use crate::supervisor::report_next_count;
+use crate::cluster::ClusterStatus;
+use crate::registry::SharedRegistry;
+use crate::registry::definitions::{Definitions, Watcher};
+use crate::supervisor;
 
 /// How often counts that keep moving are published.
 const PACE: Duration = Duration::from_secs(1);
@@ -36,7 +37,9 @@ pub struct Known {
 }
 
 pub struct Model {
-    pub daemon: Daemon,
+    pub registry: SharedRegistry,
+    pub clusters: ClusterStatus,
+    pub supervisors: Arc<supervisor::Context>,
     pub meter: tokio::sync::Mutex<Meter>,
     /// There is news, or somebody is watching.
     pub stirred: Notify,
@@ -45,9 +48,10 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn start(daemon: Daemon) -> Arc<Self> {
+    pub fn start(registry: SharedRegistry, clusters: ClusterStatus) -> Arc<Self> {
         let (meter, stirred, known, published) = Default::default();
-        let model = Arc::new(Self { daemon, meter, stirred, known, published });
+        let supervisors = Arc::clone(&registry.lock().supervisors);
+        let model = Arc::new(Self { registry, clusters, supervisors, meter, stirred, known, published });
         let mut watcher = Watcher::new();
         model.read_definitions(&mut watcher);
         let mut lists = Watcher::new();
@@ -68,11 +72,11 @@ impl Model {
 
     /// As of this moment, and so perhaps ahead of what subscribers have been told.
     pub fn status(&self) -> Status {
-        let registry = self.daemon.registry();
+        let registry = self.registry.lock();
         let known = &mut *self.known();
         let mut status = status::describe(&registry, &known.definitions, &known.names, &mut known.memory);
         drop(registry);
-        cluster::describe(&mut status, known.revision);
+        cluster::describe(&mut status, &self.clusters, known.revision);
         sockmap::describe(&mut status, known.sockmap_lack.as_deref());
         status
     }
@@ -103,14 +107,14 @@ impl Model {
     }
 
     fn read_definitions(&self, watcher: &mut Watcher) {
-        let directories = self.daemon.registry().settings.values().network_directories.clone();
+        let directories = self.registry.lock().settings.values().network_directories.clone();
         let definitions = watcher.read(directories);
         self.known().definitions = definitions;
         self.forget_removed_networks();
     }
 
     fn read_names(&self, lists: &mut Watcher) {
-        let networks = self.daemon.registry().settings.values().network_directories.clone();
+        let networks = self.registry.lock().settings.values().network_directories.clone();
         let networks = networks.into_iter().chain(usual_network_directory()).collect::<Vec<_>>();
         let directories = networks.iter().flat_map(|directory| names::directories(directory));
         lists.watch_only(directories.clone().collect());
@@ -118,14 +122,14 @@ impl Model {
     }
 
     async fn follow_changes(self: Arc<Self>, mut watcher: Watcher, mut lists: Watcher) {
-        let mut changes = self.daemon.registry().changed.subscribe();
+        let mut changes = self.registry.lock().changed.subscribe();
         loop {
-            if !watcher.covers(&self.daemon.registry().settings.values().network_directories) {
+            if !watcher.covers(&self.registry.lock().settings.values().network_directories) {
                 self.read_definitions(&mut watcher);
                 self.read_names(&mut lists);
             }
             // The last report may have been lost with its supervisor.
-            report_next_count();
+            self.supervisors.report_next_count();
             self.publish();
             let containers = self.published.borrow().containers.len() as u32;
             tokio::time::sleep((CONTAINER_PACE * containers).min(PACE)).await;
@@ -140,7 +144,7 @@ impl Model {
     }
 
     async fn follow_clusters(self: Arc<Self>) {
-        let mut changes = crate::cluster::changes();
+        let mut changes = self.clusters.changes();
         loop {
             self.known().revision += 1;
             self.publish();
@@ -150,13 +154,13 @@ impl Model {
     }
 
     async fn follow_counts(self: Arc<Self>) {
-        let counted = Arc::clone(&self.daemon.registry().counted);
+        let counted = Arc::clone(&self.registry.lock().counted);
         loop {
             counted.notified().await;
             // A count that races with the request for a report is caught by the look that follows it.
             let mut moving = true;
             while moving {
-                report_next_count();
+                self.supervisors.report_next_count();
                 self.publish();
                 tokio::time::sleep(PACE).await;
                 moving = self.publish();

@@ -2,13 +2,13 @@
 
 use std::io;
 
+use bypassd_core::policy::Mode;
 use bypassd_dbus::{Container, Error, Network, Notices};
 use tracing::{info, warn};
 
 use super::model::{Model, no_such_container};
-use crate::daemon::{Namespace, Registry};
-use crate::policy::Mode;
-use crate::state::settings::SetMode;
+use crate::registry::settings::SetMode;
+use crate::registry::{Namespace, Registry};
 
 fn parse(mode: &str) -> Result<Mode, Error> {
     mode.parse::<Mode>().map_err(|error| Error::InvalidArgument(error.0))
@@ -44,7 +44,7 @@ impl Model {
                 network.name
             )));
         }
-        let mut registry = self.daemon.registry();
+        let mut registry = self.registry.lock();
         let saved = registry.settings.change(|values| {
             values.modes.remove(&network.id);
             values.modes.extend((mode != set.configured).then(|| (network.id.clone(), set)));
@@ -65,7 +65,7 @@ impl Model {
         let spans_hosts = |network: &Network| network.cluster.is_some() && network.containers.contains(&found.id);
         let is_lifted = mode == Mode::Full && !self.status().networks.iter().any(spans_hosts);
         let limit = if is_lifted { Mode::HIGHEST } else { mode };
-        let mut registry = self.daemon.registry();
+        let mut registry = self.registry.lock();
         let entries = registry.namespaces.get_mut(&found.owner).map(|namespace| &mut namespace.record.containers);
         let entry = entries.into_iter().flatten().find(|entry| entry.id == found.id);
         entry.ok_or_else(|| no_such_container(name))?.mode = Some(limit);
@@ -89,7 +89,7 @@ impl Model {
 
     /// An earlier daemon may have died between saving a mode and giving it to every container.
     pub(super) fn restore_modes(&self) {
-        let mut registry = self.daemon.registry();
+        let mut registry = self.registry.lock();
         for mut network in self.known().definitions.networks.iter().map(|found| found.network.clone()) {
             registry.settings.apply(&mut network);
             if let Err(error) = spread(&mut registry, &network.id, network.options.mode) {
@@ -99,7 +99,7 @@ impl Model {
     }
 
     pub(super) fn forget_removed_networks(&self) {
-        let registry = &mut *self.daemon.registry();
+        let registry = &mut *self.registry.lock();
         let definitions = &self.known().definitions;
         let attached = registry.namespaces.values().flat_map(|namespace| &namespace.record.attachments);
         let networks = definitions.networks.iter().map(|found| &found.network).chain(attached.map(|to| &to.network));

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bypassd_core::policy::Local;
 use bypassd_dbus::Status;
+use bypassd_ipc::sockmap;
 
 use super::model::Model;
-use crate::local::sockmap;
-use crate::policy::Local;
 
 const PAUSE: Duration = Duration::from_secs(2);
 
@@ -22,7 +22,7 @@ pub fn describe(status: &mut Status, lack: Option<&str>) {
 
 impl Model {
     pub(super) async fn ask_sockmap_helper(&self) {
-        let wants = |found: &super::definitions::Definition| found.network.options.local == Local::Sockmap;
+        let wants = |found: &crate::registry::definitions::Definition| found.network.options.local == Local::Sockmap;
         if !self.known().definitions.networks.iter().any(wants) {
             return;
         }

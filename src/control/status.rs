@@ -3,15 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
+use bypassd_core::policy::{self, Mode, Options, STARTING, Unsealed, Unsupervised};
+use bypassd_core::record;
 use bypassd_dbus::{Container, Counts, Network, Port, Status};
 
-use super::definitions::{Definition, Definitions};
-use crate::daemon::{Namespace, Registry};
-use crate::policy::{self, Mode, Options, Unsealed, Unsupervised};
-use crate::state::{self, Outcome};
+use crate::registry::definitions::{Definition, Definitions};
+use crate::registry::{Namespace, Registry};
+use crate::shared::journal::Outcome;
 
-/// The name and the text of the one reason for being unsupervised that passes by itself.
-pub const STARTING: (&str, &str) = ("starting", "it is starting, or has just joined the network");
 const RELAYED: &str = "it started without traps for accept, so clients are relayed until it is restarted";
 /// How long a container may lack a seccomp listener before that counts as a fault.
 const START: Duration = Duration::from_secs(3);
@@ -83,7 +82,7 @@ pub fn describe(
             };
             let mut found = container(namespace, id, entry, reason);
             if found.supervised {
-                describe_guard(&mut found, record, registry.seal.lack());
+                describe_guard(&mut found, record, registry.supervisors.seal().lack());
             }
             names.get(id).inspect(|name| found.name.clone_from(name));
             containers.push(found);
@@ -105,7 +104,7 @@ pub fn describe(
     Status {
         version,
         kernel_lack: registry.lack.clone(),
-        seal_lack: registry.seal.lack().map(String::from),
+        seal_lack: registry.supervisors.seal().lack().map(String::from),
         networks,
         containers,
         nodes: Vec::new(),
@@ -132,7 +131,7 @@ fn network(registry: &Registry, Definition { network, subnets }: &Definition) ->
 fn container(
     namespace: &Namespace,
     id: &str,
-    entry: Option<&state::Container>,
+    entry: Option<&record::Container>,
     reason: Option<(&str, &str)>,
 ) -> Container {
     let record = &namespace.record;
@@ -160,7 +159,7 @@ fn container(
 }
 
 /// Says what keeps a supervised container from using a host socket a second time, and why.
-fn describe_guard(container: &mut Container, record: &state::Record, seal_lack: Option<&str>) {
+fn describe_guard(container: &mut Container, record: &record::Record, seal_lack: Option<&str>) {
     let (guard, reason, text) = match (seal_lack, record.unsealed(&container.id)) {
         (Some(lack), _) => ("pin", Some(Unsealed::Host.name()), format!("{}: {lack}", Unsealed::Host.text())),
         (_, Some(Unsealed::Host)) => ("pin", Some(Unsealed::OldFilter.name()), Unsealed::OldFilter.text().into()),
@@ -174,8 +173,8 @@ fn describe_guard(container: &mut Container, record: &state::Record, seal_lack: 
 
 /// With a notice if that is less than is asked for: a seccomp filter cannot be added to a running container.
 fn effective_mode(
-    record: &state::Record,
-    entry: Option<&state::Container>,
+    record: &record::Record,
+    entry: Option<&record::Container>,
     supervised: bool,
 ) -> (Mode, Option<&'static str>) {
     let Some(entry) = entry else { return (Mode::Off, None) };

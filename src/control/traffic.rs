@@ -5,11 +5,11 @@ use std::time::Duration;
 use std::{fs, io};
 
 use bypassd_dbus::{Connection, Error, Totals, Traffic};
+use bypassd_sys::procfs;
 use nix::time::{ClockId, clock_gettime};
 
 use super::connections::{Group, aside};
 use super::model::Model;
-use crate::sys::procfs;
 
 /// Bytes sent, and received.
 type Bytes = [u64; 2];
@@ -61,7 +61,8 @@ fn survey(groups: &[Group]) -> io::Result<(Vec<Connection>, Vec<Totals>)> {
     let (mut connections, mut containers) = (Vec::new(), Vec::new());
     for group in groups {
         connections.extend(group.connections()?);
-        let read = |process: &crate::sys::process::Tid| fs::read_to_string(format!("/proc/{}/net/dev", process.0)).ok();
+        let read =
+            |process: &bypassd_sys::process::Tid| fs::read_to_string(format!("/proc/{}/net/dev", process.0)).ok();
         let table = eldest.get(&Some(group.netns_inode)).and_then(read).unwrap_or_default();
         containers.extend(group.containers.iter().map(|container| {
             let interfaces = if container.id == container.owner { &group.interfaces[..] } else { &[] };

@@ -16,18 +16,19 @@ use tokio::sync::Semaphore;
 
 use super::model::Model;
 use super::{changes, is_owner};
+use crate::shared::warnings::Warnings;
 
 const SERVICE: &str = "org.varlink.service";
 const SERVICE_DESCRIPTION: &str = include_str!("../../dbus/org.varlink.service.varlink");
 const MONITOR: &str = "io.bypassd.Bypass.Monitor";
 const LONGEST_CALL: u64 = 64 << 10;
 /// More clients wait in the socket's queue.
-const MOST_CLIENTS: usize = 256;
+const MAX_CLIENTS: usize = 256;
 
-pub async fn serve(model: Arc<Model>, listener: AsyncFd<Socket>) {
-    let seats = Arc::new(Semaphore::new(MOST_CLIENTS));
+pub async fn serve(model: Arc<Model>, warnings: Warnings, listener: AsyncFd<Socket>) {
+    let seats = Arc::new(Semaphore::new(MAX_CLIENTS));
     while let Ok(seat) = Arc::clone(&seats).acquire_owned().await {
-        let (model, connection) = (Arc::clone(&model), crate::daemon::accept(&model.daemon, &listener).await);
+        let (model, connection) = (Arc::clone(&model), crate::shared::sockets::accept(&warnings, &listener).await);
         tokio::spawn(async move { drop((converse(&model, connection).await, seat)) });
     }
 }

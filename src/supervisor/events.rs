@@ -1,19 +1,23 @@
-//! Everything but trapped calls that wakes a supervisor.
+//! A supervisor's wait for trapped calls, and the epoll instance for all else that wakes it.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::rc::Rc;
+use std::time::Instant;
 
+use bypassd_sys::process::Tid;
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
-use crate::sys::process::Tid;
+use super::call::CallSource;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Token {
     Orders,
     Helper,
     Inbox,
-    Deputy,
+    Worker,
     Timer,
     /// One of the view's event sockets, by position.
     Change(usize),
@@ -30,7 +34,7 @@ impl From<Token> for u64 {
             Token::Orders => (0, 0),
             Token::Helper => (1, 0),
             Token::Inbox => (1, 1),
-            Token::Deputy => (1, 2),
+            Token::Worker => (1, 2),
             Token::Timer => (1, 3),
             Token::Change(index) => (2, index as u64),
             Token::Client(index) => (3, index as u64),
@@ -47,7 +51,7 @@ impl From<u64> for Token {
             (0, _) => Self::Orders,
             (1, 0) => Self::Helper,
             (1, 1) => Self::Inbox,
-            (1, 2) => Self::Deputy,
+            (1, 2) => Self::Worker,
             (1, _) => Self::Timer,
             (2, index) => Self::Change(index as usize),
             (3, index) => Self::Client(index as usize),
@@ -80,6 +84,30 @@ impl Events {
     /// Needed before closing a descriptor of which another process has a copy.
     pub fn unwatch(&self, fd: impl AsFd) {
         let _ = self.0.delete(fd);
+    }
+
+    /// Fills `ready` with the listeners that have a call (`true`) or have closed, and gives whether there are other events.
+    /// The listeners are not in the epoll instance: only a direct `poll` lets the kernel hand the caller's CPU straight
+    /// to this thread.
+    pub fn wait(
+        &self,
+        sources: &[Rc<CallSource>],
+        deadline: Option<Instant>,
+        ready: &mut Vec<(Rc<CallSource>, bool)>,
+    ) -> io::Result<bool> {
+        let fds = sources.iter().map(|source| source.listener().as_fd()).chain([self.as_fd()]);
+        let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
+        match ppoll(&mut fds, timeout, None) {
+            Ok(_) | Err(Errno::EINTR | Errno::ENOMEM) => {}
+            Err(error) => return Err(error.into()),
+        }
+        let readable = |fd: &PollFd<'_>| {
+            let flags = fd.revents().filter(|flags| flags.intersects(PollFlags::POLLIN | PollFlags::POLLHUP));
+            flags.map(|flags| flags.contains(PollFlags::POLLIN))
+        };
+        ready.extend(sources.iter().zip(&fds).filter_map(|(source, fd)| Some((Rc::clone(source), readable(fd)?))));
+        Ok(fds.last().and_then(readable).is_some())
     }
 
     /// What is ready now, and whether there may be more.

@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 use std::sync::{Mutex, MutexGuard};
 
+use bypassd_core::record::Record;
+use bypassd_ipc::protocol::Mapping;
+use bypassd_sys::lock;
 use serde::{Deserialize, Serialize};
 
-use crate::lock;
-use crate::protocol::Mapping;
-use crate::state::{Outcome, Record};
+use crate::shared::journal::Outcome;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
@@ -21,7 +22,7 @@ pub enum Order {
     Helper,
     /// A network is going, perhaps only for a reload.
     Away { network_id: String },
-    /// A network has gone for good. With the plugin's connection, which is answered once its connections are cut.
+    /// A network has gone for good. With the plugin's connection, which is answered once its connections are reset.
     Cut,
     /// Leave waiting clients to the next daemon, and end.
     Stop,
@@ -37,14 +38,14 @@ pub enum Report {
         row: usize,
         outcome: Outcome,
     },
-    /// A counter has moved since [`super::report_next_count`].
+    /// A counter has moved since [`super::Context::report_next_count`].
     Counted,
     /// A program is about to listen, in a container on a multinode network.
     Listening,
     /// [`Published`] has changed.
     Ports,
     /// With a socket that holds the seal's new port.
-    Held {
+    SealPort {
         port: u16,
     },
     Trouble(String),
@@ -71,6 +72,15 @@ impl Published {
 
     pub fn is_empty(&self) -> bool {
         self.ports().is_empty()
+    }
+
+    /// The container's TCP port that a port of the host's leads to.
+    pub(super) fn container_port(&self, host_port: u16) -> Option<u16> {
+        let ports = self.ports();
+        ports
+            .iter()
+            .find(|port| !port.udp && port.mapping.host.port() == host_port)
+            .map(|port| port.mapping.container_port)
     }
 
     pub(super) fn add(&self, mapping: Mapping, udp: bool) {

@@ -8,8 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::call::Call;
-use crate::state::Journal;
-use crate::state::journal::SLOTS;
+use crate::shared::journal::{Journal, SLOTS};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Wait {
@@ -17,7 +16,7 @@ pub struct Wait {
     pub cookie: u64,
     /// From `SO_RCVTIMEO` or `SO_SNDTIMEO`.
     pub deadline: Option<Instant>,
-    /// For an `accept` that can be given a client without a ring: its listener's address.
+    /// For an `accept` that can be given a client without a wake-up connection: its listener's address.
     pub direct: Option<SocketAddr>,
 }
 
@@ -45,7 +44,7 @@ impl Parked {
         Self { journal, entries: VecDeque::new(), free, unused, earliest: None }
     }
 
-    /// Parks the call that is in the journal's first slot. Gives `false` if there is no room.
+    /// Moves the call in the journal's first slot to a slot of its own. Gives `false` if there is no room.
     pub fn add(&mut self, call: Call, wait: Wait) -> bool {
         self.discard(|entry| entry.call.tid == call.tid);
         if self.free.is_empty() && self.unused == SLOTS {
@@ -54,6 +53,7 @@ impl Parked {
         let Some(slot) = self.free.pop_first().or(Some(self.unused).filter(|&slot| slot < SLOTS)) else { return false };
         self.unused = self.unused.max(slot + 1);
         self.journal.slot(slot).copy_from(self.journal.slot(0));
+        self.journal.slot(0).clear();
         self.earliest = self.earliest.into_iter().chain(wait.deadline).min();
         self.entries.push_back(Entry { call, wait, slot });
         true

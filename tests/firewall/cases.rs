@@ -3,8 +3,8 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use bypassd::policy::Rules;
-use bypassd::view::nftables::Owner;
+use bypassd_core::nftables::Owner;
+use bypassd_core::policy::Rules;
 
 use crate::namespace::{Namespace, isolated};
 
@@ -80,10 +80,12 @@ fn a_ban_ends_when_its_element_expires() {
         let read = || namespace.open().read(Owner::Container).unwrap();
         namespace.nft("add element inet t banned { 198.18.0.2 timeout 1h }");
         let long = read();
-        assert!(long.is_current() && long.rules.may_stop(ends(80)));
+        assert!(long.is_current(std::time::Instant::now()) && long.rules.may_stop(ends(80)));
         namespace.nft("flush set inet t banned; add element inet t banned { 198.18.0.2 timeout 200ms }");
         let (short, deadline) = (read(), Instant::now() + Duration::from_secs(20));
-        while (short.is_current() && short.rules.may_stop(ends(80))) || read().rules.may_stop(ends(80)) {
+        while (short.is_current(std::time::Instant::now()) && short.rules.may_stop(ends(80)))
+            || read().rules.may_stop(ends(80))
+        {
             assert!(Instant::now() < deadline, "the ban stays");
             std::thread::sleep(Duration::from_millis(20));
         }

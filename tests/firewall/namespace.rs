@@ -5,8 +5,9 @@ use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::process::{Command, Stdio};
 
-use bypassd::policy::Rules;
-use bypassd::view::nftables::{Nftables, Owner};
+use bypassd::net::view::nftables::Nftables;
+use bypassd_core::nftables::Owner;
+use bypassd_core::policy::Rules;
 use nix::sched::{CloneFlags, setns, unshare};
 
 const INSIDE: &str = "BYPASSD_TEST_IN_NAMESPACE";

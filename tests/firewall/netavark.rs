@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use bypassd::policy::Rules;
+use bypassd_core::policy::Rules;
 
 use crate::namespace::{Namespace, isolated};
 

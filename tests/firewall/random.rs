@@ -8,7 +8,7 @@ use crate::netavark;
 use crate::traffic::{Connection, Network, exchange};
 
 /// Of the connections that the kernel passes.
-const MOST_NEEDLESS_PERCENT: f64 = 6.0;
+const MAX_NEEDLESS_PERCENT: f64 = 6.0;
 
 /// `RULE_SETS=5000 cargo test --test firewall random -- --nocapture` goes further, and shows the shares.
 fn rule_sets() -> u64 {
@@ -16,14 +16,14 @@ fn rule_sets() -> u64 {
 }
 
 #[derive(Default)]
-struct Tally {
+struct Counters {
     stopped: usize,
     passed: usize,
     /// The kernel passed these, and we would not have.
     needless: usize,
 }
 
-impl Tally {
+impl Counters {
     fn add(&mut self, connections: &mut [Connection], stops: impl Fn(&Connection) -> bool, what: &str) {
         exchange(connections, |connection| !stops(connection));
         for connection in connections {
@@ -40,7 +40,7 @@ impl Tally {
 }
 
 fn compare(forwarding: bool) {
-    let (mut tallies, mut commands) = (BTreeMap::<_, Tally>::new(), BTreeSet::new());
+    let (mut tallies, mut commands) = (BTreeMap::<_, Counters>::new(), BTreeSet::new());
     for seed in 0..rule_sets() {
         let network = Network::new();
         network.podman.nft(netavark::NFTABLES_1);
@@ -64,13 +64,13 @@ fn compare(forwarding: bool) {
         tallies.entry("new").or_default().add(&mut network.connections(41000), stops, &what("new"));
     }
     assert_eq!(commands.len(), 3, "only {commands:?} could load their rules");
-    for (stage, Tally { stopped, passed, needless }) in tallies {
+    for (stage, Counters { stopped, passed, needless }) in tallies {
         let percent = 100.0 * needless as f64 / passed as f64;
         eprintln!(
             "{stage} connections: the kernel stopped {stopped} and passed {passed}, of which we stop {percent:.1}%"
         );
         assert!(stopped * 10 > passed && passed * 10 > stopped, "these rule sets hardly tell anything");
-        assert!(percent <= MOST_NEEDLESS_PERCENT);
+        assert!(percent <= MAX_NEEDLESS_PERCENT);
     }
 }
 

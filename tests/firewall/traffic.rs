@@ -13,7 +13,7 @@ pub const PEERS: [[&str; 3]; 2] =
     [["198.18.0.2", "198.18.0.130", "198.19.7.2"], ["2001:db8::2", "2001:db8::8002", "2001:db8:7::2"]];
 pub const PORTS: [u16; 3] = [22, 443, 8000];
 /// Only a test that is about to fail waits this long.
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 /// Packets cross these links within the system call that sends them, so a connection needs one turn for each step.
 const TURNS: usize = 8;
 
@@ -135,7 +135,7 @@ impl Connection {
 
 /// Lets all connections get as far as they can. It waits for those that are `expected` to pass.
 pub fn exchange(connections: &mut [Connection], expected: impl Fn(&Connection) -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     for turn in 1.. {
         for connection in connections.iter_mut() {
             connection.step = connection.advance().unwrap_or(connection.step);

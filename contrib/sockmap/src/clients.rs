@@ -7,17 +7,18 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use bypassd::local::sockmap::{Answer, Request};
-use bypassd::protocol::Channel;
-use bypassd::sys::{passing, tcp};
+use bypassd_ipc::protocol::Channel;
+use bypassd_ipc::sockmap::{Answer, Request};
+use bypassd_sys::{passing, tcp};
 use nix::libc::MSG_DONTWAIT;
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::PeerCredentials;
 use socket2::Socket;
 
 use crate::ends::Ends;
-use crate::ledger::Ledger;
+use crate::ledger::ConsulStore;
 
-const MOST_CLIENTS_OF_A_USER: usize = 128;
+const MAX_CLIENTS_OF_A_USER: usize = 128;
 const IDLE: Duration = Duration::from_secs(30);
 const STACK: usize = 256 << 10;
 
@@ -35,7 +36,7 @@ impl<'a> Seat<'a> {
     fn take(taken: &'a Mutex<HashMap<u32, usize>>, user: u32) -> Option<Self> {
         let mut counts = locked(taken);
         let count = counts.entry(user).or_default();
-        (*count < MOST_CLIENTS_OF_A_USER).then(|| {
+        (*count < MAX_CLIENTS_OF_A_USER).then(|| {
             *count += 1;
             Self { taken, user }
         })
@@ -50,7 +51,7 @@ impl Drop for Seat<'_> {
     }
 }
 
-fn fulfil(request: &Request, fds: Vec<OwnedFd>, ledger: &Mutex<Ledger>, user: u32) -> Result<()> {
+fn fulfil(request: &Request, fds: Vec<OwnedFd>, ledger: &Mutex<ConsulStore>, user: u32) -> Result<()> {
     let [tray] = &fds[..] else { bail!("a request comes with one descriptor, and this one has {}", fds.len()) };
     let (_, sockets) = passing::receive(tray.as_fd(), &mut [0], MSG_DONTWAIT).context("nothing is on the tray")?;
     match (request, &sockets[..]) {
@@ -66,7 +67,7 @@ fn fulfil(request: &Request, fds: Vec<OwnedFd>, ledger: &Mutex<Ledger>, user: u3
     }
 }
 
-fn converse(client: &Channel, ledger: &Mutex<Ledger>, user: u32) -> Result<()> {
+fn converse(client: &Channel, ledger: &Mutex<ConsulStore>, user: u32) -> Result<()> {
     client.socket().set_read_timeout(Some(IDLE))?;
     client.socket().set_write_timeout(Some(IDLE))?;
     client.send(&Answer::Ok(()), &[])?;
@@ -76,12 +77,12 @@ fn converse(client: &Channel, ledger: &Mutex<Ledger>, user: u32) -> Result<()> {
     }
 }
 
-fn turn_away(client: &Channel, why: &str) {
+fn relay(client: &Channel, why: &str) {
     drop(client.send(&Answer::Err(why.into()), &[]));
 }
 
 /// Without a ledger, each client is told why there is none.
-pub fn serve(listener: &Socket, ledger: &Result<Mutex<Ledger>, String>) -> Result<()> {
+pub fn serve(listener: &Socket, ledger: &Result<Mutex<ConsulStore>, String>) -> Result<()> {
     let taken = Mutex::default();
     thread::scope(|threads| {
         loop {
@@ -93,8 +94,8 @@ pub fn serve(listener: &Socket, ledger: &Result<Mutex<Ledger>, String>) -> Resul
             let Ok(user) = getsockopt(&client, PeerCredentials).map(|peer| peer.uid()) else { continue };
             let client = Channel::from(OwnedFd::from(client));
             match (ledger, Seat::take(&taken, user)) {
-                (Err(why), _) => turn_away(&client, why),
-                (_, None) => turn_away(&client, "this user has too many connections to the root helper"),
+                (Err(why), _) => relay(&client, why),
+                (_, None) => relay(&client, "this user has too many connections to the root helper"),
                 (Ok(ledger), Some(seat)) => {
                     drop(thread::Builder::new().stack_size(STACK).spawn_scoped(threads, move || {
                         drop(converse(&client, ledger, seat.user));

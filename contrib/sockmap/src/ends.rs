@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 
 use anyhow::{Context, Result, ensure};
-use bypassd::sys::tcp;
+use bypassd_sys::tcp;
 use socket2::{Protocol, SockAddr, SockRef, Type};
 
 pub struct Ends<'a> {

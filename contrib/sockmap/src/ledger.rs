@@ -8,13 +8,13 @@ use anyhow::{Result, ensure};
 use crate::ends::Ends;
 use crate::programs::Programs;
 
-pub const MOST_PAIRS: usize = 65536;
-const MOST_PAIRS_OF_A_USER: usize = 4096;
+pub const MAX_PAIRS: usize = 65536;
+const MAX_PAIRS_OF_A_USER: usize = 4096;
 /// A sweep holds up everybody, so a user who is at the limit gets only so many.
 const SWEEP_PAUSE: Duration = Duration::from_millis(200);
 const FEWEST_JOINS_BETWEEN_SWEEPS: usize = 256;
 
-pub struct Ledger {
+pub struct ConsulStore {
     programs: Programs,
     pairs: HashMap<u32, Vec<[u64; 2]>>,
     count: usize,
@@ -23,7 +23,7 @@ pub struct Ledger {
     due: usize,
 }
 
-impl Ledger {
+impl ConsulStore {
     pub fn new(programs: Programs) -> Self {
         Self { programs, pairs: HashMap::new(), count: 0, swept: Instant::now(), due: FEWEST_JOINS_BETWEEN_SWEEPS }
     }
@@ -45,8 +45,8 @@ impl Ledger {
 
     fn check_room(&self, user: u32) -> Result<()> {
         let held = self.pairs.get(&user).map_or(0, Vec::len);
-        ensure!(held < MOST_PAIRS_OF_A_USER, "this user has {held} joined connections, which is the limit");
-        ensure!(self.count < MOST_PAIRS, "this host has {MOST_PAIRS} joined connections, which is the limit");
+        ensure!(held < MAX_PAIRS_OF_A_USER, "this user has {held} joined connections, which is the limit");
+        ensure!(self.count < MAX_PAIRS, "this host has {MAX_PAIRS} joined connections, which is the limit");
         Ok(())
     }
 

@@ -9,16 +9,16 @@ mod trial;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result};
-use bypassd::sys::passing;
+use bypassd_sys::passing;
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
-use ledger::{Ledger, MOST_PAIRS};
+use ledger::{ConsulStore, MAX_PAIRS};
 use programs::Programs;
 
-fn prepare() -> Result<Ledger> {
-    let mut programs = Programs::load(MOST_PAIRS).context("the root helper cannot load its eBPF programs")?;
+fn prepare() -> Result<ConsulStore> {
+    let mut programs = Programs::load(MAX_PAIRS).context("the root helper cannot load its eBPF programs")?;
     trial::run(&mut programs).context("the root helper will not use this kernel's sockmap")?;
-    Ok(Ledger::new(programs))
+    Ok(ConsulStore::new(programs))
 }
 
 fn main() -> Result<()> {

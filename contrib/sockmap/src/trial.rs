@@ -6,13 +6,13 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bypassd::sys::sockmap::{Next, next_to_read, unread};
-use bypassd::sys::tcp::Info;
+use bypassd_sys::sockmap::{Next, next_to_read, unread};
+use bypassd_sys::tcp::Info;
 
 use crate::ends::Ends;
 use crate::programs::Programs;
 
-const MOST_WRITES: usize = 1000;
+const MAX_WRITES: usize = 1000;
 /// No user has this number.
 const NOBODY: u32 = u32::MAX;
 
@@ -40,7 +40,7 @@ pub fn run(programs: &mut Programs) -> Result<()> {
     let (writer, reader) = connection().context("no connection over the loopback")?;
     let ends = Ends::verify(writer.as_fd(), reader.as_fd())?;
     programs.join(NOBODY, &ends)?;
-    let taken = (0..MOST_WRITES).map(|_| pass_one_byte(&writer, &reader)).find(|way| !matches!(way, Ok(Next::Tcp)));
+    let taken = (0..MAX_WRITES).map(|_| pass_one_byte(&writer, &reader)).find(|way| !matches!(way, Ok(Next::Tcp)));
     programs.forget(ends.cookies);
     programs.forget_user(NOBODY);
     taken.context("no write takes the short cut")?.map(drop)

@@ -1,10 +1,10 @@
 //! `create` for `mode=multinode`: the checks, and the lease that the daemon takes for us.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use bypassd::cluster::Access;
-use bypassd::cluster::lease::{list, part_length};
-use bypassd::policy::{Mode, by_address};
-use bypassd::protocol::{self, Answer, Join, Request};
+use bypassd_core::lease::{list, part_length};
+use bypassd_core::policy::{Mode, by_address};
+use bypassd_ipc::consul::Access;
+use bypassd_ipc::protocol::{self, Answer, Join, Request};
 
 use super::host::Host;
 use super::{labels, options};

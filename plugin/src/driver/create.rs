@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::Ipv6Addr;
 
 use anyhow::{Context, Result, bail, ensure};
-use bypassd::cluster::lease::overlap;
+use bypassd_core::lease::overlap;
 use ipnet::{IpNet, Ipv6Net};
 
 use super::host::Host;

@@ -4,8 +4,9 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
-use bypassd::sys::netlink::{Netlink, push_attribute};
-use bypassd::view::octets;
+use bypassd_core::bytes::octets;
+use bypassd_core::netlink::push_attribute;
+use bypassd_sys::netlink::Netlink;
 use ipnet::IpNet;
 use nix::libc;
 use nix::sched::{CloneFlags, setns};

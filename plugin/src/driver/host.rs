@@ -5,7 +5,7 @@ use std::fs;
 use std::net::{IpAddr, Ipv6Addr};
 
 use anyhow::{Context, Result};
-use bypassd::containers_conf::Version;
+use bypassd_ipc::containers_conf::Version;
 use ipnet::IpNet;
 use nix::sys::socket::SockaddrStorage;
 

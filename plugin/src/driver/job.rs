@@ -4,8 +4,8 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use bypassd::protocol::Attach;
-use bypassd::state::{Attachment, Network};
+use bypassd_core::record::{Attachment, Network};
+use bypassd_ipc::protocol::Attach;
 use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::{Value, json};

@@ -1,7 +1,7 @@
 //! Options that come as labels, since Podman's Docker API passes a plugin only a network's labels and its MTU.
 
 use anyhow::{Context, Result, ensure};
-use bypassd::containers_conf::Version;
+use bypassd_ipc::containers_conf::Version;
 use serde_json::Value;
 
 use super::options;

@@ -16,21 +16,20 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use bypassd::cluster::names;
-use bypassd::protocol::{self, Answer, Attach, Request};
-use bypassd::state::settings::usual_network_directory;
-use bypassd::state::{Paths, Record};
+use bypassd_ipc::files::usual_network_directory;
+use bypassd_ipc::protocol::{self, Answer, Attach, Request};
+use bypassd_ipc::{Paths, records, resolver};
 use serde_json::{Value, json};
+
+use crate::podman::conf::Conf;
+use crate::podman::database::{Container, Database};
+use crate::podman::{networks, runtime_paths};
+use netavark::Netavark;
 
 pub use cluster::join;
 pub use create::create;
 pub use host::Host;
 pub use job::Job;
-use netavark::Netavark;
-
-use crate::podman::conf::Conf;
-use crate::podman::database::{Container, Database};
-use crate::podman::{networks, runtime_paths};
 
 /// The driver's name, which is that of the plugin's file.
 pub const NAME: &str = "bypass";
@@ -85,7 +84,7 @@ pub fn teardown(input: &[u8], netns: &Path) -> Result<()> {
     let job = Job::parse(input)?;
     let bridge = Netavark::start("teardown")?;
     // The daemon hears first, or it would take the vanishing routes for the container's own doing.
-    if let Some(paths) = runtime_paths().filter(|paths| Record::load(paths, &job.container_id).is_ok()) {
+    if let Some(paths) = runtime_paths().filter(|paths| records::load(paths, &job.container_id).is_ok()) {
         // `network disconnect` changes the database before it tears down; a stop and `network reload` never do.
         let stays = container(&job).is_some_and(|container| container.networks().contains(&job.network.name.as_str()));
         let detach =
@@ -97,7 +96,7 @@ pub fn teardown(input: &[u8], netns: &Path) -> Result<()> {
     let finished = bridge.finish(&job.for_bridge(&[]));
     fence::lower(&options::cluster_subnet(&job.network), netns, &job.network.network_interface);
     let resolver = netavark::resolver_directory();
-    names::tidy(&resolver, &job.network.name);
+    resolver::tidy(&resolver, &job.network.name);
     netavark::await_last_reload(&resolver);
     finished.map(drop)
 }

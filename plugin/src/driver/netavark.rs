@@ -9,7 +9,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use bypassd::cluster::names::{PID_FILE, resolver};
+use bypassd_ipc::resolver::{self, PID_FILE};
 use serde_json::Value;
 
 use crate::podman::process;
@@ -65,7 +65,7 @@ pub fn resolver_directory() -> PathBuf {
 pub fn await_last_reload(directory: &Path) {
     let is_unused = || fs::read_dir(directory).is_ok_and(|all| all.flatten().all(|file| file.file_name() == PID_FILE));
     let deadline = Instant::now() + RESOLVER_PATIENCE;
-    while is_unused() && resolver(directory).is_some() && Instant::now() < deadline {
+    while is_unused() && resolver::process(directory).is_some() && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(1));
     }
 }

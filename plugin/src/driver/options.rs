@@ -3,8 +3,8 @@
 use std::ops::RangeInclusive;
 
 use anyhow::{Result, anyhow, ensure};
-use bypassd::policy::{Mode, Options};
-use bypassd::state::Network;
+use bypassd_core::policy::{Mode, Options};
+use bypassd_core::record::Network;
 use ipnet::IpNet;
 
 use crate::podman::networks::Definition;

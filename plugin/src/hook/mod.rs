@@ -9,15 +9,15 @@ mod spec;
 use std::env;
 use std::path::Path;
 
-use bypassd::policy::{Mode, Unsupervised};
-use bypassd::protocol::{self, Announce, Answer, Request};
-use bypassd::state::is_id;
-use bypassd::sys::seccomp;
-
-pub use spec::Spec;
+use bypassd_core::policy::{Mode, Unsupervised};
+use bypassd_core::record::is_id;
+use bypassd_ipc::protocol::{self, Announce, Answer, Request};
+use bypassd_sys::seccomp;
 
 use crate::podman::database::Database;
 use crate::podman::runtime_paths;
+
+pub use spec::Spec;
 
 /// Runtimes under which a program's calls never reach the host's kernel.
 const OWN_KERNEL: [&str; 5] = ["krun", "kata", "runsc", "gvisor", "crun-vm"];

@@ -4,7 +4,7 @@
 //! spelled out, in blocks of numbers that one mask can match. A filter compares 64 bits where the kernel reads 32:
 //! every number past the blocks is trapped too, and the daemon looks at its low half.
 
-use bypassd::switched::seal::GUARDED_OPTIONS;
+use bypassd_core::policy::GUARDED_OPTIONS;
 
 use super::rule::{ALLOW, Condition, NOTIFY, Rule};
 

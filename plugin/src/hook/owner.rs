@@ -4,8 +4,9 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use bypassd::protocol::Expected;
-use bypassd::state::{Paths, Record};
+use bypassd_core::record::Record;
+use bypassd_ipc::protocol::Expected;
+use bypassd_ipc::{Paths, records};
 
 use crate::driver::{self, options};
 use crate::podman::conf::Conf;
@@ -18,8 +19,8 @@ pub fn of_namespace(paths: &Paths, id: &str, namespace: &Path) -> Option<String>
     let wanted = identity(namespace)?;
     // Inode numbers are reused, so a record counts only while its own path still leads to that namespace.
     let matches = |record: &Record| record.netns_inode == wanted.1 && identity(&record.netns_path) == Some(wanted);
-    let own = Record::load(paths, id).ok().filter(matches);
-    own.or_else(|| Record::all(paths).find(matches)).map(|record| record.owner)
+    let own = records::load(paths, id).ok().filter(matches);
+    own.or_else(|| records::all(paths).find(matches)).map(|record| record.owner)
 }
 
 /// What the plugin is going to report of a container whose namespace the runtime has yet to make.
@@ -45,7 +46,8 @@ mod tests {
         fs::write(&first, "").unwrap();
         fs::hard_link(&first, &second).unwrap();
         let netns_inode = fs::metadata(&first).unwrap().ino();
-        Record { netns_path: first.clone(), netns_inode, ..Record::new("infra") }.save(&paths).unwrap();
+        records::save(&paths, &Record { netns_path: first.clone(), netns_inode, ..Record::new("infra", [0; 2]) })
+            .unwrap();
 
         assert_eq!(of_namespace(&paths, "infra", &first).unwrap(), "infra");
         assert_eq!(of_namespace(&paths, "member", &second).unwrap(), "infra");

@@ -6,8 +6,8 @@
 //!   operation in place of its condition on the first argument.
 //! - Two rules with the same conditions and different actions are an error, which would stop the container.
 
-use bypassd::policy::{Unsealed, Unsupervised};
-use bypassd::state::Traps;
+use bypassd_core::policy::{Unsealed, Unsupervised};
+use bypassd_core::record::Traps;
 use nix::libc;
 use serde::{Deserialize, Serialize};
 

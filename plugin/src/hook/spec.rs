@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use bypassd::policy::{Mode, Unsealed, Unsupervised};
-use bypassd::state::Traps;
+use bypassd_core::policy::{Mode, Unsealed, Unsupervised};
+use bypassd_core::record::Traps;
 use serde::Deserialize;
 use serde_json::Value;
 

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
 
-use bypassd::containers_conf::{Files, Search};
+use bypassd_ipc::containers_conf::{Files, Search};
 use ipnet::Ipv4Net;
 use serde::Deserialize;
 
@@ -87,7 +87,7 @@ fn built_in_helper_dirs(bindir: Option<&Path>) -> Vec<PathBuf> {
 
 #[cfg(test)]
 mod tests {
-    use bypassd::containers_conf::File;
+    use bypassd_ipc::containers_conf::File;
 
     use super::*;
 

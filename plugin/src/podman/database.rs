@@ -13,7 +13,7 @@ use super::conf::Conf;
 use super::process;
 
 /// How long another Podman's transaction may hold us up.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Database(Connection);
 
@@ -27,7 +27,7 @@ impl Database {
     fn open(path: &Path) -> Option<Self> {
         let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         let connection = Connection::open_with_flags(path, flags).ok()?;
-        connection.busy_timeout(PATIENCE).ok()?;
+        connection.busy_timeout(TIMEOUT).ok()?;
         Some(Self(connection))
     }
 

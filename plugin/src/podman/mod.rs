@@ -9,7 +9,7 @@ pub mod version;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use bypassd::state::Paths;
+use bypassd_ipc::Paths;
 
 /// Where the user's daemon is. `None` under rootful Podman, which has none.
 pub fn runtime_paths() -> Option<Paths> {

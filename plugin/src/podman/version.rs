@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Stdio;
 use std::sync::OnceLock;
 
-use bypassd::containers_conf::Version;
+use bypassd_ipc::containers_conf::Version;
 
 use super::{process, runtime_paths};
 

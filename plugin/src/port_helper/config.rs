@@ -5,12 +5,12 @@ use std::os::fd::RawFd;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use bypassd::protocol::Mapping;
-use bypassd::state::is_id;
+use bypassd_core::record::is_id;
+use bypassd_ipc::protocol::Mapping;
 use serde::Deserialize;
 
 /// Far more than any process has descriptors for. It bounds the memory that a short input can ask for.
-const MOST_PORTS: usize = 1 << 18;
+const MAX_PORTS: usize = 1 << 18;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Config {
@@ -95,7 +95,7 @@ impl Config {
                     "udp" => udp.extend(range.mappings()?),
                     other => unsupported = unsupported.or_else(|| Some(other.to_owned())),
                 }
-                ensure!(tcp.len() + udp.len() <= MOST_PORTS, "more than {MOST_PORTS} ports");
+                ensure!(tcp.len() + udp.len() <= MAX_PORTS, "more than {MAX_PORTS} ports");
             }
         }
         Ok(Self {

@@ -7,8 +7,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use bypassd::ports::bind::Port;
-use bypassd::protocol::{Channel, FromHelper, Mapping, Request, ToHelper};
+use bypassd_forward::bind::Port;
+use bypassd_ipc::protocol::{Channel, FromHelper, Mapping, Request, ToHelper};
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use socket2::{Domain, SockAddr, Socket, Type};
 
@@ -198,7 +198,8 @@ impl Link {
 
 #[cfg(test)]
 mod tests {
-    use bypassd::ports::bind::{self, Transport};
+    use bypassd_forward::bind;
+    use bypassd_forward::bind::Transport;
     use nix::sys::epoll::EpollCreateFlags;
     use tempfile::TempDir;
 

@@ -12,11 +12,11 @@ use std::io::{self, Read, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use bypassd::policy::Mode;
-use bypassd::ports::bind::{self, BindError, Port, Transport};
-use bypassd::protocol::Mapping;
-use bypassd::state::{Paths, Record};
-use bypassd::sys::passing;
+use bypassd_core::policy::Mode;
+use bypassd_forward::bind::{self, BindError, Port, Transport};
+use bypassd_ipc::protocol::Mapping;
+use bypassd_ipc::{Paths, records};
+use bypassd_sys::passing;
 use nix::sched::{CloneFlags, setns};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::{dup2_stderr, dup2_stdout};
@@ -58,7 +58,7 @@ pub fn run() -> Result<()> {
 /// `None` for every container whose ports are not ours to serve.
 fn claim(input: &[u8]) -> Option<(Config, Paths)> {
     let (config, paths) = (Config::parse(input).ok()?, podman::runtime_paths()?);
-    (Record::load(&paths, &config.container_id).ok()?.mode() >= Mode::Full).then_some((config, paths))
+    (records::load(&paths, &config.container_id).ok()?.mode() >= Mode::Full).then_some((config, paths))
 }
 
 fn open(transport: Transport, mappings: &[Mapping]) -> Result<Vec<Port>, BindError> {

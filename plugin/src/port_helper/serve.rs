@@ -8,9 +8,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use bypassd::ports::bind::Port;
-use bypassd::ports::relay::{FIRST_FREE_TOKEN, Relays};
-use bypassd::ports::{timeout_until, udp};
+use bypassd_forward::bind::Port;
+use bypassd_forward::relay::{FIRST_FREE_TOKEN, Relays};
+use bypassd_forward::{timeout_until, udp};
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::socket::SockFlag;

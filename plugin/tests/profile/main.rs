@@ -4,15 +4,15 @@ mod filter;
 
 use std::path::Path;
 
-use bypassd::policy::{Unsealed, Unsupervised};
-use bypassd::state::Traps;
-use bypassd::switched::seal::GUARDED_OPTIONS;
+use bypassd_core::policy::{GUARDED_OPTIONS, Unsealed, Unsupervised};
+use bypassd_core::record::Traps;
 use bypassd_plugin::hook::Spec;
-use filter::{ALLOW, Filter, LOG, NOTIFY, X86, X86_64};
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
+
+use filter::{ALLOW, Filter, LOG, NOTIFY, X86, X86_64};
 
 const FASTOPEN: u32 = 0x2000_0000;
 const WAITALL: u32 = 0x100;

@@ -6,6 +6,8 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use bypassd_ipc::consul::{Access, Place};
+use bypassd_sys::lock;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Bytes;
 use hyper::client::conn::http1::{SendRequest, handshake};
@@ -16,21 +18,19 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream, lookup_host};
 use tokio::time::timeout;
-use tokio_rustls::TlsConnector;
-use tokio_rustls::rustls::{self, pki_types::ServerName};
+use tokio_rustls::rustls::pki_types::ServerName;
+use tokio_rustls::{TlsConnector, rustls};
 
-use super::access::{Access, Place};
 use super::tls;
 use crate::cluster::fault::{Fault, Result};
-use crate::lock;
 
 /// For one address.
 const CONNECTING: Duration = Duration::from_secs(3);
 /// A blocking query is silent for long, so TCP has to notice a partition.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(4)).with_interval(Duration::from_secs(1)).with_retries(4);
-const MOST_BYTES: usize = 128 << 20;
-const MOST_IDLE: usize = 2;
+const MAX_BYTES: usize = 128 << 20;
+const MAX_IDLE: usize = 2;
 
 type Sender = SendRequest<Full<Bytes>>;
 
@@ -111,10 +111,10 @@ impl Http {
     async fn exchange(&self, mut sender: Sender, request: Request<Full<Bytes>>) -> io::Result<Response<Bytes>> {
         sender.ready().await.map_err(io::Error::other)?;
         let (head, body) = sender.send_request(request).await.map_err(io::Error::other)?.into_parts();
-        let body = Limited::new(body, MOST_BYTES).collect().await.map_err(io::Error::other)?.to_bytes();
+        let body = Limited::new(body, MAX_BYTES).collect().await.map_err(io::Error::other)?.to_bytes();
         let mut idle = lock(&self.idle);
         // hyper keeps a connection's buffer as large as its largest answer has made it.
-        if idle.len() < MOST_IDLE && body.len() < 64 << 10 {
+        if idle.len() < MAX_IDLE && body.len() < 64 << 10 {
             idle.push(sender);
         }
         Ok(Response::from_parts(head, body))

@@ -1,15 +1,13 @@
 //! The part of Consul's HTTP API that a node uses.
 
-mod access;
 mod http;
 mod tls;
 
 use std::net::IpAddr;
 use std::time::Duration;
 
-pub use access::{Access, Secret};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use http::Http;
+use bypassd_ipc::consul::Access;
 use hyper::body::Bytes;
 use hyper::{Response, StatusCode};
 use serde::de::{DeserializeOwned, Error};
@@ -17,12 +15,13 @@ use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
 use super::fault::{Fault, Result};
+use http::Http;
 
-const PATIENCE: Duration = Duration::from_secs(8);
+const TIMEOUT: Duration = Duration::from_secs(8);
 /// Of a blocking query. Consul adds up to a sixteenth, and version 1.22.4 cuts off any request after 30 s.
 const WAIT: Duration = Duration::from_secs(25);
 /// In one transaction. Newer servers take 128.
-pub const MOST_OPERATIONS: usize = 64;
+pub const MAX_OPERATIONS: usize = 64;
 
 /// A key and its value.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -132,18 +131,18 @@ impl Consul {
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
-        self.parse(&self.http.call(path, None, PATIENCE).await?)
+        self.parse(&self.http.call(path, None, TIMEOUT).await?)
     }
 
     pub async fn put<T: DeserializeOwned>(&self, path: &str, body: &Value) -> Result<T> {
-        self.parse(&self.http.call(path, Some(body.to_string().into()), PATIENCE).await?)
+        self.parse(&self.http.call(path, Some(body.to_string().into()), TIMEOUT).await?)
     }
 
     /// The keys that start with `prefix`, and their index. With `after`, it waits a while for a higher index.
     pub async fn list(&self, prefix: &str, after: Option<u64>) -> Result<(Vec<Pair>, u64)> {
         let (query, patience) = match after {
-            Some(index) => (format!("&index={}&wait={}s", index.max(1), WAIT.as_secs()), WAIT + PATIENCE),
-            None => (String::new(), PATIENCE),
+            Some(index) => (format!("&index={}&wait={}s", index.max(1), WAIT.as_secs()), WAIT + TIMEOUT),
+            None => (String::new(), TIMEOUT),
         };
         let response = self.http.call(&format!("kv/{prefix}?recurse{query}"), None, patience).await?;
         let index = response.headers().get("x-consul-index").and_then(|index| index.to_str().ok()?.parse().ok());

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bypassd_ipc::consul::{Access, Source};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use tokio_rustls::rustls::crypto::{self, WebPkiSupportedAlgorithms};
@@ -11,8 +12,6 @@ use tokio_rustls::rustls::server::ParsedCertificate;
 use tokio_rustls::rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme, client,
 };
-
-use super::access::{Access, Source};
 
 /// For the two cases in which Consul's own tools differ from rustls's check.
 #[derive(Debug)]

@@ -4,22 +4,22 @@ use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
+use bypassd_sys::lock;
 use tokio::sync::mpsc;
 
-use crate::cluster::Id;
 use crate::cluster::replay::Used;
-use crate::cluster::resident::Resident;
-use crate::cluster::ticket::{self, Key, Probed, Purpose, Ticket};
-use crate::lock;
+use crate::cluster::resident::LocalContainer;
+use crate::shared::peers::Id;
+use crate::shared::peers::ticket::{self, Key, Probed, Purpose, Ticket};
 
 /// What the main thread keeps current. It replaces the whole at each change.
 #[derive(Default)]
 pub struct Roster {
     pub keys: Vec<Key>,
-    pub residents: HashMap<IpAddr, Arc<Resident>>,
+    pub residents: HashMap<IpAddr, Arc<LocalContainer>>,
 }
 
-pub struct Desk {
+pub struct TicketHandler {
     pub id: Id,
     pub boot: u64,
     pub roster: Arc<Mutex<Arc<Roster>>>,
@@ -29,12 +29,12 @@ pub struct Desk {
 }
 
 pub enum Action {
-    Deliver { to: Arc<Resident>, client: SocketAddr, server: SocketAddr },
+    Deliver { to: Arc<LocalContainer>, client: SocketAddr, server: SocketAddr },
     Answer(u8),
     Reset,
 }
 
-impl Desk {
+impl TicketHandler {
     pub fn decide(&mut self, bytes: &[u8; ticket::LENGTH], source_port: u16) -> Action {
         let roster = Arc::clone(&lock(&self.roster));
         let Some(ticket) = Ticket::open(bytes, &roster.keys) else { return Action::Reset };

@@ -6,18 +6,18 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bypassd_sys::tcp::reset;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::eventfd::EventFd;
 use socket2::Socket;
 
-use super::desk::{Action, Desk};
-use crate::cluster::ticket::{self, Ticket};
-use crate::ports::inbox::Courier;
-use crate::sys::tcp::reset;
+use super::desk::{Action, TicketHandler};
+use crate::shared::inbox::InboxSender;
+use crate::shared::peers::ticket::{self, Ticket};
 
 /// A member's ticket comes with its first segment, so only strangers and lossy paths wait at all.
-const MOST_WAITING: usize = 256;
-const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_WAITING: usize = 256;
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 const LISTENER: u64 = 0;
 const STOP: u64 = 1;
@@ -29,22 +29,22 @@ struct Caller {
     read: usize,
 }
 
-pub struct Lobby {
+pub struct TicketListener {
     listener: Arc<Socket>,
-    desk: Desk,
-    courier: Courier,
+    desk: TicketHandler,
+    courier: InboxSender,
     epoll: Epoll,
     /// By a number that grows, so the oldest is first.
     waiting: BTreeMap<u64, (Instant, Caller)>,
     last: u64,
 }
 
-impl Lobby {
-    pub fn new(listener: Arc<Socket>, stop: &EventFd, desk: Desk) -> io::Result<Self> {
+impl TicketListener {
+    pub fn new(listener: Arc<Socket>, stop: &EventFd, desk: TicketHandler, courier: InboxSender) -> io::Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
         epoll.add(stop, EpollEvent::new(EpollFlags::EPOLLIN, STOP))?;
-        Ok(Self { listener, desk, courier: Courier::new()?, epoll, waiting: BTreeMap::new(), last: STOP })
+        Ok(Self { listener, desk, courier, epoll, waiting: BTreeMap::new(), last: STOP })
     }
 
     pub fn run(mut self) {
@@ -64,7 +64,7 @@ impl Lobby {
                 }
             }
             while let Some((&number, (since, _))) = self.waiting.first_key_value()
-                && (self.waiting.len() > MOST_WAITING || since.elapsed() > PATIENCE)
+                && (self.waiting.len() > MAX_WAITING || since.elapsed() > TIMEOUT)
                 && let Some((_, caller)) = self.dismiss(number)
             {
                 reset(caller.socket);

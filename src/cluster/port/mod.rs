@@ -12,15 +12,17 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-pub use desk::{Desk, Roster};
-use lobby::Lobby;
+use bypassd_sys::tcp;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use socket2::{Domain, Socket, Type};
 use tracing::warn;
 
-use super::Id;
-use crate::state::store;
-use crate::sys::tcp;
+use crate::shared::inbox::{Directory, InboxSender};
+use crate::shared::peers::Id;
+use crate::shared::store;
+use lobby::TicketListener;
+
+pub use desk::{Roster, TicketHandler};
 
 /// Each user and each network takes the first that is free.
 const USUAL: RangeInclusive<u16> = 7490..=7553;
@@ -86,9 +88,9 @@ pub struct NodePort {
 }
 
 impl NodePort {
-    pub fn serve(listener: Socket, desk: Desk) -> io::Result<Self> {
+    pub fn serve(inboxes: &Directory, listener: Socket, desk: TicketHandler) -> io::Result<Self> {
         let (listener, stop) = (Arc::new(listener), EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
-        let lobby = Lobby::new(Arc::clone(&listener), &stop, desk)?;
+        let lobby = TicketListener::new(Arc::clone(&listener), &stop, desk, InboxSender::new(inboxes)?)?;
         let thread = thread::Builder::new().name("node port".into()).spawn(|| lobby.run())?;
         Ok(Self { listener, stop, thread: Some(thread) })
     }

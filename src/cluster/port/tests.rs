@@ -7,8 +7,8 @@ use tokio::sync::mpsc;
 
 use super::*;
 use crate::cluster::replay::Used;
-use crate::cluster::table::NOWHERE;
-use crate::cluster::ticket::{Key, Probed, Purpose, Serial, Ticket};
+use crate::shared::peers::table::NOWHERE;
+use crate::shared::peers::ticket::{Key, Probed, Purpose, Serial, Ticket};
 
 const PING: Ticket = Ticket {
     purpose: Purpose::Ping,
@@ -31,8 +31,12 @@ impl Rig {
     fn new() -> Self {
         let (notes, (sender, notices)) = (tempfile::tempdir().unwrap(), mpsc::channel(4));
         let roster = Arc::new(Mutex::new(Arc::new(Roster { keys: vec![Key::new("ours")], ..Roster::default() })));
-        let desk = Desk { id: Id(2), boot: 3, roster, used: Used::new(notes.path().into()), notices: sender };
-        Self { port: NodePort::serve(listen_at(0).unwrap(), desk).unwrap(), notices, _notes: notes }
+        let desk = TicketHandler { id: Id(2), boot: 3, roster, used: Used::new(notes.path().into()), notices: sender };
+        Self {
+            port: NodePort::serve(&Default::default(), listen_at(0).unwrap(), desk).unwrap(),
+            notices,
+            _notes: notes,
+        }
     }
 
     fn send(&self, bytes: &[u8]) -> TcpStream {

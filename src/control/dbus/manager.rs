@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use bypassd_core::policy::Reason;
 use bypassd_dbus::{Connection, Endpoint, Error, Totals};
 use zbus::interface;
 use zbus::message::Header;
@@ -11,7 +12,6 @@ use zbus::zvariant::OwnedObjectPath;
 use super::objects::admit;
 use super::{container_path, network_path};
 use crate::control::model::Model;
-use crate::policy::Reason;
 
 fn object_path(path: String) -> Result<OwnedObjectPath, Error> {
     Ok(path.try_into().map_err(zbus::Error::from)?)
@@ -81,7 +81,7 @@ impl Manager {
 
     #[zbus(property(emits_changed_signal = "const"))]
     fn kernel_lack(&self) -> String {
-        self.0.daemon.registry().lack.clone().unwrap_or_default()
+        self.0.registry.lock().lack.clone().unwrap_or_default()
     }
 
     #[zbus(property(emits_changed_signal = "const"))]
@@ -91,7 +91,7 @@ impl Manager {
 
     #[zbus(property(emits_changed_signal = "const"))]
     fn seal_lack(&self) -> String {
-        self.0.daemon.registry().seal.lack().unwrap_or_default().into()
+        self.0.registry.lock().supervisors.seal().lack().unwrap_or_default().into()
     }
 
     #[zbus(property(emits_changed_signal = "const"))]

@@ -8,14 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bypassd_dbus::{BUS_NAME, Container, Network, Node, ROOT_PATH, Status};
-use manager::Manager;
-use objects::Object;
 use zbus::fdo::{ObjectManager, Properties};
 use zbus::object_server::Interface;
 use zbus::zvariant::Value;
 use zbus::{Connection, connection};
 
 use super::model::Model;
+use manager::Manager;
+use objects::Object;
 
 /// The pauses between tries to reach the bus. After the last, only a change of the status brings another try.
 const PAUSES: [Duration; 3] = [Duration::from_millis(100), Duration::from_secs(1), Duration::from_secs(5)];

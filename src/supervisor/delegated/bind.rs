@@ -2,13 +2,13 @@
 
 use std::io;
 
+use bypassd_core::bytes::field;
+use bypassd_sys::caller::Caller;
+use bypassd_sys::{sockaddr, tcp};
 use socket2::Domain;
 
 use super::Delegated;
 use crate::supervisor::call::errno;
-use crate::sys::caller::Caller;
-use crate::sys::netlink::field;
-use crate::sys::{sockaddr, tcp};
 
 /// The size of an address's family.
 const FAMILY: usize = 2;
@@ -39,39 +39,37 @@ fn refusal(domain: Domain, address: &[u8]) -> i32 {
     if address.len() < shortest || family == i32::from(domain) || is_any { libc::EINVAL } else { libc::EAFNOSUPPORT }
 }
 
-impl Delegated<'_> {
-    pub(super) fn bind(&self, domain: Domain) -> io::Result<()> {
-        let length = Some(self.call.args[2] as u32 as usize).filter(|&length| length <= sockaddr::LONGEST);
-        let address = self.read(self.call.args[1], length.ok_or_else(|| errno(libc::EINVAL))?)?;
-        if self.is_guarded() {
-            return Err(errno(refusal(domain, &address)));
-        }
-        let is_bound = || {
-            let own = self.socket.local_addr();
-            own.is_ok_and(|own| own.as_socket().map_or(!own.is_unnamed(), |own| own.port() != 0))
-        };
-        self.once(|| self.bind_to(domain, &address), is_bound)
+pub(super) fn bind(request: &Delegated<'_>, domain: Domain) -> io::Result<()> {
+    let length = Some(request.call.args[2] as u32 as usize).filter(|&length| length <= sockaddr::LONGEST);
+    let address = request.read(request.call.args[1], length.ok_or_else(|| errno(libc::EINVAL))?)?;
+    if request.is_guarded() {
+        return Err(errno(refusal(domain, &address)));
     }
+    let is_bound = || {
+        let own = request.socket.local_addr();
+        own.is_ok_and(|own| own.as_socket().map_or(!own.is_unnamed(), |own| own.port() != 0))
+    };
+    request.once(|| bind_to(request, domain, &address), is_bound)
+}
 
-    fn bind_to(&self, domain: Domain, address: &[u8]) -> io::Result<()> {
-        let (is_ip, port) = (matches!(domain, Domain::IPV4 | Domain::IPV6), u16::from_be_bytes(field(address, FAMILY)));
-        let path = path(address).filter(|_| domain == Domain::UNIX);
-        let is_ruled = path.is_some() || (is_ip && crate::switched::is_tcp(self.socket));
-        let rule_sets = match &self.rule_sets {
-            _ if !is_ruled => &[][..],
-            Some(rule_sets) => rule_sets,
-            None => return Err(errno(libc::EACCES)),
-        };
-        let needs_no_right = match is_ip {
-            true => self.first_unprivileged_port.is_some_and(|first| port == 0 || port >= first),
-            false => domain == Domain::UNIX && path.is_none(),
-        };
-        if needs_no_right && rule_sets.is_empty() {
-            return tcp::bind_raw(self.socket, address);
-        }
-        let caller = self.caller()?;
-        let address = path.map_or_else(|| Ok(address.into()), |path| without_self(address, path, &caller))?;
-        let relative = path.is_some_and(|path| !path.starts_with(b"/"));
-        caller.run(relative, rule_sets, || tcp::bind_raw(self.socket, &address))
+fn bind_to(request: &Delegated<'_>, domain: Domain, address: &[u8]) -> io::Result<()> {
+    let (is_ip, port) = (matches!(domain, Domain::IPV4 | Domain::IPV6), u16::from_be_bytes(field(address, FAMILY)));
+    let path = path(address).filter(|_| domain == Domain::UNIX);
+    let is_ruled = path.is_some() || (is_ip && tcp::is_tcp(request.socket));
+    let rule_sets = match &request.rule_sets {
+        _ if !is_ruled => &[][..],
+        Some(rule_sets) => rule_sets,
+        None => return Err(errno(libc::EACCES)),
+    };
+    let needs_no_right = match is_ip {
+        true => request.first_unprivileged_port.is_some_and(|first| port == 0 || port >= first),
+        false => domain == Domain::UNIX && path.is_none(),
+    };
+    if needs_no_right && rule_sets.is_empty() {
+        return tcp::bind_raw(request.socket, address);
     }
+    let caller = request.caller()?;
+    let address = path.map_or_else(|| Ok(address.into()), |path| without_self(address, path, &caller))?;
+    let relative = path.is_some_and(|path| !path.starts_with(b"/"));
+    caller.run(relative, rule_sets, || tcp::bind_raw(request.socket, &address))
 }

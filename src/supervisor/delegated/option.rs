@@ -2,15 +2,16 @@
 
 use std::io;
 
+use bypassd_core::bytes::field;
+use bypassd_core::policy::{GUARDED_OPTIONS, IP_LOCAL_PORT_RANGE};
+use bypassd_sys::tcp;
 use libc::{IPPROTO_IP as IP, IPPROTO_IPV6 as IPV6, SOL_SOCKET as SOCKET};
 use socket2::SockFilter;
 
 use super::Delegated;
+use crate::net::switched::is_pinned;
+use crate::net::switched::seal::sealing_port;
 use crate::supervisor::call::errno;
-use crate::switched::is_pinned;
-use crate::switched::seal::{GUARDED_OPTIONS, sealing_port};
-use crate::sys::netlink::field;
-use crate::sys::tcp::{self, IP_LOCAL_PORT_RANGE};
 
 /// No option that we set has a longer value.
 const LONGEST: usize = 2048;
@@ -41,51 +42,49 @@ fn widened(option: (i32, i32), value: Vec<u8>) -> Option<Vec<u8>> {
     }
 }
 
-impl Delegated<'_> {
-    pub(super) fn set_option(&self) -> io::Result<()> {
-        let length = usize::try_from(self.call.args[4] as i32).map_err(|_| errno(libc::EINVAL))?;
-        let (option, value) = (self.call.option(), self.read(self.call.args[3], length.min(LONGEST))?);
-        let set = |value: &[u8]| tcp::set(self.socket, option.0, option.1, value);
-        match option {
-            // The range matters no more once a socket is connected, and the other options are unset already.
-            _ if GUARDED_OPTIONS.contains(&option) && self.is_guarded() => {
-                let changes_nothing = option == (IP, IP_LOCAL_PORT_RANGE) || value.iter().all(|&byte| byte == 0);
-                if changes_nothing { Ok(()) } else { Err(errno(libc::EPERM)) }
-            }
-            // A socket that the user has passed in would then be taken for one of ours.
-            (IP, IP_LOCAL_PORT_RANGE)
-                if self.is_passed_in() && sealing_port(u32::from_ne_bytes(field(&value, 0))).is_some() =>
-            {
-                Err(errno(libc::EPERM))
-            }
-            (IP, IP_LOCAL_PORT_RANGE) => self.still_waits().and_then(|()| set(&value)),
-            (SOCKET, libc::SO_BINDTODEVICE | libc::SO_BINDTOIFINDEX) => {
-                // Only changing a socket's device takes a capability.
-                let is_free = !is_pinned(self.socket);
-                let step = || if is_free { set(&value) } else { self.caller()?.run(false, &[], || set(&value)) };
-                self.once(step, || !is_free && value.iter().any(|&byte| byte != 0))
-            }
-            (SOCKET, libc::SO_ATTACH_FILTER) if value.len() == 8 => self.attach_filter(&value),
-            _ => {
-                let value = widened(option, value).ok_or_else(|| errno(libc::ENOPROTOOPT))?;
-                self.caller()?.run(false, &[], || set(&value))
-            }
+pub(super) fn set_option(request: &Delegated<'_>) -> io::Result<()> {
+    let length = usize::try_from(request.call.args[4] as i32).map_err(|_| errno(libc::EINVAL))?;
+    let (option, value) = (request.call.option(), request.read(request.call.args[3], length.min(LONGEST))?);
+    let set = |value: &[u8]| tcp::set(request.socket, option.0, option.1, value);
+    match option {
+        // The range matters no more once a socket is connected, and the other options are unset already.
+        _ if GUARDED_OPTIONS.contains(&option) && request.is_guarded() => {
+            let changes_nothing = option == (IP, IP_LOCAL_PORT_RANGE) || value.iter().all(|&byte| byte == 0);
+            if changes_nothing { Ok(()) } else { Err(errno(libc::EPERM)) }
+        }
+        // A socket that the user has passed in would then be taken for one of ours.
+        (IP, IP_LOCAL_PORT_RANGE)
+            if is_passed_in(request) && sealing_port(u32::from_ne_bytes(field(&value, 0))).is_some() =>
+        {
+            Err(errno(libc::EPERM))
+        }
+        (IP, IP_LOCAL_PORT_RANGE) => request.still_waits().and_then(|()| set(&value)),
+        (SOCKET, libc::SO_BINDTODEVICE | libc::SO_BINDTOIFINDEX) => {
+            // Only changing a socket's device takes a capability.
+            let is_free = !is_pinned(request.socket);
+            let step = || if is_free { set(&value) } else { request.caller()?.run(false, &[], || set(&value)) };
+            request.once(step, || !is_free && value.iter().any(|&byte| byte != 0))
+        }
+        (SOCKET, libc::SO_ATTACH_FILTER) if value.len() == 8 => attach_filter(request, &value),
+        _ => {
+            let value = widened(option, value).ok_or_else(|| errno(libc::ENOPROTOOPT))?;
+            request.caller()?.run(false, &[], || set(&value))
         }
     }
+}
 
-    fn is_passed_in(&self) -> bool {
-        let host = || crate::switched::tcp_socket(false).and_then(tcp::namespace).ok();
-        !self.is_own() && host().is_none_or(|host| tcp::namespace(self.socket).ok() == Some(host))
-    }
+fn is_passed_in(request: &Delegated<'_>) -> bool {
+    let host = || tcp::tcp_socket(false).and_then(tcp::namespace).ok();
+    !request.is_own() && host().is_none_or(|host| tcp::namespace(request.socket).ok() == Some(host))
+}
 
-    /// `program` is a 32-bit `struct sock_fprog`: the number of instructions, and where they are.
-    fn attach_filter(&self, program: &[u8]) -> io::Result<()> {
-        let (count, address) = (u16::from_ne_bytes(field(program, 0)), u32::from_ne_bytes(field(program, 4)));
-        let bytes = self.read(address.into(), 8 * usize::from(count))?;
-        let instruction = |step: &[u8]| {
-            SockFilter::new(u16::from_ne_bytes(field(step, 0)), step[2], step[3], u32::from_ne_bytes(field(step, 4)))
-        };
-        let filter: Vec<_> = bytes.chunks_exact(8).map(instruction).collect();
-        self.caller()?.run(false, &[], || self.socket.attach_filter(&filter))
-    }
+/// `program` is a 32-bit `struct sock_fprog`: the number of instructions, and where they are.
+fn attach_filter(request: &Delegated<'_>, program: &[u8]) -> io::Result<()> {
+    let (count, address) = (u16::from_ne_bytes(field(program, 0)), u32::from_ne_bytes(field(program, 4)));
+    let bytes = request.read(address.into(), 8 * usize::from(count))?;
+    let instruction = |step: &[u8]| {
+        SockFilter::new(u16::from_ne_bytes(field(step, 0)), step[2], step[3], u32::from_ne_bytes(field(step, 4)))
+    };
+    let filter: Vec<_> = bytes.chunks_exact(8).map(instruction).collect();
+    request.caller()?.run(false, &[], || request.socket.attach_filter(&filter))
 }

@@ -1,0 +1,9 @@
+//! What bypassd decides, and the values that it decides on. Nothing here does I/O or reads a clock, so all of it is
+//! tested without a kernel.
+
+pub mod bytes;
+pub mod lease;
+pub mod netlink;
+pub mod nftables;
+pub mod policy;
+pub mod record;

@@ -1,0 +1,36 @@
+//! Reading a namespace's nftables ruleset, which also holds the rules of `iptables-nft`.
+//!
+//! The rules are never applied to traffic. They are asked whether they may stop a connection, and where a rule
+//! depends on something that we cannot know, both of its outcomes count.
+
+mod attribute;
+mod expression;
+mod names;
+mod netavark;
+mod packet;
+mod reader;
+mod rule;
+mod ruleset;
+mod set;
+mod xtables;
+
+use std::io;
+use std::ops::ControlFlow;
+
+pub use reader::{Owner, Reading, read};
+pub use ruleset::Ruleset;
+
+/// `struct nfgenmsg`, for all families.
+pub const EVERY_FAMILY: [u8; 4] = [0; 4];
+
+/// Where a ruleset comes from.
+pub trait Dumps {
+    /// Shows `each` the answers to the request `NFT_MSG_GET...`. Gives whether it has seen them all.
+    /// A kernel without nftables has nothing to show.
+    fn dump(&mut self, kind: i32, request: &[u8], each: &mut dyn FnMut(&[u8]) -> ControlFlow<()>) -> io::Result<bool>;
+}
+
+/// The number in the answer to `NFT_MSG_GETGEN`, which changes with the ruleset.
+pub fn generation(body: &[u8]) -> Option<u32> {
+    attribute::number(attribute::split(body).1, attribute::GENERATION_ID).map(|id| id as u32)
+}

@@ -1,0 +1,229 @@
+//! Putting a [`Ruleset`] together from the kernel's chains, rules and sets, within bounds.
+
+use std::collections::HashSet;
+use std::io;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::attribute::*;
+use super::expression::{Parser, verdict};
+use super::names::{Names, Table};
+use super::rule::{Action, Condition, Effect, Rule, Verdict};
+use super::ruleset::{Hook, Ruleset};
+use super::set::{Element, Set};
+use super::{Dumps, EVERY_FAMILY, netavark};
+use crate::netlink::{Attributes, push_attribute};
+use crate::policy::{BlockRule, Rules};
+
+// Past either of these two, the ruleset counts as stopping everything.
+const MAX_CHAINS: usize = 4096;
+/// One for each rule, and one for each of its conditions and effects.
+const MAX_WEIGHT: usize = 1 << 15;
+
+// A set past either of these two may hold anything.
+const MAX_SETS: usize = 4096;
+/// In all sets together. An interval takes two.
+const MAX_ELEMENTS: usize = 1 << 15;
+
+/// Whose namespace it is.
+pub enum Owner<'a> {
+    Container,
+    /// Netavark's rules do not count here. The function says whether an interface's name may be a bridge's.
+    Podman(&'a mut dyn FnMut(&str) -> bool),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Reading {
+    pub rules: Rules,
+    /// When the first element of a set expires, which the kernel does not announce.
+    expires: Option<Instant>,
+}
+
+impl Reading {
+    pub fn is_current(&self, now: Instant) -> bool {
+        self.expires.is_none_or(|at| now < at)
+    }
+}
+
+pub fn read(source: &mut dyn Dumps, owner: &mut Owner<'_>, now: Instant) -> io::Result<Reading> {
+    let mut reader = Reader::default();
+    reader.ruleset.forwards = matches!(owner, Owner::Podman(_));
+    let whole = source.dump(libc::NFT_MSG_GETCHAIN, &EVERY_FAMILY, &mut |body| reader.add_chain(body))?
+        && source.dump(libc::NFT_MSG_GETRULE, &EVERY_FAMILY, &mut |body| reader.add_rule(body, owner))?;
+    let mut reading = Reading::default();
+    if !whole {
+        reading.rules.add_block_rule(BlockRule::default());
+    } else if reader.filters {
+        reader.read_sets(source)?;
+        reading.expires = reader.time_left.and_then(|left| now.checked_add(left));
+        let diverts = reader.diverts();
+        let nftables = Some(Arc::new(reader.ruleset));
+        reading.rules = Rules { filters: true, diverts, nftables, ..Rules::default() };
+    }
+    Ok(reading)
+}
+
+fn go_on_if(wanted: bool) -> ControlFlow<()> {
+    if wanted { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+}
+
+fn table_of(body: &[u8]) -> (Table, Attributes<'_>) {
+    let (family, found) = split(body);
+    (Table { family, name: found.text(TABLE).into() }, found)
+}
+
+/// What a set's own message says of it.
+struct Declaration {
+    set: usize,
+    flags: i32,
+    key_length: usize,
+}
+
+#[derive(Default)]
+struct Reader {
+    ruleset: Ruleset,
+    chains: Names,
+    sets: Names,
+    /// The sets that rules look into, and those that rules change.
+    consulted: HashSet<usize>,
+    updated: HashSet<usize>,
+    /// Something other than netavark's rules expects to see packets.
+    filters: bool,
+    weight: usize,
+    elements: usize,
+    time_left: Option<Duration>,
+}
+
+impl Reader {
+    fn add_chain(&mut self, body: &[u8]) -> ControlFlow<()> {
+        let (table, found) = table_of(body);
+        let chain = self.chains.number(&table, found.text(CHAIN_NAME));
+        self.ruleset.chains.resize_with(self.chains.count(), Vec::new);
+        if let Some(hook) = found.get(CHAIN_HOOK).map(Attributes) {
+            let drops_by_default = number(found, CHAIN_POLICY) == Some(libc::NF_DROP);
+            self.filters |= drops_by_default;
+            self.ruleset.hooks.push(Hook {
+                chain,
+                family: table.family,
+                number: number(hook, HOOK_NUMBER).unwrap_or(-1),
+                priority: number(hook, HOOK_PRIORITY).unwrap_or(i32::MIN),
+                nat: found.text(CHAIN_TYPE) == "nat",
+                drops_by_default,
+            });
+        }
+        go_on_if(self.chains.count() <= MAX_CHAINS)
+    }
+
+    /// We keep none of netavark's drops and translations, so another's jump to them has to stand in for them.
+    fn guarded(&self, verdict: Verdict) -> Verdict {
+        match verdict {
+            Verdict::Jump(to) | Verdict::Goto(to)
+                if self.ruleset.forwards && netavark::is_guarded(self.chains.name(to)) =>
+            {
+                Verdict::Stop
+            }
+            _ => verdict,
+        }
+    }
+
+    fn add_rule(&mut self, body: &[u8], owner: &mut Owner<'_>) -> ControlFlow<()> {
+        let (table, found) = table_of(body);
+        let chain = self.chains.number(&table, found.text(RULE_CHAIN));
+        let mut rule = Parser::new(&table, &mut self.chains, &mut self.sets).parse(found.nested(RULE_EXPRESSIONS));
+        let netavarks = match owner {
+            Owner::Podman(is_bridge) => netavark::is_netavarks(&rule, chain, &self.chains, is_bridge),
+            Owner::Container => false,
+        };
+        if !netavarks {
+            self.note(&rule);
+            if let Action::Verdict(verdict) = &mut rule.action {
+                *verdict = self.guarded(*verdict);
+            }
+        }
+        if !netavarks || netavark::leads_on(&rule, &self.chains) {
+            self.weight += rule.weight();
+            self.ruleset.chains.resize_with(self.chains.count(), Vec::new);
+            self.ruleset.chains[chain].push(rule);
+        }
+        go_on_if(self.weight <= MAX_WEIGHT && self.chains.count() <= MAX_CHAINS)
+    }
+
+    /// Takes note of what a user's rule means for the whole ruleset.
+    fn note(&mut self, rule: &Rule) {
+        self.filters = true;
+        self.ruleset.masquerades |= rule.action == Action::Verdict(Verdict::Masquerade);
+        for effect in &rule.effects {
+            self.ruleset.alters_tracking |= *effect == Effect::Tracking;
+            self.updated.extend(if let Effect::Update(set) = effect { Some(set) } else { None });
+        }
+        for condition in &rule.conditions {
+            self.consulted.extend(if let Condition::Member { lookup, .. } = condition {
+                Some(lookup.set)
+            } else {
+                None
+            });
+        }
+        self.consulted.extend(if let Action::Map(lookup) = &rule.action { Some(lookup.set) } else { None });
+    }
+
+    fn diverts(&self) -> bool {
+        (0..self.ruleset.chains.len()).any(|chain| self.ruleset.diverts(chain, self.chains.name(chain).0.family))
+    }
+
+    fn read_sets(&mut self, source: &mut dyn Dumps) -> io::Result<()> {
+        if self.consulted.is_empty() {
+            return Ok(());
+        }
+        let (mut declared, mut seen) = (Vec::new(), 0);
+        source.dump(libc::NFT_MSG_GETSET, &EVERY_FAMILY, &mut |body| {
+            declared.extend(self.declaration(body));
+            seen += 1;
+            go_on_if(seen <= MAX_SETS)
+        })?;
+        // A rule's own lists come first, so that one huge named set does not cost us all of them.
+        declared.sort_by_key(|declared| declared.flags & libc::NFT_SET_ANONYMOUS == 0);
+        self.ruleset.sets.resize(self.sets.count(), None);
+        for declared in declared {
+            self.ruleset.sets[declared.set] = self.read_set(source, &declared)?;
+        }
+        Ok(())
+    }
+
+    /// `None` for a set that no rule looks into, or that packets can change.
+    fn declaration(&self, body: &[u8]) -> Option<Declaration> {
+        let (table, found) = table_of(body);
+        let set = self.sets.find(&table, found.text(SET_NAME))?;
+        let (flags, key_length) = (number(found, SET_FLAGS).unwrap_or(0), number(found, SET_KEY_LENGTH)?);
+        let wanted = self.consulted.contains(&set) && !self.updated.contains(&set);
+        wanted.then_some(Declaration { set, flags, key_length: key_length.try_into().ok()? })
+    }
+
+    fn read_set(&mut self, source: &mut dyn Dumps, declared: &Declaration) -> io::Result<Option<Set>> {
+        let (table, name) = self.sets.name(declared.set);
+        let (table, mut request) = (table.clone(), vec![table.family as u8, 0, 0, 0]);
+        push_attribute(&mut request, TABLE, format!("{}\0", table.name).as_bytes());
+        push_attribute(&mut request, SET_NAME, format!("{name}\0").as_bytes());
+        let mut elements = Vec::new();
+        let dumped = source.dump(libc::NFT_MSG_GETSETELEM, &request, &mut |body| {
+            let listed = split(body).1.nested(ELEMENTS);
+            elements.extend(listed.map(|(_, element)| self.element(Attributes(element), &table)));
+            go_on_if(self.elements <= MAX_ELEMENTS && self.chains.count() <= MAX_CHAINS)
+        });
+        let whole = match dumped {
+            // It has just been deleted.
+            Err(error) if error.raw_os_error() == Some(libc::ENOENT) => false,
+            dumped => dumped?,
+        };
+        let elements = elements.into_iter().collect::<Option<Vec<_>>>().filter(|_| whole);
+        let intervals = declared.flags & libc::NFT_SET_INTERVAL != 0;
+        Ok(elements.map(|elements| Set::new(declared.key_length, intervals, elements)))
+    }
+
+    fn element(&mut self, element: Attributes<'_>, table: &Table) -> Option<Element> {
+        self.elements += 1;
+        self.time_left = self.time_left.into_iter().chain(Element::time_left(element)).min();
+        let verdict = verdict(element.nested(ELEMENT_DATA), table, &mut self.chains);
+        Element::parse(element, verdict.map(|verdict| self.guarded(verdict)))
+    }
+}

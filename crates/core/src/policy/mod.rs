@@ -1,0 +1,15 @@
+//! What to do with a call, and why: plain values in, a verdict out, no I/O.
+
+pub mod options;
+mod plan;
+mod reason;
+mod rules;
+mod socket_options;
+mod verdict;
+
+pub use options::{Local, Loopback, Mode, Options, Pin};
+pub use plan::{Connect, Lookups, Plan, plan_connect, remote_network};
+pub use reason::{Reason, STARTING, Unsealed, Unsupervised};
+pub use rules::{BlockRule, Rules};
+pub use socket_options::{GUARDED_OPTIONS, IP_LOCAL_PORT_RANGE};
+pub use verdict::*;

@@ -1,0 +1,313 @@
+//! The options of a bypass network (`podman network create -o`), taken as people type them.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+
+use ipnet::{IpNet, Ipv4Net};
+use serde::{Deserialize, Serialize};
+
+/// How much is switched. A later mode includes the earlier ones.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    Off,
+    Egress,
+    #[default]
+    Full,
+    Multinode,
+}
+
+/// The way between two containers of one network.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Local {
+    #[default]
+    Bridge,
+    Pair,
+    Sockmap,
+}
+
+/// What happens to clients of a published port that run on the host itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Loopback {
+    /// Handed over wherever the seal alone guards the container's host sockets.
+    #[default]
+    Auto,
+    Relay,
+    Switch,
+}
+
+/// When host sockets are bound to one of the host's interfaces.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Pin {
+    /// Only where no seal can hold.
+    #[default]
+    Auto,
+    Always,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Options {
+    pub mode: Mode,
+    pub exclude: Vec<IpNet>,
+    pub outbound_interface: Option<String>,
+    pub loopback: Loopback,
+    pub pin: Pin,
+    pub local: Local,
+    pub consul: Option<String>,
+    /// At most one range of each family.
+    pub cluster_subnet: Vec<IpNet>,
+    /// Where other nodes reach this one. Port 0 leaves the choice to the daemon.
+    pub advertise: Option<SocketAddr>,
+    /// The bridge driver's option, which also limits the segments of switched connections.
+    pub mtu: Option<u16>,
+}
+
+/// A wrong option or value, in words that name it and the choices.
+#[derive(Debug, PartialEq, Eq)]
+pub struct BadOption(pub String);
+
+impl fmt::Display for BadOption {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for BadOption {}
+
+fn choose<T: Copy>(option: &str, text: &str, choices: &[T], name: fn(T) -> &'static str) -> Result<T, BadOption> {
+    choices.iter().copied().find(|&choice| name(choice).eq_ignore_ascii_case(text.trim())).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|&choice| name(choice)).collect();
+        BadOption(format!("{option} {text:?} is not one of {}", names.join(", ")))
+    })
+}
+
+impl Mode {
+    pub const ALL: [Self; 4] = [Self::Off, Self::Egress, Self::Full, Self::Multinode];
+    /// The limit of a container that has none of its own.
+    pub const HIGHEST: Self = Self::Multinode;
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Off => "off",
+            Self::Egress => "egress",
+            Self::Full => "full",
+            Self::Multinode => "multinode",
+        }
+    }
+}
+
+impl FromStr for Mode {
+    type Err = BadOption;
+
+    fn from_str(text: &str) -> Result<Self, BadOption> {
+        choose("mode", text, &Self::ALL, Self::name)
+    }
+}
+
+impl Loopback {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Relay => "relay",
+            Self::Switch => "switch",
+        }
+    }
+}
+
+impl FromStr for Loopback {
+    type Err = BadOption;
+
+    fn from_str(text: &str) -> Result<Self, BadOption> {
+        choose("loopback", text, &[Self::Auto, Self::Relay, Self::Switch], Self::name)
+    }
+}
+
+impl Pin {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Always => "always",
+        }
+    }
+}
+
+impl FromStr for Pin {
+    type Err = BadOption;
+
+    fn from_str(text: &str) -> Result<Self, BadOption> {
+        choose("pin", text, &[Self::Auto, Self::Always], Self::name)
+    }
+}
+
+impl Local {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Bridge => "bridge",
+            Self::Pair => "pair",
+            Self::Sockmap => "sockmap",
+        }
+    }
+}
+
+impl FromStr for Local {
+    type Err = BadOption;
+
+    fn from_str(text: &str) -> Result<Self, BadOption> {
+        choose("local", text, &[Self::Bridge, Self::Pair, Self::Sockmap], Self::name)
+    }
+}
+
+fn words(list: &str) -> impl Iterator<Item = &str> {
+    list.split(|c: char| c == ',' || c == ';' || c.is_whitespace()).filter(|word| !word.is_empty())
+}
+
+fn joined(ranges: &[IpNet]) -> String {
+    ranges.iter().map(IpNet::to_string).collect::<Vec<_>>().join(",")
+}
+
+fn cluster_subnet(text: &str) -> Result<Vec<IpNet>, BadOption> {
+    let parse = |word: &str| {
+        let wrong = |_| BadOption(format!("cluster_subnet {word:?} is not a range such as 10.90.0.0/16 or fd90::/48"));
+        word.replace(['[', ']'], "").parse().map(|range: IpNet| range.trunc()).map_err(wrong)
+    };
+    let mut ranges = words(text).map(parse).collect::<Result<Vec<_>, _>>()?;
+    ranges.sort();
+    if ranges.windows(2).any(|two| two[0].addr().is_ipv6() == two[1].addr().is_ipv6()) {
+        return Err(BadOption(format!("cluster_subnet {text:?} has two ranges of one family; keep one of each")));
+    }
+    Ok(ranges)
+}
+
+fn advertise(text: &str) -> Result<Option<SocketAddr>, BadOption> {
+    let text = text.trim();
+    if text.is_empty() {
+        return Ok(None);
+    }
+    let bare = || text.replace(['[', ']'], "").parse().ok().map(|ip: IpAddr| (ip, 0).into());
+    let parsed: Option<SocketAddr> = text.parse().ok().or_else(bare);
+    let address = parsed.map(|address| SocketAddr::new(address.ip().to_canonical(), address.port()));
+    address.filter(|address| super::by_address(address.ip()).is_none()).map(Some).ok_or_else(|| {
+        BadOption(format!(
+            "advertise {text:?} is not an address at which other hosts reach this one, such as 192.0.2.7, \
+             192.0.2.7:7400 or [2001:db8::7]:7400"
+        ))
+    })
+}
+
+fn range(word: &str) -> Result<IpNet, BadOption> {
+    let bare = word.replace(['[', ']'], "");
+    let net = bare.parse::<IpNet>().or_else(|_| bare.parse::<IpAddr>().map(IpNet::from)).map_err(|_| {
+        BadOption(format!("exclude {word:?} is not an address or a range such as 192.0.2.7, 10.0.0.0/8 or fd00::/8"))
+    })?;
+    // Destinations are compared in their IPv4 form, so a mapped range has to take that form too.
+    Ok(match (net.addr().to_canonical(), net) {
+        (IpAddr::V4(address), IpNet::V6(mapped)) if mapped.prefix_len() >= 96 => {
+            Ipv4Net::new_assert(address, mapped.prefix_len() - 96).trunc().into()
+        }
+        _ => net.trunc(),
+    })
+}
+
+fn interface(text: &str) -> Result<Option<String>, BadOption> {
+    let name = text.trim();
+    if name.len() > 15 || name.contains(|c: char| c.is_whitespace() || c.is_control() || "/:,".contains(c)) {
+        return Err(BadOption(format!("outbound_interface {text:?} is not one interface name; `ip link` lists them")));
+    }
+    if name == "lo" {
+        return Err(BadOption("outbound_interface \"lo\" would open the host's loopback; name another".into()));
+    }
+    Ok((!name.is_empty()).then(|| name.to_owned()))
+}
+
+impl Options {
+    pub const NAMES: [&str; 9] =
+        ["mode", "exclude", "outbound_interface", "loopback", "local", "consul", "cluster_subnet", "advertise", "pin"];
+
+    /// Sets one option. Gives `false` if the name is not one of [`Self::NAMES`].
+    pub fn set(&mut self, name: &str, value: &str) -> Result<bool, BadOption> {
+        match name {
+            "mode" => self.mode = value.parse()?,
+            "loopback" => self.loopback = value.parse()?,
+            "pin" => self.pin = value.parse()?,
+            "outbound_interface" => self.outbound_interface = interface(value)?,
+            "exclude" => self.exclude = words(value).map(range).collect::<Result<_, _>>()?,
+            "local" => self.local = value.parse()?,
+            "consul" => self.consul = Some(value.trim().to_owned()).filter(|url| !url.is_empty()),
+            "cluster_subnet" => self.cluster_subnet = cluster_subnet(value)?,
+            "advertise" => self.advertise = advertise(value)?,
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    /// Whether its containers get clients that come by no published port: from other hosts, or as pairs.
+    pub fn has_unpublished_clients(&self) -> bool {
+        self.mode == Mode::Multinode || self.local != Local::Bridge
+    }
+
+    pub fn spans(&self, address: IpAddr) -> bool {
+        self.cluster_subnet.iter().any(|range| range.contains(&address))
+    }
+
+    /// The value of one option in its stored spelling, which [`Self::set`] reads back.
+    pub fn get(&self, name: &str) -> Option<String> {
+        Some(match name {
+            "mode" => self.mode.name().to_owned(),
+            "loopback" => self.loopback.name().to_owned(),
+            "pin" => self.pin.name().to_owned(),
+            "outbound_interface" => self.outbound_interface.clone().unwrap_or_default(),
+            "exclude" => joined(&self.exclude),
+            "local" => self.local.name().to_owned(),
+            "consul" => self.consul.clone().unwrap_or_default(),
+            "cluster_subnet" => joined(&self.cluster_subnet),
+            "advertise" => match self.advertise {
+                Some(address) if address.port() == 0 => address.ip().to_string(),
+                address => address.map(|address| address.to_string()).unwrap_or_default(),
+            },
+            _ => return None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stored(name: &str, value: &str) -> Result<String, String> {
+        let mut options = Options::default();
+        assert!(options.set(name, value).map_err(|error| error.0)?);
+        Ok(options.get(name).unwrap())
+    }
+
+    #[test]
+    fn values_are_taken_as_people_type_them() {
+        assert_eq!(stored("mode", " Egress ").unwrap(), "egress");
+        assert_eq!(stored("loopback", "SWITCH").unwrap(), "switch");
+        assert_eq!(stored("pin", "Always").unwrap(), "always");
+        assert_eq!(stored("local", "Pair").unwrap(), "pair");
+        assert_eq!(stored("cluster_subnet", "FD90::/48, 10.90.1.1/16").unwrap(), "10.90.0.0/16,fd90::/48");
+        assert_eq!(stored("advertise", " [2001:DB8::7] ").unwrap(), "2001:db8::7");
+        assert_eq!(stored("advertise", "192.0.2.7:7400").unwrap(), "192.0.2.7:7400");
+        assert_eq!(
+            stored("exclude", "10.1.2.3/8, 192.0.2.7  [FD00::1],::ffff:198.51.100.0/120,").unwrap(),
+            "10.0.0.0/8,192.0.2.7/32,fd00::1/128,198.51.100.0/24"
+        );
+    }
+
+    #[test]
+    fn a_wrong_value_is_named_with_the_choices() {
+        assert_eq!(stored("mode", "fats").unwrap_err(), "mode \"fats\" is not one of off, egress, full, multinode");
+        assert_eq!(stored("local", "veth").unwrap_err(), "local \"veth\" is not one of bridge, pair, sockmap");
+        assert!(stored("cluster_subnet", "10.90.0.0").unwrap_err().contains("10.90.0.0/16"));
+        assert!(stored("cluster_subnet", "10.90.0.0/16 10.91.0.0/16").unwrap_err().contains("one of each"));
+        assert!(stored("advertise", "127.0.0.1").unwrap_err().contains("other hosts"));
+        assert!(stored("exclude", "10.0.0.0/8,10.0.0.0/33").unwrap_err().contains("\"10.0.0.0/33\""));
+        assert!(stored("outbound_interface", "lo").unwrap_err().contains("loopback"));
+        assert!(stored("outbound_interface", "eth0 eth1").unwrap_err().contains("ip link"));
+    }
+}

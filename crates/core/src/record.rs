@@ -1,0 +1,152 @@
+//! What is known of one network namespace. The daemon writes it; the hook and the port helper read it.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::policy::{Local, Mode, Options, Pin, Unsealed, Unsupervised};
+
+/// Whether this can be a container's or a network's ID, and so a part of a file name.
+pub fn is_id(text: &str) -> bool {
+    (1..=64).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Network {
+    pub id: String,
+    pub name: String,
+    pub options: Options,
+    /// The bridge leads nowhere: `--internal`, a VLAN, or a bridge that netavark does not manage.
+    pub internal: bool,
+    /// The bridge's name in Podman's rootless namespace.
+    pub bridge: String,
+}
+
+impl Network {
+    /// Whether nothing on it can be switched, whatever its mode.
+    pub fn is_closed(&self) -> bool {
+        self.internal && self.options.local == Local::Bridge
+    }
+}
+
+/// One interface of a container, on one bypass network.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attachment {
+    pub network: Network,
+    /// Its name inside the container.
+    pub interface: String,
+    pub addresses: Vec<IpNet>,
+    pub gateways: Vec<IpAddr>,
+    /// The container's other names on this network.
+    #[serde(default)]
+    pub aliases: Vec<String>,
+    /// The directory of aardvark-dns.
+    #[serde(default)]
+    pub resolver: PathBuf,
+}
+
+impl Attachment {
+    pub fn is_on_link(&self, address: IpAddr) -> bool {
+        self.addresses.iter().any(|own| own.contains(&address))
+    }
+}
+
+/// How a container's filter goes beyond that of every supervised container.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traps {
+    /// `accept`, `accept4` and `getpeername`, for clients that the daemon hands over.
+    pub accept: bool,
+    /// Once the daemon has a call, no signal but a fatal one takes it back. A parked `accept` could not bear that.
+    #[serde(default)]
+    pub killable: bool,
+    /// `splice`, `shutdown` and reads with `MSG_WAITALL`, without which no connection is joined by sockmap.
+    #[serde(default)]
+    pub stream: bool,
+    /// The socket options that could undo a seal. The daemon then also makes the container's `bind` calls.
+    #[serde(default)]
+    pub seal: bool,
+}
+
+/// A container that the hook has seen.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Container {
+    pub id: String,
+    pub name: String,
+    pub unsupervised: Option<Unsupervised>,
+    pub traps: Traps,
+    /// Why it lacks [`Traps::seal`].
+    #[serde(default)]
+    pub unsealed: Option<Unsealed>,
+    /// That of its processes, and so of its sockets.
+    #[serde(default)]
+    pub selinux_label: Option<String>,
+    /// Whether it may change its own network.
+    pub net_admin: bool,
+    /// Its own mode, which caps that of its networks.
+    pub mode: Option<Mode>,
+    /// Its row of counters in the daemon's journal. The owner's is 0.
+    #[serde(default)]
+    pub row: usize,
+}
+
+impl Container {
+    pub fn has_lost_listener(&self) -> bool {
+        self.unsupervised == Some(Unsupervised::LostListener)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    pub version: u32,
+    /// The ID of the container for which Podman made the namespace. In a pod, that is the infra container.
+    pub owner: String,
+    pub name: String,
+    /// Empty until the plugin has run.
+    pub netns_path: PathBuf,
+    pub netns_inode: u64,
+    pub publishes_tcp: bool,
+    pub attachments: Vec<Attachment>,
+    /// Every address that it has had. Switched sockets refer to these by position, so the list only grows.
+    pub addresses: Vec<IpAddr>,
+    /// Signs the labels of switched sockets. Namespaces from before labels were signed have none.
+    pub label_key: Option<[u64; 2]>,
+    pub containers: Vec<Container>,
+}
+
+impl Record {
+    /// The format of the file. New fields get a default, so that it stays the same.
+    pub const VERSION: u32 = 1;
+
+    /// `label_key` must be random.
+    pub fn new(owner: &str, label_key: [u64; 2]) -> Self {
+        Self { version: Self::VERSION, owner: owner.to_owned(), label_key: Some(label_key), ..Self::default() }
+    }
+
+    pub fn container(&self, id: &str) -> Option<&Container> {
+        self.containers.iter().find(|container| container.id == id)
+    }
+
+    /// Why the filters of its containers cannot keep a seal, as seen from the one with this ID. One process that
+    /// escapes them is enough, since it can be passed any other's socket.
+    pub fn unsealed(&self, id: &str) -> Option<Unsealed> {
+        let keeps = |container: &Container| container.unsupervised.is_none() && container.traps.seal;
+        match self.container(id).filter(|own| !keeps(own)) {
+            Some(own) => own.unsealed.or(Some(Unsealed::OldFilter)),
+            None if self.container(&self.owner).is_some() && self.containers.iter().all(keeps) => None,
+            None => Some(Unsealed::Member),
+        }
+    }
+
+    /// Whether one of its networks adds the pin to the seal.
+    pub fn always_pins(&self) -> bool {
+        self.attachments.iter().any(|attachment| attachment.network.options.pin == Pin::Always)
+    }
+
+    /// The highest mode among its networks.
+    pub fn mode(&self) -> Mode {
+        self.attachments.iter().map(|attachment| attachment.network.options.mode).max().unwrap_or(Mode::Off)
+    }
+}

@@ -1,0 +1,179 @@
+//! The arguments, from which the help, the man pages and the completions are all made.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, io};
+
+use bypassd_core::policy::Mode;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
+
+/// Show and steer bypassd, host-speed TCP for rootless Podman containers
+///
+/// Run it as the user who runs the containers. With no command, it shows the status. A network or a container is
+/// given by name, by ID, or by the start of an ID.
+#[derive(Parser)]
+#[command(name = "bypassctl", version)]
+pub struct Cli {
+    /// Print JSON, one line for each result
+    #[arg(long, global = true, display_order = 100)]
+    pub json: bool,
+    #[command(subcommand)]
+    pub command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show networks and containers, and why connections were not switched
+    Status,
+    /// List the switched connections that are open
+    ///
+    /// These are missing from the container's own `ss`. Relayed connections and those on the bridge are not listed:
+    /// `ss` in the container shows them.
+    Connections {
+        /// Only this container's
+        container: Option<String>,
+    },
+    /// List the hosts of multinode networks
+    ///
+    /// This is what the daemon last heard from Consul, and what it goes by. The status says whether Consul answers.
+    Nodes {
+        /// Only this network's
+        network: Option<String>,
+    },
+    /// List the TCP ports on which containers of multinode networks listen, on all live nodes
+    Endpoints {
+        /// Only this network's
+        network: Option<String>,
+        /// Only those that have this text in a name or in their address
+        #[arg(short, long, value_name = "TEXT")]
+        filter: Option<String>,
+    },
+    /// Print changes as they happen
+    ///
+    /// It begins with all that exists, and does so again after a restart of the daemon.
+    Monitor,
+    /// Show each container's rates, busiest first
+    ///
+    /// Switched bytes are sampled once an interval, so those after a connection's last sample are missed.
+    Top {
+        /// The time between two samples
+        #[arg(short, long, value_name = "SECONDS", default_value = "1", value_parser = interval)]
+        interval: Duration,
+        /// End after this many tables
+        #[arg(short = 'n', long)]
+        count: Option<u64>,
+    },
+    /// Say whether a connection would be switched, which way it would take, and why
+    ///
+    /// No packet is sent. What depends on the socket itself, such as its options, cannot be foreseen.
+    Explain {
+        /// The container that would connect
+        container: String,
+        /// Such as 192.0.2.7:443, or an IPv6 address in square brackets and a port
+        #[arg(value_name = "ADDRESS:PORT")]
+        destination: String,
+    },
+    /// Set the mode of a network, or cap that of a container
+    ///
+    /// It holds at once for new connections; open ones stay as they are. A network's mode outlives reboots, and a
+    /// container's ends when it stops. A container that started under a lower mode may need a restart, and is named
+    /// if so.
+    SetMode {
+        /// The name is that of a container
+        #[arg(short, long)]
+        container: bool,
+        /// The network, or the container
+        #[arg(value_name = "NETWORK")]
+        name: String,
+        /// What is switched: nothing, outbound connections, the clients of published ports too, or also
+        /// connections between hosts, if the network was created with that mode
+        #[arg(ignore_case = true)]
+        #[arg(value_parser = PossibleValuesParser::new(Mode::ALL.map(Mode::name)).try_map(|name| name.parse::<Mode>()))]
+        mode: Mode,
+    },
+    /// Print metrics in Prometheus's text format
+    Metrics,
+    /// Check the installation, try a real switch, and give the cure for each fault
+    ///
+    /// The trial makes a network and two containers, and removes them. It needs no image, and its traffic stays
+    /// on this host. The exit status is 1 if there is a fault.
+    Doctor,
+    /// Make a bypass network the default of a plain `podman run`
+    ///
+    /// It writes a file of its own in the user's containers.conf.d, and touches no other. With no argument, it shows
+    /// the default.
+    Default {
+        /// A bypass network that exists
+        network: Option<String>,
+        /// Remove that file
+        #[arg(long, conflicts_with = "network")]
+        undo: bool,
+    },
+    /// Be the server in the container of `doctor`
+    #[command(skip)]
+    Probe,
+    /// Be its client, in another one
+    #[command(skip)]
+    Dial { server: String },
+    /// Write the man pages and the completions
+    #[command(skip)]
+    Generate { directory: PathBuf },
+}
+
+fn interval(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.1..=86400.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("it is not a number of seconds from 0.1 to 86400")
+}
+
+impl Cli {
+    /// The commands that are not for people are kept from clap, whose completions list hidden ones too.
+    pub fn read() -> Self {
+        let command = match &std::env::args_os().skip(1).collect::<Vec<_>>()[..] {
+            [verb] if verb == "internal-probe" => Command::Probe,
+            [verb, server] if verb == "internal-dial" => Command::Dial { server: server.to_string_lossy().into() },
+            [verb, directory] if verb == "internal-generate" => Command::Generate { directory: directory.into() },
+            _ => return Self::parse(),
+        };
+        Self { json: false, command: Some(command) }
+    }
+}
+
+pub fn generate(directory: &Path) -> io::Result<()> {
+    fs::create_dir_all(directory)?;
+    clap_mangen::generate_to(Cli::command(), directory)?;
+    for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
+        clap_complete::generate_to(shell, &mut Cli::command(), "bypassctl", directory)?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use bypassd_core::policy::Reason;
+    use bypassd_core::policy::STARTING;
+    use bypassd_core::policy::Unsupervised;
+
+    #[test]
+    fn every_generated_file_is_installed() {
+        let directory = tempfile::tempdir().unwrap();
+        generate(directory.path()).unwrap();
+        let mut made: Vec<_> = fs::read_dir(&directory).unwrap().map(|entry| entry.unwrap().file_name()).collect();
+        let words = include_str!("../../../Makefile").split_whitespace();
+        let mut listed: Vec<_> = words.filter_map(|word| word.strip_prefix("$(GENERATED)/")).collect();
+        made.sort();
+        listed.sort();
+        assert_eq!(made, listed);
+    }
+
+    #[test]
+    fn the_manual_lists_every_reason_and_no_other() {
+        let (_, tables) = include_str!("../../../docs/bypassctl.md").split_once("\n## Reasons\n").unwrap();
+        let rows = tables.lines().filter_map(|line| line.strip_prefix("| `")?.strip_suffix(" |")?.split_once("` | "));
+        let connections = Reason::ALL.iter().map(|reason| (reason.name(), reason.text()));
+        let containers = Unsupervised::ALL.iter().map(|reason| (reason.name(), reason.text()));
+        assert_eq!(rows.collect::<Vec<_>>(), connections.chain(containers).chain([STARTING]).collect::<Vec<_>>());
+    }
+}

@@ -1,0 +1,115 @@
+//! Calling the daemon.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bypassd_dbus::varlink::{Call, INTERFACE, Reply, frame};
+use bypassd_dbus::{Status, Traffic};
+use bypassd_ipc::Paths;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use crate::programs;
+
+const TIMEOUT: Duration = Duration::from_secs(25);
+/// A daemon that dies with the call in hand is replaced at once, and every call is safe to repeat.
+const TRIES: usize = 3;
+
+/// Only the first connection starts the socket unit, or `monitor` and `top` would undo a `systemctl stop`.
+static IS_FIRST: AtomicBool = AtomicBool::new(true);
+
+/// Without the variable, as under `su` or cron, the user's systemd may still be there.
+pub fn paths() -> Paths {
+    Paths::from_env().unwrap_or_else(|| Paths::new(format!("/run/user/{}", nix::unistd::geteuid())))
+}
+
+/// A call that has been sent.
+pub struct Replies(BufReader<Socket>);
+
+impl Replies {
+    fn open(call: &Call, patience: Duration) -> io::Result<Self> {
+        let connect = || {
+            let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+            socket.set_write_timeout(Some(patience))?;
+            socket.set_read_timeout((!call.more).then_some(patience))?;
+            socket.connect(&SockAddr::unix(paths().varlink_socket())?).map(|()| socket)
+        };
+        // Right after an install, the user's systemd has not started the unit.
+        let is_first = IS_FIRST.swap(false, Relaxed);
+        let mut socket = connect().or_else(|error| match error.kind() {
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused if is_first => {
+                programs::systemctl(&["start", "bypassd.socket"]).map_or(Err(error), |_| connect())
+            }
+            _ => Err(error),
+        })?;
+        socket.write_all(&frame(call)?)?;
+        Ok(Self(BufReader::new(socket)))
+    }
+
+    fn read(&mut self) -> io::Result<Reply> {
+        let mut bytes = Vec::new();
+        self.0.read_until(0, &mut bytes)?;
+        Ok(serde_json::from_slice(bytes.strip_suffix(&[0]).ok_or(io::ErrorKind::UnexpectedEof)?)?)
+    }
+
+    /// `None` once the daemon has gone.
+    pub fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        self.read().ok().map(unpack).transpose()
+    }
+}
+
+fn unpack<T: DeserializeOwned>(reply: Reply) -> Result<T> {
+    match (reply.error.as_deref(), reply.parameters["message"].as_str()) {
+        (None, _) => serde_json::from_value(reply.parameters).context("the daemon is of another version; restart it"),
+        (Some("org.varlink.service.PermissionDenied"), _) => bail!("this is another user's daemon; run as that user"),
+        (Some(name), message) => bail!("{}", message.unwrap_or(name)),
+    }
+}
+
+/// Gives the first reply, and the source of any more.
+fn exchange(method: &str, parameters: Value, more: bool, patience: Duration) -> Result<(Reply, Replies)> {
+    let call = Call { method: format!("{INTERFACE}.{method}"), parameters, more, oneway: false };
+    let once = || Replies::open(&call, patience).and_then(|mut replies| Ok((replies.read()?, replies)));
+    let is_cut = |error: &io::Error| {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
+    };
+    (1..TRIES).fold(once(), |last, _| if last.as_ref().is_err_and(is_cut) { once() } else { last }).map_err(|error| {
+        let socket = paths().varlink_socket();
+        match error.kind() {
+            io::ErrorKind::WouldBlock => anyhow!("the daemon gave no answer in {} s", patience.as_secs()),
+            _ => anyhow!("cannot reach the daemon at {}: {error}", socket.display()),
+        }
+    })
+}
+
+fn advised<T>(result: Result<T>) -> Result<T> {
+    ensure!(result.is_ok() || !nix::unistd::geteuid().is_root(), "root has no daemon; run as the containers' user");
+    result.map_err(|error| anyhow!("{error}; `bypassctl doctor` finds the cause"))
+}
+
+pub fn call<T: DeserializeOwned>(method: &str, parameters: Value) -> Result<T> {
+    unpack(advised(exchange(method, parameters, false, TIMEOUT))?.0)
+}
+
+pub fn stream<T: DeserializeOwned>(method: &str) -> Result<(T, Replies)> {
+    let (first, rest) = advised(exchange(method, json!({}), true, TIMEOUT))?;
+    Ok((unpack(first)?, rest))
+}
+
+pub fn status() -> Result<Status> {
+    call("GetStatus", json!({}))
+}
+
+/// For `doctor`: with no advice to run it.
+pub fn status_within(patience: Duration) -> Result<Status> {
+    unpack(exchange("GetStatus", json!({}), false, patience)?.0)
+}
+
+pub fn traffic() -> Result<Traffic> {
+    call("GetTraffic", json!({}))
+}

@@ -1,0 +1,57 @@
+//! Nodes and endpoints, for people.
+
+use anyhow::Result;
+use bypassd_dbus::{Endpoints, Network, Node, Nodes};
+use serde_json::json;
+
+use crate::text::{plain, table};
+use crate::{Output, client};
+
+pub fn list_nodes(output: Output, network: Option<&str>) -> Result<()> {
+    let found: Nodes = client::call("ListNodes", json!({"network": network}))?;
+    let mut networks = client::status()?.networks;
+    networks.retain(|each| {
+        each.cluster.is_some() && network.is_none_or(|name| each.name == name || each.id.starts_with(name))
+    });
+    output.print(&found, |Nodes { nodes }| {
+        if networks.is_empty() {
+            return "There is no multinode network. Make one with `podman network create -d bypass -o mode=multinode \
+                    -o consul=URL -o cluster_subnet=CIDR NAME`."
+                .into();
+        }
+        let troubles = networks.iter().filter_map(|each| Some(plain(&format!("{}: {}", each.name, trouble(each)?))));
+        let list = table(["NETWORK", "NODE", "STATE", "ADDRESS", "SUBNETS", "ENDPOINTS", "ID"], nodes.iter().map(node));
+        format!("{list}\n\n{}", troubles.collect::<Vec<_>>().join("\n"))
+    })
+}
+
+fn node(node: &Node) -> [String; 7] {
+    let state = match (node.this_host, node.alive) {
+        (true, _) => "this-host",
+        (_, true) => "alive",
+        (_, false) => "dead",
+    };
+    let [network, name, address] = [&node.network, &node.name, &node.address].map(String::clone);
+    [network, name, state.into(), address, node.subnets.join(","), node.endpoints.to_string(), node.id.clone()]
+}
+
+/// What is wrong with this host's membership, and what follows from it.
+pub fn trouble(network: &Network) -> Option<String> {
+    let cluster = network.cluster.as_ref()?;
+    let state = match (cluster.joined, cluster.consul_reachable) {
+        (false, _) => "this host has not joined the cluster",
+        (true, false) => "no contact with Consul, so nodes and names are as last known",
+        (true, true) => return cluster.problem.clone(),
+    };
+    Some(cluster.problem.as_ref().map_or(state.into(), |problem| format!("{state}: {problem}")))
+}
+
+pub fn endpoints(Endpoints { endpoints, .. }: &Endpoints) -> String {
+    if endpoints.is_empty() {
+        return "No endpoint is found. Each TCP port on which a container of a multinode network listens is one."
+            .into();
+    }
+    let rows = endpoints.iter().cloned();
+    let rows = rows.map(|found| [found.network, found.node, found.container, found.address, found.aliases.join(",")]);
+    table(["NETWORK", "NODE", "CONTAINER", "ADDRESS", "ALIASES"], rows)
+}

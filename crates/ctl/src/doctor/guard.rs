@@ -1,0 +1,32 @@
+//! The check of what guards host sockets: the seal, or the weaker pin.
+
+use bypassd_core::policy::Unsealed;
+
+use super::services::TIMEOUT;
+use super::{Checked, warning};
+use crate::{client, show};
+
+fn cure(reason: Option<&str>) -> &'static str {
+    match Unsealed::ALL.iter().find(|known| Some(known.name()) == reason) {
+        Some(Unsealed::IoUring | Unsealed::Profile) => "run it with Podman's default seccomp profile",
+        Some(Unsealed::Selinux) => "read the denial with `ausearch -m avc`, and allow it in a local policy module",
+        Some(Unsealed::Member) => "`bypassctl status` names the other container; cure that, and restart the pod",
+        _ => "restart the container",
+    }
+}
+
+/// None if the daemon does not answer, which another check reports.
+pub fn checks() -> Vec<(&'static str, Checked)> {
+    let Ok(status) = client::status_within(TIMEOUT) else { return Vec::new() };
+    if let Some(missing_feature) = status.seal_lack {
+        let cure =
+            "with Linux 6.3 or later and no VRF, run `systemctl --user restart bypassd`, then restart containers";
+        return vec![("guard", Err(warning(format!("host sockets are pinned, not sealed: {missing_feature}"), cure)))];
+    }
+    let pinned = status.containers.iter().filter_map(|container| {
+        let detail = format!("{} is {}", container.name, show::pinned(container)?);
+        Some(Err(warning(detail, cure(container.guard_reason.as_deref()))))
+    });
+    let checks = [Ok("the seal held in the daemon's trial".to_owned())].into_iter().chain(pinned);
+    checks.map(|checked| ("guard", checked)).collect()
+}

@@ -1,0 +1,67 @@
+//! The checks that only some networks need: Consul and the node port, and the sockmap helper.
+
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use bypassd_core::policy::Local;
+use bypassd_dbus::{Network, Status};
+use bypassd_ipc::sockmap;
+
+use super::services::{RESTART, TIMEOUT};
+use super::{Checked, READ_LOG, fault, warning};
+use crate::{client, cluster};
+
+/// None if the daemon does not answer, which another check reports.
+pub fn checks() -> Vec<(&'static str, Checked)> {
+    let status = client::status_within(TIMEOUT).unwrap_or_default();
+    let clusters = status.networks.iter().filter(|network| network.cluster.is_some());
+    let clusters = clusters.flat_map(|network| [("consul", consul(network)), ("node", node(network, &status))]);
+    let asks = |network: &Network| network.options.get("local").is_some_and(|way| way == Local::Sockmap.name());
+    clusters.chain(status.networks.iter().any(asks).then(|| ("sockmap", helper()))).collect()
+}
+
+/// The daemon's word counts, since it has the network's token and this program may not.
+fn consul(network: &Network) -> Checked {
+    let (name, url) = (&network.name, network.options.get("consul").map_or("its address", String::as_str));
+    let Some(trouble) = cluster::trouble(network) else { return Ok(format!("{name}: Consul answers at {url}")) };
+    // A member goes on with what it knows.
+    let grade = if network.cluster.as_ref().is_some_and(|cluster| cluster.joined) { warning } else { fault };
+    Err(grade(
+        format!("{name}: {trouble}"),
+        format!("see that Consul runs at {url} and takes the token, or {READ_LOG}"),
+    ))
+}
+
+/// Dials this host's own node port, and no other's.
+fn node(network: &Network, status: &Status) -> Checked {
+    let (name, nodes) = (&network.name, status.nodes.iter().filter(|node| node.network_id == network.id));
+    let own = nodes.clone().find(|node| node.this_host).and_then(|node| node.address.parse::<SocketAddr>().ok());
+    let own = own.ok_or_else(|| fault(format!("{name}: this host has no node port"), READ_LOG))?;
+    // Behind NAT, the advertised address is the router's.
+    let is_here = std::net::UdpSocket::bind((own.ip(), 0)).is_ok();
+    let dialled = if is_here { own } else { (std::net::Ipv4Addr::LOCALHOST, own.port()).into() };
+    TcpStream::connect_timeout(&dialled, Duration::from_secs(2)).map_err(|error| {
+        let cure = format!("let TCP port {} through the host's firewall; if it is, {RESTART}", own.port());
+        fault(format!("{name}: the node port {dialled} does not answer: {error}"), cure)
+    })?;
+    if !is_here && !network.options.contains_key("advertise") {
+        let cure = "give the host that address again, or create the network anew";
+        return Err(fault(format!("{name}: other nodes dial {own}, which is no longer this host's address"), cure));
+    }
+    let dead: Vec<_> = nodes.filter(|node| !node.alive && !node.this_host).map(|node| node.name.as_str()).collect();
+    match dead[..] {
+        [] => Ok(format!("{name}: the node port {own} answers; other hosts must be able to reach it")),
+        [first, ..] => Err(warning(
+            format!("{name}: {} of its nodes, such as {first}, gave no sign of life", dead.len()),
+            "`bypassctl nodes` lists them; run `bypassctl doctor` on each",
+        )),
+    }
+}
+
+fn helper() -> Checked {
+    sockmap::check().map(|()| format!("the root helper answers on {}", sockmap::SOCKET)).map_err(|error| {
+        let text = error.to_string();
+        let (cause, cure) = text.split_once("; ").unwrap_or((&text, "as root, read `journalctl -u bypassd-sockmap`"));
+        warning(format!("local=sockmap falls back to pair: {cause}"), cure)
+    })
+}

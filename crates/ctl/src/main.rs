@@ -1,0 +1,95 @@
+//! `bypassctl`. It speaks varlink, so it needs no session bus.
+
+mod cli;
+mod client;
+mod cluster;
+mod conf;
+mod default;
+mod doctor;
+mod metrics;
+mod monitor;
+mod programs;
+mod show;
+mod text;
+mod top;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use bypassd_dbus::{Connections, Explanation, Notices};
+use serde::Serialize;
+use serde_json::json;
+
+use cli::{Cli, Command};
+
+/// Where results go, in the form that was asked for.
+#[derive(Clone, Copy)]
+struct Output {
+    json: bool,
+}
+
+impl Output {
+    /// JSON takes one line, so that a stream of results is JSON Lines.
+    fn print<T: Serialize>(self, value: &T, for_people: impl FnOnce(&T) -> String) -> Result<()> {
+        let text = if self.json { serde_json::to_string(value)? } else { for_people(value) };
+        Ok(writeln!(io::stdout(), "{}", text.trim_end())?)
+    }
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::read();
+    match run(cli.command.unwrap_or(Command::Status), Output { json: cli.json }) {
+        Ok(code) => code,
+        // The reader, such as `head`, has had enough.
+        Err(error) if error.downcast_ref::<io::Error>().is_some_and(|io| io.kind() == io::ErrorKind::BrokenPipe) => {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "Error: {}", text::plain(&format!("{error:#}")));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command, output: Output) -> Result<ExitCode> {
+    match command {
+        Command::Status => output.print(&client::status()?, show::status)?,
+        Command::Connections { container } => {
+            let found: Connections = client::call("ListConnections", json!({"container": container}))?;
+            output.print(&found, show::connections)?;
+        }
+        Command::Nodes { network } => cluster::list_nodes(output, network.as_deref())?,
+        Command::Endpoints { network, filter } => {
+            output.print(
+                &client::call("ListEndpoints", json!({"network": network, "filter": filter}))?,
+                cluster::endpoints,
+            )?;
+        }
+        Command::Explain { container, destination } => {
+            let found: Explanation =
+                client::call("Explain", json!({"container": container, "destination": destination}))?;
+            output.print(&found, show::explanation)?;
+        }
+        Command::SetMode { container, name, mode } => {
+            let (method, kind) =
+                if container { ("SetContainerMode", "container") } else { ("SetNetworkMode", "network") };
+            let done: Notices = client::call(method, json!({kind: name, "mode": mode.name()}))?;
+            output.print(&done, |done| {
+                show::notices(&format!("The mode of {kind} {name} is set to {}.", mode.name()), done)
+            })?;
+        }
+        Command::Monitor => monitor::run(output)?,
+        Command::Top { interval, count } => top::run(output, interval, count)?,
+        Command::Metrics => {
+            ensure!(!output.json, "metrics are in Prometheus's format; for JSON, run `bypassctl status --json`");
+            write!(io::stdout(), "{}", metrics::render(&client::status()?, &client::traffic()?))?;
+        }
+        Command::Doctor => return doctor::run(output),
+        Command::Default { network, undo } => default::run(output, network.as_deref(), undo)?,
+        Command::Probe => doctor::probe()?,
+        Command::Dial { server } => doctor::dial(&server)?,
+        Command::Generate { directory } => cli::generate(&directory)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

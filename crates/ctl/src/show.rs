@@ -1,0 +1,186 @@
+//! The daemon's answers, for people.
+
+use std::net::{IpAddr, SocketAddr};
+
+use bypassd_core::policy::{Mode, Reason};
+use bypassd_dbus::{ByReason, Connections, Container, Counts, Explanation, Network, Notices, Port, Status};
+
+use crate::cluster;
+use crate::text::{bytes, plain, table};
+
+pub fn status(status: &Status) -> String {
+    let mut parts = Vec::new();
+    parts.extend(
+        status
+            .kernel_lack
+            .iter()
+            .map(|missing_feature| plain(&format!("Nothing is switched: the kernel lacks {missing_feature}."))),
+    );
+    if status.networks.is_empty() && status.containers.is_empty() {
+        parts.push("There is no bypass network. Make one with `podman network create -d bypass NAME`.".into());
+        return parts.join("\n\n");
+    }
+    parts.push(table(
+        ["NETWORK", "MODE", "CONFIGURED", "SUBNETS", "CONTAINERS", "OPTIONS"],
+        status.networks.iter().map(network),
+    ));
+    let remarks: Vec<_> = status.networks.iter().flat_map(|found| network_remarks(found, status)).collect();
+    parts.extend((!remarks.is_empty()).then(|| remarks.join("\n")));
+    if status.containers.is_empty() {
+        parts.push("No container is running on a bypass network.".into());
+        return parts.join("\n\n");
+    }
+    let header =
+        ["CONTAINER", "NETWORKS", "MODE", "ADDRESSES", "PORTS", "SWITCHED OUT", "SWITCHED IN", "NOT SWITCHED", "GUARD"];
+    parts.push(table(header, status.containers.iter().map(container)));
+    let ways: Vec<_> = status.containers.iter().flat_map(ways).collect();
+    parts.extend((!ways.is_empty()).then(|| table(["CONTAINER", "WAY", "COUNT", "MEANING"], ways)));
+    let reasons: Vec<_> = status.containers.iter().flat_map(reasons).collect();
+    parts.extend((!reasons.is_empty()).then(|| table(["CONTAINER", "NOT SWITCHED", "COUNT", "REASON"], reasons)));
+    let remarks: Vec<_> = status
+        .containers
+        .iter()
+        .flat_map(|found| {
+            [remark(found), pinned(found)].into_iter().flatten().map(|text| plain(&format!("{}: {text}", found.name)))
+        })
+        .collect();
+    parts.push(remarks.join("\n"));
+    parts.join("\n\n")
+}
+
+fn network(network: &Network) -> [String; 6] {
+    let usual = [("loopback", "auto"), ("local", "bridge"), ("pin", "auto")];
+    let unusual = network.options.iter().filter(|(name, value)| !usual.contains(&(name, value)));
+    let options =
+        unusual.map(|(name, value)| format!("{name}={value}")).chain(network.internal.then(|| "internal".into()));
+    [
+        network.name.clone(),
+        network.mode.clone(),
+        network.configured_mode.clone(),
+        network.subnets.join(","),
+        network.containers.len().to_string(),
+        options.collect::<Vec<_>>().join(" "),
+    ]
+}
+
+fn network_remarks(network: &Network, status: &Status) -> Vec<String> {
+    let size = network.cluster.as_ref().filter(|cluster| cluster.joined).map(|cluster| {
+        let nodes = status.nodes.iter().filter(|node| node.network_id == network.id);
+        let (alive, all) = (nodes.clone().filter(|node| node.alive).count(), nodes.count());
+        format!("nodes alive: {alive} of {all}, endpoints: {}", cluster.endpoints)
+    });
+    let remarks = [size, cluster::trouble(network), network.notice.clone()].into_iter().flatten();
+    remarks.map(|remark| plain(&format!("{}: {remark}", network.name))).collect()
+}
+
+/// Nothing for a container that has known only the host's way, since its row above says as much.
+fn ways(container: &Container) -> Vec<[String; 4]> {
+    let meaning = |way: &str| match way {
+        "host" => "a socket of the host's",
+        "remote" => "a socket of the host's, with a container on another node",
+        "pair" => "a loopback pair with a neighbour",
+        "sockmap" => "a pair that the sockmap helper has joined",
+        _ => "",
+    };
+    let ways = &container.counts.ways;
+    let rows = ways.iter().filter(|_| ways.keys().any(|way| way != "host"));
+    rows.map(|(way, count)| [container.name.clone(), way.clone(), count.to_string(), meaning(way).into()]).collect()
+}
+
+fn container(container: &Container) -> [String; 9] {
+    let addresses = container.addresses.iter().filter_map(|address| address.split('/').next());
+    [
+        container.name.clone(),
+        container.networks.join(","),
+        container.mode.clone(),
+        addresses.collect::<Vec<_>>().join(","),
+        ports(&container.ports),
+        container.counts.switched_out.to_string(),
+        container.counts.switched_in.to_string(),
+        not_switched(&container.counts).to_string(),
+        container.guard.clone().unwrap_or_else(|| "-".into()),
+    ]
+}
+
+/// As `-p` takes them. A published range would fill the screen.
+pub fn ports(ports: &[Port]) -> String {
+    const MAX: usize = 4;
+    let one = |port: &Port| {
+        let address = port.host_address.parse::<IpAddr>().ok().filter(|address| !address.is_unspecified());
+        let host = address.map_or(port.host_port.to_string(), |ip| SocketAddr::new(ip, port.host_port).to_string());
+        format!("{host}:{}{}", port.container_port, if port.protocol == "udp" { "/udp" } else { "" })
+    };
+    let rest = (ports.len() > MAX).then(|| format!("+{}", ports.len() - MAX));
+    ports.iter().take(MAX).map(one).chain(rest).collect::<Vec<_>>().join(",")
+}
+
+/// Each way of not being switched, by its name in JSON.
+pub fn outcomes(counts: &Counts) -> [(&'static str, &ByReason); 3] {
+    [("left", &counts.left), ("relayed", &counts.relayed), ("refused", &counts.refused)]
+}
+
+pub fn not_switched(counts: &Counts) -> u64 {
+    outcomes(counts).into_iter().flat_map(|(_, reasons)| reasons.values()).sum()
+}
+
+fn reasons(container: &Container) -> Vec<[String; 4]> {
+    let mut rows = Vec::new();
+    for (outcome, counts) in outcomes(&container.counts) {
+        for (name, count) in counts {
+            let known = Reason::ALL.iter().find(|reason| reason.name() == name);
+            let reason = known.map_or(name.clone(), |reason| format!("{name}: {}", reason.text()));
+            rows.push([container.name.clone(), outcome.into(), count.to_string(), reason]);
+        }
+    }
+    rows
+}
+
+/// Why a container has a lower mode than its networks.
+pub fn remark(container: &Container) -> Option<String> {
+    let unsupervised = container.reason_text.as_ref().map(|why| format!("not supervised: {why}"));
+    let limited =
+        (container.mode_limit != Mode::HIGHEST.name()).then(|| format!("limited to mode {}", container.mode_limit));
+    container.notice.clone().or(unsupervised).or(limited)
+}
+
+/// Why a container has the pin in place of the seal.
+pub fn pinned(container: &Container) -> Option<String> {
+    let why = container.guard_text.as_ref().filter(|_| container.guard.as_deref() == Some("pin"))?;
+    Some(format!("pinned, not sealed: {why}"))
+}
+
+pub fn connections(Connections { connections }: &Connections) -> String {
+    if connections.is_empty() {
+        return "No switched connection is open. `ss` in a container shows those that are relayed or on the bridge."
+            .into();
+    }
+    let rows = connections.iter().map(|found| {
+        [
+            found.container_name.clone(),
+            found.direction.clone(),
+            found.way.clone(),
+            found.local.clone(),
+            found.peer.clone(),
+            found.state.clone(),
+            bytes(found.bytes_sent),
+            bytes(found.bytes_received),
+            format!("{:.2} ms", f64::from(found.rtt_usec) / 1000.0),
+            found.pid.to_string(),
+        ]
+    });
+    table(["CONTAINER", "DIRECTION", "WAY", "LOCAL", "PEER", "STATE", "SENT", "RECEIVED", "RTT", "PID"], rows)
+}
+
+pub fn explanation(found: &Explanation) -> String {
+    let [reason, network, source, way] =
+        [&found.reason, &found.network, &found.source, &found.way].map(|word| word.as_deref().unwrap_or("-"));
+    plain(&match found.switched {
+        true => format!("Switched ({way}), through network {network} as {source}: {}.", found.text),
+        false => format!("Not switched ({reason}): {}.", found.text),
+    })
+}
+
+pub fn notices(done: &str, Notices { notices }: &Notices) -> String {
+    let lines = [done].into_iter().chain(notices.iter().map(String::as_str));
+    lines.map(plain).collect::<Vec<_>>().join("\n")
+}

@@ -1,0 +1,195 @@
+//! Opening published ports on the host, and saying why when that fails.
+
+use std::collections::HashSet;
+use std::net::{Ipv6Addr, SocketAddr};
+use std::{fmt, fs, io};
+
+use bypassd_ipc::protocol::Mapping;
+use bypassd_sys::sockaddr::for_family;
+use socket2::{Domain, Socket, Type};
+
+use crate::holder;
+
+pub const BACKLOG: i32 = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Transport {
+    Tcp,
+    Udp,
+}
+
+impl Transport {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::Udp => "udp",
+        }
+    }
+}
+
+/// An open port. The socket is non-blocking, and `AF_INET6` wherever the host has IPv6.
+#[derive(Debug)]
+pub struct Port {
+    pub mapping: Mapping,
+    pub socket: Socket,
+}
+
+/// Opens all of the ports or none. As in stock Podman, `0.0.0.0` and `::` each serve both families; but where the
+/// other family has a mapping of its own for that port, they leave it to that one.
+pub fn open(transport: Transport, mappings: &[Mapping]) -> Result<Vec<Port>, BindError> {
+    let families: HashSet<_> = mappings.iter().map(|mapping| (mapping.host.port(), mapping.host.is_ipv4())).collect();
+    let open_port = |&mapping: &Mapping| {
+        let host = mapping.host;
+        let dual_stack = host.ip().is_unspecified() && !families.contains(&(host.port(), !host.is_ipv4()));
+        let socket = open_socket(transport, host, dual_stack).map_err(|cause| BindError { transport, host, cause })?;
+        Ok(Port { mapping, socket })
+    };
+    mappings.iter().map(open_port).collect()
+}
+
+fn open_socket(transport: Transport, host: SocketAddr, dual_stack: bool) -> io::Result<Socket> {
+    // An accepted `AF_INET6` socket can pass for an `AF_INET` one, but not the other way round.
+    let wide = if dual_stack { (Ipv6Addr::UNSPECIFIED, host.port()).into() } else { for_family(host, true) };
+    match socket_at(transport, wide, host.is_ipv6() && !dual_stack) {
+        Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) && host.is_ipv4() => {
+            socket_at(transport, host, false)
+        }
+        opened => opened,
+    }
+}
+
+/// A non-blocking socket of the address's family, which listens if it is TCP.
+pub fn socket_at(transport: Transport, address: SocketAddr, only_v6: bool) -> io::Result<Socket> {
+    let kind = if transport == Transport::Tcp { Type::STREAM } else { Type::DGRAM }.nonblocking();
+    let socket = Socket::new(Domain::for_address(address), kind, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(only_v6)?;
+    }
+    // Set nothing else here: accepted sockets inherit it, and programs would see it. On UDP this would share the port.
+    socket.set_reuse_address(transport == Transport::Tcp)?;
+    socket.bind(&address.into())?;
+    if transport == Transport::Tcp {
+        socket.listen(BACKLOG)?;
+    }
+    Ok(socket)
+}
+
+/// Its text keeps the words of stock Podman's errors, which scripts and Podman's API clients look for.
+#[derive(Debug)]
+pub struct BindError {
+    transport: Transport,
+    host: SocketAddr,
+    cause: io::Error,
+}
+
+impl BindError {
+    pub fn in_use(&self) -> bool {
+        self.cause.kind() == io::ErrorKind::AddrInUse
+    }
+}
+
+impl fmt::Display for BindError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (address, port) = (self.host.ip(), self.host.port());
+        write!(f, "listen {} {}: bind: ", self.transport.name(), self.host)?;
+        match (self.cause.raw_os_error(), first_unprivileged_port()) {
+            (Some(libc::EADDRINUSE), _) => {
+                write!(f, "address already in use: port {port} is taken on this host ")?;
+                match holder::find(self.transport, self.host) {
+                    Some(holder) => write!(f, "(by {holder})")?,
+                    None => write!(f, "(`ss -tulpn sport = {port}` shows by what)")?,
+                }
+                write!(f, "; free it, or publish another one with -p")
+            }
+            (Some(libc::EACCES), Some(first)) if port < first => write!(
+                f,
+                "permission denied: cannot expose privileged port {port}; add \
+                 'net.ipv4.ip_unprivileged_port_start={port}' to a file in /etc/sysctl.d (currently {first}) and run \
+                 `sysctl --system`, or choose a larger port number (>= {first})"
+            ),
+            (Some(libc::EADDRNOTAVAIL), _) => write!(
+                f,
+                "cannot assign requested address: {address} is not an address of this host; give -p one that \
+                 `ip address` lists, or none"
+            ),
+            (Some(libc::EAFNOSUPPORT), _) => write!(f, "this host has no IPv6; give -p an IPv4 address, or none"),
+            (Some(libc::EMFILE), _) => {
+                write!(f, "too many open files: each port takes one; publish fewer, or raise `ulimit -Hn`")
+            }
+            _ => write!(f, "{}", self.cause),
+        }
+    }
+}
+
+impl std::error::Error for BindError {}
+
+fn first_unprivileged_port() -> Option<u16> {
+    fs::read_to_string("/proc/sys/net/ipv4/ip_unprivileged_port_start").ok()?.trim().parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    fn open_at(transport: Transport, addresses: &[&str], port: u16) -> Result<Vec<Port>, BindError> {
+        let mapping =
+            |address: &&str| Mapping { host: SocketAddr::new(address.parse().unwrap(), port), container_port: 80 };
+        open(transport, &addresses.iter().map(mapping).collect::<Vec<_>>())
+    }
+
+    fn number(port: &Port) -> u16 {
+        port.socket.local_addr().unwrap().as_socket().unwrap().port()
+    }
+
+    /// Which of the ports gets a client of each of three loopback addresses.
+    fn takers(addresses: &[&str]) -> [Option<usize>; 3] {
+        // While this lives no other test is given the number, yet a listener can share it.
+        let reserved = Socket::new(Domain::IPV6, Type::STREAM, None).unwrap();
+        reserved.set_reuse_address(true).unwrap();
+        reserved.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0)).into()).unwrap();
+        let number = reserved.local_addr().unwrap().as_socket().unwrap().port();
+        let ports = open_at(Transport::Tcp, addresses, number).unwrap();
+        assert!(ports.iter().all(|port| port.socket.domain().unwrap() == Domain::IPV6));
+        ["127.0.0.1", "127.0.0.2", "::1"].map(|address| {
+            let _client = TcpStream::connect((address, number)).ok()?;
+            (0..ports.len()).cycle().take(1_000_000).find(|&index| ports[index].socket.accept().is_ok())
+        })
+    }
+
+    #[test]
+    fn either_wildcard_serves_both_families() {
+        assert_eq!([takers(&["0.0.0.0"]), takers(&["::"])], [[Some(0); 3]; 2]);
+    }
+
+    #[test]
+    fn an_address_serves_only_itself() {
+        assert_eq!(takers(&["127.0.0.2"]), [None, Some(0), None]);
+        assert_eq!(takers(&["::1", "127.0.0.1"]), [Some(1), None, Some(0)]);
+    }
+
+    #[test]
+    fn a_wildcard_leaves_the_other_family_to_its_own_mapping() {
+        assert_eq!(takers(&["0.0.0.0", "::"]), [Some(0), Some(0), Some(1)]);
+        assert_eq!(takers(&["::", "127.0.0.2"]), [None, Some(1), Some(0)]);
+    }
+
+    #[test]
+    fn a_port_in_use_names_the_process() {
+        let tcp = TcpListener::bind("127.0.0.1:0").unwrap();
+        let udp = open_at(Transport::Udp, &["127.0.0.1"], 0).unwrap();
+        for (transport, port) in [(Transport::Tcp, tcp.local_addr().unwrap().port()), (Transport::Udp, number(&udp[0]))]
+        {
+            let text = open_at(transport, &["0.0.0.0"], port).unwrap_err().to_string();
+            let start = format!("listen {} 0.0.0.0:{port}: bind: address already in use", transport.name());
+            assert!(text.starts_with(&start) && text.contains(&format!(", pid {})", std::process::id())), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_foreign_address_is_named() {
+        let text = open_at(Transport::Tcp, &["192.0.2.77"], 0).unwrap_err().to_string();
+        assert!(text.contains("cannot assign requested address: 192.0.2.77 is not an address of this host"), "{text}");
+    }
+}

@@ -1,0 +1,73 @@
+//! A few large pipes for `splice`, lent to streams while they have data in flight.
+
+use std::io::{self, PipeReader, PipeWriter};
+use std::net::TcpStream;
+
+use nix::fcntl::{FcntlArg, SpliceFFlags, fcntl, splice};
+
+const SIZE: usize = 1 << 20;
+
+/// Pipes count against `fs.pipe-user-pages-soft` (64 MiB), past which every new pipe of the user is tiny.
+const MAX: usize = 4;
+
+pub struct Pipe {
+    reader: PipeReader,
+    writer: PipeWriter,
+    held: usize,
+}
+
+impl Pipe {
+    fn new() -> io::Result<Self> {
+        let (reader, writer) = io::pipe()?;
+        fcntl(&writer, FcntlArg::F_SETPIPE_SZ(SIZE as i32))?;
+        Ok(Self { reader, writer, held: 0 })
+    }
+
+    pub fn fill(&mut self, from: &TcpStream) -> io::Result<usize> {
+        self.held = splice(from, None, &self.writer, None, SIZE, SpliceFFlags::SPLICE_F_NONBLOCK)?;
+        Ok(self.held)
+    }
+
+    /// Succeeds only once the pipe is empty.
+    pub fn drain(&mut self, to: &TcpStream) -> io::Result<()> {
+        while self.held > 0 {
+            self.held -= splice(&self.reader, None, to, None, self.held, SpliceFFlags::SPLICE_F_NONBLOCK)?;
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+pub struct Pipes {
+    idle: Vec<Pipe>,
+    lent: usize,
+    /// The kernel has refused us one since the last [`Self::trim`].
+    refused: bool,
+}
+
+impl Pipes {
+    pub fn lend(&mut self) -> Option<Pipe> {
+        if self.idle.is_empty() && self.lent < MAX && !self.refused {
+            self.idle.extend(Pipe::new());
+            self.refused = self.idle.is_empty();
+        }
+        self.idle.pop().inspect(|_| self.lent += 1)
+    }
+
+    /// A pipe that still holds bytes is closed, so that they cannot reach another stream.
+    pub fn take_back(&mut self, pipe: Pipe) {
+        self.lent -= 1;
+        if pipe.held == 0 {
+            self.idle.push(pipe);
+        }
+    }
+
+    pub fn wants_trim(&self) -> bool {
+        self.refused || !self.idle.is_empty()
+    }
+
+    pub fn trim(&mut self) {
+        self.idle.clear();
+        self.refused = false;
+    }
+}

@@ -1,0 +1,24 @@
+//! The user's directories, and writing a file safely.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+/// The user's directory of an XDG kind, such as `XDG_STATE_HOME` with its default `.local/state`.
+pub fn user_directory(variable: &str, under_home: &str) -> Option<PathBuf> {
+    let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    absolute(variable).or_else(|| Some(absolute("HOME")?.join(under_home)))
+}
+
+/// Where Podman keeps networks unless it is told otherwise. The daemon is told of other places.
+pub fn usual_network_directory() -> Option<PathBuf> {
+    Some(Path::new(&env::var_os("HOME")?).join(".local/share/containers/storage/networks"))
+}
+
+/// Replaces a file in one step, so that neither a reader nor a power cut meets half of it.
+pub fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let draft = path.with_extension("new");
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    let written = fs::File::create(&draft).and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all()));
+    written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| drop(fs::remove_file(&draft)))
+}

@@ -1,0 +1,12 @@
+//! What bypassd's programs share: their messages to each other, and the files that more than one of them reads.
+
+pub mod consul;
+pub mod containers_conf;
+pub mod files;
+mod paths;
+pub mod protocol;
+pub mod records;
+pub mod resolver;
+pub mod sockmap;
+
+pub use paths::Paths;

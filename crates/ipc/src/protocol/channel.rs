@@ -1,0 +1,64 @@
+//! JSON messages with descriptors, over a `SOCK_SEQPACKET` socket.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+
+use bypassd_sys::passing;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use socket2::{Domain, Socket, Type};
+
+/// Blocking or not, as its socket is.
+#[derive(Debug)]
+pub struct Channel(Socket);
+
+impl Channel {
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let (one, other) = Socket::pair(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)?;
+        Ok((Self(one), Self(other)))
+    }
+
+    pub fn socket(&self) -> &Socket {
+        &self.0
+    }
+
+    pub fn send(&self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+        passing::send(self.as_fd(), &serde_json::to_vec(message)?, fds).map(drop)
+    }
+
+    /// Fails with `UnexpectedEof` once the peer has gone, and with `InvalidData` for a message that is not a `T`.
+    pub fn receive<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<OwnedFd>)> {
+        let size = self.0.recv_with_flags(&mut [], libc::MSG_PEEK | libc::MSG_TRUNC)?;
+        let mut bytes = vec![0; size];
+        let (size, fds) = passing::receive(self.as_fd(), &mut bytes, 0)?;
+        if size == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let message = serde_json::from_slice(&bytes[..size]);
+        Ok((message.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?, fds))
+    }
+}
+
+impl From<OwnedFd> for Channel {
+    fn from(fd: OwnedFd) -> Self {
+        Self(fd.into())
+    }
+}
+
+impl From<Channel> for OwnedFd {
+    fn from(channel: Channel) -> Self {
+        channel.0.into()
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl AsRawFd for Channel {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}

@@ -1,0 +1,144 @@
+//! What the plugin, the hook and the port helper say to the daemon.
+//!
+//! A port helper outlives an upgrade, so messages only ever gain variants, and fields that have a default.
+
+mod channel;
+mod client;
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+
+use bypassd_core::policy::{Mode, Unsealed, Unsupervised};
+use bypassd_core::record::{Attachment, Network, Traps};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::consul::Access;
+
+pub use channel::Channel;
+pub use client::{JOIN_TIMEOUT, ask, connect};
+
+/// The first message on a connection to [`crate::Paths::podman_socket`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// From the plugin, with two descriptors: the container's network namespace, then Podman's rootless one.
+    Attach(Box<Attach>),
+    /// From the plugin. `cut` ends the connections that were switched through this network.
+    Detach { owner: String, network_id: String, cut: bool },
+    /// From the hook. The answer is [`Answer::Supervise`] or [`Answer::Leave`].
+    Announce(Announce),
+    /// From the port helper. There is no answer: [`FromHelper`] and [`ToHelper`] messages follow.
+    Publish { owner: String },
+    /// From the plugin: a network is about to be stored here, which is not the usual place.
+    Networks { directory: PathBuf },
+    /// From the plugin, for a new multinode network. The answer is [`Answer::Leased`].
+    Join(Box<Join>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Join {
+    pub network_id: String,
+    pub network: String,
+    /// Where Podman is about to store the network.
+    pub directory: PathBuf,
+    pub access: Access,
+    /// `cluster_subnet`.
+    pub ranges: Vec<IpNet>,
+    /// The parts of it that the user has asked for.
+    pub subnets: Vec<IpNet>,
+    pub advertise: Option<SocketAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attach {
+    pub owner: String,
+    pub name: String,
+    pub netns_path: PathBuf,
+    pub publishes_tcp: bool,
+    pub attachment: Attachment,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Announce {
+    /// The owner of the namespace. The hook also writes it, bare, into the profile's `listenerMetadata`.
+    pub owner: String,
+    pub id: String,
+    /// Empty if the hook cannot tell.
+    pub name: String,
+    /// From the annotation `io.bypassd.mode`.
+    pub mode: Option<Mode>,
+    /// Set if the hook will not add its rules, whatever the answer.
+    pub obstacle: Option<Unsupervised>,
+    pub net_admin: bool,
+    /// The runtime and the kernel can do [`Traps::killable`].
+    #[serde(default)]
+    pub killable: bool,
+    /// Its profile can take [`Traps::stream`].
+    #[serde(default)]
+    pub stream: bool,
+    /// Why its profile cannot take [`Traps::seal`], if it cannot.
+    #[serde(default = "old_filter")]
+    pub unsealed: Option<Unsealed>,
+    /// The SELinux label of its processes.
+    #[serde(default)]
+    pub selinux_label: Option<String>,
+    /// Set if the plugin is yet to run, as with `--userns=keep-id`.
+    pub expected: Option<Expected>,
+}
+
+/// A hook that does not speak of the seal cannot add its traps.
+fn old_filter() -> Option<Unsealed> {
+    Some(Unsealed::OldFilter)
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Expected {
+    pub networks: Vec<Network>,
+    pub publishes_tcp: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    Done,
+    Supervise(Traps),
+    Leave(Unsupervised),
+    Leased(Vec<IpNet>),
+    Error(String),
+}
+
+/// One published port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mapping {
+    /// As the user gave it: IPv4 is not mapped, and no address is `0.0.0.0`.
+    pub host: SocketAddr,
+    pub container_port: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FromHelper {
+    /// The container's address, first and at each change. `None` while it is on no network.
+    Target(Option<IpAddr>),
+    /// With the host's listening socket: non-blocking, and at first `AF_INET6` wherever the host has IPv6.
+    Tcp(Mapping),
+    /// For the status alone: the helper forwards UDP by itself.
+    Udp(Mapping),
+    /// All ports are sent. The answer is [`ToHelper::Taken`].
+    Ready,
+    /// The helper has dropped this many more clients at one of its limits.
+    Refused(u64),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ToHelper {
+    /// The daemon accepts on the TCP ports for as long as this connection lasts.
+    Taken,
+    /// With a client's socket, and then the connection into the container if there is one already.
+    Relay { container_port: u16 },
+    /// With a listener that replaces the one in this [`FromHelper::Tcp`] message, counted from 0. A second one is for the
+    /// same mapping, and goes at the end of the list.
+    Reopened { place: usize },
+}

@@ -1,0 +1,39 @@
+//! Kernel interfaces, one thin function for each call. The only place with `unsafe`.
+#![allow(unsafe_code)]
+
+pub mod alarm;
+pub mod caller;
+pub mod diag;
+pub mod features;
+pub mod fork;
+pub mod heap;
+pub mod landlock;
+pub mod listeners;
+pub mod netlink;
+pub mod netns;
+pub mod passing;
+pub mod process;
+pub mod procfs;
+#[cfg(feature = "tokio")]
+pub mod reactor;
+pub mod seccomp;
+pub mod selinux;
+pub mod shared;
+pub mod sockaddr;
+pub mod sockmap;
+pub mod table;
+pub mod tcp;
+pub mod unsent;
+
+use std::io;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Turns the C convention of -1 and `errno` into a `Result`.
+fn check<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {
+    if result == T::from(-1) { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// A supervisor outlives its own panic, so a poisoned lock has to go on working.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,121 @@
+//! The listening TCP sockets of a namespace.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use bypassd_core::bytes::field;
+use bypassd_core::netlink::Attributes;
+
+use crate::diag::{SOCK_DIAG_BY_FAMILY, wide};
+use crate::netlink::Netlink;
+use crate::tcp;
+
+const INET_DIAG_SKV6ONLY: u16 = 11;
+/// The size of `struct inet_diag_msg`.
+const MESSAGE: usize = 72;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Listening {
+    pub address: SocketAddr,
+    only_v6: bool,
+    /// The interface that it is bound to, or 0.
+    interface: u32,
+}
+
+impl Listening {
+    fn parse(message: &[u8]) -> Self {
+        let ip = match i32::from(field::<1>(message, 0)[0]) {
+            libc::AF_INET => Ipv4Addr::from(field(message, 8)).into(),
+            _ => Ipv6Addr::from(field(message, 8)).to_canonical(),
+        };
+        Self {
+            address: SocketAddr::new(ip, u16::from_be_bytes(field(message, 4))),
+            only_v6: Attributes::after(message, MESSAGE).get(INET_DIAG_SKV6ONLY) == Some(&[1]),
+            interface: u32::from_ne_bytes(field(message, 40)),
+        }
+    }
+
+    /// Whether it takes connections that come in on `interface` for this address.
+    pub fn serves(&self, address: IpAddr, interface: u32) -> bool {
+        let fits = match self.address.ip() {
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.is_ipv4(),
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => address.is_ipv6() || !self.only_v6,
+            bound => bound == address,
+        };
+        fits && [0, interface].contains(&self.interface)
+    }
+}
+
+/// Of the namespace in which it was opened.
+#[derive(Debug)]
+pub struct ListenerTable(Netlink);
+
+fn request(local: SocketAddr, interface: u32) -> Vec<u8> {
+    let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+    let (no_peer_port, no_peer, any_cookie) = ([0; 2], [0; 16], [0xff; 8]);
+    let parts: [&[u8]; 8] = [
+        &[family as u8, libc::IPPROTO_TCP as u8, 0, 0],
+        &(1u32 << tcp::LISTEN).to_ne_bytes(),
+        &local.port().to_be_bytes(),
+        &no_peer_port,
+        &wide(local.ip()),
+        &no_peer,
+        &interface.to_ne_bytes(),
+        &any_cookie,
+    ];
+    parts.concat()
+}
+
+impl ListenerTable {
+    pub fn open() -> io::Result<Self> {
+        Netlink::open(libc::NETLINK_SOCK_DIAG).map(Self)
+    }
+
+    pub fn all(&mut self) -> io::Result<Vec<Listening>> {
+        let mut found = Vec::new();
+        for any in [IpAddr::from(Ipv4Addr::UNSPECIFIED), Ipv6Addr::UNSPECIFIED.into()] {
+            let request = request((any, 0).into(), 0);
+            self.0.dump(SOCK_DIAG_BY_FAMILY, &request, |message| found.push(Listening::parse(message)))?;
+        }
+        Ok(found)
+    }
+
+    /// The kernel's own lookup for a connection that comes in on `interface`. IPv4 must not be mapped.
+    pub fn takes(&mut self, address: SocketAddr, interface: u32) -> bool {
+        self.0.get(SOCK_DIAG_BY_FAMILY, &request(address, interface)).is_ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use socket2::{Domain, Socket, Type};
+
+    use super::*;
+
+    #[test]
+    fn the_list_and_the_lookup_agree_on_who_is_served() {
+        let mut table = ListenerTable::open().unwrap();
+        let clients: [IpAddr; 3] = ["127.0.0.1", "127.0.0.2", "::1"].map(|ip| ip.parse().unwrap());
+        for (bound, only_v6, served) in [
+            ("0.0.0.0:0", false, [true, true, false]),
+            ("127.0.0.2:0", false, [false, true, false]),
+            ("[::ffff:127.0.0.2]:0", false, [false, true, false]),
+            ("[::]:0", false, [true, true, true]),
+            ("[::]:0", true, [false, false, true]),
+        ] {
+            let address: SocketAddr = bound.parse().unwrap();
+            let socket = Socket::new(Domain::for_address(address), Type::STREAM, None).unwrap();
+            if address.is_ipv6() {
+                socket.set_only_v6(only_v6).unwrap();
+            }
+            socket.bind(&address.into()).and_then(|()| socket.listen(1)).unwrap();
+            let own = socket.local_addr().unwrap().as_socket().unwrap();
+            let own = SocketAddr::new(own.ip().to_canonical(), own.port());
+            let listed = table.all().unwrap().into_iter().find(|found| found.address == own).unwrap();
+            assert_eq!(clients.map(|ip| listed.serves(ip, 1)), served, "{bound}");
+            let mut served = clients.into_iter().zip(served).filter(|(_, served)| *served);
+            assert!(served.all(|(ip, _)| table.takes((ip, own.port()).into(), 1)), "{bound}");
+        }
+        assert!(!table.takes("127.0.0.1:0".parse().unwrap(), 1));
+    }
+}

@@ -1,0 +1,98 @@
+//! Making sockets inside other network namespaces, from outside Podman's user namespace.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use nix::errno::Errno;
+use nix::sched::{CloneFlags, clone, setns};
+use nix::sys::stat::{fstat, stat};
+use nix::sys::wait::{WaitPidFlag, waitpid};
+
+use crate::check;
+
+const NS_GET_USERNS: libc::Ioctl = 0xb701;
+const NS_GET_PARENT: libc::Ioctl = 0xb702;
+const SIOCGSKNS: libc::Ioctl = 0x894c;
+const STACK: usize = 128 << 10;
+
+/// The namespace that one of the three requests above leads to.
+fn related(fd: impl AsFd, request: libc::Ioctl) -> io::Result<OwnedFd> {
+    // SAFETY: these requests take no argument, and return a new descriptor.
+    Ok(unsafe { OwnedFd::from_raw_fd(check(libc::ioctl(fd.as_fd().as_raw_fd(), request))?) })
+}
+
+/// Runs `work` in a child that shares our memory and descriptors while this thread stands still, as after `vfork`.
+/// A process with threads cannot enter a user namespace, and none can come back.
+fn in_child<T>(new: CloneFlags, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let (mut work, mut result) = (Some(work), None);
+    let child = Box::new(|| {
+        result = work.take().and_then(|work| catch_unwind(AssertUnwindSafe(work)).ok());
+        0
+    });
+    let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_FILES | CloneFlags::CLONE_VFORK | new;
+    let mut stack = super::shared::Stack::new(STACK)?;
+    // SAFETY: this thread sleeps until the child has exited, so the child has sole use of the borrowed values
+    // and of this thread's local storage. Its stack has a guard page, and no panic unwinds out of it.
+    let pid = unsafe { clone(child, stack.bytes(), flags, None) }?;
+    while waitpid(pid, Some(WaitPidFlag::__WALL)) == Err(Errno::EINTR) {}
+    result.unwrap_or_else(|| Err(io::Error::other("the child in another namespace died")))
+}
+
+#[derive(Debug)]
+pub struct NetNs {
+    net: OwnedFd,
+    user: OwnedFd,
+}
+
+impl NetNs {
+    pub fn new(net: OwnedFd) -> io::Result<Self> {
+        Ok(Self { user: related(&net, NS_GET_USERNS)?, net })
+    }
+
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { net: self.net.try_clone()?, user: self.user.try_clone()? })
+    }
+
+    /// An empty namespace, which `furnish` runs in. Its user namespace is new too, so no container has a say in it.
+    pub fn create(furnish: impl FnOnce() -> io::Result<()>) -> io::Result<Self> {
+        let made = || furnish().and_then(|()| File::open("/proc/self/ns/net"));
+        Self::new(in_child(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNET, made)?.into())
+    }
+
+    /// Runs `work` inside the namespace, with all capabilities there. What it opens is ours afterwards.
+    pub fn enter<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        in_child(CloneFlags::empty(), || {
+            setns(&self.user, CloneFlags::CLONE_NEWUSER)?;
+            setns(&self.net, CloneFlags::CLONE_NEWNET)?;
+            work()
+        })
+    }
+}
+
+/// The user namespace, at or above `user`, whose parent is ours.
+pub(super) fn outermost_user(mut user: OwnedFd) -> io::Result<OwnedFd> {
+    let ours = stat("/proc/self/ns/user")?.st_ino;
+    loop {
+        let parent = related(&user, NS_GET_PARENT)?;
+        if fstat(&parent)?.st_ino == ours {
+            return Ok(user);
+        }
+        user = parent;
+    }
+}
+
+/// Whether the socket is in a namespace like those of [`NetNs::create`]: one whose user namespace lies next to
+/// Podman's. All that a container can make lies below Podman's.
+pub fn is_beside(socket: impl AsFd, podman: &NetNs) -> io::Result<bool> {
+    let user = related(related(socket, SIOCGSKNS)?, NS_GET_USERNS)?;
+    let (parent, ours) = (related(&user, NS_GET_PARENT)?, stat("/proc/self/ns/user")?);
+    Ok(fstat(parent)?.st_ino == ours.st_ino && fstat(user)?.st_ino != fstat(&podman.user)?.st_ino)
+}
+
+impl AsFd for NetNs {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.net.as_fd()
+    }
+}

@@ -1,0 +1,57 @@
+//! SELinux labels of threads, and of the sockets that they make.
+
+use std::path::Path;
+use std::sync::OnceLock;
+use std::{fs, io};
+
+use socket2::{Domain, Socket, Type};
+
+use crate::fork;
+use crate::process::Tid;
+
+pub(super) const OWN_LABEL: &str = "/proc/thread-self/attr/current";
+
+pub fn is_enabled() -> bool {
+    static ENABLED: OnceLock<bool> = OnceLock::new();
+    // A kernel with no policy loaded calls every process "kernel".
+    let has_policy = || fs::read_to_string(OWN_LABEL).is_ok_and(|label| label.contains(':'));
+    *ENABLED.get_or_init(|| Path::new("/sys/fs/selinux/enforce").exists() && has_policy())
+}
+
+/// `None` without SELinux.
+pub fn label_of(tid: Tid) -> io::Result<Option<String>> {
+    let read = || fs::read_to_string(format!("/proc/{}/attr/current", tid.0));
+    is_enabled().then(|| read().map(|label| label.trim_end_matches(['\0', '\n']).to_owned())).transpose()
+}
+
+/// Gives the label to every socket that this thread, or a child that it starts, makes from now on. With none,
+/// they get the thread's own again.
+pub fn make_sockets_as(label: Option<&str>) -> io::Result<()> {
+    fs::write("/proc/thread-self/attr/sockcreate", label.unwrap_or("\n"))
+}
+
+/// What the policy lets this process do for a container.
+#[derive(Clone, Copy, Debug)]
+pub struct Rights {
+    pub label_sockets: bool,
+    /// A child can take on the container's label.
+    pub act_as: bool,
+}
+
+impl Rights {
+    pub const ALL: Self = Self { label_sockets: true, act_as: true };
+}
+
+/// Tries each right out.
+pub fn rights_to(label: &str) -> Rights {
+    if !is_enabled() {
+        return Rights::ALL;
+    }
+    let make_socket = || {
+        make_sockets_as(Some(label)).and_then(|()| Socket::new(Domain::IPV4, Type::STREAM, None)?.set_keepalive(true))
+    };
+    Rights {
+        label_sockets: fork::in_copy(make_socket).is_ok(),
+        act_as: fork::in_copy(|| fs::write(OWN_LABEL, label)).is_ok(),
+    }
+}

@@ -1,0 +1,48 @@
+//! What waits on a socket that may be in a sockmap, which gives it a second queue, read before TCP's.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use bypassd_core::bytes::field;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use crate::{check, tcp};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Next {
+    Nothing,
+    /// Its data, the end of the stream, or an error.
+    Tcp,
+    ShortCut,
+}
+
+/// `FIONREAD`.
+pub fn unread(socket: BorrowedFd<'_>) -> io::Result<usize> {
+    let mut count: libc::c_int = 0;
+    // SAFETY: the kernel writes one integer.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::FIONREAD, &raw mut count) })?;
+    Ok(count as usize)
+}
+
+/// Where the next read would take from. This takes nothing, not even a pending error.
+pub fn next_to_read(socket: BorrowedFd<'_>) -> Next {
+    let mut state = [PollFd::new(socket, PollFlags::from_bits_retain(libc::POLLRDHUP))];
+    let has_ended = poll(&mut state, PollTimeout::ZERO) == Ok(1);
+    if unread(socket).is_ok_and(|count| count == 0) {
+        return if has_ended { Next::Tcp } else { Next::Nothing };
+    }
+    // TCP copies nothing under MSG_TRUNC. The second queue ignores the flag, and so fails for want of a buffer.
+    let flags = libc::MSG_PEEK | libc::MSG_TRUNC | libc::MSG_DONTWAIT;
+    // SAFETY: the kernel cannot write to a null pointer.
+    match check(unsafe { libc::recv(socket.as_raw_fd(), std::ptr::null_mut(), 1, flags) }) {
+        Err(error) if error.raw_os_error() == Some(libc::EFAULT) => Next::ShortCut,
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Next::Nothing,
+        _ => Next::Tcp,
+    }
+}
+
+/// `tcpi_data_segs_in`.
+pub fn data_segments_received(socket: BorrowedFd<'_>) -> io::Result<u32> {
+    let info: [u8; 156] = tcp::get_bytes(socket, libc::IPPROTO_TCP, libc::TCP_INFO)?;
+    Ok(u32::from_ne_bytes(field(&info, 152)))
+}

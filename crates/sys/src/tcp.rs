@@ -1,0 +1,184 @@
+//! Socket calls in the raw form that copying one socket's state to another needs.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+
+use bypassd_core::bytes::field;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use socket2::{Domain, SockRef, Socket, Type};
+
+use crate::check;
+
+const SO_PEERNAME: i32 = 28;
+const SO_COOKIE: i32 = 57;
+const SO_BINDTOIFINDEX: i32 = 62;
+const SO_NETNS_COOKIE: i32 = 71;
+pub const SO_BUF_LOCK: i32 = 72;
+
+pub const ESTABLISHED: u8 = 1;
+pub const SYN_SENT: u8 = 2;
+pub const SYN_RECV: u8 = 3;
+pub const CLOSE: u8 = 7;
+pub const LISTEN: u8 = 10;
+
+/// Gives the number of bytes that the kernel filled.
+pub fn get(socket: impl AsFd, level: i32, name: i32, into: &mut [u8]) -> io::Result<usize> {
+    let mut length = into.len() as libc::socklen_t;
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: the kernel writes at most `length` bytes for the options that we read. `SO_GET_FILTER` is not one.
+    check(unsafe { libc::getsockopt(fd, level, name, into.as_mut_ptr().cast(), &mut length) })?;
+    Ok(length as usize)
+}
+
+pub fn set(socket: impl AsFd, level: i32, name: i32, value: &[u8]) -> io::Result<()> {
+    let (fd, length) = (socket.as_fd().as_raw_fd(), value.len() as libc::socklen_t);
+    // SAFETY: the kernel reads at most `length` bytes.
+    check(unsafe { libc::setsockopt(fd, level, name, value.as_ptr().cast(), length) }).map(drop)
+}
+
+pub fn get_bytes<const N: usize>(socket: impl AsFd, level: i32, name: i32) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    get(socket, level, name, &mut bytes).map(|_| bytes)
+}
+
+pub fn get_int(socket: impl AsFd, level: i32, name: i32) -> io::Result<i32> {
+    get_bytes(socket, level, name).map(i32::from_ne_bytes)
+}
+
+pub fn set_int(socket: impl AsFd, level: i32, name: i32, value: i32) -> io::Result<()> {
+    set(socket, level, name, &value.to_ne_bytes())
+}
+
+/// Unlike `getpeername`, this also answers while the handshake is under way, and after a reset.
+pub fn peer(socket: impl AsFd, ipv6: bool) -> Option<SocketAddr> {
+    let bytes = &mut [0; 28][..if ipv6 { 28 } else { 16 }];
+    get(socket, libc::SOL_SOCKET, SO_PEERNAME, bytes).ok().and_then(|_| super::sockaddr::parse(bytes))
+}
+
+/// Names one socket until the next boot.
+pub fn cookie(socket: impl AsFd) -> io::Result<u64> {
+    get_bytes(socket, libc::SOL_SOCKET, SO_COOKIE).map(u64::from_ne_bytes)
+}
+
+/// Names the socket's network namespace until the next boot.
+pub fn namespace(socket: impl AsFd) -> io::Result<u64> {
+    get_bytes(socket, libc::SOL_SOCKET, SO_NETNS_COOKIE).map(u64::from_ne_bytes)
+}
+
+/// The interface that the socket is bound to, or 0.
+pub fn interface(socket: impl AsFd) -> io::Result<u32> {
+    get_int(socket, libc::SOL_SOCKET, SO_BINDTOIFINDEX).map(|index| index as u32)
+}
+
+/// Only a process with `CAP_NET_RAW` over the socket's namespace can undo or change this.
+pub fn bind_to_interface(socket: impl AsFd, index: u32) -> io::Result<()> {
+    set_int(socket, libc::SOL_SOCKET, SO_BINDTOIFINDEX, index as i32)
+}
+
+/// The interface on which an accepted socket's handshake came in. An IPv4 socket needs `IP_PKTINFO` to tell.
+pub fn arrival_interface(socket: impl AsFd, ipv6: bool) -> Option<u32> {
+    const IP_PKTOPTIONS: i32 = 9;
+    let index = match ipv6 {
+        true => get_bytes(socket, libc::IPPROTO_IPV6, libc::IPV6_MULTICAST_IF).ok()?,
+        false => field(&get_bytes::<32>(socket, libc::IPPROTO_IP, IP_PKTOPTIONS).ok()?, size_of::<libc::cmsghdr>()),
+    };
+    Some(u32::from_ne_bytes(index)).filter(|&index| index != 0)
+}
+
+/// `bind`, with an address of any family as a program has written it.
+pub fn bind_raw(socket: impl AsFd, address: &[u8]) -> io::Result<()> {
+    // SAFETY: the kernel reads `address.len()` bytes.
+    check(unsafe { libc::bind(socket.as_fd().as_raw_fd(), address.as_ptr().cast(), address.len() as _) }).map(drop)
+}
+
+/// Makes segments fit packets of `mtu` bytes, in both directions. It holds from the next handshake on.
+pub fn limit_segments(socket: impl AsFd, mtu: u16, ipv6: bool) -> io::Result<()> {
+    // The bounds of `TCP_MAXSEG`.
+    const SIZES: std::ops::RangeInclusive<i32> = 88..=32767;
+    let size = (i32::from(mtu) - if ipv6 { 60 } else { 40 }).max(*SIZES.start());
+    if SIZES.contains(&size) { set_int(socket, libc::IPPROTO_TCP, libc::TCP_MAXSEG, size) } else { Ok(()) }
+}
+
+/// Starts to connect a non-blocking socket.
+pub fn start(socket: &Socket, to: SocketAddr) -> io::Result<()> {
+    match socket.connect(&to.into()) {
+        Err(error) if error.raw_os_error() == Some(libc::EINPROGRESS) => Ok(()),
+        other => other,
+    }
+}
+
+/// Whether `event` comes within `limit`, and with no error.
+pub fn await_event(socket: impl AsFd, event: i16, limit: Duration) -> bool {
+    let event = PollFlags::from_bits_retain(event);
+    let mut polled = [PollFd::new(socket.as_fd(), event)];
+    ppoll(&mut polled, Some(limit.into()), None).is_ok() && polled[0].revents() == Some(event)
+}
+
+pub fn await_handshake(socket: impl AsFd, limit: Duration) -> bool {
+    await_event(socket, libc::POLLOUT, limit)
+}
+
+/// Has its last `close` send a reset, and leave no `TIME_WAIT` behind.
+pub fn reset_on_close(socket: impl AsFd) -> io::Result<()> {
+    SockRef::from(&socket).set_linger(Some(Duration::ZERO))
+}
+
+pub fn reset(socket: Socket) {
+    let _ = reset_on_close(socket);
+}
+
+/// `connect(AF_UNSPEC)`: resets the connection, and leaves the socket ready for another.
+pub fn disconnect(socket: impl AsFd) -> io::Result<()> {
+    let nowhere = [0u16; 8];
+    // SAFETY: the kernel reads 16 bytes.
+    check(unsafe { libc::connect(socket.as_fd().as_raw_fd(), nowhere.as_ptr().cast(), 16) }).map(drop)
+}
+
+/// The parts of `struct tcp_info` that we use.
+#[derive(Clone, Copy, Debug)]
+pub struct Info {
+    pub state: u8,
+    /// For a listener, the connections that wait to be accepted.
+    pub queued: u32,
+    pub round_trip_micros: u32,
+    pub bytes_acked: u64,
+    pub bytes_received: u64,
+    segments: (u32, u32),
+}
+
+impl Info {
+    pub fn of(socket: impl AsFd) -> io::Result<Self> {
+        let bytes: [u8; 144] = get_bytes(socket, libc::IPPROTO_TCP, libc::TCP_INFO)?;
+        let word = |at: usize| u32::from_ne_bytes(field(&bytes, at));
+        let long = |at: usize| u64::from_ne_bytes(field(&bytes, at));
+        Ok(Self {
+            state: bytes[0],
+            queued: word(24),
+            round_trip_micros: word(68),
+            bytes_acked: long(120),
+            bytes_received: long(128),
+            segments: (word(136), word(140)),
+        })
+    }
+
+    /// Whether `connect` would start a connection. A closed socket that has carried segments gives an error
+    /// instead, and every way back from there to the unconnected state clears the counts.
+    pub fn is_unconnected(&self) -> bool {
+        self.state == CLOSE && self.segments == (0, 0)
+    }
+}
+
+/// A non-blocking TCP socket in the calling thread's namespace.
+pub fn tcp_socket(ipv6: bool) -> io::Result<Socket> {
+    Socket::new(if ipv6 { Domain::IPV6 } else { Domain::IPV4 }, Type::STREAM.nonblocking(), None)
+}
+
+pub fn is_tcp(socket: &Socket) -> bool {
+    get_int(socket, libc::SOL_SOCKET, libc::SO_PROTOCOL).is_ok_and(|protocol| protocol == libc::IPPROTO_TCP)
+}
+
+pub fn local_address(socket: &Socket) -> io::Result<SocketAddr> {
+    socket.local_addr()?.as_socket().ok_or_else(|| io::Error::from_raw_os_error(libc::EAFNOSUPPORT))
+}

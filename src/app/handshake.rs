@@ -1,0 +1,98 @@
+//! Taking a seccomp listener from an OCI runtime.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use bypassd_core::record::is_id;
+use bypassd_sys::{passing, reactor, tcp};
+use serde::Deserialize;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::Daemon;
+use crate::registry::RuntimeHello;
+use crate::shared::store::Stored;
+
+/// Annotations make up most of a message, and Kubernetes allows 256 KiB of those.
+const LONGEST: usize = 1 << 20;
+const MAX_PEEKED: usize = 128 << 10;
+const MAX_TRIES: usize = 3000;
+/// runc connects, and sends only once the container has been set up.
+const TIMEOUT: Duration = Duration::from_secs(300);
+
+/// The OCI runtime specification's "container process state".
+#[derive(Deserialize)]
+struct ProcessState {
+    metadata: String,
+    state: State,
+}
+
+#[derive(Deserialize)]
+struct State {
+    id: String,
+}
+
+/// `None` if more is to come.
+pub fn parse(bytes: &[u8]) -> io::Result<Option<RuntimeHello>> {
+    let ends_in_a_number = bytes.last().is_some_and(|last| b"-+.eE".contains(last));
+    match serde_json::Deserializer::from_slice(bytes).into_iter::<ProcessState>().next() {
+        Some(Ok(found)) if is_id(&found.metadata) && is_id(&found.state.id) => {
+            Ok(Some(RuntimeHello { owner: found.metadata, container: found.state.id }))
+        }
+        Some(Ok(_)) => Err(io::Error::other("its metadata or container ID is not an ID")),
+        // A number that is cut short does not count as the end of the input.
+        Some(Err(error)) if !error.is_eof() && !ends_in_a_number => Err(error.into()),
+        _ => Ok(None),
+    }
+}
+
+/// Only peeks, as far as a socket's buffer allows, so that a crash leaves the message for the next daemon.
+async fn read(connection: &AsyncFd<OwnedFd>) -> io::Result<(RuntimeHello, OwnedFd)> {
+    let (mut taken, mut listener, mut piece) = (Vec::new(), None, vec![0; 64 << 10]);
+    let mut tries = 0;
+    while taken.len() < LONGEST {
+        let buffered = taken.len() < MAX_PEEKED;
+        tcp::set_int(connection, libc::SOL_SOCKET, libc::SO_PEEK_OFF, if buffered { taken.len() as i32 } else { -1 })?;
+        let flags = libc::MSG_DONTWAIT | if buffered { libc::MSG_PEEK } else { 0 };
+        let (size, fds) =
+            connection.async_io(Interest::READABLE, |fd| passing::receive(fd.as_fd(), &mut piece, flags)).await?;
+        listener = listener.or(fds.into_iter().next());
+        // The descriptor comes with the first bytes, unless our table is full.
+        if size > 0 && listener.is_none() && tries < MAX_TRIES && connection.get_ref().try_clone().is_err() {
+            tries += 1;
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        }
+        taken.extend(&piece[..size]);
+        match (parse(&taken)?, size) {
+            (Some(greeting), _) => {
+                return Ok((greeting, listener.ok_or_else(|| io::Error::other("it came with no descriptor"))?));
+            }
+            (None, 0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            // The sender may be waiting for room.
+            (None, _) if buffered && taken.len() >= MAX_PEEKED => discard(connection, taken.len(), &mut piece)?,
+            (None, _) => {}
+        }
+    }
+    Err(io::Error::other("it is too long"))
+}
+
+fn discard(connection: impl AsFd, mut left: usize, piece: &mut [u8]) -> io::Result<()> {
+    while left > 0 {
+        let room = left.min(piece.len());
+        left -= passing::receive(connection.as_fd(), &mut piece[..room], libc::MSG_DONTWAIT)?.0.max(1);
+    }
+    Ok(())
+}
+
+/// The connection is in systemd's store, under `serial`, from before this starts until the listener is there too.
+pub(super) async fn serve(daemon: Daemon, connection: OwnedFd, serial: u64) {
+    let received = async { tokio::time::timeout(TIMEOUT, read(&reactor::register(connection)?)).await? };
+    match received.await.and_then(|(greeting, listener)| daemon.registry().add_listener(&greeting, serial, listener)) {
+        Ok(()) => {}
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {}
+        Err(error) => daemon.warnings().log(format_args!("refused a seccomp listener: {error}")),
+    }
+    Stored::Handshake { serial }.forget();
+}

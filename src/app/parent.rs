@@ -1,0 +1,113 @@
+//! The service's main process, which does nothing but end when the daemon does.
+//!
+//! A supervisor that waits for a page of a container's hung FUSE mount cannot be killed, and a process lasts as long
+//! as its last thread. If that process were systemd's main one, no new daemon would start for the other containers.
+
+use std::os::fd::AsFd;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitCode, ExitStatus};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+use bypassd_sys::fork::{self, Child};
+use bypassd_sys::process::Tid;
+use bypassd_sys::procfs;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill};
+use nix::sys::signalfd::SignalFd;
+use nix::unistd::getppid;
+use tracing::warn;
+
+/// A killed thread that has not run for this long is stuck.
+const STUCK: Duration = Duration::from_millis(50);
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
+/// Fields of a `stat` file, counted from the one after the name.
+const STATE: usize = 0;
+const EXIT_STATUS: usize = 49;
+
+/// Returns twice: in the daemon with `None`, and in the guardian with the daemon's exit code once it has ended.
+pub fn start() -> io::Result<Option<ExitCode>> {
+    let name = prctl::get_name()?;
+    prctl::set_name(c"bypassd-guard")?;
+    // An orphan falls to systemd, which is our parent too.
+    for process in procfs::children(Tid(getppid().as_raw())) {
+        if stat(&format!("/proc/{}", process.0), STATE).is_some_and(|(other, _)| other.as_bytes() == name.as_bytes()) {
+            outwait(process);
+        }
+    }
+    // Blocked before the fork, so that none is lost on the way.
+    let usual = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    let Some(daemon) = fork::split()? else {
+        prctl::set_name(&name)?;
+        usual.thread_set_mask()?;
+        return Ok(None);
+    };
+    pass_signals_on(&daemon)?;
+    Ok(Some(end_like(&daemon)))
+}
+
+/// The name of a process or thread, and one field of its `stat`.
+fn stat(directory: &str, field: usize) -> Option<(String, String)> {
+    let text = fs::read_to_string(format!("{directory}/stat")).ok()?;
+    let (name, fields) = text.split_once('(')?.1.rsplit_once(')')?;
+    Some((name.into(), fields.split_ascii_whitespace().nth(field)?.into()))
+}
+
+/// Waits until an earlier daemon can do no more: its last system calls may still write to a journal, and its
+/// descriptors hold names and ports. A stuck thread holds only what is its own container's.
+fn outwait(earlier: Tid) {
+    let (began, mut last_ran) = (Instant::now(), Instant::now());
+    loop {
+        let tasks = fs::read_dir(format!("/proc/{}/task", earlier.0)).into_iter().flatten().flatten();
+        let threads = tasks.filter_map(|task| stat(task.path().to_str()?, STATE));
+        let (names, states): (Vec<_>, String) = threads.filter(|(_, state)| state != "Z" && state != "X").unzip();
+        if names.is_empty() {
+            return;
+        } else if states.contains('R') {
+            last_ran = Instant::now();
+        }
+        if last_ran.elapsed() > STUCK || began.elapsed() > LONGEST_WAIT {
+            let (pid, names) = (earlier.0, names.join(", "));
+            return warn!(
+                "going on beside an earlier daemon (pid {pid}), whose thread for {names} waits in the kernel. \
+                 If it stays, end the hung FUSE server that this container uses, or the container"
+            );
+        }
+        sleep(Duration::from_millis(2));
+    }
+}
+
+/// Until the daemon's main thread has ended.
+fn pass_signals_on(daemon: &Child) -> io::Result<()> {
+    let mut passed = SigSet::all();
+    passed.remove(Signal::SIGCHLD);
+    let signals = SignalFd::new(&passed)?;
+    loop {
+        let mut fds = [daemon.lifeline.as_fd(), signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        match poll(&mut fds, PollTimeout::NONE) {
+            Ok(_) if fds[0].any() != Some(false) => return Ok(()),
+            Ok(_) => {
+                if let Some(signal) = signals.read_signal()?.and_then(|got| Signal::try_from(got.ssi_signo as i32).ok())
+                {
+                    kill(daemon.pid, signal)?;
+                }
+            }
+            Err(Errno::EINTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+/// `wait` would block on a stuck thread. It would also free the pid, by which systemd tells that the daemon's last
+/// descriptors for the store are this service's.
+fn end_like(daemon: &Child) -> ExitCode {
+    let raw = stat(&format!("/proc/{}", daemon.pid), EXIT_STATUS).and_then(|(_, raw)| raw.parse().ok());
+    let Some(status) = raw.map(ExitStatus::from_raw) else { return ExitCode::FAILURE };
+    if let Some(signal) = status.signal().and_then(|number| Signal::try_from(number).ok()) {
+        fork::die_of(signal);
+    }
+    status.code().map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8))
+}

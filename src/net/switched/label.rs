@@ -1,0 +1,252 @@
+//! The address that a switched socket has in its program's eyes.
+//!
+//! We never learn of a `close`, so a table of these would need sweeping, and saving across restarts. Instead each
+//! socket carries its own, in its inode's timestamps, which the kernel never touches.
+//!
+//! A program can overwrite them, and the kernel may pass them on to a later socket of anyone's. So a label is signed
+//! together with the socket's cookie, and it never decides whether a socket is ours: the guard does.
+
+use std::hash::Hasher;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use bypassd_core::record::Record;
+use bypassd_sys::tcp::{self, is_tcp, local_address};
+use nix::sys::stat::{fstat, futimens};
+use nix::sys::time::TimeSpec;
+use socket2::Socket;
+
+use super::guard::{is_guarded, is_pinned};
+
+/// The top of the access time's nanoseconds. Its low four bits are the format's version. In both versions the seconds
+/// hold how a peer on another host differs from the container's address. Version 2 leaves out the top 32 bits of
+/// that, and has the signature in their place.
+const UNSIGNED: u32 = 0x3a1 << 20;
+const SIGNED: u32 = 0x3a2 << 20;
+const BOUND: u32 = 1 << 16;
+const INBOUND: u32 = 1 << 17;
+const AS_IPV4: u32 = 1 << 18;
+
+/// The modification time's nanoseconds hold, from the bottom: the address's place, the peer's port, and the way.
+const PLACE_BITS: u32 = 10;
+const WAY_SHIFT: u32 = PLACE_BITS + 16;
+
+/// How a switched connection travels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PathKind {
+    Host,
+    /// Through the host, to or from this address on another one. It is never mapped.
+    Remote(SocketAddr),
+    Pair,
+    Sockmap,
+}
+
+impl PathKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Host => "host",
+            Self::Remote(_) => "remote",
+            Self::Pair => "pair",
+            Self::Sockmap => "sockmap",
+        }
+    }
+
+    pub fn is_pair(self) -> bool {
+        matches!(self, Self::Pair | Self::Sockmap)
+    }
+}
+
+fn bits(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(v4) => v4.to_bits().into(),
+        IpAddr::V6(v6) => v6.to_bits(),
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Label {
+    /// Never mapped. Port 0 stands for the host socket's own port.
+    pub address: SocketAddr,
+    /// The program chose the address, so it stays after a disconnect.
+    pub bound: bool,
+    pub inbound: bool,
+    /// An IPv6 socket stands in for an IPv4 one.
+    pub as_ipv4: bool,
+    pub way: PathKind,
+}
+
+impl Label {
+    pub fn new(address: SocketAddr, inbound: bool, way: PathKind) -> Self {
+        Self { address, bound: false, inbound, as_ipv4: false, way }
+    }
+
+    /// What `getsockname` gives, unmapped, for a socket whose real address is `real`.
+    pub fn seen(self, real: SocketAddr) -> SocketAddr {
+        let dropped = real.ip().to_canonical().is_unspecified() && !self.bound;
+        let port = if self.address.port() == 0 { real.port() } else { self.address.port() };
+        (if dropped { real.ip() } else { self.address.ip() }, port).into()
+    }
+
+    /// What `getpeername` gives for a socket whose real peer is `peer`.
+    ///
+    /// Servers trust loopback addresses, so a client on the host's loopback appears as a relayed one would.
+    pub fn disguise(self, peer: SocketAddr) -> SocketAddr {
+        match self.way {
+            PathKind::Remote(remote) => remote,
+            _ if peer.ip().to_canonical().is_loopback() => (self.address.ip(), peer.port()).into(),
+            _ => peer,
+        }
+    }
+}
+
+/// Writes and reads the labels of one namespace.
+#[derive(Clone, Debug, Default)]
+pub struct Labels {
+    /// A label gives the container's address by its place in this list.
+    addresses: Vec<IpAddr>,
+    key: Option<[u64; 2]>,
+    /// Peers can differ from the container's address in more bits than a signed label has room for.
+    wide: bool,
+}
+
+impl Labels {
+    pub fn of(record: &Record) -> Self {
+        let mut ranges = record.attachments.iter().flat_map(|attachment| &attachment.network.options.cluster_subnet);
+        let wide = ranges.any(|range| range.addr().is_ipv6() && range.prefix_len() < 32);
+        Self { addresses: record.addresses.clone(), key: record.label_key, wide }
+    }
+
+    /// 31 bits, which pass for a date with any program.
+    #[allow(deprecated, reason = "the one keyed hash of the standard library that is the same in every release")]
+    fn signature(key: [u64; 2], socket: &Socket, nanoseconds: [u32; 2], difference: u128) -> io::Result<u64> {
+        let mut hasher = std::hash::SipHasher::new_with_keys(key[0], key[1]);
+        hasher.write_u64(tcp::cookie(socket)?);
+        nanoseconds.into_iter().for_each(|word| hasher.write_u32(word));
+        hasher.write_u128(difference);
+        Ok(hasher.finish() >> 33)
+    }
+
+    pub fn write(&self, socket: &Socket, label: Label) -> io::Result<()> {
+        let own = label.address.ip();
+        let place = self.addresses.iter().position(|&known| known == own).ok_or(io::ErrorKind::AddrNotAvailable)?;
+        let (way, peer) = match label.way {
+            PathKind::Host => (0, (own, 0).into()),
+            PathKind::Remote(peer) => (1, peer),
+            PathKind::Pair => (2, (own, 0).into()),
+            PathKind::Sockmap => (3, (own, 0).into()),
+        };
+        let difference = bits(peer.ip()) ^ bits(own);
+        let key = self.key.filter(|_| difference >> 96 == 0);
+        let marks = [(label.bound, BOUND), (label.inbound, INBOUND), (label.as_ipv4, AS_IPV4)];
+        let start = key.map_or(UNSIGNED, |_| SIGNED) | u32::from(label.address.port());
+        let rest = marks.into_iter().filter(|mark| mark.0).fold(start, |all, mark| all | mark.1);
+        let more = way << WAY_SHIFT | u32::from(peer.port()) << PLACE_BITS | place as u32;
+        let high = match (key, (difference >> 64) as u64) {
+            (Some(key), high) => high << 32 | Self::signature(key, socket, [rest, more], difference)?,
+            (None, high) => high,
+        };
+        Ok(futimens(socket, &TimeSpec::new(difference as _, rest as _), &TimeSpec::new(high as _, more as _))?)
+    }
+
+    /// `None` if it has no label that we wrote.
+    pub fn read(&self, socket: &Socket) -> Option<Label> {
+        let times = fstat(socket).ok()?;
+        let (rest, more, high) = (times.st_atime_nsec as u32, times.st_mtime_nsec as u32, times.st_mtime as u64);
+        let with = |high: u64| u128::from(high) << 64 | u128::from(times.st_atime as u64);
+        let difference = match (rest >> 20 << 20, self.key) {
+            (SIGNED, Some(key)) => {
+                let signature = Self::signature(key, socket, [rest, more], with(high >> 32)).ok()?;
+                (signature == high & u64::from(u32::MAX)).then(|| with(high >> 32))?
+            }
+            (UNSIGNED, key) if key.is_none() || self.wide => with(high),
+            _ => return None,
+        };
+        let ip = *self.addresses.get(more as usize % (1 << PLACE_BITS))?;
+        let peer = bits(ip) ^ difference;
+        let peer: IpAddr =
+            if ip.is_ipv4() { Ipv4Addr::from_bits(peer as u32).into() } else { Ipv6Addr::from_bits(peer).into() };
+        let ways = [
+            PathKind::Host,
+            PathKind::Remote((peer, (more >> PLACE_BITS) as u16).into()),
+            PathKind::Pair,
+            PathKind::Sockmap,
+        ];
+        let way = *ways.get((more >> WAY_SHIFT) as usize)?;
+        let [bound, inbound, as_ipv4] = [BOUND, INBOUND, AS_IPV4].map(|mark| rest & mark != 0);
+        Some(Label { address: (ip, rest as u16).into(), bound, inbound, as_ipv4, way })
+    }
+
+    /// What the kernel alone tells of a socket of ours whose label the program has overwritten. A pair has the
+    /// containers' real addresses. `published` gives the container's port for one of the host's.
+    pub fn infer(&self, socket: &Socket, paired: bool, published: impl Fn(u16) -> Option<u16>) -> Option<Label> {
+        let real = local_address(socket).ok()?;
+        let ip = real.ip().to_canonical();
+        if paired {
+            return Some(Label::new((ip, 0).into(), false, PathKind::Pair));
+        }
+        let own = self.addresses.iter().rfind(|own| own.is_ipv4() == ip.is_ipv4())?;
+        let port = published(real.port());
+        Some(Label::new((*own, port.unwrap_or(0)).into(), port.is_some(), PathKind::Host))
+    }
+
+    /// Whether a socket from outside the container's namespace is one of ours, rather than one that the user passed
+    /// in on purpose, as with socket activation. Before labels were signed, ours had only the pin and the label.
+    pub fn is_ours(&self, socket: &Socket) -> bool {
+        is_guarded(socket) || (self.key.is_none() && is_pinned(socket) && is_tcp(socket) && self.read(socket).is_some())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::net::switched::Guard;
+    use bypassd_sys::tcp::tcp_socket;
+
+    fn labels(key: Option<[u64; 2]>) -> Labels {
+        Labels { addresses: ["10.89.0.2", "fd00::2"].map(|text| text.parse().unwrap()).into(), key, wide: false }
+    }
+
+    #[test]
+    fn a_socket_keeps_its_label() {
+        let socket = tcp_socket(false).unwrap();
+        let addresses: [SocketAddr; 2] = ["10.89.0.2:0", "[fd00::2]:65535"].map(|text| text.parse().unwrap());
+        let peers =
+            ["10.90.7.3:65535", "[fd00:0:0:ffff:8000::9]:1"].map(|text| PathKind::Remote(text.parse().unwrap()));
+        let ways = [(0, PathKind::Host), (0, peers[0]), (0, PathKind::Pair), (1, PathKind::Sockmap), (1, peers[1])];
+        for mut labels in [None, Some([1, 2])].map(labels) {
+            for (place, way) in ways {
+                let (address, bound) = (addresses[place], place == 1);
+                let label = Label { address, bound, inbound: !bound, as_ipv4: !bound, way };
+                labels.write(&socket, label).unwrap();
+                assert_eq!(labels.read(&socket), Some(label));
+            }
+            labels.addresses.pop();
+            assert_eq!(labels.read(&socket), None);
+        }
+    }
+
+    #[test]
+    fn a_signed_label_fits_no_other_socket_and_cannot_be_changed() {
+        let label = Label::new("10.89.0.2:80".parse().unwrap(), true, PathKind::Host);
+        let believed = |labels: Labels| {
+            let [ours, other] = [(); 2].map(|()| tcp_socket(false).unwrap());
+            labels.write(&ours, label).unwrap();
+            let times = fstat(&ours).unwrap();
+            [(&other, 0), (&ours, 1)].map(|(socket, change)| {
+                let access = TimeSpec::new(times.st_atime, times.st_atime_nsec + change);
+                futimens(socket, &access, &TimeSpec::new(times.st_mtime, times.st_mtime_nsec)).unwrap();
+                labels.read(socket).is_some()
+            })
+        };
+        assert_eq!([None, Some([1, 2])].map(labels).map(believed), [[true; 2], [false; 2]]);
+    }
+
+    #[test]
+    fn a_device_alone_does_not_make_a_socket_ours() {
+        let (socket, labels) = (tcp_socket(false).unwrap(), labels(Some([1, 2])));
+        tcp::bind_to_interface(&socket, 1).unwrap();
+        assert!(!labels.is_ours(&socket));
+        Guard::pinned(1, None).apply(&socket).unwrap();
+        assert!(labels.is_ours(&socket));
+    }
+}

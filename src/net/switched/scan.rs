@@ -1,0 +1,106 @@
+//! Finding the switched sockets that a namespace's processes hold.
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::{fs, io};
+
+use bypassd_sys::process::{PidFd, TargetFd, Tid};
+use bypassd_sys::procfs;
+use bypassd_sys::sockaddr::canonical;
+use bypassd_sys::tcp::{self, local_address, tcp_socket};
+use socket2::Socket;
+
+use super::{Label, Labels, PathKind};
+
+/// A switched socket, open or closed, and a process that holds it.
+pub struct SwitchedSocket {
+    pub process: Tid,
+    pub socket: Socket,
+    /// It is not in the host's namespace.
+    pub paired: bool,
+}
+
+/// No address here is mapped.
+pub struct Connection {
+    /// The two ends as the program sees them.
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+    /// The two ends on the wire.
+    pub real: [SocketAddr; 2],
+    pub inbound: bool,
+    pub way: PathKind,
+}
+
+impl SwitchedSocket {
+    /// `None` once it has closed.
+    pub fn connection(&self, label: Option<Label>) -> Option<Connection> {
+        let own = local_address(&self.socket).ok()?;
+        let real = [own, tcp::peer(&self.socket, own.is_ipv6())?].map(canonical);
+        let local = label.map_or(real[0], |label| label.seen(real[0]));
+        let open = tcp::Info::of(&self.socket).ok()?.state != tcp::CLOSE;
+        let (inbound, way) = label.map_or((false, PathKind::Host), |label| (label.inbound, label.way));
+        let peer = if let PathKind::Remote(remote) = way { remote } else { real[1] };
+        open.then_some(Connection { local, peer, real, inbound, way })
+    }
+}
+
+/// Processes and descriptors come and go during a search. Only a want of our own resources spoils it.
+fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)) => Err(error),
+        other => Ok(other.ok()),
+    }
+}
+
+fn mount_of(process: Tid, fd: TargetFd) -> io::Result<Option<u64>> {
+    let text = unless_gone(fs::read(procfs::fdinfo_path(process, fd)))?;
+    Ok(text.and_then(|text| procfs::words(&text, "mnt_id").next()?.parse().ok()))
+}
+
+/// The processes in the namespace, and their descendants, which may have left it with sockets in hand.
+fn members(netns_inode: u64) -> Vec<Tid> {
+    let mut found: Vec<_> = procfs::processes_in(netns_inode).collect();
+    let mut known: HashSet<_> = found.iter().copied().collect();
+    let mut next = 0;
+    while let Some(&process) = found.get(next) {
+        found.extend(procfs::children(process).filter(|&child| known.insert(child)));
+        next += 1;
+    }
+    found
+}
+
+/// Shows `each` every switched socket once. This reads `/proc`, so it is not for the trap path. `is_paired` tells
+/// the end of a pair from a socket that a program has dressed up in a namespace of its own.
+pub fn scan_sockets(
+    netns_inode: u64,
+    labels: &Labels,
+    is_paired: impl Fn(&Socket) -> bool,
+    mut each: impl FnMut(SwitchedSocket),
+) -> io::Result<()> {
+    let sample = tcp_socket(false)?;
+    let (host, sockets) = (tcp::namespace(&sample)?, mount_of(Tid::current(), TargetFd(sample.as_raw_fd()))?);
+    // Listing processes cannot tell of a failure, so see first that there is room for its two descriptors.
+    drop([sample.try_clone()?, sample.try_clone()?]);
+    let mut seen = HashSet::new();
+    for process in members(netns_inode) {
+        let (Some(handle), Some(descriptors)) =
+            (unless_gone(PidFd::of_process(process))?, unless_gone(procfs::descriptors(process))?)
+        else {
+            continue;
+        };
+        for fd in descriptors {
+            // Other files are not even copied: closing one can wait for a file server.
+            if mount_of(process, fd)? != sockets {
+                continue;
+            }
+            let Some(socket) = unless_gone(handle.copy(fd))?.map(Socket::from) else { continue };
+            let paired = tcp::namespace(&socket).ok() != Some(host);
+            let switched = labels.is_ours(&socket) && (!paired || is_paired(&socket));
+            if switched && tcp::cookie(&socket).is_ok_and(|cookie| seen.insert(cookie)) {
+                each(SwitchedSocket { process, socket, paired });
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,75 @@
+//! The main thread's end of the channel to one supervisor.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Mutex, MutexGuard};
+
+use bypassd_ipc::protocol::Channel;
+use bypassd_sys::{lock, reactor};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::Notify;
+
+use crate::supervisor::{Order, Report};
+
+/// More orders than this wait only for a supervisor that is stuck.
+const MAX_WAITING: usize = 4096;
+
+type Backlog = VecDeque<(Order, Vec<OwnedFd>)>;
+
+pub struct Link {
+    channel: AsyncFd<Channel>,
+    /// What the channel had no room for. The main thread never waits for a supervisor.
+    backlog: Mutex<Backlog>,
+    backed_up: Notify,
+}
+
+impl Link {
+    pub fn new(channel: Channel) -> io::Result<Self> {
+        Ok(Self { channel: reactor::register(channel)?, backlog: Mutex::default(), backed_up: Notify::new() })
+    }
+
+    fn backlog(&self) -> MutexGuard<'_, Backlog> {
+        lock(&self.backlog)
+    }
+
+    pub fn order(&self, order: Order, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let mut backlog = self.backlog();
+        match backlog.is_empty().then(|| self.channel.get_ref().send(&order, fds)) {
+            Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Some(sent) => return sent,
+            None if backlog.len() >= MAX_WAITING => return Err(io::Error::other("its supervisor is stuck")),
+            None => {}
+        }
+        backlog.push_back((order, fds.iter().map(BorrowedFd::try_clone_to_owned).collect::<io::Result<_>>()?));
+        self.backed_up.notify_one();
+        Ok(())
+    }
+
+    fn flush(&self, channel: &Channel) -> io::Result<()> {
+        let mut backlog = self.backlog();
+        while let Some((order, fds)) = backlog.front() {
+            channel.send(order, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+            backlog.pop_front();
+        }
+        Ok(())
+    }
+
+    /// The next report, or `None` once the supervisor has ended. The backlog is sent meanwhile.
+    pub async fn report(&self) -> Option<(Report, Vec<OwnedFd>)> {
+        loop {
+            let waiting = !self.backlog().is_empty();
+            tokio::select! {
+                received = self.channel.async_io(Interest::READABLE, Channel::receive) => return received.ok(),
+                sent = self.channel.async_io(Interest::WRITABLE, |channel| self.flush(channel)), if waiting => sent.ok()?,
+                () = self.backed_up.notified() => {}
+            }
+        }
+    }
+
+    /// The supervisor ends when it sees this.
+    pub fn close(&self) {
+        let _ = self.channel.get_ref().socket().shutdown(std::net::Shutdown::Both);
+    }
+}

@@ -1,0 +1,54 @@
+//! The daemon's listening sockets.
+
+use std::fs::{self, DirBuilder, Permissions};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bypassd_sys::reactor;
+use socket2::{Domain, SockAddr, SockRef, Socket, Type};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tracing::warn;
+
+use super::warnings::Warnings;
+
+/// Takes the listening socket with this path out of those that systemd has passed. A socket unit whose file was
+/// removed and put back passes none, and running containers still need us, so then we listen by ourselves.
+pub fn listening(passed: &mut Vec<OwnedFd>, path: &Path, kind: Type) -> Result<AsyncFd<Socket>> {
+    let is_it = |fd: &OwnedFd| SockRef::from(fd).local_addr().is_ok_and(|address| address.as_pathname() == Some(path));
+    let socket = match passed.iter().position(is_it) {
+        Some(index) => passed.swap_remove(index).into(),
+        None => {
+            warn!("systemd did not pass {}; run `systemctl --user restart bypassd.socket`", path.display());
+            listen_at(path, kind).with_context(|| format!("cannot listen at {}", path.display()))?
+        }
+    };
+    socket.set_nonblocking(true)?;
+    Ok(reactor::register(socket)?)
+}
+
+pub fn listen_at(path: &Path, kind: Type) -> std::io::Result<Socket> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
+    let (socket, _) = (Socket::new(Domain::UNIX, kind, None)?, fs::remove_file(path));
+    socket.bind(&SockAddr::unix(path)?)?;
+    fs::set_permissions(path, Permissions::from_mode(0o600))?;
+    socket.listen(libc::SOMAXCONN).map(|()| socket)
+}
+
+pub async fn accept(warnings: &Warnings, listener: &AsyncFd<Socket>) -> OwnedFd {
+    loop {
+        match listener
+            .async_io(Interest::READABLE, |socket| socket.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK))
+            .await
+        {
+            Ok((connection, _)) => return connection.into(),
+            Err(error) => {
+                warnings.log(format_args!("cannot accept a connection, and will try again: {error}"));
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+        }
+    }
+}

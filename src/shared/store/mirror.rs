@@ -1,0 +1,87 @@
+//! The daemon's end of its connection to [`crate::app::keeper`], which mirrors systemd's store.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use bypassd_ipc::Paths;
+use bypassd_sys::{lock, passing};
+use socket2::{Domain, SockAddr, Socket, Type};
+use tracing::{info, warn};
+
+/// How long the daemon and the keeper wait for each other.
+pub const TIMEOUT: Duration = Duration::from_secs(2);
+/// systemd takes names of up to 255 bytes.
+pub const LONGEST_MESSAGE: usize = 512;
+/// Follows the last descriptor that the keeper hands over.
+pub const END_OF_LIST: &str = "END=1";
+
+static KEEPER: Mutex<Option<Socket>> = Mutex::new(None);
+
+pub fn socket_path(paths: &Paths) -> PathBuf {
+    paths.root().join("keeper.sock")
+}
+
+fn complain(error: &io::Error) {
+    warn!(
+        "bypassd-keeper.service does not answer ({error}), so masking the daemon would cost running containers \
+         their network; run `systemctl --user restart bypassd`"
+    );
+}
+
+fn fetch(paths: &Paths) -> io::Result<(Socket, BTreeMap<String, OwnedFd>)> {
+    let socket = Socket::new(Domain::UNIX, Type::SEQPACKET, None)?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
+    socket.set_write_timeout(Some(TIMEOUT))?;
+    socket.connect(&SockAddr::unix(socket_path(paths))?)?;
+    let (mut held, mut bytes) = (BTreeMap::new(), [0; LONGEST_MESSAGE]);
+    loop {
+        let (size, mut fds) = match passing::receive(socket.as_fd(), &mut bytes, 0) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            received => received?,
+        };
+        match (String::from_utf8_lossy(&bytes[..size]), fds.pop()) {
+            (name, Some(fd)) => drop(held.insert(name.into_owned(), fd)),
+            (end, None) if end == END_OF_LIST => return Ok((socket, held)),
+            // Half of them would be worse than none: a listener must not come back without the seal's port.
+            _ => return Err(io::Error::other("its list is cut short")),
+        }
+    }
+}
+
+/// Adds to what systemd has `passed` all that only the keeper still has, and gives each of them what it lacks.
+pub fn reconcile(paths: &Paths, passed: &mut Vec<(String, OwnedFd)>) {
+    let (socket, mut held) = match fetch(paths) {
+        Ok(fetched) => fetched,
+        Err(error) => return complain(&error),
+    };
+    *lock(&KEEPER) = Some(socket);
+    for (name, fd) in passed.iter().filter(|(name, _)| super::is_stored(name)) {
+        if held.remove(name).is_none() {
+            send(&super::keeping(name), &[fd.as_fd()]);
+        }
+    }
+    if !held.is_empty() {
+        info!("systemd had dropped {} descriptors, which the keeper has given back", held.len());
+    }
+    for (name, fd) in held {
+        if let Err(error) = super::tell_systemd(&super::keeping(&name), &[fd.as_fd()]) {
+            warn!("systemd did not take {name} back: {error}");
+        }
+        passed.push((name, fd));
+    }
+}
+
+/// Passes on a message that is meant for systemd's store.
+pub(super) fn send(message: &str, fds: &[BorrowedFd<'_>]) {
+    let deliver = |socket: &mut Socket| loop {
+        match passing::send(socket.as_fd(), message.as_bytes(), fds) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            sent => return sent,
+        }
+    };
+    lock(&KEEPER).take_if(|socket| deliver(socket).inspect_err(complain).is_err());
+}

@@ -1,0 +1,172 @@
+//! systemd's descriptor store, which keeps containers' descriptors while the daemon is away.
+
+pub mod mirror;
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::sync::OnceLock;
+use std::{fmt, io};
+
+use bypassd_sys::passing;
+
+// systemd passes all names in one environment variable, which the kernel limits to 128 KiB. With more stored than
+// these three allow, the daemon could never start again.
+pub const MAX_NAMESPACES: usize = 1000;
+pub const MAX_LISTENERS: usize = 1450;
+pub const MAX_HANDSHAKES: usize = 128;
+
+/// How the messages begin that add to the store, and that take from it.
+const ADD: &str = "FDSTORE=1";
+pub const REMOVE: &str = "FDSTOREREMOVE=1";
+
+/// Whether systemd passes this name from its store, and not from the socket unit.
+pub fn is_stored(name: &str) -> bool {
+    name.starts_with(|first: char| first.is_ascii_digit())
+}
+
+fn keeping(name: &str) -> String {
+    // Without FDPOLL=0, systemd would join the wait queue that every trapped call wakes.
+    format!("{ADD}\nFDNAME={name}\nFDPOLL=0")
+}
+
+/// The start of an ID, as names hold it.
+pub fn short(id: &str) -> &str {
+    id.get(..12).unwrap_or(id)
+}
+
+/// The name of a stored descriptor. Each begins with its format's version. IDs are [`short`] once parsed.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Stored {
+    /// A runtime's connection, from which the listener is yet to be read.
+    Handshake {
+        serial: u64,
+    },
+    Listener {
+        owner: String,
+        container: String,
+        serial: u64,
+    },
+    Journal {
+        owner: String,
+    },
+    /// The queue that holds copies of waiting clients.
+    CrashStore {
+        owner: String,
+    },
+    OwnNamespace {
+        owner: String,
+    },
+    PodmanNamespace {
+        owner: String,
+    },
+    /// A socket that holds the port to which sealed sockets are limited.
+    Seal {
+        port: u16,
+    },
+}
+
+impl fmt::Display for Stored {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Handshake { serial } => write!(f, "1h.{serial:x}"),
+            Self::Listener { owner, container, serial } => {
+                write!(f, "1l.{}.{}.{serial:x}", short(owner), short(container))
+            }
+            Self::Journal { owner } => write!(f, "1j.{}", short(owner)),
+            Self::CrashStore { owner } => write!(f, "1v.{}", short(owner)),
+            Self::OwnNamespace { owner } => write!(f, "1n.{}", short(owner)),
+            Self::PodmanNamespace { owner } => write!(f, "1p.{}", short(owner)),
+            Self::Seal { port } => write!(f, "1s.{port}"),
+        }
+    }
+}
+
+impl Stored {
+    pub fn parse(name: &str) -> Option<Self> {
+        let number = |text| u64::from_str_radix(text, 16).ok();
+        Some(match name.split('.').collect::<Vec<_>>()[..] {
+            ["1h", serial] => Self::Handshake { serial: number(serial)? },
+            ["1l", owner, container, serial] => {
+                Self::Listener { owner: owner.into(), container: container.into(), serial: number(serial)? }
+            }
+            ["1j", owner] => Self::Journal { owner: owner.into() },
+            ["1v", owner] => Self::CrashStore { owner: owner.into() },
+            ["1n", owner] => Self::OwnNamespace { owner: owner.into() },
+            ["1p", owner] => Self::PodmanNamespace { owner: owner.into() },
+            ["1s", port] => Self::Seal { port: port.parse().ok()? },
+            _ => return None,
+        })
+    }
+
+    pub fn keep(&self, fd: BorrowedFd<'_>) {
+        if let Err(error) = notify(&keeping(&self.to_string()), &[fd]) {
+            tracing::warn!("systemd did not take {self}, which will not outlive a restart: {error}");
+        }
+    }
+
+    pub fn forget(&self) {
+        if let Err(error) = notify(&format!("{REMOVE}\nFDNAME={self}"), &[]) {
+            tracing::warn!("systemd did not drop {self}: {error}");
+        }
+    }
+}
+
+/// `sd_notify`, for the main thread. The keeper hears of each change to the store too, in such an order that a
+/// crash in between never leaves it with a descriptor that systemd has rightly dropped.
+pub fn notify(message: &str, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+    if message.starts_with(REMOVE) {
+        mirror::send(message, fds);
+    }
+    let told = tell_systemd(message, fds);
+    if message.starts_with(ADD) {
+        mirror::send(message, fds);
+    }
+    told
+}
+
+/// Its socket stays open, so that it works even with a full descriptor table.
+fn tell_systemd(message: &str, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+    static SOCKET: OnceLock<io::Result<UnixDatagram>> = OnceLock::new();
+    let address = || {
+        let name = std::env::var("NOTIFY_SOCKET").map_err(io::Error::other)?;
+        name.strip_prefix('@').map_or_else(|| SocketAddr::from_pathname(&name), SocketAddr::from_abstract_name)
+    };
+    let socket = SOCKET.get_or_init(UnixDatagram::unbound);
+    let socket = socket.as_ref().map_err(|error| io::Error::from(error.kind()))?;
+    match passing::send(socket.as_fd(), message.as_bytes(), fds) {
+        // The first time, and after `systemctl --user daemon-reexec` has bound the name anew.
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ECONNREFUSED | libc::ENOTCONN)) => {
+            socket.connect_addr(&address()?)?;
+            passing::send(socket.as_fd(), message.as_bytes(), fds)
+        }
+        sent => sent,
+    }
+    .map(drop)
+}
+
+/// All that systemd has passed us, with names: the sockets of the socket unit, and what an earlier daemon stored.
+pub fn inherited() -> io::Result<Vec<(String, OwnedFd)>> {
+    let names = std::env::var("LISTEN_FDNAMES").unwrap_or_default();
+    if std::env::var("LISTEN_PID").ok() != Some(std::process::id().to_string()) {
+        return Ok(Vec::new());
+    }
+    names.split(':').zip(3..).map(|(name, number)| Ok((name.to_owned(), passing::inherited(number)?))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn all_names_fit_one_environment_variable() {
+        // Serial numbers are socket cookies, which count up from 0 at each boot.
+        let (owner, serial) = ("f".repeat(64), (1 << 48) - 1);
+        let size = |name: Stored| name.to_string().len() + 1;
+        let listener = size(Stored::Listener { owner: owner.clone(), container: owner.clone(), serial });
+        let namespace = 4 * size(Stored::Journal { owner });
+        let all =
+            MAX_NAMESPACES * namespace + MAX_LISTENERS * listener + MAX_HANDSHAKES * size(Stored::Handshake { serial });
+        assert!(all + 256 < 128 << 10, "{all}");
+    }
+}

@@ -1,0 +1,272 @@
+//! Gives each trapped call and each event of one network namespace to the part that owns it, and parks the calls
+//! that have to wait.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use bypassd_core::policy::{Mode, Reason};
+use bypassd_core::record::Record;
+use bypassd_sys::table::OwnTable;
+use bypassd_sys::tcp;
+use socket2::Socket;
+
+use super::accept::Acceptor;
+use super::call::{Call, CallSource, Kind, Reply};
+use super::connect::Connector;
+use super::counters::Counters;
+use super::delegated::Delegate;
+use super::events::{Events, Token};
+use super::network::{Network, Origin};
+use super::parked::{Entry, Parked, Wait};
+use super::process::{Landlock, Tasks};
+use super::recheck::{self, Schedule};
+use super::timer::Timer;
+use super::{Context, Handles, Report, names};
+use crate::shared::journal::Outcome;
+
+/// Clients that one port admits before trapped calls get a turn.
+const BATCH: usize = 16;
+
+/// Whether `bind` has an address of the socket's family. The kernel would look for it among the host's.
+fn is_well_formed(call: &Call, socket: &Socket) -> bool {
+    call.address().zip(tcp::local_address(socket).ok()).is_some_and(|(wanted, own)| wanted.is_ipv6() == own.is_ipv6())
+}
+
+pub struct Dispatcher {
+    context: Arc<Context>,
+    events: Rc<Events>,
+    counters: Rc<Counters>,
+    timer: Timer,
+    parked: Parked,
+    network: Network,
+    tasks: Tasks,
+    landlock: Landlock,
+    connector: Connector,
+    acceptor: Acceptor,
+    delegate: Delegate,
+    recheck: Schedule,
+}
+
+impl Dispatcher {
+    /// `namespaces` are the container's and Podman's.
+    pub fn open(
+        namespaces: [OwnedFd; 2],
+        handles: &Handles,
+        table: Rc<OwnTable>,
+        events: Rc<Events>,
+        counters: Rc<Counters>,
+    ) -> io::Result<Self> {
+        let network = Network::open(namespaces, handles)?;
+        Ok(Self {
+            context: Arc::clone(&handles.context),
+            timer: Timer::new(&events)?,
+            parked: Parked::new(Arc::clone(&handles.journal)),
+            tasks: Tasks::new(Rc::clone(&events), Arc::clone(&handles.journal)),
+            landlock: Landlock::new(Arc::clone(&handles.journal)),
+            connector: Connector::new(&handles.context, &network, table, Rc::clone(&events), Rc::clone(&counters))?,
+            acceptor: Acceptor::new(handles, Rc::clone(&events), Rc::clone(&counters))?,
+            delegate: Delegate::default(),
+            recheck: Schedule::default(),
+            network,
+            events,
+            counters,
+        })
+    }
+
+    pub fn network(&mut self) -> &mut Network {
+        &mut self.network
+    }
+
+    pub fn follow_record(&mut self, record: &Record) {
+        self.network.configure(record);
+        self.recheck.end_reloads(|id| record.attachments.iter().any(|attachment| attachment.network.id == id));
+    }
+
+    /// `max_mode` is the highest among the containers whose `accept` is trapped, if there is one.
+    pub fn configure_accept(&mut self, max_mode: Option<Mode>) {
+        self.acceptor.configure(max_mode, self.network.view_mut());
+    }
+
+    pub fn open_inbox(&mut self) -> io::Result<()> {
+        self.acceptor.start(self.network.view_mut())
+    }
+
+    pub fn adopt_helper(&mut self, link: OwnedFd) -> io::Result<()> {
+        self.acceptor.adopt_helper(link)
+    }
+
+    /// Reads the port helper's messages. Gives whether the list of published ports has changed.
+    pub fn hear_helper(&mut self) -> bool {
+        self.acceptor.hear_helper()
+    }
+
+    pub fn save_clients(&mut self) {
+        self.acceptor.save_all(self.network.view_mut());
+    }
+
+    pub fn await_reload(&mut self, network_id: String) {
+        self.recheck.await_reload(network_id, Instant::now());
+    }
+
+    /// Checks all open connections before it returns.
+    pub fn recheck_now(&mut self) {
+        self.network.view_mut().request_recheck();
+        recheck::run(&mut self.recheck, &mut self.network);
+    }
+
+    /// Moves a call that an earlier daemon parked to the journal's first slot.
+    pub fn unpark(&mut self, slot: usize) {
+        self.parked.resume(slot);
+    }
+
+    pub fn discard_calls_of(&mut self, source: &Rc<CallSource>) {
+        self.parked.discard(|entry| Rc::ptr_eq(&entry.call.source, source));
+    }
+
+    /// Handles the call in the journal's first slot. `resumed` is what it has been parked for, if it has.
+    pub fn handle(&mut self, call: Call, resumed: Option<Wait>) {
+        let reply = self.reply_to(&call, resumed).unwrap_or_else(|error| call.after(&error));
+        if let Reply::Park(wait) = reply {
+            if self.parked.add(call.clone(), wait) {
+                return;
+            }
+            self.counters.count(&call, Outcome::Left(Reason::Limit));
+        }
+        self.tasks.answer(&call, reply);
+    }
+
+    fn reply_to(&mut self, call: &Call, resumed: Option<Wait>) -> io::Result<Reply> {
+        let (network, tasks) = (&mut self.network, &mut self.tasks);
+        Ok(match call.kind {
+            Kind::Connect => self.connector.connect(call, resumed, network, tasks, &self.landlock),
+            Kind::Accept | Kind::Accept4 => {
+                network.follow_seal(&self.counters)?;
+                self.acceptor.accept(call, resumed, network, tasks, &self.parked)?
+            }
+            Kind::Bind | Kind::Listen | Kind::Send => self.guard_reuse(call)?,
+            Kind::SetOption if call.is_delegated() => {
+                let (task, socket) = tasks.socket(call)?;
+                self.delegate.make(call, &task, &socket, network, &self.landlock)?
+            }
+            Kind::Landlock => self.landlock.restrict_self(call, tasks, network.netns_inode()),
+            Kind::Seccomp => call.refuse_listener(),
+            Kind::SockName | Kind::PeerName => names::give(call, network, tasks)?,
+            Kind::EpollCreate => {
+                tasks.get(call)?.epolls().expect_one_from(call.tid);
+                Reply::Continue
+            }
+            Kind::Splice | Kind::Shutdown | Kind::Receive { .. } => self.connector.guard_stream(call, network, tasks),
+            Kind::SetOption | Kind::Socketcall => Reply::Continue,
+        })
+    }
+
+    /// `bind`, `listen` and sends with `MSG_FASTOPEN`: the calls that could give a host socket a new purpose.
+    fn guard_reuse(&mut self, call: &Call) -> io::Result<Reply> {
+        self.network.follow_seal(&self.counters)?;
+        let (task, mut socket) = self.tasks.socket(call)?;
+        match (self.network.origin(&socket), call.kind) {
+            (Origin::Switched, _) => {
+                let info = tcp::Info::of(&socket)?;
+                if info.is_unconnected() || (call.kind, info.state) == (Kind::Bind, tcp::CLOSE) {
+                    socket = self.connector.restore(call, &task, socket, &mut self.network)?;
+                } else if call.kind == Kind::Listen || (call.kind == Kind::Bind && is_well_formed(call, &socket)) {
+                    return Ok(Reply::Fail(libc::EINVAL));
+                }
+            }
+            (Origin::Own, Kind::Bind) if self.connector.holds_port_of(call, &socket) => {
+                return Ok(Reply::Fail(libc::EADDRINUSE));
+            }
+            (Origin::Own, Kind::Listen) => {
+                self.acceptor.before_listen(&mut self.network, &socket);
+                if self.network.view().is_multinode() && tcp::is_tcp(&socket) {
+                    self.counters.tell(&Report::Listening);
+                }
+            }
+            _ => {}
+        }
+        if call.is_delegated() {
+            self.delegate.make(call, &task, &socket, &self.network, &self.landlock)
+        } else {
+            Ok(Reply::Continue)
+        }
+    }
+
+    /// Handles parked calls again, oldest first, for as long as they are `wanted` and get an answer.
+    fn resume(&mut self, wanted: impl Fn(&Acceptor, &Wait) -> bool) {
+        while let Some(Entry { call, wait, .. }) = self.parked.take(|wait| wanted(&self.acceptor, wait)) {
+            let others = self.parked.len();
+            if call.is_waiting() {
+                self.handle(call, Some(wait));
+            }
+            if self.parked.len() > others {
+                break;
+            }
+        }
+    }
+
+    pub fn on_event(&mut self, token: Token) {
+        match token {
+            Token::Change(index) => {
+                let own = self.network.note_change(index);
+                if self.network.has_host_sockets() {
+                    self.recheck.after_change(own, self.context.running(), Instant::now());
+                }
+                self.acceptor.on_network_change(own, self.network.view_mut());
+            }
+            Token::Client(index) => self.acceptor.on_client(index),
+            Token::Exit(tid) => {
+                self.tasks.forget(tid);
+                self.parked.discard(|entry| entry.call.tid == tid && !entry.call.is_waiting());
+            }
+            Token::Ready(cookie) => self.resume(|_, wait| wait.cookie == cookie),
+            Token::Inbox => self.acceptor.on_inbox(self.network.view_mut()),
+            Token::Timer | Token::Orders | Token::Helper | Token::Worker => {}
+        }
+    }
+
+    /// Does what is due, and gives when to come back.
+    pub fn tend(&mut self) -> Option<Instant> {
+        let now = Instant::now();
+        while let Some(Entry { call, wait, .. }) = self.parked.take_overdue(now) {
+            match call.kind {
+                Kind::Connect => self.handle(call, Some(wait)),
+                _ => self.tasks.answer(&call, Reply::Fail(libc::EAGAIN)),
+            }
+        }
+        for port in self.acceptor.tend(now, self.network.view()) {
+            self.serve_port(port);
+        }
+        if self.network.has_host_sockets() && self.network.view().needs_recheck() {
+            self.recheck.request(now);
+        }
+        if self.recheck.deadline().is_some_and(|deadline| deadline <= now) {
+            recheck::run(&mut self.recheck, &mut self.network);
+        }
+        if self.network.has_host_sockets() && self.network.view().has_net_admin() {
+            self.recheck.poll_legacy(now);
+        }
+        self.network.watch_changes(&self.events);
+        let clients = self.acceptor.deadline().and_then(|deadline| self.timer.wake_by(deadline));
+        [self.parked.deadline(), clients, self.recheck.deadline(), self.connector.expire(now)]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    fn serve_port(&mut self, port: u16) {
+        for _ in 0..BATCH {
+            let admitted = self.acceptor.admit(port, self.network.view_mut());
+            // A call that is parked in `accept` takes its client without a wake-up connection.
+            self.resume(|acceptor, wait| {
+                wait.direct.is_some_and(|address| address.port() == port && acceptor.has_client_for(address))
+            });
+            self.acceptor.wake_listener(port, self.network.view());
+            if !admitted {
+                break;
+            }
+        }
+    }
+}

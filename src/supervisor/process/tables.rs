@@ -1,0 +1,42 @@
+//! The descriptor tables of the processes that have made trapped calls lately, with their epoll instances.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use bypassd_sys::process::{PidFd, Tid};
+use bypassd_sys::procfs;
+
+use super::epolls::Epolls;
+
+const MAX_TABLES: usize = 32;
+
+/// A descriptor table, known by the process that has it. Threads come and go too quickly to hold its state.
+struct Table {
+    leader: Tid,
+    handle: PidFd,
+    epolls: Rc<RefCell<Epolls>>,
+}
+
+/// The most recent comes last.
+#[derive(Default)]
+pub struct Tables(RefCell<Vec<Table>>);
+
+impl Tables {
+    /// Those in the table of this thread.
+    pub fn of(&self, tid: Tid) -> Option<Rc<RefCell<Epolls>>> {
+        let mut tables = self.0.borrow_mut();
+        let shares = |leader| tid.shares_descriptors_with(leader).unwrap_or(false);
+        if let Some(index) = tables.iter().rposition(|table| shares(table.leader) && table.handle.is_alive()) {
+            tables[index..].rotate_left(1);
+        } else {
+            let leader = Some(Tid(procfs::status(tid, "Tgid", 0).ok()? as i32)).filter(|&leader| shares(leader))?;
+            let handle = PidFd::of_process(leader).ok()?;
+            tables.retain(|table| table.handle.is_alive());
+            if tables.len() == MAX_TABLES {
+                tables.remove(0);
+            }
+            tables.push(Table { leader, handle, epolls: Rc::default() });
+        }
+        tables.last().map(|table| Rc::clone(&table.epolls))
+    }
+}

@@ -1,0 +1,191 @@
+//! One thread of a container's: a handle to its descriptors, and what its earlier calls have left behind.
+
+use std::cell::{Cell, OnceCell, RefCell, RefMut};
+use std::fs::File;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use bypassd_sys::process::{PidFd, TargetFd, Tid};
+use bypassd_sys::{procfs, seccomp, sockaddr};
+
+use super::epolls::Epolls;
+use super::repeats::{PendingReply, Repeats};
+use super::tables::Tables;
+use crate::shared::journal::Journal;
+use crate::supervisor::accept::Handovers;
+use crate::supervisor::call::{Call, Reply, errno};
+
+/// A thread connects at a high rate once it has made this many connections, each within this time of the last.
+const HIGH_RATE: (u32, Duration) = (256, Duration::from_millis(1));
+/// Even then, all socket options are read for one connection in this many.
+const SAMPLE: u32 = 16;
+/// After this many switches in a row that found no other holder of the socket, a thread's next is expected to find none.
+const UNSHARED: u32 = 16;
+
+pub struct Task {
+    tid: Tid,
+    handle: PidFd,
+    /// Before Linux 6.9, `handle` is that of the process, whose leader this is.
+    leader: Option<Tid>,
+    /// Programs connect on the same descriptor number again and again, and reading costs a third of opening.
+    fdinfo: RefCell<Option<(TargetFd, File)>>,
+    tables: Rc<Tables>,
+    journal: Arc<Journal>,
+    epolls: OnceCell<Rc<RefCell<Epolls>>>,
+    repeats: Repeats,
+    handovers: Handovers,
+    /// When it last connected, and how many times it has done so without a pause.
+    streak: Cell<Option<(Instant, u32)>>,
+    /// How many of its sockets have been switched since one had to be given back.
+    switched: Cell<u32>,
+    displaced: Cell<Option<(TargetFd, OwnedFd)>>,
+}
+
+impl Task {
+    pub(super) fn open(tid: Tid, tables: Rc<Tables>, journal: Arc<Journal>) -> io::Result<Self> {
+        let (handle, leader) = match PidFd::of_thread(tid) {
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+                let leader = Tid(procfs::status(tid, "Tgid", 0)? as i32);
+                (PidFd::of_process(leader)?, Some(leader))
+            }
+            opened => (opened?, None),
+        };
+        let (fdinfo, epolls, repeats, handovers, streak, switched, displaced) = Default::default();
+        Ok(Self {
+            tid,
+            handle,
+            leader,
+            fdinfo,
+            tables,
+            journal,
+            epolls,
+            repeats,
+            handovers,
+            streak,
+            switched,
+            displaced,
+        })
+    }
+
+    pub(super) fn handle(&self) -> &PidFd {
+        &self.handle
+    }
+
+    /// The kernel has `accepted` the reply to its call, or refused it because a signal has taken the call back.
+    pub(super) fn answered(&self, call: &Call, reply: Reply, accepted: bool) {
+        let may_be_dropped = || call.source.traps().killable && seccomp::may_drop_killable_answers();
+        self.repeats.answered(call.registers, accepted, may_be_dropped);
+        if accepted && matches!(reply, Reply::Descriptor(_)) {
+            self.handovers.claimed();
+        }
+    }
+
+    pub fn tid(&self) -> Tid {
+        self.tid
+    }
+
+    pub fn handovers(&self) -> &Handovers {
+        &self.handovers
+    }
+
+    /// What we know of the epoll instances in its descriptor table.
+    pub fn epolls(&self) -> RefMut<'_, Epolls> {
+        self.epolls.get_or_init(|| self.tables.of(self.tid).unwrap_or_default()).borrow_mut()
+    }
+
+    /// The journal's note on its call, which is for the next daemon.
+    pub fn note(&self) -> &AtomicU64 {
+        self.journal.slot(0).note
+    }
+
+    /// What an earlier try of this call has left to be told, if the call is a repeat.
+    pub fn pending(&self, call: &Call) -> Option<PendingReply> {
+        self.repeats
+            .pending(call.registers)
+            .or_else(|| call.recovered.then(|| PendingReply::of_note(self.note().load(Relaxed))))
+    }
+
+    pub fn remember(&self, call: &Call, reply: PendingReply) {
+        self.repeats.remember(call.registers, reply);
+    }
+
+    /// Whether a signal has ever taken one of its calls back.
+    pub fn is_signalled(&self) -> bool {
+        self.repeats.is_signalled()
+    }
+
+    /// Keeps a shared socket that a signal stopped us from giving back, for the thread's next `connect`.
+    pub fn displace(&self, fd: TargetFd, socket: OwnedFd) {
+        self.displaced.set(Some((fd, socket)));
+    }
+
+    pub fn take_displaced(&self) -> Option<(TargetFd, OwnedFd)> {
+        self.displaced.take()
+    }
+
+    /// Fills the address and length arguments of `accept` or `getsockname`, as the kernel does.
+    pub fn give_address(&self, call: &Call, address: SocketAddr) -> io::Result<()> {
+        let (bytes, mut room) = (sockaddr::encode(address), [0; 4]);
+        call.tid.read(call.args[2], &mut room)?;
+        let mut room = usize::try_from(i32::from_ne_bytes(room)).map_err(|_| errno(libc::EINVAL))?;
+        if let Some(PendingReply::BufferSize(real)) = self.pending(call) {
+            room = room.min(real);
+        }
+        if room < bytes.len() {
+            self.remember(call, PendingReply::BufferSize(room));
+            self.note().store(PendingReply::BufferSize(room).note(), Relaxed);
+        }
+        // Once a signal has ended the call, that memory may be in use for something else.
+        if !call.is_waiting() {
+            return Err(errno(libc::ENOENT));
+        }
+        let length = (bytes.len() as i32).to_ne_bytes();
+        call.tid.write([(call.args[1], &bytes[..room.min(bytes.len())]), (call.args[2], &length)])
+    }
+
+    /// Notes a `connect`, and tells whether it is one of a long, unbroken run.
+    pub fn is_high_rate(&self) -> bool {
+        let now = Instant::now();
+        // A pause only halves the count: it may be the scheduler's doing.
+        let count = self.streak.get().map_or(0, |(last, count)| {
+            if now - last < HIGH_RATE.1 { count.saturating_add(1) } else { count.min(2 * HIGH_RATE.0) / 2 }
+        });
+        self.streak.set(Some((now, count)));
+        count > HIGH_RATE.0 && !count.is_multiple_of(SAMPLE)
+    }
+
+    /// Whether its next socket may well turn out to be open in another process too.
+    pub fn may_share(&self) -> bool {
+        self.switched.get() < UNSHARED
+    }
+
+    pub fn note_swap(&self, given_back: bool) {
+        self.switched.set(if given_back { 0 } else { self.switched.get().saturating_add(1) });
+    }
+
+    pub fn file(&self, fd: TargetFd) -> io::Result<OwnedFd> {
+        match self.leader {
+            Some(leader) if !self.tid.shares_descriptors_with(leader)? => Err(errno(libc::ESRCH)),
+            _ => self.handle.copy(fd),
+        }
+    }
+
+    /// The descriptor's `O_CLOEXEC`, and its file's status flags.
+    pub fn flags(&self, fd: TargetFd) -> io::Result<i32> {
+        let file = match self.fdinfo.take() {
+            Some((known, file)) if known == fd => file,
+            _ => File::open(procfs::fdinfo_path(self.tid, fd))?,
+        };
+        let mut text = [0; 64];
+        let size = file.read_at(&mut text, 0)?;
+        self.fdinfo.replace(Some((fd, file)));
+        procfs::open_flags(&text[..size]).ok_or_else(|| io::ErrorKind::InvalidData.into())
+    }
+}

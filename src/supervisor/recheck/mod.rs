@@ -1,0 +1,85 @@
+//! Resetting switched connections that the container's network no longer allows, or that their pin keeps on an
+//! interface which the host no longer uses for them.
+
+mod schedule;
+
+use std::io;
+use std::time::Instant;
+
+use bypassd_core::policy::Hop;
+use bypassd_sys::tcp;
+
+use super::network::Network;
+use crate::net::switched::{Connection, Guard, PathKind, SwitchedSocket};
+
+pub use schedule::Schedule;
+
+/// Checks the open connections now, and notes in the schedule how that went.
+pub fn run(schedule: &mut Schedule, network: &mut Network) {
+    let checked = check_all(schedule, network);
+    schedule.finish(checked.is_ok(), network.has_host_sockets(), Instant::now());
+}
+
+/// The view goes on asking for a check unless every connection has had one.
+fn check_all(schedule: &mut Schedule, network: &mut Network) -> io::Result<()> {
+    network.view_mut().refresh()?;
+    let poll_scans = network.view().has_net_admin() && schedule.count_poll();
+    if !network.view().needs_recheck() && !poll_scans {
+        return Ok(());
+    }
+    let (new_marks, mut remaining, mut checked) = (network.view_mut().begin_recheck(), false, Ok(()));
+    let scanned = network.scan_sockets(|network, found| match check(network, &found, new_marks) {
+        Ok(needs_watching) => remaining |= needs_watching,
+        Err(error) => checked = Err(error),
+    });
+    let done = scanned.and(checked).inspect_err(|_| network.view_mut().fail_recheck(new_marks));
+    network.set_has_host_sockets(remaining || done.is_err());
+    done
+}
+
+/// Resets or pins one socket as need be. Gives whether a later change can still concern it.
+fn check(network: &mut Network, found: &SwitchedSocket, new_marks: bool) -> io::Result<bool> {
+    let pinned = Some(tcp::interface(&found.socket)?).filter(|&interface| interface != 0);
+    let mut open = found.connection(network.label_of(&found.socket));
+    let mut way_out = None;
+    if let Some(connection) = &open {
+        let needs_pin = !found.paired && (pinned.is_some() || !network.view().is_sealed());
+        way_out = if needs_pin { interface_for(network, connection, pinned, new_marks)? } else { None };
+        if (needs_pin && way_out.is_none()) || is_forbidden(network, found, connection)? {
+            // The program sees a reset. If that fails, the socket has closed by itself.
+            drop(tcp::disconnect(&found.socket));
+            open = None;
+        }
+    }
+    // A process that escapes the filter has joined the namespace, and could be passed a sealed socket.
+    if !network.view().is_sealed() {
+        let interface = pinned.or(way_out.filter(|_| open.is_some()));
+        interface.map_or(Guard::DEAD, |interface| Guard::pinned(interface, None)).apply(&found.socket)?;
+    }
+    Ok(open.is_some() || (pinned.is_none() && network.view().is_sealed()))
+}
+
+fn is_forbidden(network: &mut Network, found: &SwitchedSocket, connection: &Connection) -> io::Result<bool> {
+    // Only the label tells which container on another host is the peer, so without it any rule may apply.
+    let is_unknown =
+        !found.paired && network.view().is_multinode() && network.view().labels().read(&found.socket).is_none();
+    Ok((is_unknown && network.view_mut().has_filters())
+        || network.view_mut().must_reset(connection.local, connection.peer, connection.way == PathKind::Host)?)
+}
+
+/// The interface on which a pinned connection can go on as the host would route it, if there is one.
+fn interface_for(
+    network: &mut Network,
+    connection: &Connection,
+    pinned: Option<u32>,
+    new_marks: bool,
+) -> io::Result<Option<u32>> {
+    Ok(match (network.view_mut().host_hop(connection)?, pinned) {
+        (Hop::Local, _) => pinned,
+        (Hop::Out(hop), None) => (!hop.ambiguous).then_some(hop.interface),
+        // No bridge leads to other hosts, so there a connection that marks may concern has no better way.
+        (Hop::Out(hop), Some(_)) if new_marks && !hop.chosen && connection.way == PathKind::Host => None,
+        (Hop::Out(hop), Some(pinned)) => (hop.interface == pinned).then_some(pinned),
+        (Hop::Nowhere, _) => None,
+    })
+}
