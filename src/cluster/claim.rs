@@ -1,13 +1,10 @@
 //! Taking a lease, asserting it anew, and giving it back.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use bypassd_core::bytes::octets;
 use bypassd_core::lease::{free_part, list, overlap};
-use bypassd_core::netlink::{Attributes, push_attribute};
 use bypassd_core::policy::by_address;
-use bypassd_sys::netlink::Netlink;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
@@ -17,25 +14,12 @@ use super::ledger::{self, ClusterRecord, ConsulStore, LEFT, Lease, Snapshot};
 use super::member::{Member, State};
 use super::saved::Membership;
 use super::{catalog, jitter};
+use crate::net::view::default_source;
 use crate::shared::peers::Id;
 use crate::shared::peers::node::{FORMAT, Health, MAX_BYTES};
 
 /// What is left of a transaction beside the charter, the secret and the news.
 const MAX_NODES: usize = MAX_OPERATIONS - 18;
-
-/// This host's address on its default route. The kernel is only asked; nothing is sent.
-fn default_source() -> Option<IpAddr> {
-    let mut netlink = Netlink::open(libc::NETLINK_ROUTE).ok()?;
-    let outside =
-        [IpAddr::from(Ipv4Addr::new(192, 0, 2, 1)), Ipv6Addr::new(0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 1).into()];
-    outside.into_iter().find_map(|address| {
-        let mut request = vec![0; 12];
-        request[0] = if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u8;
-        push_attribute(&mut request, libc::RTA_DST, &octets(address));
-        let route = netlink.get(libc::RTM_GETROUTE, &request).ok()?;
-        bypassd_core::bytes::address(Attributes::after(&route, 12).get(libc::RTA_PREFSRC)?)
-    })
-}
 
 /// Where other nodes reach this one: where Consul does, unless that is on this host.
 fn own_address(saved: &Membership, ledger: &ConsulStore) -> Result<SocketAddr> {

@@ -237,16 +237,15 @@ impl Clusters {
 
     fn house(&self, member: &Member) {
         let registry = self.registry.lock();
-        let found = registry.namespaces.values().filter_map(|namespace| {
-            let record = &namespace.record;
+        let found = registry.attached().filter_map(|(record, namespace)| {
             let attachment = record.attachments.iter().find(|found| found.network.id == member.network_id)?;
-            Some((ContainerRecord::new(record, attachment), &namespace.descriptors.as_ref()?[0]))
+            Some((ContainerRecord::new(record, attachment), namespace))
         });
         member.house(found.collect());
     }
 
     async fn follow_registry(self: Arc<Self>) {
-        let mut changes = self.registry.lock().changed.subscribe();
+        let mut changes = self.registry.lock().subscribe();
         loop {
             self.members().iter().for_each(|member| self.house(member));
             if changes.changed().await.is_err() {

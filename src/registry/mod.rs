@@ -87,6 +87,16 @@ impl Registry {
         Self { paths, lack, supervisors, namespaces, changed, counted, settings: Settings::load(), new_links }
     }
 
+    /// Is marked at every change but that of a counter.
+    pub fn subscribe(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    /// Each record for which the plugin has run, with the container's network namespace.
+    pub fn attached(&self) -> impl Iterator<Item = (&Record, &OwnedFd)> {
+        self.namespaces.values().filter_map(|found| Some((&found.record, &found.descriptors.as_ref()?[0])))
+    }
+
     pub fn insert(&mut self, namespace: Namespace) -> &mut Namespace {
         let owner = namespace.record.owner.clone();
         let _ = self.new_links.send((owner.clone(), Arc::clone(&namespace.link)));

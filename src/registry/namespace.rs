@@ -40,16 +40,16 @@ pub struct Namespace {
     /// The record's file is behind, because it could not be written.
     pub unsaved: bool,
     pub link: Arc<Link>,
-    _mailbox: InboxOwner,
+    _inbox_owner: InboxOwner,
     pub touched: Instant,
 }
 
 impl Namespace {
-    /// `journal` and `vault` are those that an earlier daemon stored, if it did.
+    /// `journal` and `crash_store` are those that an earlier daemon stored, if it did.
     pub fn start(
         record: Record,
         journal: Option<OwnedFd>,
-        vault: Option<OwnedFd>,
+        crash_store: Option<OwnedFd>,
         context: &Arc<Context>,
     ) -> io::Result<Self> {
         let complain =
@@ -64,11 +64,12 @@ impl Namespace {
                 journal
             }
         });
-        let (fresh, mailbox) = (vault.is_none(), InboxOwner::new(context.inboxes(), &record.owner, vault)?);
+        let (fresh, inbox_owner) =
+            (crash_store.is_none(), InboxOwner::new(context.inboxes(), &record.owner, crash_store)?);
         if fresh {
             let name = Stored::CrashStore { owner: record.owner.clone() };
             name.forget();
-            name.keep(mailbox.vault());
+            name.keep(inbox_owner.crash_store());
         }
         let published = Arc::<Published>::default();
         let name = short(&record.owner).to_owned();
@@ -76,7 +77,7 @@ impl Namespace {
             context: Arc::clone(context),
             journal: Arc::clone(&journal),
             published: Arc::clone(&published),
-            inbox: mailbox.recipient(),
+            inbox: inbox_owner.inbox_handle(),
         };
         let link = Arc::new(Link::new(supervisor::spawn(name, handles)?)?);
         Ok(Self {
@@ -87,7 +88,7 @@ impl Namespace {
             listeners: BTreeMap::new(),
             unsaved: false,
             link,
-            _mailbox: mailbox,
+            _inbox_owner: inbox_owner,
             touched: Instant::now(),
         })
     }
@@ -154,7 +155,7 @@ impl Namespace {
         self.link.close();
         let listeners = self.listeners.iter().map(|(&serial, container)| self.stored_listener(serial, container));
         let journal = Stored::Journal { owner: self.record.owner.clone() };
-        let vault = Stored::CrashStore { owner: self.record.owner.clone() };
-        listeners.chain(self.stored_namespaces()).chain([journal, vault]).for_each(|name| name.forget());
+        let crash_store = Stored::CrashStore { owner: self.record.owner.clone() };
+        listeners.chain(self.stored_namespaces()).chain([journal, crash_store]).for_each(|name| name.forget());
     }
 }

@@ -22,7 +22,7 @@ const PAUSES: (Duration, Duration) = (Duration::from_millis(50), Duration::from_
 #[derive(Default)]
 struct Remains {
     journal: Option<OwnedFd>,
-    vault: Option<OwnedFd>,
+    crash_store: Option<OwnedFd>,
     namespaces: [Option<OwnedFd>; 2],
     listeners: Vec<(u64, String, OwnedFd)>,
 }
@@ -39,7 +39,7 @@ pub fn recover(shared: &SharedRegistry, stored: Vec<(Stored, OwnedFd)>) -> Vec<(
                 owners.entry(owner).or_default().listeners.push((serial, container, fd))
             }
             Stored::Journal { owner } => owners.entry(owner).or_default().journal = Some(fd),
-            Stored::CrashStore { owner } => owners.entry(owner).or_default().vault = Some(fd),
+            Stored::CrashStore { owner } => owners.entry(owner).or_default().crash_store = Some(fd),
             Stored::OwnNamespace { owner } => owners.entry(owner).or_default().namespaces[0] = Some(fd),
             Stored::PodmanNamespace { owner } => owners.entry(owner).or_default().namespaces[1] = Some(fd),
         }
@@ -115,7 +115,7 @@ fn resume(registry: &mut Registry, record: &Record, remains: &mut Remains) -> io
         registry.insert(Namespace::start(
             record.clone(),
             copy(&remains.journal)?,
-            copy(&remains.vault)?,
+            copy(&remains.crash_store)?,
             &registry.supervisors,
         )?);
     }

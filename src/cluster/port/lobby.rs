@@ -32,7 +32,7 @@ struct Caller {
 pub struct TicketListener {
     listener: Arc<Socket>,
     desk: TicketHandler,
-    courier: InboxSender,
+    sender: InboxSender,
     epoll: Epoll,
     /// By a number that grows, so the oldest is first.
     waiting: BTreeMap<u64, (Instant, Caller)>,
@@ -40,11 +40,11 @@ pub struct TicketListener {
 }
 
 impl TicketListener {
-    pub fn new(listener: Arc<Socket>, stop: &EventFd, desk: TicketHandler, courier: InboxSender) -> io::Result<Self> {
+    pub fn new(listener: Arc<Socket>, stop: &EventFd, desk: TicketHandler, sender: InboxSender) -> io::Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
         epoll.add(stop, EpollEvent::new(EpollFlags::EPOLLIN, STOP))?;
-        Ok(Self { listener, desk, courier, epoll, waiting: BTreeMap::new(), last: STOP })
+        Ok(Self { listener, desk, sender, epoll, waiting: BTreeMap::new(), last: STOP })
     }
 
     pub fn run(mut self) {
@@ -111,7 +111,7 @@ impl TicketListener {
     fn serve(&mut self, Caller { socket, source_port, bytes, .. }: Caller) {
         let served = match self.desk.decide(&bytes, source_port) {
             Action::Deliver { to, client, server } => {
-                self.courier.deliver(&to.tenancy.owner, socket.as_fd(), client, server).is_ok()
+                self.sender.deliver(&to.tenancy.owner, socket.as_fd(), client, server).is_ok()
             }
             Action::Answer(byte) => socket.send_with_flags(&[byte], libc::MSG_NOSIGNAL).is_ok(),
             Action::Reset => false,

@@ -1,9 +1,11 @@
 //! The host's routes, and what about them a pinned socket would get wrong.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd};
 
+use bypassd_core::bytes::octets;
+use bypassd_core::netlink::{Attributes, push_attribute};
 use bypassd_core::policy::{Hop, HostHop};
 use bypassd_sys::netlink::Netlink;
 use ipnet::IpNet;
@@ -89,4 +91,18 @@ impl Host {
     pub fn holder_of(&mut self, own: IpAddr) -> Option<u32> {
         self.routes.addresses().ok()?.into_iter().rfind(|(address, _)| address.addr() == own).map(|found| found.1)
     }
+}
+
+/// This host's address on its default route. The kernel is only asked; nothing is sent.
+pub fn default_source() -> Option<IpAddr> {
+    let mut netlink = Netlink::open(libc::NETLINK_ROUTE).ok()?;
+    let outside =
+        [IpAddr::from(Ipv4Addr::new(192, 0, 2, 1)), Ipv6Addr::new(0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 1).into()];
+    outside.into_iter().find_map(|address| {
+        let mut request = vec![0; 12];
+        request[0] = if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u8;
+        push_attribute(&mut request, libc::RTA_DST, &octets(address));
+        let route = netlink.get(libc::RTM_GETROUTE, &request).ok()?;
+        bypassd_core::bytes::address(Attributes::after(&route, 12).get(libc::RTA_PREFSRC)?)
+    })
 }

@@ -24,7 +24,7 @@ use layer::Layer;
 use trace::Key;
 use uplink::Uplink;
 
-pub use host::has_vrf;
+pub use host::{default_source, has_vrf};
 pub use layer::RulesetCache;
 
 const MAX_PATHS: usize = 1024;

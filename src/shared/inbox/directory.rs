@@ -38,22 +38,22 @@ impl Directory {
 
     /// `to` must not be mapped. The listener may have closed since it was noted: the bridge has the last word.
     pub fn neighbour(&self, network_id: &str, to: SocketAddr) -> Option<Neighbour> {
-        let recipient = lock(&self.0.addresses)
+        let inbox_handle = lock(&self.0.addresses)
             .get(&to.ip())
             .filter(|entry| entry.0 == network_id)
             .map(|entry| Arc::clone(&entry.1))?;
         let ranked = |listener: &Listener| Some((listener.rank(to.ip())?, *listener));
         let (_, listener) =
-            lock(&recipient.listeners).get(&to.port())?.iter().filter_map(ranked).max_by_key(|found| found.0)?;
-        let selinux_label = lock(&recipient.selinux_label).clone();
+            lock(&inbox_handle.listeners).get(&to.port())?.iter().filter_map(ranked).max_by_key(|found| found.0)?;
+        let selinux_label = lock(&inbox_handle.selinux_label).clone();
         listener.takes_pairs.then(|| Neighbour {
-            owner: Arc::clone(&recipient.owner),
-            netns_cookie: recipient.netns_cookie.load(Relaxed),
+            owner: Arc::clone(&inbox_handle.owner),
+            netns_cookie: inbox_handle.netns_cookie.load(Relaxed),
             ipv6: listener.address.is_ipv6(),
-            guards_streams: recipient.guards_streams.load(Relaxed),
+            guards_streams: inbox_handle.guards_streams.load(Relaxed),
             selinux_label,
             deferring: listener.deferring,
-            recipient,
+            inbox_handle,
         })
     }
 }
@@ -113,21 +113,21 @@ impl InboxHandle {
         self.borrow(main, 0)
     }
 
-    pub(super) fn vault(&self, main: &PidFd) -> io::Result<Queue> {
+    pub(super) fn crash_store(&self, main: &PidFd) -> io::Result<Queue> {
         self.borrow(main, 1)
     }
 
     /// The inbox and the vault, for the supervisor.
     pub fn open(&self) -> io::Result<(Queue, Rc<CrashStore>)> {
         let main = main_table()?;
-        Ok((self.inbox(&main)?, CrashStore::new(self.vault(&main)?, Arc::clone(&self.directory.0.stored))))
+        Ok((self.inbox(&main)?, CrashStore::new(self.crash_store(&main)?, Arc::clone(&self.directory.0.stored))))
     }
 
     /// Names the addresses at which it takes pairs from now on, each with its network's ID.
     pub fn advertise(self: &Arc<Self>, netns_cookie: u64, addresses: &[(String, IpAddr)]) {
         self.netns_cookie.store(netns_cookie, Relaxed);
         let mut all = lock(&self.directory.0.addresses);
-        all.retain(|_, (_, recipient)| !Arc::ptr_eq(recipient, self));
+        all.retain(|_, (_, inbox_handle)| !Arc::ptr_eq(inbox_handle, self));
         if lock(&self.queues).is_some() {
             all.extend(addresses.iter().map(|(network, address)| (*address, (network.clone(), Arc::clone(self)))));
         }
@@ -188,17 +188,17 @@ impl InboxHandle {
 
 /// The main thread's hold on a namespace's queues. Nothing reaches the namespace once this is dropped.
 pub struct InboxOwner {
-    recipient: Arc<InboxHandle>,
+    inbox_handle: Arc<InboxHandle>,
     queues: [Queue; 2],
 }
 
 impl InboxOwner {
-    /// `vault` is the one that an earlier daemon stored, if there is one.
-    pub fn new(directory: &Directory, owner: &str, vault: Option<OwnedFd>) -> io::Result<Self> {
-        let queues = [Queue::new()?, vault.map_or_else(Queue::new, |stored| Ok(stored.into()))?];
+    /// `crash_store` is the one that an earlier daemon stored, if there is one.
+    pub fn new(directory: &Directory, owner: &str, crash_store: Option<OwnedFd>) -> io::Result<Self> {
+        let queues = [Queue::new()?, crash_store.map_or_else(Queue::new, |stored| Ok(stored.into()))?];
         let numbers = queues.each_ref().map(|queue| TargetFd(queue.as_fd().as_raw_fd()));
         let (netns_cookie, guards_streams, selinux_label, listeners, offers) = Default::default();
-        let recipient = Arc::new(InboxHandle {
+        let inbox_handle = Arc::new(InboxHandle {
             directory: directory.clone(),
             last_offer: AtomicU64::new(0),
             owner: owner.into(),
@@ -209,24 +209,25 @@ impl InboxOwner {
             listeners,
             offers,
         });
-        lock(&directory.0.owners).insert(owner.into(), Arc::clone(&recipient));
-        Ok(Self { recipient, queues })
+        lock(&directory.0.owners).insert(owner.into(), Arc::clone(&inbox_handle));
+        Ok(Self { inbox_handle, queues })
     }
 
-    pub fn recipient(&self) -> Arc<InboxHandle> {
-        Arc::clone(&self.recipient)
+    pub fn inbox_handle(&self) -> Arc<InboxHandle> {
+        Arc::clone(&self.inbox_handle)
     }
 
-    pub fn vault(&self) -> BorrowedFd<'_> {
+    pub fn crash_store(&self) -> BorrowedFd<'_> {
         self.queues[1].as_fd()
     }
 }
 
 impl Drop for InboxOwner {
     fn drop(&mut self) {
-        *lock(&self.recipient.queues) = None;
-        self.recipient.advertise(0, &[]);
-        lock(&self.recipient.directory.0.owners).retain(|_, recipient| !Arc::ptr_eq(recipient, &self.recipient));
+        *lock(&self.inbox_handle.queues) = None;
+        self.inbox_handle.advertise(0, &[]);
+        lock(&self.inbox_handle.directory.0.owners)
+            .retain(|_, inbox_handle| !Arc::ptr_eq(inbox_handle, &self.inbox_handle));
     }
 }
 
@@ -240,5 +241,5 @@ pub struct Neighbour {
     pub guards_streams: bool,
     pub selinux_label: Option<String>,
     pub(super) deferring: bool,
-    pub(super) recipient: Arc<InboxHandle>,
+    pub(super) inbox_handle: Arc<InboxHandle>,
 }

@@ -3,15 +3,15 @@
 //! Threads have descriptor tables of their own, so a socket travels in a Unix socket's queue. The main thread holds
 //! each supervisor's queues, and a sender borrows its descriptor for one message.
 
-mod courier;
+mod crash_store;
 mod directory;
-mod letter;
-mod vault;
+mod message;
+mod sender;
 
-pub use courier::{InboxSender, Offer};
+pub use crash_store::{CrashStore, StoredClient};
 pub use directory::{Decision, Directory, InboxHandle, InboxOwner, Listener, Neighbour};
-pub use letter::{InboxMessage, Queue};
-pub use vault::{CrashStore, StoredClient};
+pub use message::{InboxMessage, Queue};
+pub use sender::{InboxSender, Offer};
 
 #[cfg(test)]
 mod tests;

@@ -18,20 +18,21 @@ fn listener(address: &str, only_v6: bool) -> Listener {
 #[test]
 fn a_client_goes_to_the_inbox_then_to_the_vault_then_nowhere() {
     let directory = Directory::default();
-    let (mailbox, socket) = (InboxOwner::new(&directory, "remote", None).unwrap(), tcp_socket(false).unwrap());
-    let (inbox, vault) = mailbox.recipient().open().unwrap();
+    let (inbox_owner, socket) = (InboxOwner::new(&directory, "remote", None).unwrap(), tcp_socket(false).unwrap());
+    let (inbox, crash_store) = inbox_owner.inbox_handle().open().unwrap();
     let (peer, local) = (at("10.90.1.2:4000"), at("10.90.2.2:80"));
     let deliver = || InboxSender::new(&directory).unwrap().deliver("remote", socket.as_fd(), peer, local);
     deliver().unwrap();
     inbox.seal();
     deliver().unwrap();
-    for mut messages in [std::iter::from_fn(|| inbox.receive()).collect::<Vec<_>>(), vault.leftovers().collect()] {
-        let (letter, sockets) = messages.pop().unwrap();
-        assert_eq!(letter, Some(InboxMessage::Remote { peer, local }));
+    for mut messages in [std::iter::from_fn(|| inbox.receive()).collect::<Vec<_>>(), crash_store.leftovers().collect()]
+    {
+        let (message, sockets) = messages.pop().unwrap();
+        assert_eq!(message, Some(InboxMessage::Remote { peer, local }));
         assert_eq!(tcp::cookie(&sockets[0]).unwrap(), tcp::cookie(&socket).unwrap());
         assert!(messages.is_empty());
     }
-    drop(mailbox);
+    drop(inbox_owner);
     assert_eq!(deliver().unwrap_err().kind(), ErrorKind::NotFound);
 }
 
@@ -48,31 +49,31 @@ fn a_queue_is_bounded_and_takes_nothing_from_strangers() {
 #[test]
 fn a_neighbour_is_found_by_the_listener_that_the_kernel_would_pick() {
     let directory = Directory::default();
-    let mailbox = InboxOwner::new(&directory, "found", None).unwrap();
-    let recipient = mailbox.recipient();
-    recipient.advertise(7, &["10.1.0.2", "fd01::2"].map(|address| ("net".into(), address.parse().unwrap())));
+    let inbox_owner = InboxOwner::new(&directory, "found", None).unwrap();
+    let inbox_handle = inbox_owner.inbox_handle();
+    inbox_handle.advertise(7, &["10.1.0.2", "fd01::2"].map(|address| ("net".into(), address.parse().unwrap())));
     let families =
         || ["10.1.0.2:80", "[fd01::2]:80"].map(|to| directory.neighbour("net", at(to)).map(|found| found.ipv6));
     assert_eq!(families(), [None, None]);
-    recipient.note(listener("0.0.0.0:80", false), true);
+    inbox_handle.note(listener("0.0.0.0:80", false), true);
     assert_eq!(families(), [Some(false), None]);
-    recipient.note(listener("[::]:80", true), true);
+    inbox_handle.note(listener("[::]:80", true), true);
     assert_eq!(families(), [Some(false), Some(true)]);
-    recipient.note(listener("[::]:80", false), true);
+    inbox_handle.note(listener("[::]:80", false), true);
     assert_eq!(families(), [Some(true), Some(true)]);
     assert!(directory.neighbour("other", at("10.1.0.2:80")).is_none());
-    drop(mailbox);
+    drop(inbox_owner);
     assert_eq!(families(), [None, None]);
 }
 
 #[test]
 fn an_offer_is_either_claimed_or_withdrawn() {
     let directory = Directory::default();
-    let (mailbox, socket) = (InboxOwner::new(&directory, "offers", None).unwrap(), tcp_socket(false).unwrap());
-    let (recipient, local) = (mailbox.recipient(), at("10.2.0.2:80"));
-    recipient.advertise(7, &[("net".into(), local.ip())]);
-    recipient.note(listener("0.0.0.0:80", false), true);
-    let (inbox, to) = (recipient.open().unwrap().0, directory.neighbour("net", local).unwrap());
+    let (inbox_owner, socket) = (InboxOwner::new(&directory, "offers", None).unwrap(), tcp_socket(false).unwrap());
+    let (inbox_handle, local) = (inbox_owner.inbox_handle(), at("10.2.0.2:80"));
+    inbox_handle.advertise(7, &[("net".into(), local.ip())]);
+    inbox_handle.note(listener("0.0.0.0:80", false), true);
+    let (inbox, to) = (inbox_handle.open().unwrap().0, directory.neighbour("net", local).unwrap());
     let offer = || {
         let offer = InboxSender::new(&directory).unwrap().offer(
             &to,
@@ -88,28 +89,28 @@ fn an_offer_is_either_claimed_or_withdrawn() {
         (offer.unwrap(), number)
     };
     let (claimed, number) = offer();
-    assert!(recipient.settle(number) && !claimed.withdraw());
+    assert!(inbox_handle.settle(number) && !claimed.withdraw());
     let (confirmed, number) = offer();
     confirmed.confirm();
-    assert_eq!(recipient.decision(number), Decision::Confirmed);
+    assert_eq!(inbox_handle.decision(number), Decision::Confirmed);
     let (withdrawn, number) = offer();
-    assert!(withdrawn.withdraw() && !recipient.settle(number));
+    assert!(withdrawn.withdraw() && !inbox_handle.settle(number));
 }
 
 #[test]
 fn a_vault_leaves_the_next_daemon_exactly_those_who_still_wait() {
     let directory = Directory::default();
-    let mailbox = InboxOwner::new(&directory, "vault", None).unwrap();
-    let open = || mailbox.recipient().open().unwrap().1;
-    let (vault, sockets) = (open(), [(); 5].map(|()| tcp_socket(false).unwrap()));
-    let put = |port: u16| vault.put(&InboxMessage::Decided { port }, &[sockets[usize::from(port)].as_fd()]);
+    let inbox_owner = InboxOwner::new(&directory, "vault", None).unwrap();
+    let open = || inbox_owner.inbox_handle().open().unwrap().1;
+    let (crash_store, sockets) = (open(), [(); 5].map(|()| tcp_socket(false).unwrap()));
+    let put = |port: u16| crash_store.put(&InboxMessage::Decided { port }, &[sockets[usize::from(port)].as_fd()]);
     let mut deposits = [0, 1, 2, 3, 4].map(put);
     for leaving in [2, 0, 4] {
         drop(deposits[leaving].take().unwrap());
     }
-    vault.close();
+    crash_store.close();
     drop(deposits);
-    let left: Vec<_> = open().leftovers().map(|(letter, held)| (letter, tcp::cookie(&held[0]).unwrap())).collect();
+    let left: Vec<_> = open().leftovers().map(|(message, held)| (message, tcp::cookie(&held[0]).unwrap())).collect();
     let expected =
         |port: u16| (Some(InboxMessage::Decided { port }), tcp::cookie(&sockets[usize::from(port)]).unwrap());
     assert!(left.len() == 2 && left.contains(&expected(1)) && left.contains(&expected(3)), "{left:?}");

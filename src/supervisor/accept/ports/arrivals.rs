@@ -65,7 +65,7 @@ impl Ports {
         if self.networks.advertised.replace(open) != Some(open) {
             let pairing = self.networks.pairing.iter().filter(|(_, _, mode)| open && *mode > Mode::Off);
             let addresses: Vec<_> = pairing.map(|(network, address, _)| (network.clone(), *address)).collect();
-            self.recipient.advertise(view.cookie(), &addresses);
+            self.inbox_handle.advertise(view.cookie(), &addresses);
         }
     }
 
@@ -73,16 +73,16 @@ impl Ports {
     pub fn collect(&mut self, view: &mut View) -> bool {
         for read in 0..MAX_LETTERS {
             match self.inbox.receive() {
-                Some((letter, sockets)) => self.open_letter(letter, sockets, view),
+                Some((message, sockets)) => self.take_message(message, sockets, view),
                 None => return read > 0,
             }
         }
         true
     }
 
-    pub(super) fn open_letter(&mut self, letter: Option<InboxMessage>, sockets: Vec<OwnedFd>, view: &mut View) {
+    pub(super) fn take_message(&mut self, message: Option<InboxMessage>, sockets: Vec<OwnedFd>, view: &mut View) {
         let mut sockets = sockets.into_iter().map(Socket::from);
-        match (letter, sockets.next()) {
+        match (message, sockets.next()) {
             (Some(InboxMessage::Decided { port }), _) => self.look_at_offers(port),
             (Some(InboxMessage::Remote { peer, local }), Some(socket)) => {
                 self.receive_remote(socket, peer, local, view)
@@ -106,7 +106,7 @@ impl Ports {
     }
 
     fn lose(&mut self, socket: Option<Socket>, offer: Option<u64>, reason: Reason) {
-        offer.inspect(|&offer| _ = self.recipient.settle(offer));
+        offer.inspect(|&offer| _ = self.inbox_handle.settle(offer));
         socket.into_iter().for_each(reset);
         self.count(Outcome::Refused(reason));
     }
@@ -127,7 +127,7 @@ impl Ports {
 
     fn receive_pair(&mut self, mut guest: PendingClient, offer: Option<u64>, proof: Option<Socket>) {
         (guest.offer, guest.bell) = (offer, proof.map(|proof| Wakeup::proof(proof, guest.peer, guest.local)));
-        match offer.map(|offer| self.recipient.decision(offer)) {
+        match offer.map(|offer| self.inbox_handle.decision(offer)) {
             Some(Decision::Gone) => {}
             Some(_) if guest.bell.is_none() => self.refuse(guest, Reason::Limit),
             _ => self.seat(guest),
@@ -136,7 +136,7 @@ impl Ports {
 
     fn look_at_offers(&mut self, port: u16) {
         let (now, Some(door)) = (Instant::now(), self.doors.get_mut(&port)) else { return };
-        let decision = |guest: &PendingClient| guest.offer.map(|offer| self.recipient.decision(offer));
+        let decision = |guest: &PendingClient| guest.offer.map(|offer| self.inbox_handle.decision(offer));
         door.guests.retain(|guest| decision(guest) != Some(Decision::Gone));
         for guest in door.guests.iter_mut().filter(|guest| !guest.looked_at) {
             match (decision(guest), door.deferring, &mut guest.bell) {

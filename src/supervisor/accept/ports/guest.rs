@@ -162,8 +162,8 @@ impl PendingClient {
         source.route(view, max_mode).map(|now| *route = now).err()
     }
 
-    pub(super) fn is_undecided(&self, recipient: &InboxHandle) -> bool {
-        self.offer.is_some_and(|offer| recipient.decision(offer) != Decision::Confirmed)
+    pub(super) fn is_undecided(&self, inbox_handle: &InboxHandle) -> bool {
+        self.offer.is_some_and(|offer| inbox_handle.decision(offer) != Decision::Confirmed)
     }
 
     pub fn socket(&self) -> &Socket {
@@ -181,9 +181,9 @@ impl PendingClient {
     }
 
     /// Gives whether the vault had room.
-    pub(super) fn put_in(&mut self, vault: &Rc<CrashStore>) -> bool {
+    pub(super) fn put_in(&mut self, crash_store: &Rc<CrashStore>) -> bool {
         let (peer, local) = (self.peer, self.local);
-        let letter = match self.kind {
+        let message = match self.kind {
             Kind::Returned(_, listener) => InboxMessage::Returned { peer, listener },
             Kind::Switched { source: Source::Port { client, .. }, .. } => {
                 InboxMessage::Published { peer: client, local }
@@ -196,7 +196,7 @@ impl PendingClient {
         // An `accept` that a signal ended may have left it blocking.
         if self.set_nonblocking(true).is_ok() {
             let sockets = [self.socket()].into_iter().chain(self.proof().map(Wakeup::socket));
-            self.deposit = vault.put(&letter, &sockets.map(AsFd::as_fd).collect::<Vec<_>>());
+            self.deposit = crash_store.put(&message, &sockets.map(AsFd::as_fd).collect::<Vec<_>>());
         }
         self.deposit.is_some()
     }

@@ -23,9 +23,9 @@ impl Ports {
             for guest in guests.filter(|guest| guest.deposit.is_none()) {
                 let due = guest.since + KEEP_AFTER;
                 // An offer that is still open may yet be withdrawn, which the next daemon would not know.
-                let again = if now < due || guest.is_undecided(&self.recipient) {
+                let again = if now < due || guest.is_undecided(&self.inbox_handle) {
                     due.max(now + KEEP_AFTER / 2)
-                } else if guest.put_in(&self.vault) {
+                } else if guest.put_in(&self.crash_store) {
                     continue;
                 } else {
                     self.keep_at = Some(now + RETRY);
@@ -38,17 +38,17 @@ impl Ports {
 
     /// Takes in the guests of an earlier daemon.
     pub fn recover(&mut self, view: &mut View) {
-        let vault = self.vault.clone();
-        for (letter, sockets) in vault.leftovers() {
-            self.open_letter(letter, sockets, view);
+        let crash_store = self.crash_store.clone();
+        for (message, sockets) in crash_store.leftovers() {
+            self.take_message(message, sockets, view);
         }
         self.keep_all().into_iter().for_each(|guest| self.seat(guest));
     }
 
     /// Takes out those for whom the vault has no room.
     fn keep_all(&mut self) -> Vec<super::PendingClient> {
-        let vault = self.vault.clone();
-        let left = self.sift(|guest| (guest.deposit.is_none() && !guest.put_in(&vault)).then_some(()));
+        let crash_store = self.crash_store.clone();
+        let left = self.sift(|guest| (guest.deposit.is_none() && !guest.put_in(&crash_store)).then_some(()));
         left.into_iter().map(|(guest, ())| guest).collect()
     }
 
@@ -56,7 +56,7 @@ impl Ports {
     pub fn save_all(&mut self, view: &mut View) {
         self.inbox.seal();
         self.collect(view);
-        self.vault.close();
+        self.crash_store.close();
         self.outbox.wait_for_room();
         self.keep_all().into_iter().for_each(|guest| self.relay(guest, Reason::Restart));
         self.dial(view.namespace());

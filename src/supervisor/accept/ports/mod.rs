@@ -56,17 +56,17 @@ pub struct Ports {
     /// Clients to be relayed, each with the address that we are to dial for it.
     undialled: Vec<(Socket, SocketAddr, Reason)>,
     outbox: Outbox,
-    recipient: Arc<InboxHandle>,
+    inbox_handle: Arc<InboxHandle>,
     inbox: Queue,
-    vault: Rc<CrashStore>,
+    crash_store: Rc<CrashStore>,
     /// When the next guest is due for the vault.
     keep_at: Option<Instant>,
     count: Box<dyn Fn(Outcome, u64)>,
 }
 
 impl Ports {
-    pub fn new(recipient: Arc<InboxHandle>, count: Box<dyn Fn(Outcome, u64)>) -> io::Result<Self> {
-        let (inbox, vault) = recipient.open()?;
+    pub fn new(inbox_handle: Arc<InboxHandle>, count: Box<dyn Fn(Outcome, u64)>) -> io::Result<Self> {
+        let (inbox, crash_store) = inbox_handle.open()?;
         let (doors, active, hosts, max_mode, networks, bells, answered, undialled, outbox, keep_at) =
             Default::default();
         Ok(Self {
@@ -80,9 +80,9 @@ impl Ports {
             answered,
             undialled,
             outbox,
-            recipient,
+            inbox_handle,
             inbox,
-            vault,
+            crash_store,
             keep_at,
             count,
         })
@@ -128,7 +128,7 @@ impl Ports {
         (door.shared, door.deferring) = (server.shared, Some(deferring).filter(|_| !fresh));
         let takes_pairs = !server.barred && door.diversion().is_none();
         if self.makes_pairs() {
-            self.recipient.note(Listener { address, only_v6, deferring: deferring || fresh, takes_pairs }, fresh);
+            self.inbox_handle.note(Listener { address, only_v6, deferring: deferring || fresh, takes_pairs }, fresh);
         }
     }
 
@@ -228,7 +228,7 @@ impl Ports {
         loop {
             let index = guests.iter().position(|guest| guest.bell.as_ref().is_some_and(|bell| bell.from == from))?;
             let mut guest = guests.remove(index)?;
-            if guest.offer.take().is_none_or(|offer| self.recipient.settle(offer)) {
+            if guest.offer.take().is_none_or(|offer| self.inbox_handle.settle(offer)) {
                 return Some(guest);
             }
         }
@@ -237,6 +237,6 @@ impl Ports {
 
 impl Drop for Ports {
     fn drop(&mut self) {
-        self.recipient.advertise(0, &[]);
+        self.inbox_handle.advertise(0, &[]);
     }
 }

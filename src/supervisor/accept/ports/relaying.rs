@@ -52,14 +52,14 @@ impl Ports {
     /// Gives the guest's socket, and puts away all else that it has.
     fn show_out(&mut self, mut guest: PendingClient) -> Socket {
         guest.take_bell().into_iter().for_each(|bell| self.bells.silence(bell));
-        guest.offer.inspect(|&offer| _ = self.recipient.settle(offer));
+        guest.offer.inspect(|&offer| _ = self.inbox_handle.settle(offer));
         guest.into_socket()
     }
 
     /// Later clients of the port are relayed at once for a while, and neighbours stay on the bridge.
     fn divert(&mut self, port: u16, reason: Reason) {
         self.door(port).divert(reason);
-        self.recipient.forget(port);
+        self.inbox_handle.forget(port);
     }
 
     /// Has the guest relayed after all.

@@ -83,7 +83,7 @@ impl Ports {
             let crowded = door.is_crowded();
             let guest = &mut door.guests[index];
             guest.postpone_check(now);
-            match guest.offer.map(|offer| self.recipient.decision(offer)) {
+            match guest.offer.map(|offer| self.inbox_handle.decision(offer)) {
                 Some(Decision::Open) => continue,
                 Some(Decision::Gone) => {
                     door.guests.remove(index);

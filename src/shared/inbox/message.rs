@@ -45,8 +45,8 @@ impl Queue {
         Ok(queue)
     }
 
-    pub fn send(&self, letter: &InboxMessage, sockets: &[BorrowedFd<'_>]) -> io::Result<()> {
-        passing::send(self.as_fd(), &serde_json::to_vec(letter)?, sockets).map(drop)
+    pub fn send(&self, message: &InboxMessage, sockets: &[BorrowedFd<'_>]) -> io::Result<()> {
+        passing::send(self.as_fd(), &serde_json::to_vec(message)?, sockets).map(drop)
     }
 
     /// `None` if it is empty. The letter is `None` if a newer daemon wrote it.

@@ -23,12 +23,12 @@ impl InboxSender {
     /// Gives the namespace of `owner` a client from another host, which its server is to see as coming from `peer` to
     /// `local`. The socket is non-blocking and not pinned. On an error the caller still has it, and should reset it.
     pub fn deliver(&self, owner: &str, socket: BorrowedFd<'_>, peer: SocketAddr, local: SocketAddr) -> io::Result<()> {
-        let recipient = self.1.of_owner(owner).ok_or(io::ErrorKind::NotFound)?;
-        let letter = InboxMessage::Remote { peer: canonical(peer), local: canonical(local) };
-        match recipient.inbox(&self.0)?.send(&letter, &[socket]) {
+        let inbox_handle = self.1.of_owner(owner).ok_or(io::ErrorKind::NotFound)?;
+        let message = InboxMessage::Remote { peer: canonical(peer), local: canonical(local) };
+        match inbox_handle.inbox(&self.0)?.send(&message, &[socket]) {
             // The daemon is stopping, and the next one looks in the vault.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
-                recipient.vault(&self.0)?.send(&letter, &[socket])
+                inbox_handle.crash_store(&self.0)?.send(&message, &[socket])
             }
             sent => sent,
         }
@@ -45,8 +45,8 @@ impl InboxSender {
         local: SocketAddr,
         joined: bool,
     ) -> io::Result<Offer> {
-        let (inbox, number) = (to.recipient.inbox(&self.0)?, to.recipient.open_offer()?);
-        let offer = Offer { courier: self.clone(), to: to.clone(), number, port: local.port(), decided: false };
+        let (inbox, number) = (to.inbox_handle.inbox(&self.0)?, to.inbox_handle.open_offer()?);
+        let offer = Offer { sender: self.clone(), to: to.clone(), number, port: local.port(), decided: false };
         inbox.send(
             &InboxMessage::Pair { offer: Some(number), peer: canonical(peer), local: canonical(local), joined },
             &[server_end, proof],
@@ -57,7 +57,7 @@ impl InboxSender {
 
 /// Dropping it withdraws it.
 pub struct Offer {
-    courier: InboxSender,
+    sender: InboxSender,
     to: Neighbour,
     number: u64,
     port: u16,
@@ -68,7 +68,7 @@ impl Offer {
     /// The bridge has let the proof through.
     pub fn confirm(mut self) {
         self.decided = true;
-        self.to.recipient.confirm(self.number);
+        self.to.inbox_handle.confirm(self.number);
         // Such a listener hears of the proof only once the supervisor has sent a byte on it.
         if self.to.deferring {
             self.announce();
@@ -81,7 +81,7 @@ impl Offer {
     }
 
     fn take_back(&mut self) -> bool {
-        let withdrawn = !std::mem::replace(&mut self.decided, true) && self.to.recipient.settle(self.number);
+        let withdrawn = !std::mem::replace(&mut self.decided, true) && self.to.inbox_handle.settle(self.number);
         // The proof is the program's socket again, and another copy would keep it open after its `close`.
         if withdrawn {
             self.announce();
@@ -90,8 +90,8 @@ impl Offer {
     }
 
     fn announce(&self) {
-        let letter = InboxMessage::Decided { port: self.port };
-        let _ = self.to.recipient.inbox(&self.courier.0).and_then(|inbox| inbox.send(&letter, &[]));
+        let message = InboxMessage::Decided { port: self.port };
+        let _ = self.to.inbox_handle.inbox(&self.sender.0).and_then(|inbox| inbox.send(&message, &[]));
     }
 }
 

@@ -29,7 +29,7 @@ pub struct CrashStore {
 /// Dropping it takes the copies out of the vault.
 #[derive(Debug)]
 pub struct StoredClient {
-    vault: Rc<CrashStore>,
+    crash_store: Rc<CrashStore>,
     number: u64,
     descriptors: usize,
 }
@@ -46,11 +46,11 @@ impl CrashStore {
     }
 
     /// `None` if there is no room. For the moment of a restart, only the queue's own size counts.
-    pub fn put(self: &Rc<Self>, letter: &InboxMessage, sockets: &[BorrowedFd<'_>]) -> Option<StoredClient> {
+    pub fn put(self: &Rc<Self>, message: &InboxMessage, sockets: &[BorrowedFd<'_>]) -> Option<StoredClient> {
         let held = self.total.fetch_add(sockets.len(), Relaxed) + sockets.len();
         let number = self.last.replace(self.last.get() + 1);
-        let deposit = StoredClient { vault: Rc::clone(self), number, descriptors: sockets.len() };
-        let sent = (held <= MAX_DESCRIPTORS || self.closed.get()) && self.queue.send(letter, sockets).is_ok();
+        let deposit = StoredClient { crash_store: Rc::clone(self), number, descriptors: sockets.len() };
+        let sent = (held <= MAX_DESCRIPTORS || self.closed.get()) && self.queue.send(message, sockets).is_ok();
         sent.then(|| self.order.borrow_mut().push_back(number)).map(|()| deposit)
     }
 
@@ -66,8 +66,8 @@ impl CrashStore {
             return;
         };
         for _ in 0..ahead {
-            let (other, Some((Some(letter), sockets))) = (order.pop_front(), self.queue.receive()) else { continue };
-            let sent = self.queue.send(&letter, &sockets.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+            let (other, Some((Some(message), sockets))) = (order.pop_front(), self.queue.receive()) else { continue };
+            let sent = self.queue.send(&message, &sockets.iter().map(AsFd::as_fd).collect::<Vec<_>>());
             order.extend(other.filter(|_| sent.is_ok()));
         }
         order.pop_front();
@@ -77,7 +77,7 @@ impl CrashStore {
 
 impl Drop for StoredClient {
     fn drop(&mut self) {
-        self.vault.remove(self.number);
-        self.vault.total.fetch_sub(self.descriptors, Relaxed);
+        self.crash_store.remove(self.number);
+        self.crash_store.total.fetch_sub(self.descriptors, Relaxed);
     }
 }
