@@ -181,7 +181,7 @@ def check_the_looks(page, panel, prefix=""):
 
 
 def test_reasons_and_traffic_show_live_in_each_style_and_width(server, far, page, panel):
-    network, sink = server.network("--ipv6"), new_port()
+    network, sink = server.network("--ipv6", "--opt=loopback=relay"), new_port()
     web = server.container("-p8080:8000", network=network, name="web")
     legacy = server.container("--annotation=io.bypassd.mode=off", network=network, name="legacy")
     expect(cell(entry(panel, "Containers", "legacy"), "State")).to_contain_text(re.compile("Unsupervised.*annotation"))
@@ -194,6 +194,7 @@ def test_reasons_and_traffic_show_live_in_each_style_and_width(server, far, page
     button(row, "Details").click()
     expect(row).to_contain_text("1 because the client runs on the host itself")
     expect(row).to_contain_text("8080 → 8000/tcp")
+    expect(row).to_contain_text("Seal: its host sockets follow the host's routing")
 
     connections = panel.get_by_role("region", name="Connections")
     sent, received = (panel.get_by_role("figure", name=name) for name in ("Transmitting", "Receiving"))

@@ -46,7 +46,7 @@ def restart_daemon(host):
 @pytest.fixture(scope="module")
 def web(host):
     """A container with a published port, on a network of its own."""
-    port, network = new_port(), host.network("--ipv6", "-o", "exclude=203.0.113.0/24")
+    port, network = new_port(), host.network("--ipv6", "-o", "exclude=203.0.113.0/24", "-o", "loopback=relay")
     box = host.container(f"-p{port}:8000", f"-p127.0.0.1:{port}:53/udp", network=network)
     box.port, box.network, box.id = port, network, box.inspect()["Id"]
     box.path = bus(host, ROOT, "Manager.GetContainer", box.name)[0]

@@ -200,7 +200,7 @@ def test_mode_off_and_the_annotation_leave_the_profile_as_it_is(host):
 
 def test_accept_is_trapped_only_where_published_ports_are_switched(host):
     always = {"connect", "bind", "listen", "getsockname", "epoll_create", "epoll_create1"}
-    always |= {"sendto", "sendmsg", "sendmmsg", "socketcall"}
+    always |= {"sendto", "sendmsg", "sendmmsg", "socketcall", "setsockopt", "seccomp", "landlock_restrict_self"}
     assert trapped(host.container(f"-p{new_port()}:53/udp")) == always
     assert trapped(host.container(f"-p{new_port()}:80", network=host.network("--opt=mode=egress"))) == always
     assert trapped(host.container(f"-p{new_port()}:80", "--userns=keep-id")) == always | {

@@ -17,7 +17,7 @@ from harness.scope import defer
 from harness.servers import answering, echoing, reporting
 from harness.wait import PATIENCE, eventually, wait_for
 
-HANDED_OVER, RELAYED = f"switched {FAR}", "unswitched container"
+HANDED_OVER, FROM_THE_HOST, RELAYED = f"switched {FAR}", "switched container", "unswitched container"
 # More ports than the link to the daemon has room for at once, and clear of `new_port`.
 RANGE = range(12000, 12600)
 
@@ -166,7 +166,7 @@ def test_the_members_of_a_pod_share_its_ports(host, far):
     for inner in ports:
         host.container(f"--pod={pod}", network=None).serve(reporting, inner)
     assert [far(visit, HOST, port) for port in ports.values()] == [HANDED_OVER] * 2
-    assert host.user(visit, "127.0.0.1", ports[8001]) == RELAYED
+    assert host.user(visit, "127.0.0.1", ports[8001]) == FROM_THE_HOST
 
 
 def test_ports_follow_the_container_from_network_to_network(host, far):
@@ -180,7 +180,7 @@ def test_ports_follow_the_container_from_network_to_network(host, far):
 
     def change(*words):
         host.podman("network", *words, box.name)
-        working = HANDED_OVER, RELAYED, b"PING"
+        working = HANDED_OVER, FROM_THE_HOST, b"PING"
         assert eventually(working, all_paths) == working, words
 
     change("connect", other)

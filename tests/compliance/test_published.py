@@ -220,10 +220,12 @@ def test_unpublished_port():
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1", "::1", HOST])
-@case(("container", "container", False, "pong"))
+@case((True, True, "pong"))
 def test_client_on_the_host_is_not_trusted_as_local(address):
+    """It appears with the container's address or, if it is handed over and has dialled that, with the host's."""
     server, visitor = listener(), on_host.start(published_visit, address)
     sock, peer = server.accept()
-    seen = whose(peer[0]), whose(sock.getpeername()[0]), switched(sock)
+    shown_as = HOST if switched(sock) and address == HOST else "container"
+    seen = whose(peer[0]) == shown_as, sock.getpeername() == peer
     answer(sock)
     return *seen, visitor.result()

@@ -133,7 +133,8 @@ def test_two_adapters_on_one_subnet(spare, far, guard):
 
 def test_the_hosts_redirect_to_a_transparent_proxy(spare):
     spare.user.serve(answering, proxy := new_port(), "proxy", ["127.0.0.1"])
-    firewall(spare, f"chain out {{ type nat hook output priority -100; ip daddr {BEYOND} redirect to :{proxy}; }};")
+    rule = f"ip daddr {BEYOND} tcp dport {ECHO} redirect to :{proxy}"
+    firewall(spare, f"chain out {{ type nat hook output priority -100; {rule}; }};")
     box = spare.container()
     assert box(visit, BEYOND, ECHO) == "proxy"
     assert ctl(spare, "status")["containers"][0]["counts"]["switched_out"] == 1
@@ -168,7 +169,7 @@ def test_pastas_options_choose_the_source(spare, far, options):
 
 @pytest.mark.parametrize(
     "options, address",
-    [(f'"--map-host-loopback", "{BEYOND}"', BEYOND), (f'"--map-guest-addr={BEYOND}"', BEYOND), ('"--map-gw"', FAR)],
+    [(f'"--map-host-loopback", "{BEYOND}"', BEYOND), (f'"--map-guest-addr", "{BEYOND}"', BEYOND), ('"--map-gw"', FAR)],
 )
 def test_an_address_that_pasta_maps_is_not_sent_to_the_wire(spare, far, options, address):
     far.serve(answering, port := new_port(), "far")

@@ -45,9 +45,10 @@ def visits(address, port, count):
 
 
 @pytest.mark.parametrize(("origin", "descriptors", "kib"), [("far", 16, 1024), ("host", 1000, 32768)])
-def test_a_server_that_never_accepts(host, box, far, same_daemon, origin, descriptors, kib):
-    """Clients on the host itself are relayed, which takes descriptors of the helper's."""
-    deaf, other = box.ports[:2]
+def test_a_server_that_never_accepts(host, far, same_daemon, origin, descriptors, kib):
+    """Here clients on the host itself are relayed, which takes descriptors of the helper's."""
+    box = watch.publishing(host, 2, host.network("--opt=loopback=relay"))
+    deaf, other = box.ports
     server, before = box.serve(stalls.deaf_server, deaf), watch.usage(host)
     box.serve(reporting, other)
     with (far if origin == "far" else host.user).serve(stalls.crowd, HOST, deaf, 3000) as crowd:
@@ -84,7 +85,7 @@ def knock(address, port, count):
 
 
 def test_a_flood_writes_a_few_lines(host, far, same_daemon):
-    box = watch.publishing(host, 1)
+    box = watch.publishing(host, 1, host.network("--opt=loopback=relay"))
     since, [port] = time.time(), box.ports
     box(knock, HOST, CLOSED, 500)
     box(knock, FAR, CLOSED, 500)

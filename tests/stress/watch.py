@@ -68,10 +68,10 @@ def await_ports(box):
         wait_for(lambda: box.host.testbed.far(visit, box.host.address, box.probe) == f"switched {FAR}")
 
 
-def publishing(host, count):
+def publishing(host, count, network="fast"):
     """A container whose `ports` are published, each under its own number."""
     probe, *ports = (new_port() for _ in range(count + 1))
-    box = host.container(*(f"-p{port}:{port}" for port in (probe, *ports)))
+    box = host.container(*(f"-p{port}:{port}" for port in (probe, *ports)), network=network)
     box.probe, box.ports = probe, ports
     await_ports(box)
     return box

@@ -118,8 +118,16 @@ pub struct Seal {
     lack: Option<String>,
     /// The earliest port with which open sockets may have been sealed.
     first: u16,
-    /// The held port, and when it was last seen to lie in the host's range.
-    current: Mutex<(u16, Instant)>,
+    ports: Mutex<HeldPorts>,
+}
+
+#[derive(Debug)]
+struct HeldPorts {
+    current: u16,
+    /// When `current` was last seen to lie in the host's range.
+    checked: Instant,
+    /// None is ever given up, so one of these serves again if the range changes back.
+    all: Vec<u16>,
 }
 
 impl Seal {
@@ -135,8 +143,9 @@ impl Seal {
             Err(error) => Some(format!("its trial failed: {error}")),
             Ok(()) => has_vrf.then(|| "the host has a VRF".into()),
         };
-        let first = held.into_iter().find(|&port| port != current).unwrap_or(current);
-        Self { lack, first, current: Mutex::new((current, Instant::now())) }
+        let first = held.iter().copied().find(|&port| port != current).unwrap_or(current);
+        let all = held.into_iter().chain([current]).collect();
+        Self { lack, first, ports: Mutex::new(HeldPorts { current, checked: Instant::now(), all }) }
     }
 
     /// Why it must not be relied on.
@@ -151,19 +160,22 @@ impl Seal {
     /// The port to seal with. If it is another than before, sockets that have the old one are no longer sealed.
     /// `keep` is as for [`Self::start`].
     pub fn port(&self, keep: impl FnOnce(u16, Socket) -> io::Result<()>) -> io::Result<u16> {
-        let (port, checked) = &mut *lock(&self.current);
+        let HeldPorts { current, checked, all } = &mut *lock(&self.ports);
         // A want of descriptors is no sign of a change, and the next call looks again.
         if checked.elapsed() > FRESH_FOR
             && let Ok(range) = local_ports()
         {
-            if !range.contains(port) {
-                let (new, socket) = hold()?;
-                keep(new, socket)?;
-                *port = new;
+            if !range.contains(current) {
+                *current = match all.iter().find(|port| range.contains(port)) {
+                    Some(&earlier) => earlier,
+                    None => hold()
+                        .and_then(|(new, socket)| keep(new, socket).map(|()| new))
+                        .inspect(|&new| all.push(new))?,
+                };
             }
             *checked = Instant::now();
         }
-        Ok(*port)
+        Ok(*current)
     }
 }
 
