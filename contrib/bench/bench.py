@@ -12,19 +12,21 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 
+import manual
 from cluster import catalog, delays, traffic
+from conclusions import conclusions
 from contenders import remove_networks
+from hosts import Failure, root, say, throwaway_hosts
 from markdown import grids, render
 from outages import outages
-from report import FORMAT, conclusions, merged, write
+from report import FORMAT, merged, write
 from results import Settings, Table
-from rig import Failure, rig, root, say
 from scale import churn, connections, containers
-from speed import RACES
+from speed import COMPARISONS
 from start import start
 
 PARTS: dict[str, Callable[[Settings], list[Table]]] = {
-    **RACES,
+    **COMPARISONS,
     "endpoints": delays,
     "catalog": catalog,
     "consul": traffic,
@@ -34,9 +36,9 @@ PARTS: dict[str, Callable[[Settings], list[Table]]] = {
     "churn": churn,
     "outages": outages,
 }
-COMPARISON = ["out", "in", "local", "across"]
+DEFAULT_PARTS = ["out", "in", "local", "across"]
 GROUPS = {
-    "comparison": COMPARISON,
+    "comparison": DEFAULT_PARTS,
     "cluster": ["endpoints", "catalog", "consul"],
     "scale": ["start", "connections", "containers", "churn", "outages"],
     "all": list(PARTS),
@@ -55,19 +57,24 @@ def add_choice(parser: argparse.ArgumentParser, option: str, names: Iterable[str
     parser.add_argument(option, type=chosen, default=[], metavar="A,B", help=f"only these of {', '.join(known)}")
 
 
-def parse_arguments() -> tuple[list[str], Settings, Path]:
+def parse_arguments() -> tuple[list[str], Settings, Path, bool]:
     parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
     known = ", ".join([*PARTS, *GROUPS])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{known} (default: comparison, the first four)")
-    add_choice(parser, "--contenders", (each.name for race in RACES.values() for each in race.contenders))
-    add_choice(parser, "--workloads", (each.name for race in RACES.values() for each in race.workloads))
+    add_choice(
+        parser, "--contenders", (each.name for comparison in COMPARISONS.values() for each in comparison.contenders)
+    )
+    add_choice(
+        parser, "--workloads", (each.name for comparison in COMPARISONS.values() for each in comparison.workloads)
+    )
     parser.add_argument("--rounds", type=int, default=5, help="how often each figure is taken (default: 5)")
     parser.add_argument("--seconds", type=float, default=0.4, help="how long each load runs (default: 0.4)")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the counts of connections and containers")
     saved = "the table and the chart go beside it (default: %(default)s)"
     parser.add_argument("--json", type=Path, default=Path("target/bench.json"), help=saved)
+    parser.add_argument("--update", action="store_true", help="put the figures into the manual's tables and chart")
     given = parser.parse_intermixed_args()
-    parts = [part for name in given.parts or COMPARISON for part in GROUPS.get(name, [name])]
+    parts = [part for name in given.parts or DEFAULT_PARTS for part in GROUPS.get(name, [name])]
     if unknown := [part for part in parts if part not in PARTS]:
         parser.error(f'part "{unknown[0]}" is not one of {known}')
     for name in "rounds", "seconds", "scale":
@@ -75,10 +82,12 @@ def parse_arguments() -> tuple[list[str], Settings, Path]:
             parser.error(f"--{name} must be above 0")
     if given.json.suffix != ".json" or given.json.is_dir() or not given.json.parent.is_dir():
         parser.error(f"--json must name a .json file in a directory that exists, and {given.json} does not")
+    if given.update and (given.contenders or given.workloads or given.scale != 1):
+        parser.error("--update needs whole tables: leave out --contenders, --workloads and --scale")
     settings = Settings(given.rounds, given.seconds, given.scale, given.contenders, given.workloads)
-    if all(part in RACES and not RACES[part].chosen(settings).workloads for part in parts):
+    if all(part in COMPARISONS and not COMPARISONS[part].chosen(settings).workloads for part in parts):
         parser.error(f"none of these workloads is in {', '.join(parts)}")
-    return list(dict.fromkeys(parts)), settings, given.json
+    return list(dict.fromkeys(parts)), settings, given.json, given.update
 
 
 def machine() -> dict[str, object]:
@@ -93,10 +102,10 @@ def machine() -> dict[str, object]:
 
 
 def main() -> None:
-    parts, settings, output = parse_arguments()
+    parts, settings, output, update_manual = parse_arguments()
     tables: list[Table] = []
     broken = []
-    with rig("bench", apps="bench"):
+    with throwaway_hosts("bench", apps="bench"):
         about = machine()
         print(", ".join(f"{name}: {value}" for name, value in about.items()), flush=True)
         run = {"format": FORMAT, "machine": about, "settings": asdict(settings)}
@@ -117,6 +126,8 @@ def main() -> None:
     print("\n".join(map(render, conclusions(merged(tables)))))
     say(f"Every sample is in {output}")
     write(merged(tables), output.with_suffix(".md"), output.with_suffix(".svg"))
+    if update_manual:
+        manual.update(merged(tables))
     if broken:
         sys.exit(f"Error: these parts failed, as told above: {', '.join(broken)}")
 

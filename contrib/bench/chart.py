@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from html import escape
 
 from contenders import OURS, ROOTLESS_PEERS
-from results import Summary, Table, ratio
+from markdown import Grid
+from results import Summary, ratio
 from workloads import DOWNLOAD, KEEP_ALIVE, ONE_CLIENT, REDIS, ROUND_TRIPS, UPLOAD
 
 FIGURES = {
@@ -27,7 +28,7 @@ MARGIN, NAMES, COLUMN, LINE = 16, 134, 120, 18
 WIDTH = 2 * MARGIN + NAMES + COLUMN * len(FIGURES)
 # The rest of a column holds the number.
 LONGEST_BAR = COLUMN - 42
-# It has a background of its own, since a page's theme need not be the one that the browser reports.
+# The picture has a background of its own, since a page's theme need not be the one that the browser reports.
 STYLE = """
 svg { --paper: #fff; --ink: #1f2328; --faint: #59636e; --track: #eff2f5;
   --ours: #0969da; --peer: #8c959f; --root: #d4a72c }
@@ -52,7 +53,7 @@ def text(x: float, y: float, words: str, style: str = "") -> str:
 
 
 def box(x: float, y: float, width: float, style: str) -> str:
-    """On the line of text at `y`."""
+    """A rectangle on the line of text at `y`."""
     return f'<rect x="{x:.0f}" y="{y - 10:.0f}" width="{width:.1f}" height="12" rx="2" class="{style}"/>'
 
 
@@ -65,13 +66,15 @@ def bar(x: float, y: float, summary: Summary, unit: float, style: str) -> Iterat
     yield text(x + max(high, unit) + 4, y, ratio(summary.median), style)
 
 
-def band(table: Table, top: float) -> Iterator[str]:
-    contenders = [column for column in table.columns if column != BASELINE]
+def band(grid: Grid, top: float) -> Iterator[str]:
+    (title, _, *columns), *rows = grid
+    contenders = [column.removesuffix(f" / {BASELINE}") for column in columns]
+    written = {(row[0], each): cell for row in rows for each, cell in zip(contenders, row[2:], strict=True)}
     contenders.sort(key=lambda contender: list(KINDS).index(kind(contender)))
-    cells = {(f, each): Summary.of(table.ratios(f, each, BASELINE)) for f in FIGURES for each in contenders}
+    cells = {(f, each): Summary.parse(written.get((f, each), "")) for f in FIGURES for each in contenders}
     unit = LONGEST_BAR / max([1.0, *(cell.median + (cell.spread or 0) for cell in cells.values() if cell)])
     lines = {contender: top + LINE * (index + 2) for index, contender in enumerate(contenders)}
-    yield text(MARGIN, top, table.title, "title")
+    yield text(MARGIN, top, title, "title")
     for contender, y in lines.items():
         yield text(MARGIN, y, LABELS.get(contender, contender), kind(contender))
     for index, (figure, heading) in enumerate(FIGURES.items()):
@@ -81,7 +84,7 @@ def band(table: Table, top: float) -> Iterator[str]:
             if summary := cells[figure, contender]:
                 yield from bar(x, y, summary, unit, kind(contender))
             else:
-                yield text(x, y, "failed" if None in table.samples(figure, contender) else "not measured")
+                yield text(x, y, "failed" if written.get((figure, contender)) else "not measured")
 
 
 def legend(y: float) -> Iterator[str]:
@@ -93,18 +96,17 @@ def legend(y: float) -> Iterator[str]:
     yield text(x, y, "Longer is faster. Lines show the spread.")
 
 
-def chart(tables: Sequence[Table]) -> str | None:
-    """None if no table has anything to show."""
-    shown = [table for table in tables if table.charted and BASELINE in table.baselines]
-    shown = [table for table in shown if FIGURES.keys() & table.rows.keys()]
+def chart(grids: Sequence[Grid]) -> str | None:
+    """Draws the grids that compare with the host's network. None if there is no such grid."""
+    shown = [grid for grid in grids if grid[0][1] == BASELINE and any(row[0] in FIGURES for row in grid)]
     if not shown:
         return None
     top = MARGIN + 10
     parts = list(legend(top))
-    for table in shown:
+    for grid in shown:
         top += 2 * LINE
-        parts += band(table, top)
-        top += LINE * len(table.columns)
+        parts += band(grid, top)
+        top += LINE * (len(grid[0]) - 1)
     size = f'width="{WIDTH}" height="{top + MARGIN}"'
     return "\n".join(
         [

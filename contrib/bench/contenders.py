@@ -1,4 +1,4 @@
-"""The ways to give a container a network, each set up as well as it can be."""
+"""The container networks that are compared, each tuned to perform as well as it can."""
 
 import itertools
 import json
@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, replace
 from functools import cache
 
-from rig import RENO, A, B, Host, Place, boot, root, share, user
+from hosts import RENO, A, B, Executor, Host, boot, root, share, user
 from shell import Shell, shell
 
-NAMES = (f"box{number}" for number in itertools.count())
+NAMES = (f"container{number}" for number in itertools.count())
 NO_PORTS = range(0)
 BYPASS4NETNS_CALLS = ["bind", "close", "connect", "setsockopt", "fcntl", "_exit", "exit_group", "getpeername"]
 # Gives the options for `podman run` that publish these ports, for as long as the container needs them.
@@ -23,7 +23,9 @@ def publish_options(ports: range) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Box:
+class Endpoint:
+    """A shell in a container or on a machine, and the address at which others reach it."""
+
     shell: Shell
     ip: str
 
@@ -32,9 +34,9 @@ class Box:
 class Contender:
     name: str
     network: str
-    # For `podman network create`. None stands for a network that Podman has built in.
+    # Options for `podman network create`. None stands for a network that Podman has built in.
     creation: tuple[str, ...] | None = None
-    # For `podman run`.
+    # Options for `podman run`.
     tuning: tuple[str, ...] = (f"--sysctl={RENO}",)
     host: Host = A
     rootful: bool = False
@@ -44,11 +46,11 @@ class Contender:
     wrapper: tuple[str, ...] = ()
 
     @property
-    def owner(self) -> Place:
+    def owner(self) -> Executor:
         return self.host.root if self.rootful else self.host.user
 
     def untuned(self) -> "Contender":
-        """For timing a start, where the settings that keep pasta from stalling would count against one side."""
+        """For timing starts, where the sysctls that keep pasta from stalling would slow one contender only."""
         return replace(self, tuning=())
 
     def podman_run(self, *options: str) -> list[str]:
@@ -57,7 +59,7 @@ class Contender:
         return ["podman", "run", "--volume=/share:/share", f"--network={self.network}", *self.tuning, *options, "apps"]
 
     @contextmanager
-    def container(self, ports: range = NO_PORTS, name: str = "") -> Iterator[Box]:
+    def container(self, ports: range = NO_PORTS, name: str = "") -> Iterator[Endpoint]:
         name = name or next(NAMES)
         with ExitStack() as stack:
             options = ["--interactive", "--rm", "--log-driver=none", "--tmpfs=/tmp", f"--name={name}"]
@@ -65,7 +67,7 @@ class Contender:
             stack.callback(self.owner.run, "podman", "rm", "--force", "--ignore", "--time=0", name)
             inside = stack.enter_context(shell(launcher, self.owner.within("podman", "exec", "--interactive", name)))
             address = "--format={{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}"
-            yield Box(inside, self.owner.run("podman", "inspect", address, name) or self.host.ip)
+            yield Endpoint(inside, self.owner.run("podman", "inspect", address, name) or self.host.ip)
 
 
 @cache
@@ -98,14 +100,14 @@ def remove_networks() -> None:
 
 @contextmanager
 def bypass4netns(ports: range) -> Iterator[list[str]]:
-    """One for each container, since it spins once its container has gone. It publishes the ports itself."""
+    """Runs bypass4netns for one container, since it spins once that has gone. It publishes the ports itself."""
     name = f"bypass4netns-{next(NAMES)}"
     socket = f"/run/user/1000/{name}.sock"
     rule = {"action": "SCMP_ACT_NOTIFY", "names": BYPASS4NETNS_CALLS}
     profile = {"defaultAction": "SCMP_ACT_ALLOW", "listenerPath": socket, "syscalls": [rule]}
     (share() / f"{name}.json").write_text(json.dumps(profile))
     options = [f"--socket={socket}", "--ignore=127.0.0.0/8,10.0.0.0/8", *(f"-p={port}:{port}" for port in ports)]
-    # It logs each connection, which is not what is to be measured.
+    # bypass4netns logs each connection, which is not what is to be measured.
     quiet = ["--property=StandardOutput=null", "--property=StandardError=null"]
     user.run("systemd-run", "--user", "--collect", f"--unit={name}", *quiet, "bypass4netns", *options)
     try:
@@ -129,12 +131,14 @@ ROOTFUL = Contender("rootful", "rootful", (), host=B, rootful=True)
 STOCK = Contender("stock", "stock", ("--opt=mtu=65520",), FOR_PASTA)
 PASTA = Contender("pasta", "pasta", tuning=FOR_PASTA)
 SLIRP4NETNS = Contender("slirp4netns", "slirp4netns:mtu=65520")
-# For where pasta is not on the path.
+# For traffic that does not cross pasta, and so needs no limit on the send buffer.
 UNCAPPED_STOCK = replace(STOCK, tuning=Contender.tuning)
 BYPASS4NETNS = replace(UNCAPPED_STOCK, name="bypass4netns", publisher=bypass4netns)
 BYPASSD = Contender("bypassd", "fast", ("--driver=bypass",))
+# By default the clients on the host itself are handed over. This network sends them through the relay.
+RELAY = Contender("relay", "relay", ("--driver=bypass", "--opt=loopback=relay"))
 PAIR = Contender("pair", "pair", ("--driver=bypass", "--opt=local=pair"))
 SOCKMAP = Contender("sockmap", "sockmap", ("--driver=bypass", "--opt=local=sockmap"), needs=start_sockmap_helper)
 
-OURS = [contender.name for contender in (BYPASSD, PAIR, SOCKMAP)]
+OURS = [contender.name for contender in (BYPASSD, RELAY, PAIR, SOCKMAP)]
 ROOTLESS_PEERS = [contender.name for contender in (STOCK, PASTA, SLIRP4NETNS, BYPASS4NETNS)]

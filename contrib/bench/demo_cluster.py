@@ -2,8 +2,8 @@
 
 import shlex
 
+from hosts import A, B, C, Host, boot, say, testbed, throwaway_hosts
 from mesh import CONSUL, consul, node
-from rig import A, B, C, Host, boot, rig, say, testbed
 
 HOSTS = A, B, C
 
@@ -15,7 +15,7 @@ def show(host: Host, *words: str) -> str:
 
 
 def main() -> None:
-    with rig("demo-cluster"):
+    with throwaway_hosts("demo-cluster"):
         for host in HOSTS:
             boot(host)
         say(f"Starting Consul at {CONSUL}")

@@ -1,4 +1,4 @@
-// floor COMMAND...: runs it under the least that any switch of a socket through seccomp has to do.
+// floor COMMAND...: runs COMMAND under a minimal seccomp supervisor, to show the least that a switch can cost.
 //
 // Each `connect` gets a new socket with the two options that `load` sets. Nothing is decided, read back, pinned or
 // counted, so what this costs is the kernel's. It is for measuring on the host's network, and for nothing else.
@@ -38,8 +38,8 @@ static void *answer_calls(void *) {
       perror("floor"), _exit(1);
     close(fd);
     // The kernel then connects the new socket.
-    struct seccomp_notif_resp go_on = {.id = call.id, .flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE};
-    ioctl(listener, SECCOMP_IOCTL_NOTIF_SEND, &go_on);
+    struct seccomp_notif_resp response = {.id = call.id, .flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE};
+    ioctl(listener, SECCOMP_IOCTL_NOTIF_SEND, &response);
   }
 }
 

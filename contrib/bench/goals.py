@@ -1,4 +1,4 @@
-"""What bypassd sets out to reach, and whether the figures bear it out."""
+"""bypassd's performance goals, and whether the measured figures meet them."""
 
 import operator
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from results import Summary, Table, number, ratio
 from speed import ACROSS, IN, LOCAL, OUT
 from usage import DESCRIPTORS, IDLE_CPU, MEMORY
 
+GOALS = "Goals"
 TESTS = {"≥": operator.ge, "≤": operator.le, "<": operator.lt}
 HOST_SPEED = loads.UPLOAD, loads.DOWNLOAD, loads.ROUND_TRIPS
 SAME_SPEED = 0.95
@@ -53,7 +54,7 @@ class Goal:
 
 def speed_goals() -> Iterator[Goal]:
     like_the_host = dict.fromkeys([*HOST_SPEED, loads.REDIS, loads.KEEP_ALIVE], SAME_SPEED)
-    for race, column, baseline, bounds in [
+    for comparison, column, baseline, bounds in [
         (
             OUT,
             BYPASSD,
@@ -66,14 +67,14 @@ def speed_goals() -> Iterator[Goal]:
         (ACROSS, BYPASSD, HOST, {**dict.fromkeys(HOST_SPEED, 0.9), loads.ONE_CLIENT: 0.3, loads.FOUR_CLIENTS: 0.3}),
     ]:
         for figure, bound in bounds.items():
-            yield Goal(race.title, figure, column.name, baseline.name, "≥", bound)
+            yield Goal(comparison.title, figure, column.name, baseline.name, "≥", bound)
 
 
 def cluster_goals() -> Iterator[Goal]:
     for figure in cluster.NEW_PORT, cluster.NEW_CONTAINER:
         yield Goal(cluster.DELAY, figure, cluster.ELSEWHERE, None, "≤", 200)
     for figure in loads.ONE_CLIENT, loads.FOUR_CLIENTS:
-        yield Goal(cluster.CATALOG, figure, "10,000", cluster.NO_MORE, "≥", SAME_SPEED)
+        yield Goal(cluster.CATALOG, figure, "10,000", cluster.NO_ENTRIES, "≥", SAME_SPEED)
 
 
 def scale_goals() -> Iterator[Goal]:
@@ -109,4 +110,12 @@ def goals(tables: dict[str, Table]) -> Grid:
     """Only the goals of the parts that ran."""
     every = [*speed_goals(), *cluster_goals(), *scale_goals(), *outage_goals()]
     lines = [goal.line(tables) for goal in every if goal.title in tables]
-    return [["Goals", "Figure", "Goal", "Measured", "Verdict"], *lines]
+    return [[GOALS, "Figure", "Goal", "Measured", "Verdict"], *lines]
+
+
+def without_repeated_figures(grid: Grid) -> Grid:
+    """For the manual, whose other tables have each measured figure already, except the ratios to a second baseline."""
+    lines = [[*grid[0][:3], grid[0][4]]]
+    for title, figure, bound, measured, verdict in grid[1:]:
+        lines.append([title, figure, bound, f"{verdict}: {measured}" if title == LOCAL.title and measured else verdict])
+    return lines

@@ -5,7 +5,7 @@
 //   load rr    IP PORT SECONDS           one-byte round trips a second, on one connection
 //   load crr   IP PORT SECONDS CLIENTS   connections a second: connect, one round trip, close
 //   load churn IP PORT COUNT CLIENTS     the same, for COUNT connections
-//   load udp   IP PORT SECONDS WINDOW    1,200-byte datagrams echoed a second, with WINDOW of them under way
+//   load udp   IP PORT SECONDS WINDOW    1,200-byte datagrams echoed a second, with WINDOW of them in flight
 //   load hold  IP PORT COUNT             seconds to open COUNT connections; at the end of input, how many still work
 //   load files SECONDS                   open, fcntl and close a second: work that no network should slow
 #define _GNU_SOURCE
@@ -28,7 +28,7 @@
 #define SET(fd, level, name, ...) must(setsockopt(fd, level, name, &(__VA_ARGS__), sizeof(__VA_ARGS__)), #name)
 
 // A client that stalls for this many seconds fails, and does not report a small figure.
-enum { PATIENCE = 20 };
+enum { STALL_TIMEOUT = 20 };
 
 static struct sockaddr_in server;
 
@@ -46,7 +46,7 @@ static double now(void) {
   return time.tv_sec + time.tv_nsec / 1e9;
 }
 
-static void aim(const char *ip, const char *port) {
+static void set_server(const char *ip, const char *port) {
   server = (struct sockaddr_in){.sin_family = AF_INET, .sin_port = htons(atoi(port)), .sin_addr.s_addr = inet_addr(ip)};
 }
 
@@ -98,7 +98,7 @@ static int tcp_socket(void) {
   return fd;
 }
 
-static int dial(int fd) { return connect(fd, (void *)&server, sizeof server); }
+static int connect_to_server(int fd) { return connect(fd, (void *)&server, sizeof server); }
 
 static int echo(int fd) {
   char byte = 'x';
@@ -108,16 +108,16 @@ static int echo(int fd) {
 
 static int open_connection(void) {
   int fd = tcp_socket();
-  must(dial(fd), "connect");
+  must(connect_to_server(fd), "connect");
   must(echo(fd), "echo");
   return fd;
 }
 
 static void ready(void) {
-  alarm(PATIENCE);
+  alarm(STALL_TIMEOUT);
   for (bool answered = false; !answered;) {
     int fd = tcp_socket();
-    answered = dial(fd) == 0 && echo(fd) == 0;
+    answered = connect_to_server(fd) == 0 && echo(fd) == 0;
     close(fd);
     if (!answered) usleep(20000);
   }
@@ -140,18 +140,18 @@ static int window;
 
 static bool datagram(int fd) {
   static char buffer[1200];
-  static int under_way;
-  for (; under_way < window; under_way++) must(send(fd, buffer, sizeof buffer, 0), "send");
+  static int in_flight;
+  for (; in_flight < window; in_flight++) must(send(fd, buffer, sizeof buffer, 0), "send");
   bool answered = recv(fd, buffer, sizeof buffer, 0) == sizeof buffer;
   // Silence means that the rest was lost.
-  under_way = answered ? under_way - 1 : 0;
+  in_flight = answered ? in_flight - 1 : 0;
   return answered;
 }
 
 static int udp_socket(void) {
   int fd = must(socket(AF_INET, SOCK_DGRAM, 0), "socket");
   SET(fd, SOL_SOCKET, SO_RCVTIMEO, (struct timeval){.tv_usec = 50000});
-  must(dial(fd), "connect");
+  must(connect_to_server(fd), "connect");
   return fd;
 }
 
@@ -163,7 +163,7 @@ static void rate(Step *step, int fd, double seconds, long count, int clients) {
     if (must(fork(), "fork")) continue;
     long done = 0;
     for (double renewed = 0, time; (time = now()) - start < seconds && done < count / clients; done += step(fd)) {
-      if (time - renewed > 1) alarm(PATIENCE), renewed = time;
+      if (time - renewed > 1) alarm(STALL_TIMEOUT), renewed = time;
     }
     __atomic_add_fetch(total, done, __ATOMIC_RELAXED);
     _exit(0);
@@ -178,12 +178,12 @@ static void rate(Step *step, int fd, double seconds, long count, int clients) {
 static void hold(int count) {
   int *fds = calloc(count, sizeof *fds), working = 0;
   double start = now();
-  for (int n = 0; n < count; n++) alarm(PATIENCE), fds[n] = open_connection();
+  for (int n = 0; n < count; n++) alarm(STALL_TIMEOUT), fds[n] = open_connection();
   alarm(0);
   printf("%f\n", now() - start);
   fflush(stdout);
   while (getchar() != EOF) continue;
-  for (int n = 0; n < count; n++) alarm(PATIENCE), working += echo(fds[n]) == 0;
+  for (int n = 0; n < count; n++) alarm(STALL_TIMEOUT), working += echo(fds[n]) == 0;
   printf("%d\n", working);
 }
 
@@ -192,10 +192,10 @@ int main(int argc, char **argv) {
   must(getrlimit(RLIMIT_NOFILE, &files), "getrlimit");
   files.rlim_cur = files.rlim_max;
   must(setrlimit(RLIMIT_NOFILE, &files), "setrlimit");
-  if (argc >= 4) aim(argv[2], argv[3]);
+  if (argc >= 4) set_server(argv[2], argv[3]);
 
 #define IS(verb, arguments) (argc == (arguments) + 2 && !strcmp(argv[1], verb))
-  if (IS("serve", 1)) aim("0.0.0.0", argv[2]), serve();
+  if (IS("serve", 1)) set_server("0.0.0.0", argv[2]), serve();
   else if (IS("ready", 2)) ready();
   else if (IS("rr", 3)) rate(round_trip, open_connection(), atof(argv[4]), LONG_MAX, 1);
   else if (IS("crr", 4)) rate(connection, -1, atof(argv[4]), LONG_MAX, atoi(argv[5]));

@@ -1,12 +1,13 @@
 """Tables as Markdown, padded so that they also read well in a terminal."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from results import Samples, Summary, Table, number, ratio
 
 # Lines of cells. The first line is the heading, and its first cell names the grid.
 Grid = list[list[str]]
+TABLE = re.compile(r"(^\|.*\n){2,}", re.MULTILINE)
 
 
 def failed(samples: Samples) -> str:
@@ -24,7 +25,7 @@ def ratio_cell(table: Table, figure: str, column: str, baseline: str) -> str:
     return summary.text(ratio) if summary else ""
 
 
-def race_grid(table: Table, baseline: str, title: str) -> Grid:
+def comparison_grid(table: Table, baseline: str, title: str) -> Grid:
     """The baseline's own figure, and everybody else as a ratio to it."""
     others = [column for column in table.columns if column != baseline]
     grid = [[title, baseline, *(f"{column} / {baseline}" for column in others)]]
@@ -48,7 +49,7 @@ def grids(table: Table) -> Iterator[Grid]:
         yield plain_grid(table)
         return
     for index, baseline in enumerate(table.baselines):
-        yield race_grid(table, baseline, f"{table.title}, against {baseline}" if index else table.title)
+        yield comparison_grid(table, baseline, f"{table.title}, against {baseline}" if index else table.title)
 
 
 def render(grid: Grid, padded: bool = True) -> str:
@@ -58,17 +59,16 @@ def render(grid: Grid, padded: bool = True) -> str:
     return "".join([heading, f"|{'|'.join('-' * max(3, width + 2) for width in widths)}|\n", *body])
 
 
-def refresh(page: str, fresh: Sequence[Grid]) -> str:
-    """Replaces each table of a page that starts with the same cell as a fresh one."""
-    named = {grid[0][0]: grid for grid in fresh}
-
-    def replacement(old: re.Match[str]) -> str:
-        grid = named.get(old[0].split("|")[1].strip())
-        return render(grid, padded=False) if grid else old[0]
-
-    return re.sub(r"(^\|.*\n)+", replacement, page, flags=re.MULTILINE)
+def parse(table: str) -> Grid:
+    """The reverse of `render`."""
+    heading, _, *body = table.splitlines()
+    cells = (re.split(r"(?<!\\)\|", line)[1:-1] for line in [heading, *body])
+    return [[cell.strip().replace(r"\|", "|") for cell in line] for line in cells]
 
 
-def empty_tables(page: str) -> list[str]:
-    """The names of those that have only a heading."""
-    return re.findall(r"^\| ([^|]*) \|.*\n\|-.*\n(?!\|)", page, flags=re.MULTILINE)
+def grids_in(page: str) -> list[Grid]:
+    return [parse(table[0]) for table in TABLE.finditer(page)]
+
+
+def replace_grids(page: str, change: Callable[[Grid], Grid]) -> str:
+    return TABLE.sub(lambda table: render(change(parse(table[0])), padded=False), page)

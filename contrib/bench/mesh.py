@@ -3,7 +3,7 @@
 from functools import cache
 
 from contenders import BYPASSD, Contender
-from rig import FAR_IP, UNTIL_THE_END, Host, testbed
+from hosts import CLEANUP, FAR_IP, Host, testbed
 from shell import Shell, far_shell
 
 CONSUL_PORT = 8500
@@ -12,13 +12,13 @@ CONSUL = f"http://{FAR_IP}:{CONSUL_PORT}"
 
 @cache
 def consul() -> Shell:
-    """Starts the server on `far`, and gives a shell beside it."""
-    beside = UNTIL_THE_END.enter_context(far_shell())
+    """Starts Consul on the testbed's machine `far`, and returns a shell there."""
+    shell = CLEANUP.enter_context(far_shell())
     addresses = ["-bind", FAR_IP, "-client", FAR_IP, "-http-port", CONSUL_PORT]
     quiet = ["-log-level=warn", "-disable-host-node-id", "-hcl", "disable_update_check=true"]
-    beside.start(testbed.run("consul", timeout=600), "agent", "-dev", *addresses, *quiet)
-    beside.sh(f"until curl --silent {CONSUL}/v1/catalog/nodes | grep -q {FAR_IP}; do sleep 0.1; done", timeout=60)
-    return beside
+    shell.start(testbed.run("consul", timeout=600), "agent", "-dev", *addresses, *quiet)
+    shell.sh(f"until curl --silent {CONSUL}/v1/catalog/nodes | grep -q {FAR_IP}; do sleep 0.1; done", timeout=60)
+    return shell
 
 
 def node(host: Host, url: str = CONSUL) -> Contender:

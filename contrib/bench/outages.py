@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 from contenders import BYPASSD
+from hosts import Failure, root, say, user
 from paths import ECHO
 from results import Settings, Table
-from rig import Failure, root, say, user
 from scale import PATHS
 from shell import LOG
 from usage import UNIT, unit_property
-from workloads import Lane
+from workloads import ClientServer
 
 KILLS, RESTARTS = "Kills at random moments", "Orderly restarts"
 COUNT, BROKEN, PAUSE = "Outages", "Established connections lost", "Longest pause, ms"
@@ -29,16 +29,16 @@ class Report(NamedTuple):
 
 
 @contextmanager
-def witness(lane: Lane) -> Iterator[Callable[[], Report]]:
-    """Gives a function that tells what the load has seen since its last call."""
-    lane.wait_for("echo")
-    command = lane.client.command("python3", "/share/witness.py", lane.ip, lane.first_port)
+def outage_client(setup: ClientServer) -> Iterator[Callable[[], Report]]:
+    """Starts the load. Yields a function that reports what the load has seen since the last report."""
+    setup.wait_for("echo")
+    command = setup.client.command("python3", "/share/outage_client.py", setup.ip, setup.first_port)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
         def report() -> Report:
             print(file=process.stdin, flush=True)
             if not (line := process.stdout.readline() if process.stdout else ""):
-                raise Failure(f"the load on {lane.ip} port {lane.first_port} did not outlive the daemon")
+                raise Failure(f"the load on {setup.ip} port {setup.first_port} did not outlive the daemon")
             return Report(*map(float, line.split()))
 
         report()
@@ -54,7 +54,7 @@ def worker() -> str | None:
 def await_worker(other_than: str | None = None) -> str:
     deadline = time.monotonic() + 30
     while time.monotonic() < deadline:
-        # Between two lives there is no main process.
+        # While systemd restarts the unit, it has no main process.
         with suppress(Failure):
             if (pid := worker()) and pid != other_than:
                 return pid
@@ -67,20 +67,20 @@ OUTAGES: dict[str, Callable[[str], object]] = {
 }
 
 
-def endure(title: str, count: int) -> Table:
-    table, dice = Table(title, list(PATHS)), random.Random(1)
+def measure_outages(title: str, count: int) -> Table:
+    table, rng = Table(title, list(PATHS)), random.Random(1)
     say(f"{title}: {count} of them")
     with ExitStack() as stack:
-        lanes = [stack.enter_context(path(BYPASSD, ECHO)) for path in PATHS.values()]
-        witnesses = [stack.enter_context(witness(lane)) for lane in lanes]
+        setups = [stack.enter_context(path(BYPASSD, ECHO)) for path in PATHS.values()]
+        clients = [stack.enter_context(outage_client(setup)) for setup in setups]
         rounds, pid = [], await_worker()
         for _ in range(count):
-            time.sleep(dice.uniform(0, 0.2))
+            time.sleep(rng.uniform(0, 0.2))
             OUTAGES[title](pid)
             pid = await_worker(other_than=pid)
-            rounds.append([report() for report in witnesses])
+            rounds.append([report() for report in clients])
         # Only the server behind the published port is in a container.
-        said = lanes[-1].server.run("cat", LOG)
+        server_log = setups[-1].server.run("cat", LOG)
     for column, reports in zip(PATHS, zip(*rounds, strict=True), strict=True):
         table.add(COUNT, column, count)
         table.add(BROKEN, column, sum(report.broken for report in reports))
@@ -88,9 +88,9 @@ def endure(title: str, count: int) -> Table:
         table.add("New connections lost", column, sum(report.lost for report in reports))
         table.add(MOST_LOST, column, max(report.lost for report in reports))
         table.add(PAUSE, column, 1000 * max(report.pause for report in reports))
-    table.add("`accept` returned 0", table.columns[-1], said.count("accept returned 0"))
+    table.add("`accept` returned 0", table.columns[-1], server_log.count("accept returned 0"))
     return table
 
 
 def outages(settings: Settings) -> list[Table]:
-    return [endure(title, settings.scaled(100)) for title in OUTAGES]
+    return [measure_outages(title, settings.scaled(100)) for title in OUTAGES]

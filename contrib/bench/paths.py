@@ -1,50 +1,50 @@
-"""Where the client and the server stand. Each function gives a contender's lane, with these services started."""
+"""The paths that are measured. Each places a contender's client and server, and starts the given services."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
-from contenders import HOST, ROOTFUL, Box, Contender
+from contenders import HOST, ROOTFUL, Contender, Endpoint
+from hosts import FAR_IP, A, B, C, D, Host, user
 from mesh import node
-from rig import FAR_IP, A, B, C, D, Host, user
 from shell import Shell, far_shell, shell
-from workloads import SERVICES, Lane, serve
+from workloads import SERVICES, ClientServer, serve
 
-Path = Callable[[Contender, Sequence[str]], AbstractContextManager[Lane]]
+Path = Callable[[Contender, Sequence[str]], AbstractContextManager[ClientServer]]
 PORTS = (range(first, first + len(SERVICES)) for first in itertools.count(20_000, len(SERVICES)))
 ECHO = ["echo"]
 
 
-def lane(client: Shell, server: Box, services: Sequence[str], ports: range | None = None) -> Lane:
+def set_up(client: Shell, server: Endpoint, services: Sequence[str], ports: range | None = None) -> ClientServer:
     first_port = (ports or next(PORTS))[0]
     serve(server.shell, first_port, services)
-    return Lane(client, server.shell, server.ip, first_port)
+    return ClientServer(client, server.shell, server.ip, first_port)
 
 
 @contextmanager
-def outbound(contender: Contender, services: Sequence[str]) -> Iterator[Lane]:
+def outbound(contender: Contender, services: Sequence[str]) -> Iterator[ClientServer]:
     with far_shell() as server, contender.container() as client:
-        yield replace(lane(client.shell, Box(server, FAR_IP), services), wrapper=contender.wrapper)
+        yield replace(set_up(client.shell, Endpoint(server, FAR_IP), services), wrapper=contender.wrapper)
 
 
 @contextmanager
-def published(contender: Contender, services: Sequence[str]) -> Iterator[Lane]:
+def published(contender: Contender, services: Sequence[str]) -> Iterator[ClientServer]:
     ports = next(PORTS)
     with contender.container(ports) as server, far_shell() as client:
-        yield lane(client, replace(server, ip=contender.host.ip), services, ports)
+        yield set_up(client, replace(server, ip=contender.host.ip), services, ports)
 
 
 @contextmanager
-def loopback(contender: Contender, services: Sequence[str]) -> Iterator[Lane]:
+def loopback(contender: Contender, services: Sequence[str]) -> Iterator[ClientServer]:
     with published(contender, services) as from_far, shell(user.command(), user) as client:
         yield replace(from_far, client=client, ip="127.0.0.1")
 
 
 @contextmanager
-def neighbours(contender: Contender, services: Sequence[str]) -> Iterator[Lane]:
+def neighbours(contender: Contender, services: Sequence[str]) -> Iterator[ClientServer]:
     with contender.container() as server, contender.container() as client:
-        yield lane(client.shell, server, services)
+        yield set_up(client.shell, server, services)
 
 
 def vxlan_end(host: Host, half: int) -> Contender:
@@ -59,11 +59,11 @@ OTHER_END = {HOST: replace(HOST, host=C), VXLAN: vxlan_end(D, 128), MESH: node(C
 
 
 @contextmanager
-def across(contender: Contender, services: Sequence[str]) -> Iterator[Lane]:
+def across(contender: Contender, services: Sequence[str]) -> Iterator[ClientServer]:
     other = OTHER_END[contender]
     with other.container() as server, contender.container() as client:
         if contender is VXLAN:
             for here, there in (contender.host, other.host), (other.host, contender.host):
                 tunnel = f"type vxlan id 1 remote {there.ip} dstport 4789 dev eth0"
                 here.root.sh(f"ip link add tunnel up master overlay {tunnel}")
-        yield lane(client.shell, server, services)
+        yield set_up(client.shell, server, services)

@@ -1,5 +1,6 @@
-"""Samples, and how they are summed up and shown."""
+"""The benchmark's settings and samples, and the medians and ratios that are computed from them."""
 
+import re
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -15,12 +16,12 @@ class Settings:
     rounds: int
     seconds: float
     scale: float
-    # Empty for all.
+    # The names to run. Empty means all.
     contenders: Sequence[str] = ()
     workloads: Sequence[str] = ()
 
     def scaled(self, full: int) -> int:
-        """A load whose tenth is still a whole number."""
+        """`full` times the scale, rounded to a multiple of 10 so that a tenth of it is a whole number."""
         return 10 * max(1, round(full * self.scale / 10))
 
 
@@ -38,14 +39,20 @@ class Summary:
         low, _, high = statistics.quantiles(values, method="inclusive") if len(values) > 1 else values * 3
         return cls(statistics.median(values), (high - low) / 2 if len(values) > 1 else None)
 
+    @classmethod
+    def parse(cls, text: str) -> "Summary | None":
+        """Reads back a ratio that `text` has written. None for any other cell."""
+        found = re.fullmatch(r"(\d+\.\d+)(?: ±(\d+\.\d+))?", text)
+        return cls(float(found[1]), float(found[2]) if found[2] else None) if found else None
+
     def text(self, show: Callable[[float], str]) -> str:
         return show(self.median) + ("" if self.spread is None else f" ±{show(self.spread)}")
 
 
-def turns(contestants: Sequence[T], round_number: int) -> list[T]:
-    """Each round starts with another contestant, so that none always follows the same one."""
-    first = round_number % len(contestants)
-    return [*contestants[first:], *contestants[:first]]
+def rotated(contenders: Sequence[T], round_number: int) -> list[T]:
+    """Each round starts with another contender, so that none always follows the same one."""
+    first = round_number % len(contenders)
+    return [*contenders[first:], *contenders[:first]]
 
 
 def number(value: float) -> str:
@@ -72,7 +79,7 @@ class Table:
     columns: list[str]
     # The columns that the others are divided by.
     baselines: list[str] = field(default_factory=list)
-    # Whether the columns are contenders.
+    # Whether the columns are contenders. Saved runs have the field under this name.
     race: bool = False
     # Whether the chart may show it.
     charted: bool = True
@@ -90,14 +97,14 @@ class Table:
             self.failures.setdefault(figure, {})[column] = reason
 
     def row(self, figure: str, *columns: str) -> dict[str, Samples]:
-        """From the latest run that has all these columns."""
+        """The figure's samples from the latest run that has all these columns."""
         return next((row for row in reversed(self.rows.get(figure, [])) if row.keys() >= set(columns)), {})
 
     def samples(self, figure: str, column: str) -> Samples:
         return self.row(figure, column).get(column, [])
 
     def ratios(self, figure: str, column: str, baseline: str) -> Samples:
-        """Round by round, within one run."""
+        """The ratio of `column` to `baseline` in each round. Both come from the same run."""
         row = self.row(figure, column, baseline)
         pairs = zip(row[column], row[baseline], strict=True) if row else ()
         return [above / below if above is not None and below else None for above, below in pairs]
@@ -111,7 +118,7 @@ class Table:
             self.failures.setdefault(figure, {}).update(later.failures.get(figure, {}))
 
     def as_json(self) -> dict[str, Any]:
-        """The samples, and for other readers their summaries."""
+        """The samples, and their summaries for other tools. `from_json` ignores the summaries."""
 
         def summaries(figure: str) -> dict[str, object]:
             series = {column: self.samples(figure, column) for column in self.columns}

@@ -8,12 +8,12 @@ from contextlib import closing
 from functools import partial
 
 from contenders import BYPASSD, HOST, STOCK, Contender, publish_options
+from hosts import FAR_IP, LOAD, A, Failure, far, say, user
 from paths import ECHO, PORTS, outbound, published
 from results import Settings, Table
-from rig import FAR_IP, LOAD, A, Failure, far, say, user
 from shell import far_shell
 from usage import IDLE_CPU, Daemon
-from workloads import Lane, serve
+from workloads import ClientServer, serve
 
 PATHS = {"outbound": outbound, "to a published port": published}
 FIRST_CONTAINER_PORT = 10_000
@@ -29,9 +29,9 @@ def growth_table(title: str, full: int) -> Table:
     return Table(title, [f"{full // 10:,}", f"{full:,}"], [f"{full // 10:,}"])
 
 
-def hold(lane: Lane, count: int, meanwhile: Callable[[], None] = lambda: None) -> tuple[float, float]:
-    """The milliseconds that it takes to open them, and how many work afterwards."""
-    command = lane.client.command(LOAD, "hold", lane.ip, lane.first_port, count)
+def hold(setup: ClientServer, count: int, meanwhile: Callable[[], None] = lambda: None) -> tuple[float, float]:
+    """Opens `count` connections. Returns the milliseconds that took, and how many still work after `meanwhile`."""
+    command = setup.client.command(LOAD, "hold", setup.ip, setup.first_port, count)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         seconds = process.stdout.readline() if process.stdout else ""
         if not seconds:
@@ -49,13 +49,13 @@ def connections(settings: Settings) -> list[Table]:
             say(f"{table.title}: round {number + 1} of {settings.rounds}")
             daemon = Daemon()
             # The kernel itself slows down as connections add up, and the host's network shows by how much.
-            with path(BYPASSD, ECHO) as lane, path(HOST, ECHO) as plain:
-                lane.wait_for("echo")
-                plain.wait_for("echo")
+            with path(BYPASSD, ECHO) as setup, path(HOST, ECHO) as on_host:
+                setup.wait_for("echo")
+                on_host.wait_for("echo")
                 for count, column in zip((full // 10, full), table.columns, strict=True):
-                    least, _ = hold(plain, count)
-                    took, working = hold(lane, count, partial(daemon.record, table, column))
-                    for figure, value in (TIME_TO_OPEN, took), (ON_THE_HOST, least), (OVER_HOST, took / least):
+                    host_took, _ = hold(on_host, count)
+                    took, working = hold(setup, count, partial(daemon.record, table, column))
+                    for figure, value in (TIME_TO_OPEN, took), (ON_THE_HOST, host_took), (OVER_HOST, took / host_took):
                         table.add(figure, column, value)
                     table.add(WORKING, column, working)
         tables.append(table)
@@ -68,18 +68,18 @@ def churn(settings: Settings) -> list[Table]:
     for name, path in PATHS.items():
         table = growth_table(CHURNED.format(name), full)
         daemon = Daemon()
-        with path(BYPASSD, ECHO) as lane:
-            lane.wait_for("echo")
+        with path(BYPASSD, ECHO) as setup:
+            setup.wait_for("echo")
             for column, more in zip(table.columns, (full // 10, full - full // 10), strict=True):
                 say(f"{table.title}: up to {column}")
-                table.add("Connections/s, four clients", column, lane.load("churn", more, 4, timeout=3600))
+                table.add("Connections/s, four clients", column, setup.load("churn", more, 4, timeout=3600))
                 daemon.record(table, column)
         tables.append(table)
     return tables
 
 
-def fill(contender: Contender, full: int) -> Generator[tuple[range, float], None, None]:
-    """Starts a tenth of the containers and then the rest, giving their ports and the seconds that it has taken so far.
+def start_containers(contender: Contender, full: int) -> Generator[tuple[range, float], None, None]:
+    """Starts a tenth of the containers, then the rest. After each step, yields their ports and the seconds so far.
 
     Each makes one outbound connection, and then serves a published port.
     """
@@ -90,8 +90,8 @@ def fill(contender: Contender, full: int) -> Generator[tuple[range, float], None
         options = "--detach", *publish_options(range(port, port + 1))
         return shlex.join([*contender.untuned().podman_run(*options), "sh", "-c", script, str(port)])
 
-    with far_shell() as beyond:
-        serve(beyond, far_port, ECHO)
+    with far_shell() as far_server:
+        serve(far_server, far_port, ECHO)
         try:
             for count in full // 10, full:
                 say(f"Starting containers on {contender.name}, up to {count}")
@@ -109,12 +109,12 @@ def containers(settings: Settings) -> list[Table]:
     full = settings.scaled(100)
     table, idle = growth_table(CONTAINERS, full), Table(NO_CONTAINERS, ["before", "after"])
     # Podman itself slows down as containers add up, and stock shows by how much.
-    stock = {len(ports): seconds for ports, seconds in fill(STOCK, full)}
+    stock = {len(ports): seconds for ports, seconds in start_containers(STOCK, full)}
     daemon = Daemon()
     daemon.record(idle, "before")
     idle.add(IDLE_CPU, "before", daemon.idle_cpu(settings))
     empty, cpu, since = daemon.memory(), 0.0, daemon.cpu()
-    with closing(fill(BYPASSD, full)) as steps:
+    with closing(start_containers(BYPASSD, full)) as steps:
         for ports, seconds in steps:
             count, column = len(ports), f"{len(ports):,}"
             cpu += daemon.cpu() - since

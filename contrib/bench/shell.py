@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from rig import Failure, Place, far
+from hosts import Executor, Failure, far
 
 END = re.compile(rb"\n== exit (\d+)\n")
 # The statuses of `timeout` when it has ended a command.
@@ -19,8 +19,8 @@ LOG = "/tmp/background.log"
 
 
 @dataclass(frozen=True)
-class Shell(Place):
-    """`run` goes through the open shell; `command` still gives the words for a process of its own."""
+class Shell(Executor):
+    """`run` sends a command to the open shell. `command` still builds the command line for a separate process."""
 
     process: "subprocess.Popen[bytes]"
 
@@ -33,7 +33,7 @@ class Shell(Place):
             if not select.select([self.process.stdout], [], [], max(0, deadline - time.monotonic()))[0]:
                 # A late answer would be taken for the next command's.
                 self.process.kill()
-                raise Failure("stalled, and took its shell with it")
+                raise Failure("stalled, so its shell was killed")
             if not (more := os.read(self.process.stdout.fileno(), 1 << 16)):
                 raise Failure(f"the shell ended: {output.decode(errors='replace').strip()[-400:]}")
             output += more
@@ -54,15 +54,15 @@ class Shell(Place):
 
 
 @contextmanager
-def shell(launcher: list[str], place: Place) -> Iterator[Shell]:
-    """Runs bash behind `launcher`. `place` is another way to the same spot."""
+def shell(launcher: list[str], executor: Executor) -> Iterator[Shell]:
+    """Runs bash behind `launcher`. `executor` starts separate processes in the same container or machine."""
     pipe = subprocess.PIPE
-    # In a session of its own it outlives a Ctrl-C, and ends in order.
+    # In a session of its own the shell survives a Ctrl-C, so that it can be closed in order.
     process = subprocess.Popen(
         [*launcher, "bash"], bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, start_new_session=True
     )
     try:
-        opened = Shell(place.prefix, process)
+        opened = Shell(executor.prefix, process)
         opened.send("true", 120)
         yield opened
     finally:

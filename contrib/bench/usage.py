@@ -2,8 +2,8 @@
 
 import time
 
+from hosts import Failure, root, user
 from results import Settings, Table
-from rig import Failure, root, user
 
 UNIT = "bypassd.service"
 HELPER = "/usr/libexec/bypassd/helpers/rootlessport"
@@ -56,7 +56,7 @@ class Daemon:
 
     def idle_cpu(self, settings: Settings) -> float:
         """Milliseconds of processor time for each second, once the last load has had time to drain."""
-        # The kernel announces changes to a new interface for some 15 s, and the daemon reads each.
+        # The kernel announces changes to a new interface for about 15 s, and the daemon reads each.
         time.sleep(20 * min(1, settings.scale))
         before, start = self.cpu(), time.monotonic()
         time.sleep(10 * min(1, settings.scale))

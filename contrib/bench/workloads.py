@@ -10,11 +10,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rig import LOAD, Failure, far
+from hosts import LOAD, Failure, far
 from shell import Shell
 
 IPERF_PROBE = "iperf3 -c {ip} -p {port} --bytes=1K --length=1K --interval=0.1"
-# Each service has the port at its index, counted from the first of a server's ports. The values ask whether it is up.
+# For each service, a command that succeeds once it is up. Its port is the server's first port plus its index here.
 SERVICES = {
     "echo": LOAD + " ready {ip} {port}",
     "upload": IPERF_PROBE,
@@ -25,7 +25,7 @@ SERVICES = {
     "mariadb": "mariadb-admin --no-defaults --skip-ssl -h {ip} -P {port} status",
 }
 # A load that runs this many seconds over its time has stalled.
-PATIENCE = 8
+STALL_TIMEOUT = 8
 # The seconds between iperf3's readings.
 INTERVAL = 0.1
 
@@ -55,7 +55,7 @@ def serve(shell: Shell, first_port: int, services: Iterable[str]) -> None:
 
 
 @dataclass(frozen=True)
-class Lane:
+class ClientServer:
     """One contender on one path: where its loads run, and where they find its servers."""
 
     client: Shell
@@ -63,8 +63,8 @@ class Lane:
     ip: str
     first_port: int
     wrapper: tuple[str, ...] = ()
-    # How much work a second each service took last time.
-    paces: dict[str, float] = field(default_factory=dict)
+    # The operations a second that each service reached in its last run.
+    last_rates: dict[str, float] = field(default_factory=dict)
 
     def port(self, service: str) -> int:
         return self.first_port + list(SERVICES).index(service)
@@ -77,13 +77,13 @@ class Lane:
         return float(self.client.run(*self.wrapper, LOAD, verb, self.ip, self.first_port, *arguments, timeout=timeout))
 
     def iperf(self, service: str, seconds: float, *options: str, retry: bool = True) -> Any:
-        """Its report, when it has ended or been interrupted after `seconds`, and the machine's `busy` time."""
-        aim = ["-c", self.ip, "-p", self.port(service), *["--reverse"] * (service == "download")]
-        command = shlex.join(map(str, [*stopwatch(seconds), "iperf3", "--json", *aim, *options]))
+        """Runs iperf3 for at most `seconds`. Returns its JSON report, with the machine's CPU time added as `busy`."""
+        target = ["-c", self.ip, "-p", self.port(service), *["--reverse"] * (service == "download")]
+        command = shlex.join(map(str, [*interrupt_after(seconds), "iperf3", "--json", *target, *options]))
         before = busy_milliseconds()
-        report = json.loads(self.client.sh(f"{command} 2>/dev/null || true", timeout=seconds + PATIENCE))
+        report = json.loads(self.client.sh(f"{command} 2>/dev/null || true", timeout=seconds + STALL_TIMEOUT))
         report["busy"] = busy_milliseconds() - before
-        # On any network, its server now and then misses that the last client was interrupted.
+        # On any network, iperf3's server now and then misses that the last client was interrupted.
         if retry and "server is busy" in report.get("error", ""):
             self.server.sh(f"kill -KILL $(cat /tmp/{service}-{self.port(service)}/pid)")
             self.wait_for(service)
@@ -93,8 +93,8 @@ class Lane:
         return report
 
 
-def stopwatch(seconds: float) -> list[object]:
-    """For a tool that takes only whole seconds, but sums up when it is interrupted."""
+def interrupt_after(seconds: float) -> list[object]:
+    """A command prefix, for a tool that takes only whole seconds but prints its results when interrupted."""
     return ["timeout", "--foreground", "--preserve-status", "--signal=INT", seconds]
 
 
@@ -105,13 +105,13 @@ def find(pattern: str, output: str) -> float:
 
 
 def busy_milliseconds() -> float:
-    """Of the whole machine, so that the kernel's work and every helper process count."""
+    """The CPU time of the whole machine, so that the kernel's work and every helper process count."""
     user, nice, system, _, _, irq, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
     return (user + nice + system + irq + softirq) * 1000 / os.sysconf("SC_CLK_TCK")
 
 
-def transfer(service: str, lane: Lane, seconds: float) -> list[float]:
-    report = lane.iperf(service, seconds + INTERVAL, "--time=0", f"--interval={INTERVAL}")
+def transfer(service: str, setup: ClientServer, seconds: float) -> list[float]:
+    report = setup.iperf(service, seconds + INTERVAL, "--time=0", f"--interval={INTERVAL}")
     # The interrupt can land while iperf3 writes an interval down.
     intervals = [interval["sum"] for interval in report["intervals"] if "sum" in interval]
     moved = [interval["bytes"] for interval in intervals]
@@ -122,48 +122,52 @@ def transfer(service: str, lane: Lane, seconds: float) -> list[float]:
     return [8 * rate / 1e9, report["busy"] / (sum(moved) / 1e9)]
 
 
-def latency(lane: Lane, seconds: float) -> list[float]:
-    aim = ["--tcp", "--ip", lane.ip, "--port", lane.port("sockperf")]
+def latency(setup: ClientServer, seconds: float) -> list[float]:
+    target = ["--tcp", "--ip", setup.ip, "--port", setup.port("sockperf")]
     whole = max(1, round(seconds))
-    output = lane.client.run("sockperf", "ping-pong", *aim, "--full-rtt", "--time", whole, timeout=whole + PATIENCE)
+    output = setup.client.run(
+        "sockperf", "ping-pong", *target, "--full-rtt", "--time", whole, timeout=whole + STALL_TIMEOUT
+    )
     return [find(r"percentile 50\.000 = *([\d.]+)", output)]
 
 
-def counted(service: str, pilot: int, command: str, pattern: str) -> Callable[[Lane, float], list[float]]:
+def fixed_count(
+    service: str, min_count: int, command: str, pattern: str
+) -> Callable[[ClientServer, float], list[float]]:
     """A tool that does `{count}` operations, and prints their rate. Its last rate tells how many fill the time."""
 
-    def measure(lane: Lane, seconds: float) -> list[float]:
+    def measure(setup: ClientServer, seconds: float) -> list[float]:
         def run(count: int) -> float:
-            words = command.format(ip=lane.ip, port=lane.port(service), count=count).split()
-            lane.paces[service] = find(pattern, lane.client.run(*words, timeout=3 * seconds + PATIENCE))
-            return lane.paces[service]
+            words = command.format(ip=setup.ip, port=setup.port(service), count=count).split()
+            setup.last_rates[service] = find(pattern, setup.client.run(*words, timeout=3 * seconds + STALL_TIMEOUT))
+            return setup.last_rates[service]
 
-        return [run(max(pilot, round(seconds * (lane.paces.get(service) or run(pilot)))))]
+        return [run(max(min_count, round(seconds * (setup.last_rates.get(service) or run(min_count)))))]
 
     return measure
 
 
-def wrk(lane: Lane, seconds: float, *options: str) -> list[float]:
+def wrk(setup: ClientServer, seconds: float, *options: str) -> list[float]:
     load = ["wrk", "--threads=1", "--connections=16", "--duration=1h", *options]
-    url = f"http://{lane.ip}:{lane.port('nginx')}/"
-    output = lane.client.run(*stopwatch(seconds), *load, url, timeout=seconds + PATIENCE)
+    url = f"http://{setup.ip}:{setup.port('nginx')}/"
+    output = setup.client.run(*interrupt_after(seconds), *load, url, timeout=seconds + STALL_TIMEOUT)
     if errors := re.search(r"(Socket errors|Non-2xx).*", output):
         raise Failure(f"wrk: {errors[0]}")
     return [find(r"Requests/sec: *([\d.]+)", output)]
 
 
-def small(verb: str, *arguments: int) -> Callable[[Lane, float], list[float]]:
-    return lambda lane, seconds: [lane.load(verb, seconds, *arguments, timeout=seconds + PATIENCE)]
+def small_messages(verb: str, *arguments: int) -> Callable[[ClientServer, float], list[float]]:
+    return lambda setup, seconds: [setup.load(verb, seconds, *arguments, timeout=seconds + STALL_TIMEOUT)]
 
 
 @dataclass(frozen=True)
 class Workload:
-    # Several may share one, and are then chosen together.
+    # For `--workloads`. Workloads that share a name are chosen together.
     name: str
     service: str
     figures: list[str]
-    measure: Callable[[Lane, float], list[float]]
-    # It runs in one round of so many.
+    measure: Callable[[ClientServer, float], list[float]]
+    # The workload runs in every n-th round only.
     every: int = 1
 
 
@@ -172,26 +176,32 @@ SYSBENCH = (
     "sysbench oltp_read_write --mysql-host={ip} --mysql-port={port} --rand-type=uniform --time=0 --events={count} run"
 )
 STREAMS = [
-    Workload("iperf3", "upload", [UPLOAD, UPLOAD_CPU], lambda lane, seconds: transfer("upload", lane, seconds)),
-    Workload("iperf3", "download", [DOWNLOAD, DOWNLOAD_CPU], lambda lane, seconds: transfer("download", lane, seconds)),
-    Workload("rr", "echo", [ROUND_TRIPS], small("rr")),
+    Workload("iperf3", "upload", [UPLOAD, UPLOAD_CPU], lambda setup, seconds: transfer("upload", setup, seconds)),
+    Workload(
+        "iperf3", "download", [DOWNLOAD, DOWNLOAD_CPU], lambda setup, seconds: transfer("download", setup, seconds)
+    ),
+    Workload("rr", "echo", [ROUND_TRIPS], small_messages("rr")),
 ]
 CONNECTIONS = [
-    Workload("connect", "echo", [ONE_CLIENT], small("crr", 1)),
-    Workload("connect", "echo", [FOUR_CLIENTS], small("crr", 4)),
+    Workload("connect", "echo", [ONE_CLIENT], small_messages("crr", 1)),
+    Workload("connect", "echo", [FOUR_CLIENTS], small_messages("crr", 4)),
 ]
 TCP = [
     *STREAMS,
-    # It sleeps for seconds before each run.
+    # sockperf sleeps for seconds before each run.
     Workload("sockperf", "sockperf", [LATENCY], latency, every=2),
     *CONNECTIONS,
-    Workload("redis", "redis", [REDIS], counted("redis", 2000, REDIS_BENCHMARK, r'"GET","([\d.]+)"')),
+    Workload("redis", "redis", [REDIS], fixed_count("redis", 2000, REDIS_BENCHMARK, r'"GET","([\d.]+)"')),
     Workload("nginx", "nginx", [KEEP_ALIVE], wrk),
-    Workload("nginx", "nginx", [NO_KEEP_ALIVE], lambda lane, seconds: wrk(lane, seconds, "--header=Connection: close")),
-    Workload("mariadb", "mariadb", [MARIADB], counted("mariadb", 20, SYSBENCH, r"transactions:.*\(([\d.]+) per sec")),
+    Workload(
+        "nginx", "nginx", [NO_KEEP_ALIVE], lambda setup, seconds: wrk(setup, seconds, "--header=Connection: close")
+    ),
+    Workload(
+        "mariadb", "mariadb", [MARIADB], fixed_count("mariadb", 20, SYSBENCH, r"transactions:.*\(([\d.]+) per sec")
+    ),
 ]
-FILE_WORK = Workload("files", "echo", [FILES], lambda lane, seconds: [float(lane.client.run(LOAD, "files", seconds))])
+FILE_WORK = Workload("files", "echo", [FILES], lambda setup, seconds: [float(setup.client.run(LOAD, "files", seconds))])
 UDP = [
-    Workload("rr", "echo", [ROUND_TRIPS], small("udp", 1)),
-    Workload("datagrams", "echo", ["Datagrams/s, 32 under way"], small("udp", 32)),
+    Workload("rr", "echo", [ROUND_TRIPS], small_messages("udp", 1)),
+    Workload("datagrams", "echo", ["Datagrams/s, 32 in flight"], small_messages("udp", 32)),
 ]

@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 counts: Counter[str] = Counter()
 
 
-async def carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, direction: str) -> None:
+async def copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, direction: str) -> None:
     with closing(writer), suppress(ConnectionError):
         while data := await reader.read(1 << 16):
             counts[direction] += len(data)
@@ -20,7 +20,7 @@ async def carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, dire
             await writer.drain()
 
 
-async def tell(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def send_counts(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     writer.write(f"{counts['requests']} {counts['sent']} {counts['received']}\n".encode())
     writer.close()
 
@@ -28,9 +28,12 @@ async def tell(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
 async def main(ip: str, port: str, target_port: str) -> None:
     async def relay(from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
         from_server, to_server = await asyncio.open_connection(ip, int(target_port))
-        await asyncio.gather(carry(from_client, to_server, "sent"), carry(from_server, to_client, "received"))
+        await asyncio.gather(copy(from_client, to_server, "sent"), copy(from_server, to_client, "received"))
 
-    async with await asyncio.start_server(relay, ip, int(port)), await asyncio.start_server(tell, ip, int(port) + 1):
+    async with (
+        await asyncio.start_server(relay, ip, int(port)),
+        await asyncio.start_server(send_counts, ip, int(port) + 1),
+    ):
         await asyncio.Event().wait()
 
 

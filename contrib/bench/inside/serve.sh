@@ -14,7 +14,7 @@ MARIADB=(--no-defaults --user=root --datadir="$home/data" --socket="$home/socket
 case $service in
   echo) exec /share/load serve "$port" ;;
   upload | download)
-    # It is killed if it hangs, and then starts again.
+    # The benchmark kills an iperf3 that hangs (status 137). Start it again then.
     until iperf3 --server --version4 --json --port "$port" --pidfile pid >/dev/null || (($? != 137)); do rm pid; done
     ;;
   sockperf) exec sockperf server --tcp --ip 0.0.0.0 --port "$port" ;;

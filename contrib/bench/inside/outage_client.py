@@ -1,8 +1,8 @@
-"""witness.py IP PORT: the load under which the daemon is taken away. It runs where the client is.
+"""outage_client.py IP PORT: the load that runs while the daemon is killed or restarted.
 
 It keeps checked streams busy, and makes one new connection after another. For each line of input it waits until all of
-these have moved again, and prints the streams broken, the connections made and lost, and the longest pause in seconds,
-each since the line before.
+these have made progress. It then prints the streams broken, the connections made and lost, and the longest pause in
+seconds, each since the line before.
 """
 
 import os
@@ -15,22 +15,22 @@ from collections import Counter
 
 STREAMS = 4
 # A connection that is silent for this many seconds counts as lost.
-PATIENCE = 5
+STALL_TIMEOUT = 5
 
 
-class Witness:
+class Client:
     def __init__(self, ip: str, port: int) -> None:
         self.server, self.changed = (ip, port), threading.Condition()
         self.counts: Counter[str] = Counter()
-        self.moved: set[int] = set()
+        self.progressed: set[int] = set()
         self.pause = 0.0
 
     def connect(self, sock: socket.socket, blocking: bool) -> None:
         # Close with a reset, so that TIME_WAIT does not use up the ports.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        sock.settimeout(None if blocking else PATIENCE)
+        sock.settimeout(None if blocking else STALL_TIMEOUT)
         sock.connect(self.server)
-        sock.settimeout(PATIENCE)
+        sock.settimeout(STALL_TIMEOUT)
 
     def echo(self, sock: socket.socket, size: int) -> None:
         sock.sendall(data := os.urandom(size))
@@ -43,7 +43,7 @@ class Witness:
             self.counts[event] += 1
             self.pause = max(self.pause, pause)
             if worker is not None:
-                self.moved.add(worker)
+                self.progressed.add(worker)
                 self.changed.notify()
 
     def stream(self, worker: int) -> None:
@@ -61,7 +61,7 @@ class Witness:
                 self.note("broken" if established else "lost")
                 time.sleep(0.1)
 
-    def redial(self, worker: int) -> None:
+    def reconnect(self, worker: int) -> None:
         last, blocking = time.monotonic(), False
         while True:
             try:
@@ -75,19 +75,19 @@ class Witness:
 
     def report(self) -> None:
         with self.changed:
-            self.moved.clear()
-            if not self.changed.wait_for(lambda: len(self.moved) > STREAMS, 4 * PATIENCE):
+            self.progressed.clear()
+            if not self.changed.wait_for(lambda: len(self.progressed) > STREAMS, 4 * STALL_TIMEOUT):
                 sys.exit(f"the server at {self.server[0]} no longer answers")
             print(*(self.counts.pop(event, 0) for event in ("broken", "made", "lost")), self.pause, flush=True)
             self.pause = 0
 
 
 def main(ip: str, port: str) -> None:
-    witness = Witness(ip, int(port))
-    for worker, work in enumerate([witness.redial, *[witness.stream] * STREAMS]):
+    client = Client(ip, int(port))
+    for worker, work in enumerate([client.reconnect, *[client.stream] * STREAMS]):
         threading.Thread(target=work, args=[worker], daemon=True).start()
     for _ in sys.stdin:
-        witness.report()
+        client.report()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Throwaway hosts with this checkout installed."""
+"""Boots the testbed's throwaway hosts, installs this checkout in them, and runs commands there."""
 
 import os
 import shlex
@@ -18,8 +18,8 @@ TESTBED = CHECKOUT / "contrib/testbed/testbed"
 FAR_IP = "198.18.0.2"
 LOAD = "/share/load"
 RENO = "net.ipv4.tcp_congestion_control=reno"
-# What is entered here lasts as long as the hosts.
-UNTIL_THE_END = ExitStack()
+# A context that is entered here stays open until the hosts are taken down.
+CLEANUP = ExitStack()
 
 
 class Failure(Exception):
@@ -27,13 +27,13 @@ class Failure(Exception):
 
 
 @dataclass(frozen=True)
-class Place:
-    """Somewhere to run commands: the words that go before one."""
+class Executor:
+    """Runs commands on a machine or in a container, by putting `prefix` before them."""
 
     prefix: tuple[str, ...]
 
-    def within(self, *words: str) -> "Place":
-        return Place((*self.prefix, *words))
+    def within(self, *words: str) -> "Executor":
+        return Executor((*self.prefix, *words))
 
     def command(self, *words: object) -> list[str]:
         return [*self.prefix, *map(str, words)]
@@ -53,7 +53,7 @@ class Place:
         return self.run("bash", "-ec", script, timeout=timeout)
 
 
-testbed = Place((str(TESTBED),))
+testbed = Executor((str(TESTBED),))
 far = testbed.within("far")
 
 
@@ -62,7 +62,7 @@ def say(text: str) -> None:
 
 
 def share() -> Path:
-    """What the testbed's machines see as /share."""
+    """The directory that the testbed's machines see as /share."""
     return Path(testbed.run("share"))
 
 
@@ -72,11 +72,11 @@ class Host:
     ip: str
 
     @property
-    def root(self) -> Place:
+    def root(self) -> Executor:
         return testbed.within("root", self.name)
 
     @property
-    def user(self) -> Place:
+    def user(self) -> Executor:
         return testbed.within("user", self.name)
 
 
@@ -95,7 +95,7 @@ def boot(host: Host) -> None:
     host.root.sh(r"printf '[containers]\nkeyring = false\n' >/etc/containers/containers.conf.d/10-bench.conf")
 
 
-def furnish() -> None:
+def prepare_hosts() -> None:
     boot(A)
     far.run("sysctl", RENO)
     for name in "load", "floor":
@@ -105,8 +105,8 @@ def furnish() -> None:
 
 
 @contextmanager
-def rig(name: str, apps: str = "tools") -> Iterator[None]:
-    """The whole life of a program that measures: it ends the process on a failure, and leaves no host behind."""
+def throwaway_hosts(name: str, apps: str = "tools") -> Iterator[None]:
+    """Wraps a benchmark or demo: boots the first host, exits on a failure, and takes all hosts down at the end."""
     if os.geteuid():
         sys.exit(f"Error: booting a host needs root; run `make {name}`, which uses sudo")
     os.environ["TESTBED_NAME"] = f"{name}-{os.getpid()}"
@@ -115,9 +115,9 @@ def rig(name: str, apps: str = "tools") -> Iterator[None]:
     for ending in signal.SIGTERM, signal.SIGHUP:
         signal.signal(ending, signal.default_int_handler)
     try:
-        with UNTIL_THE_END:
-            UNTIL_THE_END.callback(testbed.run, "down")
-            furnish()
+        with CLEANUP:
+            CLEANUP.callback(testbed.run, "down")
+            prepare_hosts()
             yield
     except (Failure, subprocess.CalledProcessError) as error:
         sys.exit(f"Error: {error}")
