@@ -10,7 +10,12 @@ EVERY_LANE = [
     "tests/stress/test_restarts.py::test_traffic_goes_on",
     "tests/stress/test_restarts.py::test_an_upgrade_in_place",
 ]
-ONE_LANE = {"selinux": ["tests/kernels/test_selinux.py"]}
+ONE_LANE = {
+    "6.12": ["tests/seal/"],
+    # It has no seal. These are the tests of the pin.
+    "6.1": ["tests/seal/test_routing.py"],
+    "selinux": ["tests/kernels/test_selinux.py", "tests/seal/test_races.py"],
+}
 # What emulation cannot bear, and why.
 LEFT_OUT = {
     "tests/compliance/test_python_suites.py": "3,000 tests on each network, with time limits of their own",
@@ -32,6 +37,8 @@ def among(item, entries):
 def is_on_fast(item):
     """The stock side and the other runtimes would take as long again each, and `make test` has them."""
     params = getattr(item, "callspec", None) and item.callspec.params or {}
+    if KERNEL == "6.1" and among(item, ["tests/seal/"]):
+        return params.get("guard") == "pin"
     return not among(item, ["tests/compliance/"]) or {params.get("subject"), params.get("network")} <= {"fast", None}
 
 

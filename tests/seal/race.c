@@ -1,6 +1,6 @@
 /* race QUEUE STEP ATTACK ENTRY ADDRESS PORT TRIES: tries to use a host socket a second time, by swapping it under calls
  * that the daemon has let through for a harmless one. Prints the tries made, how many of them the kernel ran on the
- * host socket and refused for want of a port, and whether one got through.
+ * host socket and refused, and whether one got through.
  *
  * QUEUE is a Unix socket in which the used socket waits, where the daemon cannot take it back. Each try is STEP (none,
  * bind or range), then ATTACK (connect, fastopen or listen). ENTRY is direct or socketcall. */
@@ -91,7 +91,7 @@ int main(int argc, char **argv) {
         if (!strcmp(attack, "connect")) error = call(SYS_connect, CONNECT, target, size, 0, 0, 0);
         else if (!strcmp(attack, "listen")) error = call(SYS_listen, LISTEN, 1, 0, 0, 0, 0);
         else error = call(SYS_sendto, SENDTO, (long)&low->zero, 1, flags, target, size);
-        stopped += error == EADDRNOTAVAIL || error == EADDRINUSE;
+        stopped += error == EADDRNOTAVAIL || error == EADDRINUSE || (error == EINVAL && !strcmp(attack, "listen"));
     }
     printf("%ld %ld %d\n", tries, stopped, !is_closed());
 }

@@ -5,7 +5,7 @@ import struct
 import subprocess
 
 from compliance.calls import disconnect, finish_connect, start_connect
-from harness.net import CLOSED, FAR, FAR6, HOST, HOST6, dial, listener, namespace, ping, visit
+from harness.net import CLOSED, FAR, FAR6, HOST, HOST6, attempt, dial, listener, namespace, ping, visit
 from harness.place import RUN, on_far
 from harness.wait import wait_for
 
@@ -39,6 +39,12 @@ def used_socket(origin, ipv6, published=None, neighbour=None):
     assert is_foreign(sock) and disconnect(sock) == 0
     sock.setblocking(False)
     return sock
+
+
+def used_socket_can_listen():
+    """On the host. Linux 7.3, unlike 6.12, lets no socket listen that has ever connected."""
+    with dial() as sock:
+        return disconnect(sock) == 0 and attempt(sock.listen) == "ok"
 
 
 def offer(name, *origin):

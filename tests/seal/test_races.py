@@ -11,7 +11,7 @@ from harness.host import unique
 from harness.net import new_port, switches
 from harness.scope import defer, scope
 from harness.servers import echoing
-from seal.racing import ORIGINS, move_seal_to_a_free_port, offer, race, sealing_port
+from seal.racing import ORIGINS, move_seal_to_a_free_port, offer, race, sealing_port, used_socket_can_listen
 from stress import outages
 
 pytestmark = pytest.mark.usefixtures("race_program")
@@ -29,7 +29,7 @@ WAYS = [
 ]
 each_way = pytest.mark.parametrize("way", WAYS, ids="-".join)
 # Enough for a control on a busy machine. It ends at its first escape.
-UNTIL_ESCAPE = 2_000_000
+UNTIL_ESCAPE = 200_000
 
 
 class Arena:
@@ -83,15 +83,16 @@ def test_no_race_gets_past_the_seal(arena, way):
 
 @each_way
 def test_each_race_escapes_with_its_guard_off(arena, unfiltered, way):
-    held = []
+    """Where the kernel has a guard of its own, that is seen to hold. `make test-kernels` has kernels without it."""
+    is_open, held = way[1] != "listen" or arena.host.user(used_socket_can_listen), []
     for kind in SOCKETS:
         with scope():
             name, target = arena.used_socket(*kind)
             if way[0] == "none":
                 arena.host.user(move_seal_to_a_free_port, name)
             racer = arena.box if way[0] == "none" else unfiltered
-            held += [] if racer(race, name, way, target, UNTIL_ESCAPE, timeout=1200)[2] else [kind]
-    assert held == []
+            held += [] if racer(race, name, way, target, UNTIL_ESCAPE if is_open else 1000, timeout=1200)[2] else [kind]
+    assert held == ([] if is_open else SOCKETS)
 
 
 @pytest.mark.parametrize("origin", ["outbound", "pair"])

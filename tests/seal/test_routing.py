@@ -35,10 +35,11 @@ def beyond(far, spare):
 
 
 def link_up(host, address=VPN_HOST):
-    """With loose reverse-path filtering, as systemd sets it."""
+    """With loose reverse-path filtering, as systemd sets it. It shares eth0's wire, so its ARP keeps to its address."""
     host.root.sh(f"""ip link add vpn0 address 02:00:00:00:77:01 up link eth0 type macvlan
         ip address add {address}/24 dev vpn0 metric 600
-        sysctl -q net.ipv4.conf.vpn0.rp_filter=2 net.ipv4.conf.eth0.rp_filter=2""")
+        sysctl -q net.ipv4.conf.vpn0.rp_filter=2 net.ipv4.conf.eth0.rp_filter=2
+        sysctl -q net.ipv4.conf.vpn0.arp_announce=2 net.ipv4.conf.vpn0.arp_ignore=1""")
     defer(host.root.run, "ip", "link", "del", "vpn0", check=False)
 
 
