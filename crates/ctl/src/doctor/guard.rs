@@ -9,7 +9,10 @@ use crate::{client, show};
 fn cure(reason: Option<&str>) -> &'static str {
     match Unsealed::ALL.iter().find(|known| Some(known.name()) == reason) {
         Some(Unsealed::IoUring | Unsealed::Profile) => "run it with Podman's default seccomp profile",
-        Some(Unsealed::Selinux) => "read the denial with `ausearch -m avc`, and allow it in a local policy module",
+        Some(Unsealed::Selinux) => {
+            "as root, give the program libexec/bypassd/bypassd Podman's SELinux type, container_runtime_exec_t, with \
+             `semanage fcontext` and `restorecon`; then run `systemctl --user restart bypassd`, and restart the container"
+        }
         Some(Unsealed::Member) => "`bypassctl status` names the other container; cure that, and restart the pod",
         _ => "restart the container",
     }
