@@ -1,4 +1,4 @@
-//! Seeded properties of all that parses outside input.
+//! Property tests of every parser of outside input, with fixed random seeds. They include the fuzz targets' checks.
 
 #[path = "../fuzz/checks/mod.rs"]
 mod checks;
@@ -40,7 +40,7 @@ fn damaged(seeds: Vec<Vec<u8>>) -> impl Strategy<Value = Vec<u8>> {
     })
 }
 
-fn hold(target: &str, check: fn(&[u8]) -> bool) {
+fn check_damaged_seeds(target: &str, check: fn(&[u8]) -> bool) {
     let files = fs::read_dir(format!("{}/fuzz/seeds/{target}", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let mut seeds: Vec<_> = files.map(|file| fs::read(file.unwrap().path()).unwrap()).collect();
     seeds.sort();
@@ -58,7 +58,7 @@ macro_rules! fuzz_targets {
         mod damaged_input {
             $(#[test]
             fn $target() {
-                super::hold(stringify!($target), super::checks::$target);
+                super::check_damaged_seeds(stringify!($target), super::checks::$target);
             })*
 
             #[test]
@@ -88,8 +88,8 @@ proptest! {
         let state = json!({"id": id, "pid": pid, "annotations": {"note": note}});
         let bytes = json!({"fds": ["seccompFd"], "pid": pid, "metadata": owner, "state": state}).to_string().into_bytes();
         prop_assert_eq!(handshake::parse(&bytes[..cut.index(bytes.len())]).map_err(|error| error.to_string()), Ok(None));
-        let greeting = handshake::parse(&bytes).unwrap().unwrap();
-        prop_assert_eq!((greeting.owner, greeting.container), (owner, id));
+        let hello = handshake::parse(&bytes).unwrap().unwrap();
+        prop_assert_eq!((hello.owner, hello.container), (owner, id));
     }
 
     #[test]

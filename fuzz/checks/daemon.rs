@@ -1,4 +1,4 @@
-//! What the daemon reads from runtimes, programs, the kernel and systemd.
+//! Fuzz checks of what the daemon reads from OCI runtimes, its clients, the kernel and systemd.
 
 use std::fmt::Debug;
 use std::io;
@@ -19,11 +19,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub fn handshake(input: &[u8]) -> bool {
-    let Ok(Some(greeting)) = handshake::parse(input) else { return false };
-    assert!(is_id(&greeting.owner) && is_id(&greeting.container), "these become parts of file names");
+    let Ok(Some(hello)) = handshake::parse(input) else { return false };
+    assert!(is_id(&hello.owner) && is_id(&hello.container), "these become parts of file names");
     // A stream may deliver it in pieces, and no piece may be refused or read as another's.
     if let Some(early) = handshake::parse(&input[..input.len() / 2]).expect("half a message is no error") {
-        assert_eq!(early, greeting);
+        assert_eq!(early, hello);
     }
     true
 }

@@ -1,4 +1,5 @@
-//! What must hold for any input of each parser. Each check panics if that fails, and tells whether the input was taken.
+//! Properties that must hold for any input of each parser. A check panics if one fails, and returns whether the parser
+//! accepted the input.
 //!
 //! The fuzz targets run these, and so does `tests/parsing.rs`, on damaged copies of the seeds.
 

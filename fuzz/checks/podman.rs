@@ -1,4 +1,4 @@
-//! What Podman and netavark write to the plugin, the hook and the port helper.
+//! Fuzz checks of what the plugin, the hook and the port helper read from Podman and netavark.
 
 use std::path::Path;
 
@@ -52,7 +52,7 @@ pub fn port_helper(input: &[u8]) -> bool {
 
 pub fn containers_conf(input: &[u8]) -> bool {
     let Some(file) = File::parse("", &String::from_utf8_lossy(input)) else { return false };
-    let [once, twice] = [1, 2].map(|times| Conf(Files(vec![file.clone(); times])));
+    let [once, twice] = [1, 2].map(|times| Conf::new(Files(vec![file.clone(); times])));
     let single = |conf: &Conf| (conf.default_subnet(), conf.default_subnet_pools(), conf.network_config_dir());
     assert_eq!(single(&twice), single(&once), "only lists grow when a file is read twice");
     assert!([1, 2].map(|times| once.dns_servers().repeat(times)).contains(&twice.dns_servers()));

@@ -140,7 +140,7 @@ proptest! {
     fn any_pool_gives_a_subnet_of_its_own_or_an_error(base in any::<[u8; 4]>(), length in 16..=32_u8, size in 0..40_u8) {
         let pool = IpNet::new_assert(base.into(), length);
         let text = format!("network.default_subnet_pools = [{{base = '{pool}', size = {size}}}]");
-        let conf = Conf(Files(vec![File::parse("", &text).unwrap()]));
+        let conf = Conf::new(Files(vec![File::parse("", &text).unwrap()]));
         if let Ok(created) = driver::create(b"{}", &Host { conf, ..Host::default() }) {
             let chosen = created.subnets[0].subnet;
             prop_assert!(pool.contains(&chosen) && chosen.prefix_len() == size);

@@ -1,4 +1,4 @@
-//! The arguments, from which the help, the man pages and the completions are all made.
+//! The command line of `bypassctl`. The help, the man pages and the shell completions are all generated from it.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -111,12 +111,12 @@ pub enum Command {
         #[arg(long, conflicts_with = "network")]
         undo: bool,
     },
-    /// Be the server in the container of `doctor`
+    /// Run the server in the first container of `doctor`
     #[command(skip)]
-    Probe,
-    /// Be its client, in another one
+    ProbeServer,
+    /// Run the client in the second container of `doctor`
     #[command(skip)]
-    Dial { server: String },
+    ProbeClient { server: String },
     /// Write the man pages and the completions
     #[command(skip)]
     Generate { directory: PathBuf },
@@ -128,11 +128,13 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
 }
 
 impl Cli {
-    /// The commands that are not for people are kept from clap, whose completions list hidden ones too.
+    /// Parses the command line. Internal commands bypass clap, whose completions would list even hidden ones.
     pub fn read() -> Self {
         let command = match &std::env::args_os().skip(1).collect::<Vec<_>>()[..] {
-            [verb] if verb == "internal-probe" => Command::Probe,
-            [verb, server] if verb == "internal-dial" => Command::Dial { server: server.to_string_lossy().into() },
+            [verb] if verb == "internal-probe" => Command::ProbeServer,
+            [verb, server] if verb == "internal-dial" => {
+                Command::ProbeClient { server: server.to_string_lossy().into() }
+            }
             [verb, directory] if verb == "internal-generate" => Command::Generate { directory: directory.into() },
             _ => return Self::parse(),
         };

@@ -1,4 +1,4 @@
-//! Calling the daemon.
+//! The varlink client with which `bypassctl` calls the daemon.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::sync::atomic::AtomicBool;
@@ -16,26 +16,26 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use crate::programs;
 
 const TIMEOUT: Duration = Duration::from_secs(25);
-/// A daemon that dies with the call in hand is replaced at once, and every call is safe to repeat.
+/// A call is retried if the daemon dies before it answers: systemd restarts it at once, and every call is idempotent.
 const TRIES: usize = 3;
 
 /// Only the first connection starts the socket unit, or `monitor` and `top` would undo a `systemctl stop`.
 static IS_FIRST: AtomicBool = AtomicBool::new(true);
 
-/// Without the variable, as under `su` or cron, the user's systemd may still be there.
+/// The daemon's paths. `XDG_RUNTIME_DIR` is unset under `su` or cron, where the user's systemd may still run.
 pub fn paths() -> Paths {
     Paths::from_env().unwrap_or_else(|| Paths::new(format!("/run/user/{}", nix::unistd::geteuid())))
 }
 
-/// A call that has been sent.
+/// The connection on which the replies to one call arrive.
 pub struct Replies(BufReader<Socket>);
 
 impl Replies {
-    fn open(call: &Call, patience: Duration) -> io::Result<Self> {
+    fn open(call: &Call, timeout: Duration) -> io::Result<Self> {
         let connect = || {
             let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-            socket.set_write_timeout(Some(patience))?;
-            socket.set_read_timeout((!call.more).then_some(patience))?;
+            socket.set_write_timeout(Some(timeout))?;
+            socket.set_read_timeout((!call.more).then_some(timeout))?;
             socket.connect(&SockAddr::unix(paths().varlink_socket())?).map(|()| socket)
         };
         // Right after an install, the user's systemd has not started the unit.
@@ -56,7 +56,7 @@ impl Replies {
         Ok(serde_json::from_slice(bytes.strip_suffix(&[0]).ok_or(io::ErrorKind::UnexpectedEof)?)?)
     }
 
-    /// `None` once the daemon has gone.
+    /// The next reply, or `None` once the daemon has gone.
     pub fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
         self.read().ok().map(unpack).transpose()
     }
@@ -70,34 +70,36 @@ fn unpack<T: DeserializeOwned>(reply: Reply) -> Result<T> {
     }
 }
 
-/// Gives the first reply, and the source of any more.
-fn exchange(method: &str, parameters: Value, more: bool, patience: Duration) -> Result<(Reply, Replies)> {
+/// Makes a call. Returns the first reply, and the connection for any more.
+fn exchange(method: &str, parameters: Value, more: bool, timeout: Duration) -> Result<(Reply, Replies)> {
     let call = Call { method: format!("{INTERFACE}.{method}"), parameters, more, oneway: false };
-    let once = || Replies::open(&call, patience).and_then(|mut replies| Ok((replies.read()?, replies)));
-    let is_cut = |error: &io::Error| {
+    let once = || Replies::open(&call, timeout).and_then(|mut replies| Ok((replies.read()?, replies)));
+    let is_disconnect = |error: &io::Error| {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
         matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
     };
-    (1..TRIES).fold(once(), |last, _| if last.as_ref().is_err_and(is_cut) { once() } else { last }).map_err(|error| {
-        let socket = paths().varlink_socket();
-        match error.kind() {
-            io::ErrorKind::WouldBlock => anyhow!("the daemon gave no answer in {} s", patience.as_secs()),
-            _ => anyhow!("cannot reach the daemon at {}: {error}", socket.display()),
-        }
-    })
+    (1..TRIES).fold(once(), |last, _| if last.as_ref().is_err_and(is_disconnect) { once() } else { last }).map_err(
+        |error| {
+            let socket = paths().varlink_socket();
+            match error.kind() {
+                io::ErrorKind::WouldBlock => anyhow!("the daemon gave no answer in {} s", timeout.as_secs()),
+                _ => anyhow!("cannot reach the daemon at {}: {error}", socket.display()),
+            }
+        },
+    )
 }
 
-fn advised<T>(result: Result<T>) -> Result<T> {
+fn with_hint<T>(result: Result<T>) -> Result<T> {
     ensure!(result.is_ok() || !nix::unistd::geteuid().is_root(), "root has no daemon; run as the containers' user");
     result.map_err(|error| anyhow!("{error}; `bypassctl doctor` finds the cause"))
 }
 
 pub fn call<T: DeserializeOwned>(method: &str, parameters: Value) -> Result<T> {
-    unpack(advised(exchange(method, parameters, false, TIMEOUT))?.0)
+    unpack(with_hint(exchange(method, parameters, false, TIMEOUT))?.0)
 }
 
 pub fn stream<T: DeserializeOwned>(method: &str) -> Result<(T, Replies)> {
-    let (first, rest) = advised(exchange(method, json!({}), true, TIMEOUT))?;
+    let (first, rest) = with_hint(exchange(method, json!({}), true, TIMEOUT))?;
     Ok((unpack(first)?, rest))
 }
 
@@ -105,9 +107,9 @@ pub fn status() -> Result<Status> {
     call("GetStatus", json!({}))
 }
 
-/// For `doctor`: with no advice to run it.
-pub fn status_within(patience: Duration) -> Result<Status> {
-    unpack(exchange("GetStatus", json!({}), false, patience)?.0)
+/// Like [`status`], but its errors do not advise to run `doctor`, which is its caller.
+pub fn status_within(timeout: Duration) -> Result<Status> {
+    unpack(exchange("GetStatus", json!({}), false, timeout)?.0)
 }
 
 pub fn traffic() -> Result<Traffic> {

@@ -1,10 +1,10 @@
-//! Nodes and endpoints, for people.
+//! `bypassctl nodes` and `bypassctl endpoints`: the hosts and the listening ports of multinode networks.
 
 use anyhow::Result;
 use bypassd_dbus::{Endpoints, Network, Node, Nodes};
 use serde_json::json;
 
-use crate::text::{plain, table};
+use crate::text::{sanitize, table};
 use crate::{Output, client};
 
 pub fn list_nodes(output: Output, network: Option<&str>) -> Result<()> {
@@ -19,9 +19,9 @@ pub fn list_nodes(output: Output, network: Option<&str>) -> Result<()> {
                     -o consul=URL -o cluster_subnet=CIDR NAME`."
                 .into();
         }
-        let troubles = networks.iter().filter_map(|each| Some(plain(&format!("{}: {}", each.name, trouble(each)?))));
+        let problems = networks.iter().filter_map(|each| Some(sanitize(&format!("{}: {}", each.name, problem(each)?))));
         let list = table(["NETWORK", "NODE", "STATE", "ADDRESS", "SUBNETS", "ENDPOINTS", "ID"], nodes.iter().map(node));
-        format!("{list}\n\n{}", troubles.collect::<Vec<_>>().join("\n"))
+        format!("{list}\n\n{}", problems.collect::<Vec<_>>().join("\n"))
     })
 }
 
@@ -36,7 +36,7 @@ fn node(node: &Node) -> [String; 7] {
 }
 
 /// What is wrong with this host's membership, and what follows from it.
-pub fn trouble(network: &Network) -> Option<String> {
+pub fn problem(network: &Network) -> Option<String> {
     let cluster = network.cluster.as_ref()?;
     let state = match (cluster.joined, cluster.consul_reachable) {
         (false, _) => "this host has not joined the cluster",

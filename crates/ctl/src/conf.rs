@@ -16,5 +16,5 @@ pub fn version() -> Version {
 }
 
 pub fn files() -> Files {
-    Files::read(&search().paths(version))
+    Files::read(&search().paths(&[], version))
 }

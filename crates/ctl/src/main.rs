@@ -1,4 +1,4 @@
-//! `bypassctl`. It speaks varlink, so it needs no session bus.
+//! `bypassctl`, the command line of bypassd. It calls the daemon over varlink, so it needs no session bus.
 
 mod cli;
 mod client;
@@ -17,13 +17,12 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use bypassd_dbus::{Connections, Explanation, Notices};
 use serde::Serialize;
 use serde_json::json;
 
 use cli::{Cli, Command};
 
-/// Where results go, in the form that was asked for.
+/// Prints results as text or as JSON.
 #[derive(Clone, Copy)]
 struct Output {
     json: bool,
@@ -31,22 +30,27 @@ struct Output {
 
 impl Output {
     /// JSON takes one line, so that a stream of results is JSON Lines.
-    fn print<T: Serialize>(self, value: &T, for_people: impl FnOnce(&T) -> String) -> Result<()> {
-        let text = if self.json { serde_json::to_string(value)? } else { for_people(value) };
+    fn print<T: Serialize>(self, value: &T, render: impl FnOnce(&T) -> String) -> Result<()> {
+        let text = if self.json { serde_json::to_string(value)? } else { render(value) };
         Ok(writeln!(io::stdout(), "{}", text.trim_end())?)
     }
+}
+
+fn ensure_rootless() -> Result<()> {
+    ensure!(!nix::unistd::geteuid().is_root(), "bypassd serves rootless Podman; run this as the containers' user");
+    Ok(())
 }
 
 fn main() -> ExitCode {
     let cli = Cli::read();
     match run(cli.command.unwrap_or(Command::Status), Output { json: cli.json }) {
         Ok(code) => code,
-        // The reader, such as `head`, has had enough.
+        // The reader, such as `head`, has closed the pipe.
         Err(error) if error.downcast_ref::<io::Error>().is_some_and(|io| io.kind() == io::ErrorKind::BrokenPipe) => {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            let _ = writeln!(io::stderr(), "Error: {}", text::plain(&format!("{error:#}")));
+            let _ = writeln!(io::stderr(), "Error: {}", text::sanitize(&format!("{error:#}")));
             ExitCode::FAILURE
         }
     }
@@ -56,28 +60,23 @@ fn run(command: Command, output: Output) -> Result<ExitCode> {
     match command {
         Command::Status => output.print(&client::status()?, show::status)?,
         Command::Connections { container } => {
-            let found: Connections = client::call("ListConnections", json!({"container": container}))?;
-            output.print(&found, show::connections)?;
+            output.print(&client::call("ListConnections", json!({"container": container}))?, show::connections)?;
         }
         Command::Nodes { network } => cluster::list_nodes(output, network.as_deref())?,
         Command::Endpoints { network, filter } => {
-            output.print(
-                &client::call("ListEndpoints", json!({"network": network, "filter": filter}))?,
-                cluster::endpoints,
-            )?;
+            let parameters = json!({"network": network, "filter": filter});
+            output.print(&client::call("ListEndpoints", parameters)?, cluster::endpoints)?;
         }
         Command::Explain { container, destination } => {
-            let found: Explanation =
-                client::call("Explain", json!({"container": container, "destination": destination}))?;
-            output.print(&found, show::explanation)?;
+            let parameters = json!({"container": container, "destination": destination});
+            output.print(&client::call("Explain", parameters)?, show::explanation)?;
         }
         Command::SetMode { container, name, mode } => {
             let (method, kind) =
                 if container { ("SetContainerMode", "container") } else { ("SetNetworkMode", "network") };
-            let done: Notices = client::call(method, json!({kind: name, "mode": mode.name()}))?;
-            output.print(&done, |done| {
-                show::notices(&format!("The mode of {kind} {name} is set to {}.", mode.name()), done)
-            })?;
+            let notices = client::call(method, json!({kind: name, "mode": mode.name()}))?;
+            let done = format!("The mode of {kind} {name} is set to {}.", mode.name());
+            output.print(&notices, |notices| show::notices(&done, notices))?;
         }
         Command::Monitor => monitor::run(output)?,
         Command::Top { interval, count } => top::run(output, interval, count)?,
@@ -87,8 +86,8 @@ fn run(command: Command, output: Output) -> Result<ExitCode> {
         }
         Command::Doctor => return doctor::run(output),
         Command::Default { network, undo } => default::run(output, network.as_deref(), undo)?,
-        Command::Probe => doctor::probe()?,
-        Command::Dial { server } => doctor::dial(&server)?,
+        Command::ProbeServer => doctor::probe_server()?,
+        Command::ProbeClient { server } => doctor::probe_client(&server)?,
         Command::Generate { directory } => cli::generate(&directory)?,
     }
     Ok(ExitCode::SUCCESS)

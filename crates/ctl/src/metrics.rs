@@ -1,4 +1,4 @@
-//! `bypassctl metrics`: Prometheus's text format.
+//! `bypassctl metrics`, which prints the daemon's counters in Prometheus's text format.
 
 use bypassd_dbus::{Cluster, Status, Traffic};
 
@@ -6,7 +6,7 @@ use crate::show;
 
 type Labels<'a> = Vec<(&'static str, &'a str)>;
 
-/// Those whose names end in `_total` are counters.
+/// Renders one metric family. It is a counter if its name ends in `_total`, and otherwise a gauge.
 fn family<'a>(name: &str, help: &str, samples: impl IntoIterator<Item = (Labels<'a>, u64)>) -> String {
     let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
     let mut text = format!("# HELP bypassd_{name} {help}\n# TYPE bypassd_{name} {kind}\n");
@@ -19,10 +19,10 @@ fn family<'a>(name: &str, help: &str, samples: impl IntoIterator<Item = (Labels<
 
 /// The format has no escape for control characters but the line feed, and they must not reach a terminal.
 fn escape(value: &str) -> String {
-    super::text::plain(value).replace('\\', r"\\").replace('"', "\\\"")
+    super::text::sanitize(value).replace('\\', r"\\").replace('"', "\\\"")
 }
 
-/// Names alone can repeat, across Podman's storage roots.
+/// The labels of a network or container. They include the ID, since names can repeat across Podman's storage roots.
 fn labels<'a>(kind: &'static str, name: &'a str, id: &'a str, more: &[(&'static str, &'a str)]) -> Labels<'a> {
     [&[(kind, name), ("id", id.get(..12).unwrap_or(id))], more].concat()
 }
@@ -39,12 +39,9 @@ fn clusters(status: &Status) -> String {
             (labels("network", &network.name, &network.id, &[("state", state)]), nodes.count() as u64)
         })
     });
+    let joined = each(|found| found.joined.into());
     [
-        family(
-            "cluster_joined",
-            "Whether this host has joined the network's cluster.",
-            each(|found| found.joined.into()),
-        ),
+        family("cluster_joined", "Whether this host has joined the network's cluster.", joined),
         family("cluster_consul_reachable", "Whether Consul answers.", each(|found| found.consul_reachable.into())),
         family("cluster_nodes", "The network's nodes, as this host knows them.", nodes),
         family("cluster_endpoints", "The listening ports on its live nodes.", each(|found| found.endpoints.into())),

@@ -1,10 +1,10 @@
-//! `bypassctl monitor`.
+//! `bypassctl monitor`, which prints a line for each change to a network, a container or a node.
 
 use anyhow::Result;
 use bypassd_dbus::{Container, Event, EventKind, Network, Node};
 use serde_json::{Value, json};
 
-use crate::text::plain;
+use crate::text::sanitize;
 use crate::{Output, client, cluster, show};
 
 pub fn run(output: Output) -> Result<()> {
@@ -24,7 +24,7 @@ fn line(event: &Event) -> String {
         (.., Some(found)) => (format!("node {} of {}", found.name, found.network), node(found, event)),
         _ => return "watching for changes".into(),
     };
-    plain(&match event.kind {
+    sanitize(&match event.kind {
         EventKind::Removed => format!("{subject} removed"),
         EventKind::Added => format!("{subject} added: {}", details.join(" ")),
         _ => format!("{subject} changed: {}", details.join(" ")),
@@ -47,11 +47,7 @@ fn network(network: &Network, event: &Event) -> Vec<String> {
         "containers" => format!("containers={}", network.containers.len()),
         "cluster" => {
             let fields = ["joined", "consul_reachable", "endpoints"].map(|name| setting(name, &json!(network.cluster)));
-            fields
-                .into_iter()
-                .chain(cluster::trouble(network).map(|why| format!("({why})")))
-                .collect::<Vec<_>>()
-                .join(" ")
+            fields.join(" ") + &cluster::problem(network).map(|why| format!(" ({why})")).unwrap_or_default()
         }
         _ => setting(name, &json!(network)),
     };

@@ -1,4 +1,4 @@
-//! Running Podman and systemctl.
+//! Runs Podman and systemctl, with a timeout.
 
 use std::ffi::OsStr;
 use std::process::{Command, Stdio};
@@ -14,7 +14,7 @@ use crate::client;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// What the program prints. If it fails, the error is the last line of its complaint.
+/// Returns the program's stdout. If it fails, the error is the last line of its stderr.
 fn output(command: &mut Command) -> Result<String> {
     let name = command.get_program().to_string_lossy().into_owned();
     let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
@@ -26,14 +26,18 @@ fn output(command: &mut Command) -> Result<String> {
         bail!("{name} did not finish in {} s", TIMEOUT.as_secs());
     };
     let ended = ended?;
-    let complaint = String::from_utf8_lossy(&ended.stderr);
-    let last = complaint.lines().rfind(|line| !line.trim().is_empty()).map(|line| line.trim_start_matches("Error: "));
+    let stderr = String::from_utf8_lossy(&ended.stderr);
+    let last = stderr.lines().rfind(|line| !line.trim().is_empty()).map(|line| line.trim_start_matches("Error: "));
     ensure!(ended.status.success(), "{name}: {}", last.map_or(ended.status.to_string(), String::from));
     Ok(String::from_utf8_lossy(&ended.stdout).trim().to_owned())
 }
 
 pub fn podman(arguments: &[impl AsRef<OsStr>]) -> Result<String> {
     output(Command::new("podman").args(arguments))
+}
+
+pub fn inspect_network(name: &str, template: &str) -> Result<String> {
+    podman(&["network", "inspect", &format!("--format={template}"), "--", name])
 }
 
 pub fn systemctl(arguments: &[&str]) -> Result<String> {

@@ -1,4 +1,4 @@
-//! The daemon's answers, for people.
+//! Renders the daemon's status, connections and explanations as text.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -6,24 +6,17 @@ use bypassd_core::policy::{Mode, Reason};
 use bypassd_dbus::{ByReason, Connections, Container, Counts, Explanation, Network, Notices, Port, Status};
 
 use crate::cluster;
-use crate::text::{bytes, plain, table};
+use crate::text::{bytes, sanitize, table};
 
 pub fn status(status: &Status) -> String {
-    let mut parts = Vec::new();
-    parts.extend(
-        status
-            .kernel_lack
-            .iter()
-            .map(|missing_feature| plain(&format!("Nothing is switched: the kernel lacks {missing_feature}."))),
-    );
+    let unsupported = |feature| sanitize(&format!("Nothing is switched: the kernel lacks {feature}."));
+    let mut parts = Vec::from_iter(status.kernel_lack.iter().map(unsupported));
     if status.networks.is_empty() && status.containers.is_empty() {
         parts.push("There is no bypass network. Make one with `podman network create -d bypass NAME`.".into());
         return parts.join("\n\n");
     }
-    parts.push(table(
-        ["NETWORK", "MODE", "CONFIGURED", "SUBNETS", "CONTAINERS", "OPTIONS"],
-        status.networks.iter().map(network),
-    ));
+    let header = ["NETWORK", "MODE", "CONFIGURED", "SUBNETS", "CONTAINERS", "OPTIONS"];
+    parts.push(table(header, status.networks.iter().map(network)));
     let remarks: Vec<_> = status.networks.iter().flat_map(|found| network_remarks(found, status)).collect();
     parts.extend((!remarks.is_empty()).then(|| remarks.join("\n")));
     if status.containers.is_empty() {
@@ -37,22 +30,18 @@ pub fn status(status: &Status) -> String {
     parts.extend((!ways.is_empty()).then(|| table(["CONTAINER", "WAY", "COUNT", "MEANING"], ways)));
     let reasons: Vec<_> = status.containers.iter().flat_map(reasons).collect();
     parts.extend((!reasons.is_empty()).then(|| table(["CONTAINER", "NOT SWITCHED", "COUNT", "REASON"], reasons)));
-    let remarks: Vec<_> = status
-        .containers
-        .iter()
-        .flat_map(|found| {
-            [remark(found), pinned(found)].into_iter().flatten().map(|text| plain(&format!("{}: {text}", found.name)))
-        })
-        .collect();
-    parts.push(remarks.join("\n"));
+    let remarks = status.containers.iter().flat_map(|found| {
+        [remark(found), pinned(found)].into_iter().flatten().map(|text| sanitize(&format!("{}: {text}", found.name)))
+    });
+    parts.push(remarks.collect::<Vec<_>>().join("\n"));
     parts.join("\n\n")
 }
 
 fn network(network: &Network) -> [String; 6] {
-    let usual = [("loopback", "auto"), ("local", "bridge"), ("pin", "auto")];
-    let unusual = network.options.iter().filter(|(name, value)| !usual.contains(&(name, value)));
+    let defaults = [("loopback", "auto"), ("local", "bridge"), ("pin", "auto")];
+    let changed = network.options.iter().filter(|(name, value)| !defaults.contains(&(name, value)));
     let options =
-        unusual.map(|(name, value)| format!("{name}={value}")).chain(network.internal.then(|| "internal".into()));
+        changed.map(|(name, value)| format!("{name}={value}")).chain(network.internal.then(|| "internal".into()));
     [
         network.name.clone(),
         network.mode.clone(),
@@ -69,11 +58,11 @@ fn network_remarks(network: &Network, status: &Status) -> Vec<String> {
         let (alive, all) = (nodes.clone().filter(|node| node.alive).count(), nodes.count());
         format!("nodes alive: {alive} of {all}, endpoints: {}", cluster.endpoints)
     });
-    let remarks = [size, cluster::trouble(network), network.notice.clone()].into_iter().flatten();
-    remarks.map(|remark| plain(&format!("{}: {remark}", network.name))).collect()
+    let remarks = [size, cluster::problem(network), network.notice.clone()].into_iter().flatten();
+    remarks.map(|remark| sanitize(&format!("{}: {remark}", network.name))).collect()
 }
 
-/// Nothing for a container that has known only the host's way, since its row above says as much.
+/// A container's switched connections by path. No rows if all used host sockets, since its main row says as much.
 fn ways(container: &Container) -> Vec<[String; 4]> {
     let meaning = |way: &str| match way {
         "host" => "a socket of the host's",
@@ -102,7 +91,7 @@ fn container(container: &Container) -> [String; 9] {
     ]
 }
 
-/// As `-p` takes them. A published range would fill the screen.
+/// The first few ports, written as `-p` takes them. All of a published range would fill the screen.
 pub fn ports(ports: &[Port]) -> String {
     const MAX: usize = 4;
     let one = |port: &Port| {
@@ -114,7 +103,7 @@ pub fn ports(ports: &[Port]) -> String {
     ports.iter().take(MAX).map(one).chain(rest).collect::<Vec<_>>().join(",")
 }
 
-/// Each way of not being switched, by its name in JSON.
+/// The counts of connections that were not switched, under each outcome's name in JSON.
 pub fn outcomes(counts: &Counts) -> [(&'static str, &ByReason); 3] {
     [("left", &counts.left), ("relayed", &counts.relayed), ("refused", &counts.refused)]
 }
@@ -174,7 +163,7 @@ pub fn connections(Connections { connections }: &Connections) -> String {
 pub fn explanation(found: &Explanation) -> String {
     let [reason, network, source, way] =
         [&found.reason, &found.network, &found.source, &found.way].map(|word| word.as_deref().unwrap_or("-"));
-    plain(&match found.switched {
+    sanitize(&match found.switched {
         true => format!("Switched ({way}), through network {network} as {source}: {}.", found.text),
         false => format!("Not switched ({reason}): {}.", found.text),
     })
@@ -182,5 +171,5 @@ pub fn explanation(found: &Explanation) -> String {
 
 pub fn notices(done: &str, Notices { notices }: &Notices) -> String {
     let lines = [done].into_iter().chain(notices.iter().map(String::as_str));
-    lines.map(plain).collect::<Vec<_>>().join("\n")
+    lines.map(sanitize).collect::<Vec<_>>().join("\n")
 }

@@ -1,21 +1,22 @@
-//! Text for a terminal.
+//! Formats tables and sizes for a terminal, and escapes untrusted text.
 
 use comfy_table::{Table, presets};
 
-/// Writes out every character that could steer a terminal, or reorder what it shows.
-pub fn plain(text: &str) -> String {
-    let steers = |c: char| {
+/// Escapes every character that could control a terminal, or reorder what it shows.
+pub fn sanitize(text: &str) -> String {
+    let is_control = |c: char| {
         c.is_control()
             || matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
     };
-    text.chars().map(|c| if steers(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+    text.chars().map(|c| if is_control(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 
-/// Without borders, like Podman's. An empty cell shows a dash, so that columns can be counted.
+/// A table without borders, like Podman's. An empty cell shows a dash, so that columns can be counted.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| if cell.is_empty() { "-".into() } else { plain(&cell) })));
+    let cell = |text: String| if text.is_empty() { "-".into() } else { sanitize(&text) };
+    table.add_rows(rows.into_iter().map(|row| row.map(cell)));
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }
@@ -38,7 +39,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_cannot_steer_the_terminal() {
+    fn a_name_cannot_control_the_terminal() {
         let name = "a\x1b[2J\n\u{9b}\u{202e}é".to_owned();
         assert_eq!(
             table(["NAME", "MODE"], [[name, String::new()]]).lines().last().unwrap(),

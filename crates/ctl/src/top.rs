@@ -1,4 +1,4 @@
-//! `bypassctl top`.
+//! `bypassctl top`, which shows each container's rates as the difference between two samples of its totals.
 
 use std::cmp::Reverse;
 use std::io::{self, IsTerminal};
@@ -44,7 +44,7 @@ impl Sample {
         Ok(Self(client::status()?, client::traffic()?))
     }
 
-    /// In the order of [`PerSecond`].
+    /// A container's totals, in the order of the fields of [`PerSecond`].
     fn totals(&self, id: &str) -> Option<[u64; 6]> {
         let counts = &self.0.containers.iter().find(|container| container.id == id)?.counts;
         let bytes = self.1.containers.iter().find(|container| container.id == id)?;

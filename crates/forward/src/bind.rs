@@ -8,7 +8,7 @@ use bypassd_ipc::protocol::Mapping;
 use bypassd_sys::sockaddr::for_family;
 use socket2::{Domain, Socket, Type};
 
-use crate::holder;
+use crate::port_owner;
 
 pub const BACKLOG: i32 = 4096;
 
@@ -34,8 +34,8 @@ pub struct Port {
     pub socket: Socket,
 }
 
-/// Opens all of the ports or none. As in stock Podman, `0.0.0.0` and `::` each serve both families; but where the
-/// other family has a mapping of its own for that port, they leave it to that one.
+/// Opens all of the ports or none. As in stock Podman, `0.0.0.0` and `::` each serve both address families, unless the
+/// other family has a mapping of its own for that port.
 pub fn open(transport: Transport, mappings: &[Mapping]) -> Result<Vec<Port>, BindError> {
     let families: HashSet<_> = mappings.iter().map(|mapping| (mapping.host.port(), mapping.host.is_ipv4())).collect();
     let open_port = |&mapping: &Mapping| {
@@ -48,9 +48,9 @@ pub fn open(transport: Transport, mappings: &[Mapping]) -> Result<Vec<Port>, Bin
 }
 
 fn open_socket(transport: Transport, host: SocketAddr, dual_stack: bool) -> io::Result<Socket> {
-    // An accepted `AF_INET6` socket can pass for an `AF_INET` one, but not the other way round.
-    let wide = if dual_stack { (Ipv6Addr::UNSPECIFIED, host.port()).into() } else { for_family(host, true) };
-    match socket_at(transport, wide, host.is_ipv6() && !dual_stack) {
+    // Prefer IPv6: an accepted `AF_INET6` socket can pass for an `AF_INET` one, but not the other way round.
+    let ipv6_address = if dual_stack { (Ipv6Addr::UNSPECIFIED, host.port()).into() } else { for_family(host, true) };
+    match socket_at(transport, ipv6_address, host.is_ipv6() && !dual_stack) {
         Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) && host.is_ipv4() => {
             socket_at(transport, host, false)
         }
@@ -65,7 +65,7 @@ pub fn socket_at(transport: Transport, address: SocketAddr, only_v6: bool) -> io
     if address.is_ipv6() {
         socket.set_only_v6(only_v6)?;
     }
-    // Set nothing else here: accepted sockets inherit it, and programs would see it. On UDP this would share the port.
+    // Accepted sockets inherit options, so set no other. On UDP, `SO_REUSEADDR` would let others share the port.
     socket.set_reuse_address(transport == Transport::Tcp)?;
     socket.bind(&address.into())?;
     if transport == Transport::Tcp {
@@ -74,7 +74,7 @@ pub fn socket_at(transport: Transport, address: SocketAddr, only_v6: bool) -> io
     Ok(socket)
 }
 
-/// Its text keeps the words of stock Podman's errors, which scripts and Podman's API clients look for.
+/// A failure to bind. Its text keeps the words of stock Podman's errors, which scripts and API clients look for.
 #[derive(Debug)]
 pub struct BindError {
     transport: Transport,
@@ -95,8 +95,8 @@ impl fmt::Display for BindError {
         match (self.cause.raw_os_error(), first_unprivileged_port()) {
             (Some(libc::EADDRINUSE), _) => {
                 write!(f, "address already in use: port {port} is taken on this host ")?;
-                match holder::find(self.transport, self.host) {
-                    Some(holder) => write!(f, "(by {holder})")?,
+                match port_owner::find(self.transport, self.host) {
+                    Some(owner) => write!(f, "(by {owner})")?,
                     None => write!(f, "(`ss -tulpn sport = {port}` shows by what)")?,
                 }
                 write!(f, "; free it, or publish another one with -p")
@@ -143,9 +143,9 @@ mod tests {
         port.socket.local_addr().unwrap().as_socket().unwrap().port()
     }
 
-    /// Which of the ports gets a client of each of three loopback addresses.
-    fn takers(addresses: &[&str]) -> [Option<usize>; 3] {
-        // While this lives no other test is given the number, yet a listener can share it.
+    /// For each of three loopback addresses, the index of the port that accepts a client of it.
+    fn accepting_ports(addresses: &[&str]) -> [Option<usize>; 3] {
+        // This socket keeps the port number from other tests, but lets a listener share it.
         let reserved = Socket::new(Domain::IPV6, Type::STREAM, None).unwrap();
         reserved.set_reuse_address(true).unwrap();
         reserved.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0)).into()).unwrap();
@@ -160,19 +160,19 @@ mod tests {
 
     #[test]
     fn either_wildcard_serves_both_families() {
-        assert_eq!([takers(&["0.0.0.0"]), takers(&["::"])], [[Some(0); 3]; 2]);
+        assert_eq!([accepting_ports(&["0.0.0.0"]), accepting_ports(&["::"])], [[Some(0); 3]; 2]);
     }
 
     #[test]
     fn an_address_serves_only_itself() {
-        assert_eq!(takers(&["127.0.0.2"]), [None, Some(0), None]);
-        assert_eq!(takers(&["::1", "127.0.0.1"]), [Some(1), None, Some(0)]);
+        assert_eq!(accepting_ports(&["127.0.0.2"]), [None, Some(0), None]);
+        assert_eq!(accepting_ports(&["::1", "127.0.0.1"]), [Some(1), None, Some(0)]);
     }
 
     #[test]
     fn a_wildcard_leaves_the_other_family_to_its_own_mapping() {
-        assert_eq!(takers(&["0.0.0.0", "::"]), [Some(0), Some(0), Some(1)]);
-        assert_eq!(takers(&["::", "127.0.0.2"]), [None, Some(1), Some(0)]);
+        assert_eq!(accepting_ports(&["0.0.0.0", "::"]), [Some(0), Some(0), Some(1)]);
+        assert_eq!(accepting_ports(&["::", "127.0.0.2"]), [None, Some(1), Some(0)]);
     }
 
     #[test]

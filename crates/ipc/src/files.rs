@@ -1,4 +1,4 @@
-//! The user's directories, and writing a file safely.
+//! Finds the user's XDG directories, lists stored files, and replaces a file atomically.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -15,10 +15,17 @@ pub fn usual_network_directory() -> Option<PathBuf> {
     Some(Path::new(&env::var_os("HOME")?).join(".local/share/containers/storage/networks"))
 }
 
+/// The `*.json` files in a directory, or none if it cannot be read.
+pub fn json_files(directory: PathBuf) -> impl Iterator<Item = PathBuf> {
+    let paths = fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
+    paths.filter(|path| path.extension().is_some_and(|extension| extension == "json"))
+}
+
 /// Replaces a file in one step, so that neither a reader nor a power cut meets half of it.
 pub fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let draft = path.with_extension("new");
+    let temporary = path.with_extension("new");
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let written = fs::File::create(&draft).and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all()));
-    written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| drop(fs::remove_file(&draft)))
+    let written =
+        fs::File::create(&temporary).and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all()));
+    written.and_then(|()| fs::rename(&temporary, path)).inspect_err(|_| drop(fs::remove_file(&temporary)))
 }

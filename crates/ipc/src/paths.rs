@@ -1,4 +1,4 @@
-//! Where things are in the user's runtime directory.
+//! The paths of the daemon's sockets and records, in the user's runtime directory.
 
 use std::path::{Path, PathBuf};
 
@@ -25,7 +25,7 @@ impl Paths {
         self.runtime.join("bypassd")
     }
 
-    /// Where OCI runtimes bring seccomp listeners.
+    /// The socket to which OCI runtimes send each container's seccomp listener.
     pub fn seccomp_socket(&self) -> PathBuf {
         self.root().join("seccomp.sock")
     }

@@ -1,6 +1,6 @@
-//! Talking to the root helper in `contrib/sockmap`, which joins the two ends of a pair for `local=sockmap`.
+//! The client of the root helper in `contrib/sockmap`, which joins a connection's two sockets for `local=sockmap`.
 //!
-//! The helper greets each connection with an [`Answer`], and gives one more for each [`Request`].
+//! The helper sends an [`Answer`] to each new connection, and one more for each [`Request`].
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -15,12 +15,12 @@ use crate::protocol::Channel;
 /// Where `bypassd-sockmap.socket` listens.
 pub const SOCKET: &str = "/run/bypassd-sockmap.sock";
 
-/// The first connection starts the helper, which loads its programs and tries them out.
-const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
+/// The first connection starts the helper, which then has to load and test its eBPF programs.
+const START_TIMEOUT: Duration = Duration::from_secs(2);
 const TIMEOUT: Duration = Duration::from_millis(250);
 
-/// Comes with a socket, the tray, on which one message waits with the ends. Ends in the queue of a stuck helper would
-/// keep their connection open after the programs have closed it. From the tray we can take them back.
+/// A request carries one Unix socket, the carrier, on which the TCP sockets are queued, so that we can take them back.
+/// Sent directly to a stuck helper, they would keep their connection open after the programs had closed it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
@@ -35,8 +35,8 @@ pub type Answer = Result<(), String>;
 /// A connection to the helper.
 pub struct Link {
     helper: Channel,
-    /// The side that we put the ends on, and the side that the helper takes them from.
-    tray: (Channel, Channel),
+    /// The end on which we send the TCP sockets, and the end from which the helper receives them.
+    carrier: (Channel, Channel),
     /// An answer has not come in time. Until it does, nothing more is asked or waited for.
     overdue: bool,
 }
@@ -45,15 +45,15 @@ impl Link {
     pub fn open() -> io::Result<Self> {
         let socket = Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)?;
         socket.connect(&SockAddr::unix(SOCKET)?).map_err(|error| {
-            let cure = "as root, run `systemctl enable --now bypassd-sockmap.socket`";
-            io::Error::other(format!("the root helper does not listen on {SOCKET}: {error}; {cure}"))
+            let hint = "as root, run `systemctl enable --now bypassd-sockmap.socket`";
+            io::Error::other(format!("the root helper does not listen on {SOCKET}: {error}; {hint}"))
         })?;
-        Ok(Self { helper: OwnedFd::from(socket).into(), tray: Channel::pair()?, overdue: false })
+        Ok(Self { helper: OwnedFd::from(socket).into(), carrier: Channel::pair()?, overdue: false })
     }
 
-    /// The outer error is the link's, and `TimedOut` if the link is worth keeping.
-    fn answer(&mut self, patience: Duration) -> io::Result<Answer> {
-        let deadline = Instant::now() + patience;
+    /// The outer error is a failure of the connection. After `TimedOut` alone, the connection can still be used.
+    fn receive_answer(&mut self, timeout: Duration) -> io::Result<Answer> {
+        let deadline = Instant::now() + timeout;
         loop {
             let left = PollTimeout::try_from(deadline.saturating_duration_since(Instant::now()));
             match poll(&mut [PollFd::new(self.helper.as_fd(), PollFlags::POLLIN)], left.unwrap_or(PollTimeout::ZERO)) {
@@ -71,17 +71,17 @@ impl Link {
     }
 
     pub fn greeting(&mut self) -> io::Result<()> {
-        self.answer(GREETING_TIMEOUT)?.map_err(io::Error::other)
+        self.receive_answer(START_TIMEOUT)?.map_err(io::Error::other)
     }
 
     pub fn ask(&mut self, request: Request, ends: &[BorrowedFd<'_>]) -> io::Result<Answer> {
         if self.overdue {
-            let _stale = self.answer(Duration::ZERO)?;
+            let _stale = self.receive_answer(Duration::ZERO)?;
         }
-        self.tray.0.send(&(), ends)?;
-        let answer = self.helper.send(&request, &[self.tray.1.as_fd()]).and_then(|()| self.answer(TIMEOUT));
+        self.carrier.0.send(&(), ends)?;
+        let answer = self.helper.send(&request, &[self.carrier.1.as_fd()]).and_then(|()| self.receive_answer(TIMEOUT));
         if !matches!(answer, Ok(Ok(()))) {
-            drop(self.tray.1.receive::<()>());
+            drop(self.carrier.1.receive::<()>());
         }
         answer
     }

@@ -1,4 +1,5 @@
-//! The precreate hook. It runs for every container, and its failure would stop each, so it never fails.
+//! The OCI precreate hook, which adds the daemon's traps to a container's seccomp profile. Podman runs it for every
+//! container, and would start none if it failed, so on any error it passes the spec on unchanged.
 
 use std::io::{self, Read, Write};
 use std::panic;

@@ -19,10 +19,10 @@ fn run() -> Result<Option<Value>> {
     Ok(match (arguments.first().and_then(|verb| verb.to_str()), arguments.get(1)) {
         (Some("info"), None) => Some(driver::info()),
         (Some("create"), None) => {
-            let host = Host::survey()?;
+            let host = Host::inspect()?;
             let mut definition = driver::create(&input()?, &host)?;
             driver::join(&mut definition, &host)?;
-            driver::point_to_networks();
+            driver::report_network_directory(&host.conf);
             Some(serde_json::to_value(definition)?)
         }
         (Some("setup"), Some(netns)) => Some(driver::setup(&input()?, Path::new(netns))?),

@@ -1,4 +1,4 @@
-//! Stands in for Podman's `rootlessport`.
+//! The port helper. Podman runs it in place of its own `rootlessport`, to serve a container's published ports.
 
 use std::process::ExitCode;
 
@@ -6,7 +6,7 @@ fn main() -> ExitCode {
     match bypassd_plugin::port_helper::run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            // Podman shows the user what stands on stdout.
+            // Podman shows the user our stdout, not our stderr.
             println!("{error:#}");
             ExitCode::FAILURE
         }

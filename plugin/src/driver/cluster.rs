@@ -1,4 +1,4 @@
-//! `create` for `mode=multinode`: the checks, and the lease that the daemon takes for us.
+//! Creating a `mode=multinode` network: checks its options, and has the daemon lease this host's subnets from Consul.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bypassd_core::lease::{list, part_length};
@@ -15,9 +15,9 @@ use crate::podman::runtime_paths;
 pub fn check(definition: &Definition) -> Result<()> {
     let network = options::network(definition)?;
     if network.options.mode != Mode::Multinode {
-        let stray =
+        let misplaced =
             ["consul", "cluster_subnet", "advertise"].into_iter().find(|name| definition.options.contains_key(*name));
-        return stray.map_or(Ok(()), |name| bail!("{name} is for networks that span hosts; add -o mode=multinode"));
+        return misplaced.map_or(Ok(()), |name| bail!("{name} is for networks that span hosts; add -o mode=multinode"));
     }
     let ranges = &network.options.cluster_subnet;
     ensure!(
@@ -62,7 +62,7 @@ pub fn check(definition: &Definition) -> Result<()> {
     Ok(())
 }
 
-/// Gives a multinode network its subnets. The daemon talks to Consul, since it has to be able to from now on.
+/// Gives a multinode network its subnets. The daemon asks Consul for them, since it has to reach Consul from now on.
 pub fn join(definition: &mut Definition, host: &Host) -> Result<()> {
     let network = options::network(definition)?;
     if network.options.mode != Mode::Multinode {
@@ -71,7 +71,7 @@ pub fn join(definition: &mut Definition, host: &Host) -> Result<()> {
     let paths = runtime_paths().context("mode=multinode is for rootless Podman; run it as an ordinary user")?;
     let access = Access::gather(network.options.consul.as_deref(), |name| std::env::var(name).ok());
     let access = access.map_err(|why| anyhow!(why))?;
-    // What `podman network inspect` shows has neither a password nor a token.
+    // Store the URL without its password or token, since `podman network inspect` shows it.
     definition.options.insert("consul".into(), access.place.to_string());
     labels::replace(definition, "consul", &access.place.to_string());
     let join = Join {
@@ -80,7 +80,7 @@ pub fn join(definition: &mut Definition, host: &Host) -> Result<()> {
         directory: networks::directory(&host.conf).context("cannot tell where Podman stores networks; set HOME")?,
         access,
         ranges: network.options.cluster_subnet,
-        subnets: definition.subnets.iter().map(|entry| entry.subnet.trunc()).collect(),
+        subnets: definition.prefixes(),
         advertise: network.options.advertise,
     };
     let absent = "a multinode network needs the daemon, which does not answer; see `systemctl --user status bypassd`";
@@ -91,7 +91,7 @@ pub fn join(definition: &mut Definition, host: &Host) -> Result<()> {
     };
     for subnet in leased {
         definition.ipv6_enabled |= subnet.addr().is_ipv6();
-        if definition.subnets.iter().all(|given| given.subnet.trunc() != subnet) {
+        if !definition.prefixes().contains(&subnet) {
             definition.subnets.push(Subnet { subnet, rest: Default::default() });
         }
     }
@@ -122,7 +122,7 @@ mod tests {
     }
 
     #[test]
-    fn what_makes_no_sense_is_refused_with_the_cure() {
+    fn conflicting_options_are_refused_with_a_hint() {
         let subnets =
             |given: &[&str]| json!({"subnets": Vec::from_iter(given.iter().map(|net| json!({"subnet": net})))});
         for (options, input, words) in [

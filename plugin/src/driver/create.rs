@@ -1,5 +1,6 @@
-//! `create`: what Podman does by itself for a bridge network, and leaves undone for a plugin's.
-//! Podman then adds the gateways, and checks them, the lease ranges, the routes and the DNS servers.
+//! The plugin's `create` command. It picks a bridge name and subnets and checks them for conflicts, which Podman does
+//! only for its own bridge networks. Podman then adds the gateways, and checks them, the lease ranges, the routes and
+//! the DNS servers.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::Ipv6Addr;
@@ -22,7 +23,7 @@ pub fn create(input: &[u8], host: &Host) -> Result<Definition> {
         let choices: Vec<_> = host.interfaces.iter().map(String::as_str).filter(|name| *name != "lo").collect();
         bail!("outbound_interface {name:?} is not one of this host's interfaces: {}", choices.join(", "));
     }
-    definition.network_interface = bridge(&definition, host)?;
+    definition.network_interface = bridge_name(&definition, host)?;
     if !options::shares_bridge(&definition) {
         check_overlap(&definition, host)?;
     }
@@ -39,7 +40,7 @@ pub fn create(input: &[u8], host: &Host) -> Result<Definition> {
     Ok(definition)
 }
 
-fn bridge(definition: &Definition, host: &Host) -> Result<String> {
+fn bridge_name(definition: &Definition, host: &Host) -> Result<String> {
     let user = |name: &str| host.networks.iter().find(|other| other.network_interface == name);
     if definition.network_interface.is_empty() {
         let mut names = (1..=u32::MAX).map(|number| format!("bypass{number}"));
@@ -59,7 +60,7 @@ fn bridge(definition: &Definition, host: &Host) -> Result<String> {
     Ok(name.to_owned())
 }
 
-/// Every subnet in use, and by what.
+/// Every subnet in use, each with a description of its user.
 fn used(host: &Host) -> Vec<(IpNet, String)> {
     let mut used = vec![(host.conf.default_subnet().into(), "Podman's default network".to_owned())];
     for network in &host.networks {
@@ -73,49 +74,48 @@ fn used(host: &Host) -> Vec<(IpNet, String)> {
 
 fn check_overlap(definition: &Definition, host: &Host) -> Result<()> {
     let mut used = used(host);
-    let (what, cure, subnets) = match options::cluster_subnet(definition) {
+    let (what, hint, subnets) = match options::cluster_subnet(definition) {
         ranges if !ranges.is_empty() => ("cluster_subnet", " that is free on every host", ranges),
-        _ => {
-            ("subnet", ", or leave out --subnet", definition.subnets.iter().map(|entry| entry.subnet.trunc()).collect())
-        }
+        _ => ("subnet", ", or leave out --subnet", definition.prefixes()),
     };
     for subnet in subnets {
-        // A part of a wider route may be taken, or a VPN for all of 10.0.0.0/8 would leave no room.
+        // A subnet inside a wider route is allowed, or a VPN for all of 10.0.0.0/8 would leave none free.
         let hidden =
             host.routes.iter().find(|route| subnet.contains(*route)).map(|&route| (route, "a host route".into()));
         if let Some((other, user)) = used.iter().find(|(other, _)| overlap(subnet, *other)).cloned().or(hidden) {
-            bail!("{what} {subnet} is already used by {user} ({other}); choose another{cure}");
+            bail!("{what} {subnet} is already used by {user} ({other}); choose another{hint}");
         }
         used.push((subnet, "this network".into()));
     }
     Ok(())
 }
 
-/// IPv4 unless only IPv6 subnets were given, and both families for `--ipv6`.
+/// Adds the missing subnets: IPv4 unless only IPv6 subnets were given, and both families for `--ipv6`.
 fn add_subnets(definition: &mut Definition, host: &Host) -> Result<()> {
     let has = |v4| definition.subnets.iter().any(|entry| entry.subnet.addr().is_ipv4() == v4);
     let (has_v4, has_v6) = (has(true), has(false));
     let used: Vec<IpNet> = used(host).into_iter().map(|(subnet, _)| subnet).collect();
-    let used_or_routed = [&used[..], &host.routes].concat();
     let mut chosen = Vec::new();
     if !has_v4 && (definition.ipv6_enabled || !has_v6) {
         let pools = host.conf.default_subnet_pools();
         let candidates =
             pools.iter().flat_map(|pool| pool.base.subnets(pool.size).into_iter().flatten()).map(IpNet::V4);
-        let free = first_free(candidates.clone(), &used_or_routed).or_else(|| first_free(candidates, &used));
+        let free = first_free(candidates, &used, &host.routes);
         chosen.push(free.context("no subnet of default_subnet_pools in containers.conf is free; give --subnet")?);
     }
     if !has_v6 && definition.ipv6_enabled {
-        let candidates = (0..1000).map(|attempt| unique_local(&definition.id, attempt));
-        let free = first_free(candidates.clone(), &used_or_routed).or_else(|| first_free(candidates, &used));
+        let free = first_free((0..1000).map(|attempt| unique_local(&definition.id, attempt)), &used, &host.routes);
         chosen.push(free.context("no subnet of fd00::/8 is free; give an IPv6 --subnet")?);
     }
     definition.subnets.extend(chosen.into_iter().map(|subnet| Subnet { subnet, rest: Default::default() }));
     Ok(())
 }
 
-fn first_free(mut candidates: impl Iterator<Item = IpNet>, taken: &[IpNet]) -> Option<IpNet> {
-    candidates.find(|&candidate| !taken.iter().any(|&other| overlap(candidate, other)))
+/// The first candidate that is not in use. One that no route covers is preferred.
+fn first_free(candidates: impl Iterator<Item = IpNet> + Clone, used: &[IpNet], routes: &[IpNet]) -> Option<IpNet> {
+    let avoids = |taken: &[IpNet], candidate| !taken.iter().any(|&other| overlap(candidate, other));
+    let mut free = candidates.filter(|&candidate| avoids(used, candidate));
+    free.clone().find(|&candidate| avoids(routes, candidate)).or_else(|| free.next())
 }
 
 /// A /64 in fd00::/8, as random as the network's ID.

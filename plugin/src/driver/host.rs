@@ -25,7 +25,7 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn survey() -> Result<Self> {
+    pub fn inspect() -> Result<Self> {
         let conf = Conf::load();
         let mut host = Self { podman: version::get(), networks: networks::stored(&conf), conf, ..Self::default() };
         for entry in nix::ifaddrs::getifaddrs().context("cannot list the host's interfaces")? {
@@ -45,7 +45,7 @@ fn ip(address: Option<SockaddrStorage>) -> Option<IpAddr> {
     address.as_sockaddr_in().map(|v4| v4.ip().into()).or_else(|| Some(address.as_sockaddr_in6()?.ip().into()))
 }
 
-/// The destinations in the kernel's two tables, but for default routes and the halves that VPNs put in their place.
+/// Parses `/proc/net/route` and `ipv6_route`, without default routes and the /1 routes by which VPNs override them.
 fn routes(tables: &str) -> Vec<IpNet> {
     let v4 = |hex| Some(IpAddr::from(u32::from_str_radix(hex, 16).ok()?.to_ne_bytes()));
     let destination = |line| match str::split_whitespace(line).collect::<Vec<_>>()[..] {

@@ -1,4 +1,4 @@
-//! What netavark asks of `setup` and `teardown`, put into the words of the bridge driver and of the daemon.
+//! Netavark's input to `setup` and `teardown`, and its translation for the bridge driver and for the daemon.
 
 use std::net::IpAddr;
 use std::path::Path;
@@ -35,7 +35,7 @@ impl Job {
         serde_json::from_slice(input).context("the input is not a request of netavark's")
     }
 
-    /// The same job as netavark's own input. `dns_servers` are the container's, which a plugin is not told.
+    /// The input for netavark's bridge driver. `dns_servers` are the container's, which a plugin is not told.
     pub fn for_bridge(&self, dns_servers: &[IpAddr]) -> Value {
         let name = &self.network.name;
         let mut input = json!({
@@ -50,7 +50,7 @@ impl Job {
         input
     }
 
-    /// `status` is the bridge driver's report on this network.
+    /// The request that tells the daemon of the container. `status` is the bridge driver's report on this network.
     pub fn for_daemon(&self, network: Network, netns: &Path, status: &Value) -> Attach {
         let interface = self.network_options.get("interface_name").and_then(Value::as_str).unwrap_or_default();
         let addresses = Vec::<Address>::deserialize(&status["interfaces"][interface]["subnets"]).unwrap_or_default();

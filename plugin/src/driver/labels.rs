@@ -1,4 +1,4 @@
-//! Options that come as labels, since Podman's Docker API passes a plugin only a network's labels and its MTU.
+//! Reads network options from `io.bypassd.*` labels, since Podman's Docker API passes a plugin only labels and the MTU.
 
 use anyhow::{Context, Result, ensure};
 use bypassd_ipc::containers_conf::Version;
@@ -39,7 +39,7 @@ pub fn apply(definition: &mut Definition, podman: Version) -> Result<()> {
 }
 
 fn set_dns(dns: &mut Option<bool>, value: &str) -> Result<()> {
-    let wanted = options::boolean(value).with_context(|| format!("dns {value:?} is not one of true, false"))?;
+    let wanted = options::boolean("dns", value)?;
     ensure!(dns.replace(wanted) != Some(!wanted), "dns is given twice, with different values; keep one");
     Ok(())
 }
@@ -49,7 +49,7 @@ fn set_option(definition: &mut Definition, name: &str, value: &str) -> Result<()
     options::add(definition, name, value)
 }
 
-/// Replaces the value of the labels that give an option, for one that holds a secret.
+/// Overwrites the labels that set an option, so that a secret in their value is not stored.
 pub fn replace(definition: &mut Definition, name: &str, value: &str) {
     let labels = definition.rest.get_mut("labels").and_then(Value::as_object_mut).into_iter().flatten();
     for (_, old) in labels.filter(|(label, _)| option_name(label).as_deref() == Some(name)) {

@@ -1,4 +1,4 @@
-//! The netavark plugin `bypass`: a bridge network, of which the daemon is told.
+//! The netavark plugin `bypass`. It has netavark set up an ordinary bridge, and tells the daemon of each container.
 
 mod cluster;
 mod create;
@@ -39,17 +39,16 @@ pub fn info() -> Value {
 }
 
 /// Tells the daemon where a new network is going to be stored, unless it looks there anyway.
-pub fn point_to_networks() {
-    let directory =
-        networks::directory(&Conf::load()).filter(|found| Some(found) != usual_network_directory().as_ref());
+pub fn report_network_directory(conf: &Conf) {
+    let directory = networks::directory(conf).filter(|found| Some(found) != usual_network_directory().as_ref());
     if let (Some(paths), Some(directory)) = (runtime_paths(), directory)
-        && let Err(error) = tell(&paths, &Request::Networks { directory }, &[])
+        && let Err(error) = send_request(&paths, &Request::Networks { directory }, &[])
     {
         warn("bypassctl will show this network only while it is in use", &error);
     }
 }
 
-/// Gives the bridge driver's status block. The daemon's absence only leaves the container unswitched.
+/// Connects a container, and returns the bridge driver's status block. Without a daemon, it only runs unswitched.
 pub fn setup(input: &[u8], netns: &Path) -> Result<Value> {
     let mut job = Job::parse(input)?;
     let network = options::network(&job.network).with_context(|| format!("network {}", job.network.name))?;
@@ -59,11 +58,11 @@ pub fn setup(input: &[u8], netns: &Path) -> Result<Value> {
     drop(paths.as_ref().map(protocol::connect));
     let (container, conf) = (container(&job).unwrap_or_default(), Conf::load());
     if paths.is_some() && container.networks().len() > 1 {
-        options::prefer(&mut job.network, &network);
+        options::prefer_default_route(&mut job.network, &network);
     }
     let ranges = &network.options.cluster_subnet;
-    let fenced = fence::raise(ranges, netns).context("cannot add the route that keeps cluster_subnet off the wire");
-    let answer = fenced.and_then(|()| bridge.finish(&job.for_bridge(&dns_servers(&conf, &container))));
+    let routed = fence::raise(ranges, netns).context("cannot add the route that keeps cluster_subnet off the wire");
+    let answer = routed.and_then(|()| bridge.finish(&job.for_bridge(&dns_servers(&conf, &container))));
     let mut answer = answer.inspect_err(|_| fence::lower(ranges, netns, &network.bridge))?;
     let status = answer.get_mut(&job.network.name).map(Value::take).context("the bridge driver reported nothing")?;
     let mut request = job.for_daemon(network, netns, &status);
@@ -79,17 +78,17 @@ pub fn setup(input: &[u8], netns: &Path) -> Result<Value> {
     Ok(status)
 }
 
-/// Needs none of our options, so that a network that can no longer be set up can still be taken down.
+/// Disconnects a container. This reads none of our options, so that it works even if `setup` would now refuse them.
 pub fn teardown(input: &[u8], netns: &Path) -> Result<()> {
     let job = Job::parse(input)?;
     let bridge = Netavark::start("teardown")?;
-    // The daemon hears first, or it would take the vanishing routes for the container's own doing.
+    // Tell the daemon first, or it would think that the container had removed its own routes.
     if let Some(paths) = runtime_paths().filter(|paths| records::load(paths, &job.container_id).is_ok()) {
         // `network disconnect` changes the database before it tears down; a stop and `network reload` never do.
         let stays = container(&job).is_some_and(|container| container.networks().contains(&job.network.name.as_str()));
         let detach =
             Request::Detach { owner: job.container_id.clone(), network_id: job.network.id.clone(), cut: !stays };
-        if let Err(error) = tell(&paths, &detach, &[]) {
+        if let Err(error) = send_request(&paths, &detach, &[]) {
             warn(&format!("switched connections of {} may stay open", job.container_name), &error);
         }
     }
@@ -97,7 +96,7 @@ pub fn teardown(input: &[u8], netns: &Path) -> Result<()> {
     fence::lower(&options::cluster_subnet(&job.network), netns, &job.network.network_interface);
     let resolver = netavark::resolver_directory();
     resolver::tidy(&resolver, &job.network.name);
-    netavark::await_last_reload(&resolver);
+    netavark::await_resolver_exit(&resolver);
     finished.map(drop)
 }
 
@@ -105,7 +104,7 @@ fn container(job: &Job) -> Option<Container> {
     Database::find()?.container(&job.container_id)
 }
 
-/// The list that Podman gave to netavark, and that netavark keeps from its plugins.
+/// The container's DNS servers. Podman gave them to netavark, which does not pass them on to plugins.
 fn dns_servers(conf: &Conf, container: &Container) -> Vec<IpAddr> {
     [&conf.dns_servers()[..], &container.dns_server].concat()
 }
@@ -113,10 +112,10 @@ fn dns_servers(conf: &Conf, container: &Container) -> Vec<IpAddr> {
 fn attach(paths: &Paths, mut attach: Attach) -> Result<()> {
     attach.attachment.resolver = netavark::resolver_directory();
     let (container, rootless) = (File::open(&attach.netns_path)?, File::open("/proc/self/ns/net")?);
-    tell(paths, &Request::Attach(attach.into()), &[container.as_fd(), rootless.as_fd()])
+    send_request(paths, &Request::Attach(attach.into()), &[container.as_fd(), rootless.as_fd()])
 }
 
-fn tell(paths: &Paths, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<()> {
+fn send_request(paths: &Paths, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<()> {
     match protocol::ask(paths, request, fds).context("the daemon does not answer")? {
         Answer::Error(message) => bail!("{message}"),
         _ => Ok(()),

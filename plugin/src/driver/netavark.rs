@@ -1,4 +1,4 @@
-//! A second run of the netavark that runs us, which does the bridge driver's work.
+//! Runs netavark, our parent, a second time, so that its bridge driver does the real network setup.
 
 use std::ffi::OsString;
 use std::fs;
@@ -14,9 +14,9 @@ use serde_json::Value;
 
 use crate::podman::process;
 
-const RESOLVER_PATIENCE: Duration = Duration::from_secs(2);
+const RESOLVER_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Started, and waiting for its input.
+/// A netavark process that has been started, and waits for its input.
 pub struct Netavark(Child);
 
 impl Netavark {
@@ -26,7 +26,7 @@ impl Netavark {
         let name =
             fs::read_link(&executable).ok().and_then(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
         ensure!(name.is_some_and(|name| name.contains("netavark")), "setup and teardown are for netavark to run");
-        let mut words = process::words(&process::parent().join("cmdline")).into_iter();
+        let mut words = process::read_strings(&process::parent().join("cmdline")).into_iter();
         let child = Command::new(executable)
             .arg0(words.next().unwrap_or_default())
             .args(arguments(words, verb))
@@ -36,7 +36,7 @@ impl Netavark {
         Ok(Self(child.context("cannot run netavark's bridge driver")?))
     }
 
-    /// Gives netavark's answer, which is `null` after a teardown.
+    /// Sends the input, and returns netavark's answer, which is `null` after a teardown.
     pub fn finish(mut self, input: &Value) -> Result<Value> {
         // If netavark has gone already, its own error says more than the broken pipe.
         let written = self.0.stdin.take().context("netavark has no input")?.write_all(input.to_string().as_bytes());
@@ -52,7 +52,7 @@ impl Netavark {
 
 /// Where netavark writes the files of aardvark-dns.
 pub fn resolver_directory() -> PathBuf {
-    let words = process::words(&process::parent().join("cmdline"));
+    let words = process::read_strings(&process::parent().join("cmdline"));
     let value = |pair: &[OsString]| match pair[0].to_str()? {
         "--config" | "-c" => Some(PathBuf::from(&pair[1])),
         word => word.strip_prefix("--config=").map(PathBuf::from),
@@ -60,24 +60,24 @@ pub fn resolver_directory() -> PathBuf {
     words.windows(2).find_map(value).unwrap_or_default().join("aardvark-dns")
 }
 
-/// With no network left, waits for aardvark-dns to see that and end. Podman is about to take its directory away, after
-/// which it would stay for good, and later containers would get no names.
-pub fn await_last_reload(directory: &Path) {
+/// If no network is left, waits for aardvark-dns to notice and exit. Podman is about to remove its directory, after
+/// which it would never exit, and later containers could resolve no names.
+pub fn await_resolver_exit(directory: &Path) {
     let is_unused = || fs::read_dir(directory).is_ok_and(|all| all.flatten().all(|file| file.file_name() == PID_FILE));
-    let deadline = Instant::now() + RESOLVER_PATIENCE;
+    let deadline = Instant::now() + RESOLVER_TIMEOUT;
     while is_unused() && resolver::process(directory).is_some() && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(1));
     }
 }
 
-/// The first netavark's arguments, made fit for the second.
+/// Adapts our parent's arguments for the second netavark.
 fn arguments(mut words: impl Iterator<Item = OsString>, verb: &str) -> Vec<OsString> {
     let mut kept = Vec::new();
     while let Some(word) = words.next() {
         match word.to_string_lossy().as_ref() {
-            // A netavark whose `setup` fails on one network tears down the others.
+            // Our parent's verb may differ from ours: if `setup` fails on one network, it tears down the others.
             "setup" | "teardown" => kept.push(verb.into()),
-            // The second would read the first one's input, and run us again without end.
+            // With this option, the second netavark would read the first one's input, and run us again without end.
             "-f" | "--file" => drop(words.next()),
             joined if joined.starts_with("--file=") || joined.starts_with("-f") => {}
             _ => kept.push(word.clone()),

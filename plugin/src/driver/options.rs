@@ -1,4 +1,4 @@
-//! A network's `-o` options: ours and the bridge driver's, which share one map.
+//! The `-o` options of `podman network create`. bypassd's own and the bridge driver's share one map.
 
 use std::ops::RangeInclusive;
 
@@ -9,7 +9,7 @@ use ipnet::IpNet;
 
 use crate::podman::networks::Definition;
 
-/// The version of a stored definition. It is an option because netavark hands no labels to a plugin.
+/// The option that holds a stored network's format version. It is no label, since netavark hides those from plugins.
 const FORMAT: &str = "io.bypassd.format";
 const VERSION: u32 = 1;
 
@@ -36,7 +36,7 @@ pub fn canonical_name(typed: &str) -> String {
     if name == DOCKER_MTU { "mtu".to_owned() } else { name }
 }
 
-/// Ours and the bridge driver's.
+/// The names of all options: ours and the bridge driver's.
 pub fn names() -> Vec<&'static str> {
     [&Options::NAMES[..], &BRIDGE_NAMES].concat()
 }
@@ -47,7 +47,7 @@ pub fn is_name(name: &str) -> bool {
 
 /// Checks and stores one option, whose name is canonical. It may be there already, but only with the same value.
 pub fn add(definition: &mut Definition, name: &str, value: &str) -> Result<()> {
-    let Some(value) = spelling(name, value.trim())? else { return Ok(()) };
+    let Some(value) = canonical_value(name, value.trim())? else { return Ok(()) };
     let stored = match name {
         DOCKER_BRIDGE => &mut definition.network_interface,
         _ => definition.options.entry(name.to_owned()).or_default(),
@@ -58,8 +58,8 @@ pub fn add(definition: &mut Definition, name: &str, value: &str) -> Result<()> {
     Ok(())
 }
 
-/// `None` for a value that means "not set".
-fn spelling(name: &str, value: &str) -> Result<Option<String>> {
+/// Checks a value, and returns the spelling to store, or `None` if the value means "not set".
+fn canonical_value(name: &str, value: &str) -> Result<Option<String>> {
     let lower = value.to_ascii_lowercase();
     Ok(Some(match name {
         "mode" if is_bridge_mode(&lower) => lower,
@@ -69,12 +69,8 @@ fn spelling(name: &str, value: &str) -> Result<Option<String>> {
         "metric" => number(name, value, 0..=u32::MAX)?,
         "isolate" if lower == "strict" => lower,
         "isolate" if value.is_empty() => false.to_string(),
-        "isolate" => {
-            boolean(value).ok_or_else(|| anyhow!("isolate {value:?} is not one of true, false, strict"))?.to_string()
-        }
-        "no_default_route" => {
-            boolean(value).ok_or_else(|| anyhow!("{name} {value:?} is not one of true, false"))?.to_string()
-        }
+        "isolate" => boolean(name, value).map_err(|error| anyhow!("{error}, strict"))?.to_string(),
+        "no_default_route" => boolean(name, value)?.to_string(),
         "vrf" => interface_name(name, value)?.to_owned(),
         DOCKER_BRIDGE => value.to_owned(),
         FORMAT => return check_format(value).map(|()| None),
@@ -95,11 +91,11 @@ fn number(name: &str, value: &str, range: RangeInclusive<u32>) -> Result<String>
     number.ok_or_else(|| anyhow!("{name} {value:?} is not a number from {} to {}", range.start(), range.end()))
 }
 
-pub fn boolean(value: &str) -> Option<bool> {
+pub fn boolean(name: &str, value: &str) -> Result<bool> {
     match value.trim().to_ascii_lowercase().as_str() {
-        "true" | "t" | "1" | "yes" | "on" => Some(true),
-        "false" | "f" | "0" | "no" | "off" => Some(false),
-        _ => None,
+        "true" | "t" | "1" | "yes" | "on" => Ok(true),
+        "false" | "f" | "0" | "no" | "off" => Ok(false),
+        _ => Err(anyhow!("{name} {value:?} is not one of true, false")),
     }
 }
 
@@ -134,7 +130,7 @@ pub fn shares_bridge(definition: &Definition) -> bool {
     is_unmanaged(definition) || definition.options.contains_key("vlan")
 }
 
-/// Empty unless the network spans hosts.
+/// The ranges that all hosts share. There are none unless the network spans hosts.
 pub fn cluster_subnet(definition: &Definition) -> Vec<IpNet> {
     let mut options = Options::default();
     let _ = definition.options.get("cluster_subnet").map(|ranges| options.set("cluster_subnet", ranges));
@@ -153,7 +149,7 @@ pub fn network(definition: &Definition) -> Result<Network> {
         id: definition.id.clone(),
         name: definition.name.clone(),
         options,
-        // A VRF has a routing table of its own, without the way to the host.
+        // A VRF has a routing table of its own, which has no route to the host.
         internal: definition.internal || shares_bridge(definition) || definition.options.contains_key("vrf"),
         bridge: definition.network_interface.clone(),
     })
@@ -161,13 +157,13 @@ pub fn network(definition: &Definition) -> Result<Network> {
 
 /// Puts a switching network's default route before those with the bridge driver's metric, 100. Between equal metrics,
 /// the order in which netavark happens to set a container's networks up would decide.
-pub fn prefer(definition: &mut Definition, network: &Network) {
+pub fn prefer_default_route(definition: &mut Definition, network: &Network) {
     if !network.internal && network.options.mode != Mode::Off {
         definition.options.entry("metric".into()).or_insert_with(|| "99".into());
     }
 }
 
-/// The same network as the bridge driver's.
+/// The network as the bridge driver must see it, without our options.
 pub fn as_bridge(definition: &Definition) -> Definition {
     let mut bridge = Definition { driver: "bridge".into(), ..definition.clone() };
     bridge.options.retain(|name, value| name != FORMAT && !is_ours(name, value));
@@ -187,7 +183,7 @@ mod tests {
     fn only_a_network_that_switches_and_has_no_metric_is_preferred() {
         let metric = |options| {
             let mut definition = with(options);
-            prefer(&mut definition, &network(&with(options)).unwrap());
+            prefer_default_route(&mut definition, &network(&with(options)).unwrap());
             definition.options.remove("metric").unwrap_or_default()
         };
         assert_eq!(["", "mode=egress", "metric=200", "mode=off", "vlan=7"].map(metric), ["99", "99", "200", "", ""]);

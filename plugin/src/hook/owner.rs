@@ -1,4 +1,4 @@
-//! Whether a container is on a bypass network. Its spec does not say: it names a namespace at most.
+//! Finds out whether a container is on a bypass network. Its OCI spec does not say: that names a namespace at most.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

@@ -94,8 +94,8 @@ impl Rule {
         }
     }
 
-    /// The parts of this rule in which an argument has a bit, which notify, and lacks it, which stay as they are.
-    /// `None` if the rule has a condition on that argument that one mask cannot express together with ours.
+    /// Splits the rule by one bit of an argument: with the bit set it notifies, and otherwise it keeps its action.
+    /// Returns `None` if the rule has a condition on that argument that cannot be combined with ours in one mask.
     pub fn split(&self, index: u32, bit: u64) -> Option<Vec<Self>> {
         let (mask, wanted) = match self.args.iter().find(|condition| condition.index == index) {
             None => (0, 0),

@@ -18,7 +18,7 @@ impl Spec {
         serde_json::from_slice(input).ok().filter(|spec: &Value| spec["linux"].is_object()).map(Self)
     }
 
-    /// `None` on the host's network, and `Some(None)` if the runtime is to make the namespace.
+    /// The path of the network namespace: `None` on the host's network, `Some(None)` if the runtime is to make one.
     pub fn network_namespace(&self) -> Option<Option<&Path>> {
         let entry = self.0["linux"]["namespaces"].as_array()?.iter().find(|entry| entry["type"] == "network")?;
         Some(entry["path"].as_str().filter(|path| !path.is_empty()).map(Path::new))
@@ -28,12 +28,12 @@ impl Spec {
         self.0["annotations"][name].as_str()
     }
 
-    /// A hook cannot report a mistyped value, and whoever sets this most likely wants out.
+    /// The mode from the annotation. A typo means off: a hook cannot report it, and off is the likeliest intent.
     pub fn mode(&self) -> Option<Mode> {
         self.annotation(MODE).map(|value| value.parse().unwrap_or(Mode::Off))
     }
 
-    /// What crun runs the container with, in place of an `exec`.
+    /// The handler, such as `krun`, with which crun runs the container in place of an `exec`.
     pub fn handler(&self) -> Option<&str> {
         self.annotation("run.oci.handler")
     }
@@ -43,19 +43,19 @@ impl Spec {
         bounding.is_some_and(|capabilities| capabilities.iter().any(|capability| capability == "CAP_NET_ADMIN"))
     }
 
-    /// Why the traps cannot be added, whichever the daemon asks for.
+    /// Why the profile cannot take the traps, with or without those for `accept`. The daemon may ask for either.
     pub fn obstacle(&self) -> Option<Unsupervised> {
         [Traps::default(), Traps { accept: true, ..Traps::default() }]
             .iter()
             .find_map(|&traps| self.profile(traps).err())
     }
 
-    /// A profile that cannot costs the container only `local=sockmap`.
+    /// Whether the profile can take the traps for `local=sockmap`. If not, the container loses only that option.
     pub fn takes_stream_traps(&self) -> bool {
         self.profile(Traps { accept: true, stream: true, ..Traps::default() }).is_ok()
     }
 
-    /// Why its host sockets cannot be sealed, whichever other traps the daemon asks for.
+    /// Why the container's host sockets cannot be sealed, whichever other traps the daemon asks for.
     pub fn unsealed(&self) -> Option<Unsealed> {
         let fits = |accept, stream| self.profile(Traps { accept, stream, seal: true, ..Traps::default() }).is_ok();
         let fits = fits(false, false) && fits(true, self.takes_stream_traps());
@@ -83,7 +83,7 @@ impl Spec {
         Ok(own.unwrap_or_else(Profile::unconfined))
     }
 
-    /// The spec with its traps, which the runtime is to bring to `socket`.
+    /// Returns the spec with the traps added. The runtime will send the seccomp listener to `socket`.
     pub fn supervised(mut self, traps: Traps, socket: &Path, owner: &str) -> Option<Vec<u8>> {
         let mut profile = self.profile(traps).ok()?;
         profile.listener_path = socket.to_str()?.to_owned();
@@ -112,7 +112,7 @@ mod tests {
     }
 
     #[test]
-    fn cruns_own_ways_to_a_listener_or_a_filter_are_obstacles() {
+    fn cruns_annotations_for_a_listener_or_a_filter_are_obstacles() {
         assert_eq!(annotated("run.oci.seccomp.receiver", "/s").obstacle(), Some(Unsupervised::OwnListener));
         assert_eq!(annotated("run.oci.seccomp_bpf_data", "AA==").obstacle(), Some(Unsupervised::Profile));
         assert_eq!(annotated("run.oci.keep_original_groups", "1").obstacle(), None);

@@ -21,27 +21,29 @@ pub struct Pool {
     pub size: u8,
 }
 
-/// The default is that of a Podman with no files.
+/// The merged settings. The default value is that of a Podman with no configuration files.
 #[derive(Clone, Debug, Default)]
-pub struct Conf(pub Files);
+pub struct Conf(Files);
 
 impl Conf {
-    /// The configuration of the Podman that runs us. It has accepted the same files, so errors are passed over.
-    pub fn load() -> Self {
-        let mut search = Search::new(super::host_uid(), process::variable);
-        search.modules = process::option("--module");
-        Self(Files::read(&search.paths(version::get)))
+    pub fn new(files: Files) -> Self {
+        Self(files)
     }
 
-    /// That of the network `podman`, which has no file.
+    /// The configuration of the Podman that runs us. It has accepted the same files, so errors are passed over.
+    pub fn load() -> Self {
+        let search = Search::new(super::host_uid(), process::variable);
+        Self(Files::read(&search.paths(&process::option("--module"), version::get)))
+    }
+
+    /// The subnet of the default network `podman`, which has no file to read it from.
     pub fn default_subnet(&self) -> Ipv4Net {
         self.0.text("network.default_subnet").and_then(|(text, _)| text.parse().ok()).unwrap_or(DEFAULT_SUBNET)
     }
 
     pub fn default_subnet_pools(&self) -> Vec<Pool> {
         let given = self.0.get("network.default_subnet_pools").and_then(|(pools, _)| pools.clone().try_into().ok());
-        given
-            .unwrap_or_else(|| POOLS.iter().flat_map(|base| base.parse()).map(|base| Pool { base, size: 24 }).collect())
+        given.unwrap_or_else(|| POOLS.into_iter().flat_map(str::parse).map(|base| Pool { base, size: 24 }).collect())
     }
 
     pub fn network_config_dir(&self) -> Option<PathBuf> {

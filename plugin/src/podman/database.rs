@@ -1,4 +1,4 @@
-//! Podman's `db.sql`, read-only. Its schema is private, so whatever does not fit counts as unknown.
+//! Reads Podman's SQLite database. Its schema is private, so whatever does not fit counts as unknown.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -18,7 +18,7 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Database(Connection);
 
 impl Database {
-    /// The one that the Podman above us uses. There is none under the old BoltDB backend.
+    /// Opens the database of the Podman that runs us. There is none under the old BoltDB backend.
     pub fn find() -> Option<Self> {
         let configured = || Some(Conf::load().static_dir().or_else(super::storage_root)?.join("db.sql"));
         Self::open(&process::open_file("db.sql").or_else(configured)?)
@@ -51,9 +51,9 @@ pub struct Container {
     pub dns_server: Vec<IpAddr>,
     pub new_port_mappings: Vec<PortMapping>,
     network_mode: String,
-    /// Up to Podman 5.
+    /// The networks, up to Podman 5.
     new_networks: BTreeMap<String, IgnoredAny>,
-    /// From Podman 6.
+    /// The networks, from Podman 6 on.
     ordered_networks: Vec<Named>,
 }
 
@@ -80,7 +80,7 @@ impl Container {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct PortMapping {
-    /// One, or several with commas between them.
+    /// One protocol, or several with commas between them.
     protocol: String,
 }
 

@@ -1,4 +1,4 @@
-//! What can be learnt of the Podman that runs us, without calling its engine: it holds its locks while it waits for us.
+//! Finds out about the Podman that runs us. We cannot call its engine, since it holds its locks while it waits for us.
 
 pub mod conf;
 pub mod database;
@@ -11,14 +11,14 @@ use std::path::{Path, PathBuf};
 
 use bypassd_ipc::Paths;
 
-/// Where the user's daemon is. `None` under rootful Podman, which has none.
+/// The paths of the user's daemon. `None` under rootful Podman, which has no daemon.
 pub fn runtime_paths() -> Option<Paths> {
     let uid = host_uid()?;
     let runtime = process::variable("XDG_RUNTIME_DIR").map(PathBuf::from).filter(|dir| dir.is_absolute());
     Some(Paths::new(runtime.unwrap_or_else(|| format!("/run/user/{uid}").into())))
 }
 
-/// The user behind rootless Podman.
+/// The host's user who runs rootless Podman, or `None` if Podman is rootful.
 fn host_uid() -> Option<u32> {
     match nix::unistd::geteuid().as_raw() {
         0 => rootless_uid(&fs::read_to_string("/proc/self/uid_map").ok()?),
@@ -34,7 +34,7 @@ fn rootless_uid(uid_map: &str) -> Option<u32> {
     })
 }
 
-/// A guess, for when Podman's open files do not tell.
+/// Guesses Podman's storage root, for when its open files do not tell.
 fn storage_root() -> Option<PathBuf> {
     let under_home = || Some(Path::new(&process::variable("HOME")?).join(".local/share"));
     let data_home = || process::variable("XDG_DATA_HOME").map(PathBuf::from).or_else(under_home);

@@ -1,9 +1,10 @@
-//! A network as Podman stores it, and where the stored ones are.
+//! Podman's network definitions: their JSON format, and the directory that holds them.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 
+use bypassd_ipc::files::json_files;
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
@@ -35,6 +36,13 @@ pub struct Definition {
     pub rest: Rest,
 }
 
+impl Definition {
+    /// The subnets, without host bits.
+    pub fn prefixes(&self) -> Vec<IpNet> {
+        self.subnets.iter().map(|entry| entry.subnet.trunc()).collect()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Subnet {
     pub subnet: IpNet,
@@ -47,10 +55,9 @@ pub fn nullable<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(deseri
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
-/// The networks of the Podman above us, of every driver. Its default network has no file.
+/// The stored networks of the Podman that runs us, of every driver. Its default network has no file.
 pub fn stored(conf: &Conf) -> Vec<Definition> {
-    let paths = directory(conf).into_iter().flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path());
-    let files = paths.filter(|path| path.extension().is_some_and(|end| end == "json"));
+    let files = directory(conf).into_iter().flat_map(json_files);
     files.flat_map(fs::read).flat_map(|json| serde_json::from_slice(&json)).collect()
 }
 

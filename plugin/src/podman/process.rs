@@ -1,4 +1,4 @@
-//! The Podman process above us, seen through `/proc`.
+//! Reads the arguments, environment and open files of the Podman process that runs us, from `/proc`.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -13,7 +13,7 @@ pub fn parent() -> PathBuf {
     format!("/proc/{}", parent_id()).into()
 }
 
-/// Podman is our parent, or netavark's.
+/// The `/proc` directory of Podman, which is our parent or netavark's.
 fn podman() -> &'static Path {
     static PODMAN: OnceLock<PathBuf> = OnceLock::new();
     PODMAN.get_or_init(|| {
@@ -26,17 +26,17 @@ fn podman() -> &'static Path {
     })
 }
 
-/// The words of a file such as `cmdline` or `environ`.
-pub fn words(file: &Path) -> Vec<OsString> {
+/// The zero-terminated strings of a file such as `cmdline` or `environ`.
+pub fn read_strings(file: &Path) -> Vec<OsString> {
     let bytes = fs::read(file).unwrap_or_default();
-    let words = bytes.split_inclusive(|&byte| byte == 0);
-    words.map(|word| OsStr::from_bytes(word.strip_suffix(b"\0").unwrap_or(word)).to_owned()).collect()
+    let strings = bytes.split_inclusive(|&byte| byte == 0);
+    strings.map(|string| OsStr::from_bytes(string.strip_suffix(b"\0").unwrap_or(string)).to_owned()).collect()
 }
 
 /// A variable of our environment, or else of Podman's: a hook's own is empty. An empty value counts as none.
 pub fn variable(name: &str) -> Option<OsString> {
     let podmans = || {
-        words(&podman().join("environ")).iter().find_map(|entry| {
+        read_strings(&podman().join("environ")).iter().find_map(|entry| {
             let value = entry.as_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"=")?;
             Some(OsStr::from_bytes(value).to_owned())
         })
@@ -46,7 +46,7 @@ pub fn variable(name: &str) -> Option<OsString> {
 
 /// Every value that Podman's command line gives to an option such as `--root`.
 pub fn option(name: &str) -> Vec<String> {
-    values(&words(&podman().join("cmdline")), name)
+    values(&read_strings(&podman().join("cmdline")), name)
 }
 
 fn values(arguments: &[OsString], name: &str) -> Vec<String> {
@@ -64,7 +64,7 @@ fn values(arguments: &[OsString], name: &str) -> Vec<String> {
     values
 }
 
-/// Leads to the running executable, even after an upgrade has replaced it.
+/// A link to Podman's running executable, which works even after an upgrade has replaced the file.
 pub fn executable_link() -> PathBuf {
     podman().join("exe")
 }

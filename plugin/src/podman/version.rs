@@ -1,4 +1,4 @@
-//! The version of the Podman above us. `podman --version` takes no lock, but 50 ms, so its answer is kept in a file.
+//! The version of the Podman that runs us. `podman --version` takes no lock, but 50 ms, so its output is cached.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -14,11 +14,11 @@ pub fn get() -> Version {
     static VERSION: OnceLock<Version> = OnceLock::new();
     *VERSION.get_or_init(|| {
         let cache = runtime_paths().map(|paths| paths.root().join("podman-version"));
-        cached(cache.as_deref(), &process::executable_link(), ask).unwrap_or_default()
+        cached(cache.as_deref(), &process::executable_link(), run_podman).unwrap_or_default()
     })
 }
 
-fn ask() -> Option<String> {
+fn run_podman() -> Option<String> {
     // Other programs run netavark and its plugins too.
     process::executable()
         .filter(|path| path.file_name().is_some_and(|name| name.to_string_lossy().contains("podman")))?;
@@ -26,14 +26,14 @@ fn ask() -> Option<String> {
     String::from_utf8(output.stdout).ok()
 }
 
-/// The file counts only for the executable that it was written for, so an upgrade or a second Podman is asked anew.
-fn cached(cache: Option<&Path>, executable: &Path, ask: impl FnOnce() -> Option<String>) -> Option<Version> {
+/// The cache is valid only for the executable that it was written for, so an upgrade or a second Podman is run anew.
+fn cached(cache: Option<&Path>, executable: &Path, run_podman: impl FnOnce() -> Option<String>) -> Option<Version> {
     let file = fs::metadata(executable).ok()?;
     let identity = format!("{} {} {} {}\n", file.dev(), file.ino(), file.size(), file.ctime());
     // Without its newline, the text is one that another container's start is still writing.
-    let kept = |text: String| Version::parse(text.strip_prefix(&identity)?.strip_suffix('\n')?);
-    cache.and_then(|cache| kept(fs::read_to_string(cache).ok()?)).or_else(|| {
-        let printed = ask()?;
+    let parse_cache = |text: String| Version::parse(text.strip_prefix(&identity)?.strip_suffix('\n')?);
+    cache.and_then(|cache| parse_cache(fs::read_to_string(cache).ok()?)).or_else(|| {
+        let printed = run_podman()?;
         let _ = cache.map(|cache| fs::write(cache, identity.clone() + &printed));
         Version::parse(&printed)
     })

@@ -1,4 +1,4 @@
-//! What Podman writes to the port helper's stdin.
+//! Parses the JSON that Podman writes to the port helper's stdin: the container, and the ports to publish.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::RawFd;
@@ -9,7 +9,7 @@ use bypassd_core::record::is_id;
 use bypassd_ipc::protocol::Mapping;
 use serde::Deserialize;
 
-/// Far more than any process has descriptors for. It bounds the memory that a short input can ask for.
+/// Bounds the memory that a short input can ask for. No process has descriptors for this many ports.
 const MAX_PORTS: usize = 1 << 18;
 
 #[derive(Debug, PartialEq, Eq)]

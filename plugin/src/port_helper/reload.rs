@@ -3,7 +3,7 @@
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read};
 use std::net::IpAddr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -12,7 +12,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::config::parse_address;
 
-/// Dropping it removes the file.
+/// The listening socket. Dropping it removes its file.
 pub struct Listener {
     socket: Socket,
     path: PathBuf,
@@ -43,28 +43,17 @@ impl Drop for Listener {
     }
 }
 
-/// One connection from Podman.
-pub struct Call(pub Socket);
-
-impl Call {
-    /// Reads the address, which must have arrived, and answers after `apply` has put it to use.
-    pub fn serve(self, apply: impl FnOnce(Option<IpAddr>)) {
-        let answer = match self.read().map(apply) {
-            Ok(()) => "OK".to_owned(),
-            Err(error) => format!("bypassd's port helper cannot read the container's new address: {error:#}"),
-        };
-        let _ = self.0.send(answer.as_bytes());
-    }
-
-    fn read(&self) -> Result<Option<IpAddr>> {
-        let mut bytes = [0; 256];
-        let size = (&self.0).read(&mut bytes)?;
-        parse_address(&serde_json::from_slice::<String>(&bytes[..size])?)
-    }
+/// Reads the new address, which Podman must have sent already, and answers after `apply` has put it to use.
+pub fn serve(client: &Socket, apply: impl FnOnce(Option<IpAddr>)) {
+    let answer = match read_address(client).map(apply) {
+        Ok(()) => "OK".to_owned(),
+        Err(error) => format!("bypassd's port helper cannot read the container's new address: {error:#}"),
+    };
+    let _ = client.send(answer.as_bytes());
 }
 
-impl AsFd for Call {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
+fn read_address(mut client: &Socket) -> Result<Option<IpAddr>> {
+    let mut bytes = [0; 256];
+    let size = client.read(&mut bytes)?;
+    parse_address(&serde_json::from_slice::<String>(&bytes[..size])?)
 }

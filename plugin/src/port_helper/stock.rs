@@ -1,4 +1,4 @@
-//! Handing a container over to Podman's own `rootlessport`.
+//! Executes Podman's own `rootlessport`, for a container whose ports bypassd does not serve.
 
 use std::env;
 use std::fs::{self, File};
@@ -14,25 +14,25 @@ use crate::podman;
 
 const NAME: &str = "rootlessport";
 
-/// Where every install of ours has it.
-const OURS: &str = "bypassd/helpers/rootlessport";
+/// How this program's path ends in every installation of bypassd.
+const INSTALLED_PATH: &str = "bypassd/helpers/rootlessport";
 
-/// The copies of this program that have already passed the job on, so that two in odd places cannot loop.
-const PASSED: &str = "BYPASSD_PORT_HELPERS_PASSED";
+/// Lists the copies of this program that have already run, so that two in unusual places cannot exec each other.
+const VISITED_VARIABLE: &str = "BYPASSD_PORT_HELPERS_PASSED";
 
 /// Becomes the stock helper, with `input` on its stdin. It returns only to say why it could not.
 pub fn exec(input: &[u8]) -> Result<()> {
     let mut stdin = File::from(memfd_create(NAME, MFdFlags::MFD_CLOEXEC)?);
     stdin.write_all(input)?;
     stdin.rewind()?;
-    let mut passed: Vec<PathBuf> = env::var_os(PASSED).iter().flat_map(env::split_paths).collect();
-    passed.extend(env::current_exe());
+    let mut visited: Vec<PathBuf> = env::var_os(VISITED_VARIABLE).iter().flat_map(env::split_paths).collect();
+    visited.extend(env::current_exe());
     let directories = podman::conf::Conf::load().helper_binaries_dirs(podman::process::executable().as_deref());
     let mut failure = String::new();
     for path in directories.iter().flat_map(|directory| fs::canonicalize(directory.join(NAME))) {
-        if !path.ends_with(OURS) && !passed.contains(&path) {
+        if !path.ends_with(INSTALLED_PATH) && !visited.contains(&path) {
             let mut command = Command::new(&path);
-            command.arg0(NAME).args(env::args_os().skip(1)).env(PASSED, env::join_paths(&passed)?);
+            command.arg0(NAME).args(env::args_os().skip(1)).env(VISITED_VARIABLE, env::join_paths(&visited)?);
             failure = format!(" ({}: {})", path.display(), command.stdin(stdin.try_clone()?).exec());
         }
     }

@@ -1,4 +1,4 @@
-//! The hook's profiles, held against the originals in the form that counts: the filter that libseccomp makes.
+//! Compares the seccomp profiles that the hook writes with their originals, as the filters that libseccomp compiles.
 
 mod filter;
 

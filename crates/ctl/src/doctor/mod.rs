@@ -1,10 +1,10 @@
-//! `bypassctl doctor`. Each check stands alone, so that it works whatever else is broken.
+//! `bypassctl doctor`, which checks the installation. No check depends on another, so each works whatever is broken.
 
 mod guard;
+mod install;
 mod networks;
 mod services;
 mod trial;
-mod wiring;
 
 use std::fmt::Display;
 use std::process::ExitCode;
@@ -12,39 +12,40 @@ use std::process::ExitCode;
 use anyhow::Result;
 use serde::Serialize;
 
-use crate::Output;
-use crate::text::plain;
+use crate::text::sanitize;
+use crate::{Output, ensure_rootless};
 
-pub use trial::{dial, probe};
+pub use trial::{probe_client, probe_server};
 
 const REINSTALL: &str = "install bypassd again, from its package or with `make install`";
 const READ_LOG: &str = "read `journalctl --user -u bypassd`";
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Grade {
+enum Severity {
     Ok,
-    /// Switching works all the same.
+    /// Something is wrong, but switching still works.
     Warning,
     Fault,
 }
 
 #[derive(Serialize)]
 struct Finding {
-    result: Grade,
+    result: Severity,
     detail: String,
-    cure: Option<String>,
+    #[serde(rename = "cure")]
+    hint: Option<String>,
 }
 
-/// What is right, or what is wrong.
+/// The result of a check: a description of what works, or a warning or fault.
 type Checked = Result<String, Finding>;
 
-fn fault(detail: impl Display, cure: impl Display) -> Finding {
-    Finding { result: Grade::Fault, detail: format!("{detail:#}"), cure: Some(cure.to_string()) }
+fn fault(detail: impl Display, hint: impl Display) -> Finding {
+    Finding { result: Severity::Fault, detail: format!("{detail:#}"), hint: Some(hint.to_string()) }
 }
 
-fn warning(detail: impl Display, cure: impl Display) -> Finding {
-    Finding { result: Grade::Warning, ..fault(detail, cure) }
+fn warning(detail: impl Display, hint: impl Display) -> Finding {
+    Finding { result: Severity::Warning, ..fault(detail, hint) }
 }
 
 #[derive(Serialize)]
@@ -62,49 +63,44 @@ struct Report {
 
 impl Report {
     fn add(&mut self, name: &'static str, checked: Checked) {
-        let finding = checked.map_or_else(|found| found, |detail| Finding { result: Grade::Ok, detail, cure: None });
-        self.healthy &= finding.result != Grade::Fault;
+        let finding = checked.map_or_else(|found| found, |detail| Finding { result: Severity::Ok, detail, hint: None });
+        self.healthy &= finding.result != Severity::Fault;
         self.checks.push(Check { name, finding });
     }
 
     fn render(&self) -> String {
         let mut lines = Vec::new();
         for Check { name, finding } in &self.checks {
-            let grade = match finding.result {
-                Grade::Ok => "ok",
-                Grade::Warning => "warning",
-                Grade::Fault => "FAULT",
+            let severity = match finding.result {
+                Severity::Ok => "ok",
+                Severity::Warning => "warning",
+                Severity::Fault => "FAULT",
             };
-            lines.push(format!("{grade:<8} {name:<8} {}", plain(&finding.detail)));
-            lines.extend(finding.cure.iter().map(|cure| format!("{:18}cure: {}", "", plain(cure))));
+            lines.push(format!("{severity:<8} {name:<8} {}", sanitize(&finding.detail)));
+            lines.extend(finding.hint.iter().map(|hint| format!("{:18}cure: {}", "", sanitize(hint))));
         }
         lines.join("\n")
     }
 }
 
 pub fn run(output: Output) -> Result<ExitCode> {
-    anyhow::ensure!(
-        !nix::unistd::geteuid().is_root(),
-        "bypassd serves rootless Podman; run this as the containers' user"
-    );
+    ensure_rootless()?;
     let mut report = Report { healthy: true, checks: Vec::new() };
     report.add("kernel", services::kernel());
     report.add("podman", services::podman());
-    let wiring = wiring::Wiring::read();
-    report.add("drop-in", wiring.drop_in());
-    report.add("plugin", wiring.plugin());
-    report.add("hook", wiring.hook());
-    report.add("helper", wiring.helper());
+    let installation = install::Installation::read();
+    report.add("drop-in", installation.drop_in());
+    report.add("plugin", installation.plugin());
+    report.add("hook", installation.hook());
+    report.add("helper", installation.helper());
     report.add("daemon", services::daemon());
     report.add("bus", services::bus());
     report.add("default", services::default_network());
     let untried = || Err(warning("not tried", "cure the faults above, and run `bypassctl doctor` again"));
     let trials = if report.healthy { trial::run() } else { vec![("switch", untried())] };
-    trials
-        .into_iter()
-        .chain(guard::checks())
-        .chain(networks::checks())
-        .for_each(|(name, checked)| report.add(name, checked));
+    for (name, checked) in [trials, guard::checks(), networks::checks()].into_iter().flatten() {
+        report.add(name, checked);
+    }
     output.print(&report, Report::render)?;
     Ok(if report.healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -1,4 +1,4 @@
-//! The checks that only some networks need: Consul and the node port, and the sockmap helper.
+//! The `doctor` checks that only some networks need: Consul, the node port and the root helper for `local=sockmap`.
 
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
@@ -11,7 +11,7 @@ use super::services::{RESTART, TIMEOUT};
 use super::{Checked, READ_LOG, fault, warning};
 use crate::{client, cluster};
 
-/// None if the daemon does not answer, which another check reports.
+/// Returns no checks if the daemon does not answer, which another check reports.
 pub fn checks() -> Vec<(&'static str, Checked)> {
     let status = client::status_within(TIMEOUT).unwrap_or_default();
     let clusters = status.networks.iter().filter(|network| network.cluster.is_some());
@@ -20,33 +20,31 @@ pub fn checks() -> Vec<(&'static str, Checked)> {
     clusters.chain(status.networks.iter().any(asks).then(|| ("sockmap", helper()))).collect()
 }
 
-/// The daemon's word counts, since it has the network's token and this program may not.
+/// Reports what the daemon knows of Consul, since the daemon has the network's token and this program may not.
 fn consul(network: &Network) -> Checked {
     let (name, url) = (&network.name, network.options.get("consul").map_or("its address", String::as_str));
-    let Some(trouble) = cluster::trouble(network) else { return Ok(format!("{name}: Consul answers at {url}")) };
-    // A member goes on with what it knows.
-    let grade = if network.cluster.as_ref().is_some_and(|cluster| cluster.joined) { warning } else { fault };
-    Err(grade(
-        format!("{name}: {trouble}"),
-        format!("see that Consul runs at {url} and takes the token, or {READ_LOG}"),
-    ))
+    let Some(problem) = cluster::problem(network) else { return Ok(format!("{name}: Consul answers at {url}")) };
+    // A host that has joined keeps working with the nodes that it knows.
+    let severity = if network.cluster.as_ref().is_some_and(|cluster| cluster.joined) { warning } else { fault };
+    let hint = format!("see that Consul runs at {url} and takes the token, or {READ_LOG}");
+    Err(severity(format!("{name}: {problem}"), hint))
 }
 
-/// Dials this host's own node port, and no other's.
+/// Connects to this host's own node port, and to no other host.
 fn node(network: &Network, status: &Status) -> Checked {
     let (name, nodes) = (&network.name, status.nodes.iter().filter(|node| node.network_id == network.id));
     let own = nodes.clone().find(|node| node.this_host).and_then(|node| node.address.parse::<SocketAddr>().ok());
     let own = own.ok_or_else(|| fault(format!("{name}: this host has no node port"), READ_LOG))?;
     // Behind NAT, the advertised address is the router's.
     let is_here = std::net::UdpSocket::bind((own.ip(), 0)).is_ok();
-    let dialled = if is_here { own } else { (std::net::Ipv4Addr::LOCALHOST, own.port()).into() };
-    TcpStream::connect_timeout(&dialled, Duration::from_secs(2)).map_err(|error| {
-        let cure = format!("let TCP port {} through the host's firewall; if it is, {RESTART}", own.port());
-        fault(format!("{name}: the node port {dialled} does not answer: {error}"), cure)
+    let target = if is_here { own } else { (std::net::Ipv4Addr::LOCALHOST, own.port()).into() };
+    TcpStream::connect_timeout(&target, Duration::from_secs(2)).map_err(|error| {
+        let hint = format!("let TCP port {} through the host's firewall; if it is, {RESTART}", own.port());
+        fault(format!("{name}: the node port {target} does not answer: {error}"), hint)
     })?;
     if !is_here && !network.options.contains_key("advertise") {
-        let cure = "give the host that address again, or create the network anew";
-        return Err(fault(format!("{name}: other nodes dial {own}, which is no longer this host's address"), cure));
+        let hint = "give the host that address again, or create the network anew";
+        return Err(fault(format!("{name}: other nodes dial {own}, which is no longer this host's address"), hint));
     }
     let dead: Vec<_> = nodes.filter(|node| !node.alive && !node.this_host).map(|node| node.name.as_str()).collect();
     match dead[..] {
@@ -61,7 +59,7 @@ fn node(network: &Network, status: &Status) -> Checked {
 fn helper() -> Checked {
     sockmap::check().map(|()| format!("the root helper answers on {}", sockmap::SOCKET)).map_err(|error| {
         let text = error.to_string();
-        let (cause, cure) = text.split_once("; ").unwrap_or((&text, "as root, read `journalctl -u bypassd-sockmap`"));
-        warning(format!("local=sockmap falls back to pair: {cause}"), cure)
+        let (cause, hint) = text.split_once("; ").unwrap_or((&text, "as root, read `journalctl -u bypassd-sockmap`"));
+        warning(format!("local=sockmap falls back to pair: {cause}"), hint)
     })
 }

@@ -1,4 +1,4 @@
-//! The checks of the kernel, Podman, the daemon and the bus.
+//! The `doctor` checks of the kernel, Podman, the daemon, the session bus and the default network.
 
 use std::time::Duration;
 
@@ -17,8 +17,8 @@ pub fn kernel() -> Checked {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     match bypassd_sys::features::missing_feature() {
         None => Ok(format!("Linux {} has every feature needed", release.trim())),
-        Some(missing_feature) => Err(fault(
-            format!("Linux {} lacks {missing_feature}", release.trim()),
+        Some(feature) => Err(fault(
+            format!("Linux {} lacks {feature}", release.trim()),
             "boot Linux 5.15 or later, with the option or the setting named",
         )),
     }
@@ -34,14 +34,14 @@ pub fn podman() -> Checked {
         return Err(fault(format!("Podman is version {version}"), "install Podman 5 or later"));
     }
     if backend != "netavark" {
-        let cure = "install netavark, and set network_backend = \"netavark\" in containers.conf";
-        return Err(fault(format!("Podman's network backend is {backend}"), cure));
+        let hint = "install netavark, and set network_backend = \"netavark\" in containers.conf";
+        return Err(fault(format!("Podman's network backend is {backend}"), hint));
     }
     Ok(format!("Podman {version}, with netavark and {}", text("/host/ociRuntime/name")))
 }
 
 pub fn daemon() -> Checked {
-    let status = client::status_within(TIMEOUT).map_err(|error| fault(error, revival()))?;
+    let status = client::status_within(TIMEOUT).map_err(|error| fault(error, restart_hint()))?;
     let ours = env!("CARGO_PKG_VERSION");
     let is_lost = |container: &&Container| container.reason.as_deref() == Some(Unsupervised::LostListener.name());
     let lost: Vec<_> = status.containers.iter().filter(is_lost).map(|container| container.name.as_str()).collect();
@@ -52,8 +52,8 @@ pub fn daemon() -> Checked {
         ));
     }
     match status.kernel_lack {
-        Some(missing_feature) => Err(fault(
-            format!("the daemon found that the kernel lacks {missing_feature}"),
+        Some(feature) => Err(fault(
+            format!("the daemon found that the kernel lacks {feature}"),
             format!("cure that, then {RESTART}"),
         )),
         None if status.version != ours => {
@@ -67,8 +67,8 @@ pub fn daemon() -> Checked {
     }
 }
 
-/// The cure for a daemon that does not answer, from what systemd says of its units.
-fn revival() -> String {
+/// What to do about a daemon that does not answer, judged by the state of its systemd units.
+fn restart_hint() -> String {
     let show = ["show", "--property=LoadState", "--value", "bypassd.socket", "bypassd.service"];
     match programs::systemctl(&show) {
         Err(_) => {
@@ -82,12 +82,12 @@ fn revival() -> String {
     }
 }
 
-/// Never a fault: only D-Bus clients, such as the Cockpit panel, need it.
+/// Checks the session bus. It gives only warnings, since only D-Bus clients, such as the Cockpit panel, need it.
 pub fn bus() -> Checked {
     let ask = async {
         let bus = zbus::Connection::session().await.map_err(|error| {
-            let cure = "for D-Bus clients and Cockpit, install dbus-user-session and log in again";
-            warning(format!("there is no session bus: {error}"), cure)
+            let hint = "for D-Bus clients and Cockpit, install dbus-user-session and log in again";
+            warning(format!("there is no session bus: {error}"), hint)
         })?;
         let absent = |error: zbus::Error| warning(format!("{BUS_NAME} does not answer: {error}"), RESTART);
         ManagerProxy::new(&bus).await.map_err(absent)?.version().await.map_err(absent)?;
@@ -111,7 +111,7 @@ pub fn default_network() -> Checked {
     let Some((name, file)) = setting.network.zip(setting.file) else {
         return Ok("a plain `podman run` uses Podman's own default".into());
     };
-    match programs::podman(&["network", "inspect", "--format={{.Driver}}", "--", &name]) {
+    match programs::inspect_network(&name, "{{.Driver}}") {
         Ok(driver) if driver == "bypass" => Ok(format!("a plain `podman run` joins the bypass network {name}")),
         _ => Err(warning(
             format!("{} makes {name} the default, which is not a bypass network", file.display()),

@@ -1,8 +1,8 @@
-//! A real switch that needs no image and no other machine.
+//! The `doctor` check that switches real connections, with no image and no other machine.
 //!
-//! This program runs in a container made of the host's libraries, on a network with `loopback=switch`. A client on
-//! the host's loopback then passes through the plugin, the hook, the port helper and the daemon. A second container
-//! then connects to the first, which with `local=pair` is a switched `connect` that leaves no namespace of ours.
+//! This program runs in a container made of the host's libraries, on a network with `loopback=switch`. A client on the
+//! host's loopback then tests the plugin, the hook, the port helper and the daemon. A second container then connects to
+//! the first, which with `local=pair` is a switched `connect` that sends nothing off this host.
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
@@ -21,11 +21,11 @@ use crate::{client, programs, show};
 
 const PREFIX: &str = "bypassctl-doctor-";
 const PORT: u16 = 8000;
-/// Reserved for documentation. Nothing is sent there.
-const ELSEWHERE: &str = "192.0.2.1:443";
+/// An address from the range for documentation. Only its route is looked up, and nothing is sent there.
+const REMOTE_ADDRESS: &str = "192.0.2.1:443";
 const SWITCHED: &str = "switched";
 /// What a dynamically linked program needs, on any distribution.
-const BORROWED: [&str; 6] = ["/usr", "/lib", "/lib64", "/nix", "/gnu", "/etc/ld.so.cache"];
+const MOUNTS: [&str; 6] = ["/usr", "/lib", "/lib64", "/nix", "/gnu", "/etc/ld.so.cache"];
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// The container ends by itself, should `doctor` be killed.
 const LIFETIME: Duration = Duration::from_secs(120);
@@ -33,7 +33,7 @@ const LIFETIME: Duration = Duration::from_secs(120);
 const MAX_ANSWERS: usize = 20;
 
 /// In the container: tells each client whether its socket is from another network namespace.
-pub fn probe() -> Result<()> {
+pub fn probe_server() -> Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, PORT))?;
     let own = tcp::namespace(&listener)?;
     thread::spawn(move || {
@@ -47,7 +47,7 @@ pub fn probe() -> Result<()> {
 }
 
 /// In the second container: prints whether a connection to the first gets a socket from another network namespace.
-pub fn dial(server: &str) -> Result<()> {
+pub fn probe_client(server: &str) -> Result<()> {
     let own = tcp::namespace(&TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?)?;
     for _ in 0..MAX_ANSWERS {
         if tcp::namespace(&TcpStream::connect((server.parse::<Ipv4Addr>()?, PORT))?)? != own {
@@ -58,10 +58,10 @@ pub fn dial(server: &str) -> Result<()> {
     Ok(())
 }
 
-/// The name of a network, a container and a directory, which all go when this is dropped.
-struct Stage(String);
+/// The name that the trial's network, server container and root directory share. Dropping it removes them.
+struct TrialNetwork(String);
 
-impl Stage {
+impl TrialNetwork {
     fn root(&self) -> PathBuf {
         client::paths().runtime().join(&self.0)
     }
@@ -74,18 +74,18 @@ impl Stage {
         self.run(name, Some(format!("-p127.0.0.1:{port}:{PORT}")))
     }
 
-    /// Starts [`probe`] in a container on the network.
+    /// Starts [`probe_server`] in a container on the network.
     fn run(&self, name: &str, option: Option<String>) -> Result<()> {
         let mut run: Vec<_> = ["run", "--rm", "--detach"].map(String::from).into();
         run.extend(option.into_iter().chain([format!("--name={name}"), format!("--network={}", self.0)]));
-        run.extend(BORROWED.iter().filter(|path| Path::new(path).exists()).map(|path| format!("-v{path}:{path}:ro")));
+        run.extend(MOUNTS.iter().filter(|path| Path::new(path).exists()).map(|path| format!("-v{path}:{path}:ro")));
         run.extend([self.probe_volume()?, "--rootfs".into()]);
         run.extend([self.root().display().to_string(), "/probe".into(), "internal-probe".into()]);
         programs::podman(&run).map(drop)
     }
 
-    /// The trial keeps SELinux's labels on, as real containers do. Those may run only files with a label for
-    /// containers, which Podman gives to a volume: here, to the root directory with a copy of this program in it.
+    /// The option that mounts this program. Under SELinux, a container may run only files with a container label.
+    /// Podman gives that to a `:z` volume, so this program is copied into the root directory, and that is mounted.
     fn probe_volume(&self) -> Result<String> {
         if !selinux::is_enabled() {
             return Ok(format!("-v{}:/probe:ro", env::current_exe()?.display()));
@@ -98,30 +98,30 @@ impl Stage {
     }
 }
 
-fn container(name: &str) -> Option<Container> {
-    client::status_within(TIMEOUT).ok()?.containers.into_iter().find(|container| container.name == name)
-}
-
-impl Drop for Stage {
+impl Drop for TrialNetwork {
     fn drop(&mut self) {
         let _ = programs::podman(&["network", "rm", "--force", "--time=0", &self.0]);
         let _ = fs::remove_dir_all(self.root());
     }
 }
 
-/// Clears away the stages of runs that were interrupted.
-fn tidy() {
+fn container(name: &str) -> Option<Container> {
+    client::status_within(TIMEOUT).ok()?.containers.into_iter().find(|container| container.name == name)
+}
+
+/// Removes what interrupted runs have left behind.
+fn remove_leftovers() {
     let entries = fs::read_dir(client::paths().runtime()).into_iter().flatten().flatten();
     for name in entries.flat_map(|entry| entry.file_name().into_string()) {
         let pid = name.strip_prefix(PREFIX).and_then(|pid| pid.parse::<u32>().ok());
         if pid.is_some_and(|pid| pid == process::id() || !Path::new(&format!("/proc/{pid}")).exists()) {
-            drop(Stage(name));
+            drop(TrialNetwork(name));
         }
     }
 }
 
 /// The probe's last answer, if it gave any.
-fn visit(port: u16) -> Option<String> {
+fn query_probe(port: u16) -> Option<String> {
     let ask = || {
         let (mut server, mut answer) = (TcpStream::connect((Ipv4Addr::LOCALHOST, port)).ok()?, String::new());
         server.set_read_timeout(Some(TIMEOUT)).and_then(|()| server.read_to_string(&mut answer)).ok()?;
@@ -150,37 +150,33 @@ fn diagnosis(container: Option<Container>) -> String {
 }
 
 pub fn run() -> Vec<(&'static str, Checked)> {
-    tidy();
-    let stage = Stage(format!("{PREFIX}{}", process::id()));
-    let first = inbound(&stage);
-    let second = first.is_ok().then(|| ("outbound", outbound(&stage)));
+    remove_leftovers();
+    let network = TrialNetwork(format!("{PREFIX}{}", process::id()));
+    let first = inbound(&network);
+    let second = first.is_ok().then(|| ("outbound", outbound(&network)));
     [("switch", first)].into_iter().chain(second).collect()
 }
 
-/// A `connect` is switched for real, but to a neighbour. The way to other machines is only looked up.
-fn outbound(stage: &Stage) -> Checked {
-    let addresses = container(&stage.0).map(|container| container.addresses).unwrap_or_default();
+/// Switches a real `connect` to the server container. The route to other machines is only looked up.
+fn outbound(network: &TrialNetwork) -> Checked {
+    let addresses = container(&network.0).map(|container| container.addresses).unwrap_or_default();
     let server = addresses.first().and_then(|address| address.split('/').next()).unwrap_or_default();
-    let client = format!("{}-client", stage.0);
+    let client = format!("{}-client", network.0);
     let was_left = |why: Reason| container(&client).is_some_and(|found| found.counts.left.contains_key(why.name()));
-    match stage
-        .run(&client, None)
-        .and_then(|()| programs::podman(&["exec", &client, "/probe", "internal-dial", server]))
-    {
+    let connect = |()| programs::podman(&["exec", &client, "/probe", "internal-dial", server]);
+    match network.run(&client, None).and_then(connect) {
         Ok(answer) if answer == SWITCHED => {}
         Ok(_) if was_left(Reason::UserNamespace) => {
-            let detail = format!(
-                "local=pair stays on the bridge, and no other connect was tried: {}",
-                Reason::UserNamespace.text()
-            );
-            let cure = "on Ubuntu, as root, copy share/bypassd/apparmor.d/bypassd from where bypassd is installed to \
+            let why = Reason::UserNamespace.text();
+            let detail = format!("local=pair stays on the bridge, and no other connect was tried: {why}");
+            let hint = "on Ubuntu, as root, copy share/bypassd/apparmor.d/bypassd from where bypassd is installed to \
                         /etc/apparmor.d and run `systemctl reload apparmor`; then run `systemctl --user restart bypassd`";
-            return Err(warning(detail, cure));
+            return Err(warning(detail, hint));
         }
         Ok(_) => return Err(fault("the trial's connect to its neighbour was not switched", READ_LOG)),
         Err(error) => return Err(fault(format!("the trial's client failed: {error:#}"), READ_LOG)),
     }
-    let question = json!({"container": stage.0, "destination": ELSEWHERE});
+    let question = json!({"container": network.0, "destination": REMOTE_ADDRESS});
     let found: Explanation = client::call("Explain", question).map_err(|error| fault(error, READ_LOG))?;
     match found.host_interface {
         Some(interface) => Ok(format!("a connect was switched; one to another machine would go by {interface}")),
@@ -191,19 +187,19 @@ fn outbound(stage: &Stage) -> Checked {
     }
 }
 
-fn inbound(stage: &Stage) -> Checked {
+fn inbound(network: &TrialNetwork) -> Checked {
     let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|listener| listener.local_addr());
     let port = free.map_err(|error| fault(format!("no port is free on 127.0.0.1: {error}"), "bring `lo` up"))?.port();
-    stage.start(port).map_err(|error| {
-        let cure = "see whether `podman run --network=podman` works; if not, the fault is in Podman's own setup";
-        fault(format!("the trial's container did not start: {error:#}"), cure)
+    network.start(port).map_err(|error| {
+        let hint = "see whether `podman run --network=podman` works; if not, the fault is in Podman's own setup";
+        fault(format!("the trial's container did not start: {error:#}"), hint)
     })?;
-    match visit(port).as_deref() {
+    match query_probe(port).as_deref() {
         Some(SWITCHED) => Ok("a server in a container got its client's socket from the host".into()),
         Some(_) => {
-            let why = diagnosis(container(&stage.0));
-            let cure = format!("{READ_LOG}; see that nothing passes --hooks-dir or a seccomp profile to Podman");
-            Err(fault(format!("the trial's client was not switched: {why}"), cure))
+            let why = diagnosis(container(&network.0));
+            let hint = format!("{READ_LOG}; see that nothing passes --hooks-dir or a seccomp profile to Podman");
+            Err(fault(format!("the trial's client was not switched: {why}"), hint))
         }
         None => Err(fault("the trial's container did not answer on its published port", READ_LOG)),
     }

@@ -1,4 +1,4 @@
-//! The relay of a container that has no port helper: a process apart from the daemon, so that it outlives a restart.
+//! A TCP relay for a container that has no port helper. It is a process of its own, to outlive a daemon restart.
 
 use std::io;
 use std::net::TcpStream;
@@ -7,27 +7,26 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use bypassd_ipc::protocol::{Channel, FromHelper, ToHelper};
-use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::signal::SigSet;
 
 use super::{FIRST_FREE_TOKEN, Relays};
-use crate::timeout_until;
+use crate::wait;
 
 /// With this argument, the daemon's program runs [`serve`].
 pub const ARGUMENT: &str = "--relay";
-/// New clients before those that it carries get their turn.
-const TURN: usize = 32;
+/// How many new clients are taken before the open connections are served again.
+const MAX_BATCH: usize = 32;
 
-/// Gives the channel to a new relay, on which clients can wait until it is up. It takes [`ToHelper::Relay`] with both
-/// sockets, and ends once the channel has closed and its last client has left.
+/// Starts a relay process, and returns the channel to it, which can be used at once. The process takes
+/// [`ToHelper::Relay`] with both sockets, and exits once the channel has closed and its last client has left.
 pub fn start() -> io::Result<Channel> {
     let (ours, theirs) = Channel::pair()?;
     let program = std::env::current_exe()?.to_string_lossy().into_owned();
-    // A scope takes it out of the daemon's unit, and `setsid` spares us a child to wait for.
+    // The scope moves the process out of the daemon's unit, and `setsid --fork` leaves us no child to reap.
     let mut command = Command::new("setsid");
     command.args(["--fork", "systemd-run", "--user", "--scope", "--quiet", "--collect", "--description=bypassd relay"]);
-    // After an upgrade, the new program has the path of ours.
+    // After an upgrade our executable is deleted, and the new one is at the same path.
     command.args([program.trim_end_matches(" (deleted)"), ARGUMENT]);
     for name in ["NOTIFY_SOCKET", "LISTEN_FDS", "LISTEN_FDNAMES"] {
         command.env_remove(name);
@@ -36,9 +35,9 @@ pub fn start() -> io::Result<Channel> {
     Ok(ours)
 }
 
-/// Serves the channel on standard input.
+/// The relay process's main loop. Its standard input is the channel from [`start`].
 pub fn serve() -> io::Result<()> {
-    // A supervisor blocks them all, and that is inherited.
+    // The daemon's thread that started us blocks all signals, and we inherited its mask.
     SigSet::all().thread_unblock()?;
     nix::sys::prctl::set_name(c"bypassd-relay")?;
     let channel = Channel::from(io::stdin().as_fd().try_clone_to_owned()?);
@@ -50,13 +49,9 @@ pub fn serve() -> io::Result<()> {
         if !open && relays.is_empty() {
             return Ok(());
         }
-        let count = match epoll.wait(&mut events, timeout_until(next)) {
-            Err(Errno::EINTR) => 0,
-            count => count?,
-        };
-        for event in &events[..count] {
+        for event in wait(&epoll, &mut events, next)? {
             if event.data() < FIRST_FREE_TOKEN {
-                relays.notice(event);
+                relays.on_event(event);
             } else if !take_clients(&channel, &epoll, &mut relays) {
                 epoll.delete(&channel)?;
                 open = false;
@@ -65,9 +60,9 @@ pub fn serve() -> io::Result<()> {
     }
 }
 
-/// Gives whether more may come.
+/// Adds the clients that wait on the channel. Returns whether the channel is still open.
 fn take_clients(channel: &Channel, epoll: &Epoll, relays: &mut Relays) -> bool {
-    for _ in 0..TURN {
+    for _ in 0..MAX_BATCH {
         let refused = match channel.receive::<ToHelper>().map(|(_, sockets)| <[OwnedFd; 2]>::try_from(sockets)) {
             Ok(Ok([client, inner])) => {
                 relays.join(epoll, TcpStream::from(client), TcpStream::from(inner));
@@ -77,7 +72,7 @@ fn take_clients(channel: &Channel, epoll: &Epoll, relays: &mut Relays) -> bool {
             Ok(Err(_)) => 1,
             Err(error) => match error.kind() {
                 io::ErrorKind::WouldBlock => return true,
-                // Behind a dead daemon's reset, its last clients still wait.
+                // A dead daemon resets the channel, but the clients that it sent last can still be read.
                 io::ErrorKind::ConnectionReset => 0,
                 _ => return false,
             },

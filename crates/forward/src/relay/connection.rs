@@ -1,4 +1,4 @@
-//! One relayed connection: a client, its leg into the container, and how the pair ends.
+//! One relayed TCP connection: the client's socket, a socket into the container, and how a close or reset is passed on.
 
 use std::io::{self, ErrorKind};
 use std::net::TcpStream;
@@ -6,20 +6,22 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use bypassd_sys::{tcp, unsent};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use socket2::{SockRef, TcpKeepalive};
 
 use super::pipes::Pipes;
-use super::stream::{FirstHop, Scratch, Stream};
+use super::stream::{Buffers, Side, Stream};
 
-/// Go's defaults, and so stock Podman's.
+/// The keep-alive settings of stock Podman's relay, which are Go's defaults.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(15)).with_retries(9);
 
 /// Under BBR, a long queue of unsent data makes a bulk transfer cost a sixth more CPU time.
-const SHORT_QUEUE: u32 = 128 << 10;
+const BBR_NOTSENT_LOWAT: u32 = 128 << 10;
 
 /// How many ticks a reset waits for a peer to read what came before it.
-const RESET_PATIENCE: u8 = 10;
+const RESET_TIMEOUT_TICKS: u8 = 10;
 
 #[derive(PartialEq, Eq)]
 pub enum Progress {
@@ -30,113 +32,131 @@ pub enum Progress {
 }
 
 pub struct Connection {
-    /// The client's, then the container's.
-    pub legs: [FirstHop; 2],
-    /// By the leg that they read.
+    /// The client's socket, then the one into the container.
+    sides: [Side; 2],
+    /// The two directions, each at the index of the side that it reads from.
     streams: [Stream; 2],
     /// The container's port, until the connection to it is made.
-    pub dialing: Option<u16>,
-    pub queued: bool,
-    kept_alive: bool,
-    /// The length of the queue towards the client has been chosen.
-    queue_chosen: bool,
-    ticks_since_failure: u8,
+    connecting: Option<u16>,
+    /// Whether the connection is in the queue of those that have work.
+    queued: bool,
+    /// Whether keep-alives have been turned on.
+    keepalive: bool,
+    /// Whether it has been decided if the client's socket gets [`BBR_NOTSENT_LOWAT`].
+    lowat_done: bool,
+    /// The ticks since either side failed.
+    failed_ticks: u8,
 }
 
 impl Connection {
-    pub fn new(client: TcpStream, inner: TcpStream, dialing: Option<u16>) -> Self {
-        let legs = [client, inner].map(FirstHop::new);
-        Self {
-            legs,
-            streams: Default::default(),
-            dialing,
-            queued: false,
-            kept_alive: false,
-            queue_chosen: false,
-            ticks_since_failure: 0,
+    /// Adds the client's socket to `epoll` under `token`, and the container's under the next one.
+    pub fn new(epoll: &Epoll, token: u64, sockets: [TcpStream; 2], connecting: Option<u16>) -> io::Result<Self> {
+        sockets[0].set_nonblocking(true)?;
+        for (socket, token) in sockets.iter().zip(token..) {
+            socket.set_nodelay(true)?;
+            epoll.add(socket, EpollEvent::new(Side::EVENTS, token))?;
         }
+        let (sides, streams) = (sockets.map(Side::new), Default::default());
+        Ok(Self { sides, streams, connecting, queued: false, keepalive: false, lowat_done: false, failed_ticks: 0 })
     }
 
-    pub fn advance(&mut self, scratch: &mut Scratch) -> Progress {
-        let [client, inner] = &mut self.legs;
-        if self.dialing.is_some() {
-            match inner.failure {
-                None if inner.writable => self.dialing = None,
-                None if client.failure.is_some() && inner.socket.peer_addr().is_err() => return Progress::Finished,
+    pub fn connecting_port(&self) -> Option<u16> {
+        self.connecting
+    }
+
+    /// Takes in an event of side 0 or 1. Returns whether the caller must queue the connection for [`Self::advance`].
+    pub fn on_event(&mut self, side: usize, events: EpollFlags) -> bool {
+        self.sides[side].on_event(events);
+        !std::mem::replace(&mut self.queued, true)
+    }
+
+    /// Moves some data. The caller keeps the connection queued exactly if it is [`Progress::Busy`].
+    pub fn advance(&mut self, buffers: &mut Buffers) -> Progress {
+        let progress = self.transfer(buffers);
+        self.queued = progress == Progress::Busy;
+        progress
+    }
+
+    fn transfer(&mut self, buffers: &mut Buffers) -> Progress {
+        let [client, inner] = &mut self.sides;
+        if self.connecting.is_some() {
+            match inner.failure() {
+                None if inner.is_writable() => self.connecting = None,
+                None if client.failure().is_some() && inner.socket().peer_addr().is_err() => return Progress::Finished,
                 None => return Progress::Waiting,
-                // The server took the connection and has dropped it already, perhaps after some last words.
-                Some(ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => self.dialing = None,
+                // The server accepted the connection and has closed it already, perhaps after sending data.
+                Some(ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => self.connecting = None,
                 Some(_) => return Progress::Finished,
             }
         }
-        let [inward, outward] = &mut self.streams;
-        let busy = inward.advance(client, inner, scratch) | outward.advance(inner, client, scratch);
-        if outward.bulk && !std::mem::replace(&mut self.queue_chosen, true) {
-            let socket = SockRef::from(&client.socket);
+        let [to_server, to_client] = &mut self.streams;
+        let busy = to_server.advance(client, inner, buffers) | to_client.advance(inner, client, buffers);
+        if to_client.is_bulk() && !std::mem::replace(&mut self.lowat_done, true) {
+            let socket = SockRef::from(client.socket());
             if socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
-                let _ = socket.set_tcp_notsent_lowat(SHORT_QUEUE);
+                let _ = socket.set_tcp_notsent_lowat(BBR_NOTSENT_LOWAT);
             }
         }
-        match (client.failure.is_some(), inner.failure.is_some()) {
+        match (client.failure().is_some(), inner.failure().is_some()) {
             (true, true) => Progress::Finished,
-            (false, false) if inward.ended && outward.ended => Progress::Finished,
-            (true, false) if inward.ended => reset_once_sent(inner),
-            (false, true) if outward.ended => reset_once_sent(client),
+            (false, false) if to_server.has_ended() && to_client.has_ended() => Progress::Finished,
+            (true, false) if to_server.has_ended() => reset_once_sent(inner),
+            (false, true) if to_client.has_ended() => reset_once_sent(client),
             (false, false) if !busy => Progress::Waiting,
-            // A failure found in this turn leaves its leg to be read to the end.
-            (true, false) if !inner.writable => Progress::Waiting,
-            (false, true) if !client.writable => Progress::Waiting,
+            // One side has failed, and its remaining data is passed on as soon as the other side is writable.
+            (true, false) if !inner.is_writable() => Progress::Waiting,
+            (false, true) if !client.is_writable() => Progress::Waiting,
             _ => Progress::Busy,
         }
     }
 
-    pub fn wind_down(&mut self) {
-        if std::mem::replace(&mut self.queue_chosen, true) && !self.has_failed() {
-            let _ = SockRef::from(&self.legs[0].socket).set_tcp_notsent_lowat(0);
+    pub fn prepare_exit(&mut self) {
+        if std::mem::replace(&mut self.lowat_done, true) && !self.has_failed() {
+            let _ = SockRef::from(self.sides[0].socket()).set_tcp_notsent_lowat(0);
         }
     }
 
     pub fn wants_tick(&self) -> bool {
-        !self.kept_alive || self.has_failed()
+        !self.keepalive || self.has_failed()
     }
 
-    pub fn tick(&mut self) -> Progress {
-        // Keep-alives take eight system calls, which a short connection is spared.
-        if !std::mem::replace(&mut self.kept_alive, true) {
-            for first_hop in &self.legs {
-                let _ = SockRef::from(&first_hop.socket).set_tcp_keepalive(&KEEPALIVE);
+    /// Runs once a second. Returns whether the connection failed too long ago, and must now be closed.
+    pub fn tick(&mut self) -> bool {
+        // Turning keep-alives on takes eight system calls, so a connection that ends before a tick goes without.
+        if !std::mem::replace(&mut self.keepalive, true) {
+            for side in &self.sides {
+                let _ = SockRef::from(side.socket()).set_tcp_keepalive(&KEEPALIVE);
             }
         }
-        self.ticks_since_failure += u8::from(self.has_failed());
-        if self.ticks_since_failure < RESET_PATIENCE {
-            return Progress::Waiting;
+        self.failed_ticks += u8::from(self.has_failed());
+        let overdue = self.failed_ticks >= RESET_TIMEOUT_TICKS;
+        if overdue {
+            self.sides.iter().for_each(|side| drop(tcp::reset_on_close(side.socket())));
         }
-        self.legs.iter().for_each(|first_hop| drop(tcp::reset_on_close(&first_hop.socket)));
-        Progress::Finished
+        overdue
     }
 
     pub fn close(mut self, pipes: &mut Pipes) {
         self.streams.iter_mut().for_each(|stream| stream.release(pipes));
     }
 
-    fn has_failed(&self) -> bool {
-        self.legs.iter().any(|first_hop| first_hop.failure.is_some())
+    pub fn has_failed(&self) -> bool {
+        self.sides.iter().any(|side| side.failure().is_some())
     }
 }
 
 /// A reset throws away what the socket has not sent, so it waits for that to leave.
-fn reset_once_sent(first_hop: &FirstHop) -> Progress {
-    let pending = || unsent::bytes(first_hop.socket.as_fd()).is_ok_and(|bytes| bytes > 0);
-    if pending() && wake_when_sent(&first_hop.socket).is_ok() && pending() {
+fn reset_once_sent(side: &Side) -> Progress {
+    let pending = || unsent::bytes(side.socket().as_fd()).is_ok_and(|bytes| bytes > 0);
+    if pending() && wake_when_sent(side.socket()).is_ok() && pending() {
         return Progress::Waiting;
     }
-    let _ = tcp::reset_on_close(&first_hop.socket);
+    let _ = tcp::reset_on_close(side.socket());
     Progress::Finished
 }
 
-/// With this mark the socket is writable only when all is sent, and a poll that finds it not so asks for a wake-up.
+/// Has epoll report when all is sent: the mark makes the socket writable only then, and the poll arms the wake-up.
 fn wake_when_sent(socket: &TcpStream) -> io::Result<()> {
-    use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
     SockRef::from(socket).set_tcp_notsent_lowat(1)?;
     poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLOUT)], PollTimeout::ZERO)?;
     Ok(())

@@ -1,6 +1,6 @@
-//! Carries TCP clients that cannot be handed over into the container, inside the caller's epoll loop.
+//! Relays the TCP clients of published ports whose sockets cannot be handed over to the container's program.
 //!
-//! To dial, the thread must be in the container's network namespace.
+//! It runs in the caller's epoll loop. For [`Relays::connect`], the thread must be in the container's namespace.
 
 pub mod apart;
 mod connection;
@@ -19,37 +19,38 @@ use nix::sys::epoll::{Epoll, EpollEvent};
 use socket2::{Domain, SockRef, Socket, Type};
 
 use connection::{Connection, Progress};
-use stream::{FirstHop, Scratch};
+use stream::Buffers;
 
 /// Epoll tokens from here up are the caller's.
 pub const FIRST_FREE_TOKEN: u64 = 1 << 63;
 
-/// The pace of housekeeping, while there is any to do.
+/// The interval for setting keep-alives, timing resets out and closing idle pipes, while any of that is pending.
 const TICK: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub connections: usize,
-    /// For each port of the container: clients for which its server's backlog has no room yet.
-    pub dialing: usize,
+    /// The most clients for each container port that may wait for space in its server's backlog.
+    pub connecting: usize,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { connections: 8192, dialing: 400 }
+        Self { connections: 8192, connecting: 400 }
     }
 }
 
 #[derive(Default)]
 pub struct Relays {
     limits: Limits,
-    /// IDs are never used twice: a socket of which the daemon still has a copy reports events after we close it.
+    /// The open connections. IDs are never reused: if the daemon still has a copy of a socket that we have closed,
+    /// epoll goes on reporting it.
     connections: HashMap<u64, Connection>,
     next_id: u64,
-    dialing: HashMap<u16, usize>,
-    /// The connections that get a turn in the next [`Self::advance`].
+    connecting: HashMap<u16, usize>,
+    /// The connections that have work for the next [`Self::advance`].
     queue: Vec<u64>,
-    scratch: Scratch,
+    buffers: Buffers,
     next_tick: Option<Instant>,
     refused: u64,
 }
@@ -69,57 +70,53 @@ impl Relays {
     }
 
     /// Connects to `server` for this client, or drops the client.
-    pub fn dial(&mut self, epoll: &Epoll, client: TcpStream, server: SocketAddr) {
-        let added = self.check_room().and_then(|()| {
+    pub fn connect(&mut self, epoll: &Epoll, client: TcpStream, server: SocketAddr) {
+        let added = self.check_limit().and_then(|()| {
             let inner = start_connecting(server)?;
-            // Past the bound a server that has room still gets its client, as the kernel connects to it on the spot.
-            let waiting = self.dialing.get(&server.port()).copied().unwrap_or(0);
-            if waiting >= self.limits.dialing && inner.peer_addr().is_err() {
+            // Past the limit, a server with space in its backlog still gets the client: that connect completes at once.
+            let waiting = self.connecting.get(&server.port()).copied().unwrap_or(0);
+            if waiting >= self.limits.connecting && inner.peer_addr().is_err() {
                 return Err(io::ErrorKind::QuotaExceeded.into());
             }
-            self.add(epoll, Connection::new(client, inner, Some(server.port())))
+            self.add(epoll, [client, inner], Some(server.port()))
         });
-        self.count(added);
+        self.count_refusal(added);
     }
 
     /// Joins a client to a connection into the container that is already made.
     pub fn join(&mut self, epoll: &Epoll, client: TcpStream, inner: TcpStream) {
-        let added = self.check_room().and_then(|()| {
+        let added = self.check_limit().and_then(|()| {
             inner.set_nonblocking(true)?;
             SockRef::from(&inner).set_linger(None)?;
-            self.add(epoll, Connection::new(client, inner, None))
+            self.add(epoll, [client, inner], None)
         });
-        self.count(added);
+        self.count_refusal(added);
     }
 
-    /// Lets the kernel take as much as it can for the clients, since it goes on sending after this process has ended.
-    pub fn wind_down(&mut self) {
-        self.connections.values_mut().for_each(Connection::wind_down);
+    /// Lifts the limits on the clients' send queues, since the kernel goes on sending after this process has exited.
+    pub fn prepare_exit(&mut self) {
+        self.connections.values_mut().for_each(Connection::prepare_exit);
     }
 
     /// Takes in an event whose token is below [`FIRST_FREE_TOKEN`].
-    pub fn notice(&mut self, event: &EpollEvent) {
-        let (id, first_hop) = (event.data() / 2, event.data() % 2);
-        if let Some(connection) = self.connections.get_mut(&id) {
-            connection.legs[first_hop as usize].notice(event.events());
-            if !std::mem::replace(&mut connection.queued, true) {
-                self.queue.push(id);
-            }
+    pub fn on_event(&mut self, event: &EpollEvent) {
+        let (id, side) = (event.data() / 2, event.data() % 2);
+        if self.connections.get_mut(&id).is_some_and(|connection| connection.on_event(side as usize, event.events())) {
+            self.queue.push(id);
         }
     }
 
-    /// Gives one turn to each connection that has work. Returns when to call again if no event comes first.
+    /// Moves some data on each connection that has work. Returns when to call again if no event comes first.
     pub fn advance(&mut self, now: Instant) -> Option<Instant> {
         let mut queue = std::mem::take(&mut self.queue);
         let mut wants_tick = false;
         queue.retain(|&id| {
             let Some(connection) = self.connections.get_mut(&id) else { return false };
-            let dialing = connection.dialing;
-            let progress = connection.advance(&mut self.scratch);
-            connection.queued = progress == Progress::Busy;
+            let connecting = connection.connecting_port();
+            let progress = connection.advance(&mut self.buffers);
             wants_tick |= connection.wants_tick();
-            if let (Some(port), None) = (dialing, connection.dialing) {
-                self.dialed(port);
+            if let (Some(port), None) = (connecting, connection.connecting_port()) {
+                self.stop_connecting(port);
             }
             if progress == Progress::Finished {
                 self.remove(id);
@@ -130,7 +127,7 @@ impl Relays {
         if self.next_tick.take_if(|tick| *tick <= now).is_some() {
             wants_tick = self.tick();
         }
-        if wants_tick || self.scratch.pipes.wants_trim() {
+        if wants_tick || self.buffers.pipes.wants_trim() {
             self.next_tick.get_or_insert(now + TICK);
         }
         if self.queue.is_empty() { self.next_tick } else { Some(now) }
@@ -138,50 +135,42 @@ impl Relays {
 
     /// Returns whether another tick is needed.
     fn tick(&mut self) -> bool {
-        let connections = self.connections.iter_mut();
-        let overdue: Vec<u64> =
-            connections.filter_map(|(&id, it)| (it.tick() == Progress::Finished).then_some(id)).collect();
-        overdue.into_iter().for_each(|id| self.remove(id));
-        self.scratch.pipes.trim();
+        let overdue = self.connections.iter_mut().filter_map(|(&id, connection)| connection.tick().then_some(id));
+        overdue.collect::<Vec<_>>().into_iter().for_each(|id| self.remove(id));
+        self.buffers.pipes.trim();
         self.connections.values().any(Connection::wants_tick)
     }
 
-    fn check_room(&self) -> io::Result<()> {
+    fn check_limit(&self) -> io::Result<()> {
         if self.connections.len() < self.limits.connections { Ok(()) } else { Err(io::ErrorKind::QuotaExceeded.into()) }
     }
 
-    fn count(&mut self, added: io::Result<()>) {
+    fn count_refusal(&mut self, added: io::Result<()>) {
         use io::ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable};
-        let absent =
-            |error: &io::Error| matches!(error.kind(), ConnectionRefused | HostUnreachable | NetworkUnreachable);
-        self.refused += u64::from(added.is_err_and(|error| !absent(&error)));
+        let is_no_server = |kind| matches!(kind, ConnectionRefused | HostUnreachable | NetworkUnreachable);
+        self.refused += u64::from(added.is_err_and(|error| !is_no_server(error.kind())));
     }
 
-    fn add(&mut self, epoll: &Epoll, connection: Connection) -> io::Result<()> {
+    fn add(&mut self, epoll: &Epoll, sockets: [TcpStream; 2], connecting: Option<u16>) -> io::Result<()> {
         let id = self.next_id;
         self.next_id += 1;
-        connection.legs[0].socket.set_nonblocking(true)?;
-        for (first_hop, token) in connection.legs.iter().zip(id * 2..) {
-            first_hop.socket.set_nodelay(true)?;
-            epoll.add(&first_hop.socket, EpollEvent::new(FirstHop::EVENTS, token))?;
+        self.connections.insert(id, Connection::new(epoll, id * 2, sockets, connecting)?);
+        if let Some(port) = connecting {
+            *self.connecting.entry(port).or_default() += 1;
         }
-        if let Some(port) = connection.dialing {
-            *self.dialing.entry(port).or_default() += 1;
-        }
-        self.connections.insert(id, connection);
         Ok(())
     }
 
-    fn dialed(&mut self, port: u16) {
-        self.dialing.entry(port).and_modify(|count| *count -= 1);
+    fn stop_connecting(&mut self, port: u16) {
+        self.connecting.entry(port).and_modify(|count| *count -= 1);
     }
 
     fn remove(&mut self, id: u64) {
         if let Some(connection) = self.connections.remove(&id) {
-            if let Some(port) = connection.dialing {
-                self.dialed(port);
+            if let Some(port) = connection.connecting_port() {
+                self.stop_connecting(port);
             }
-            connection.close(&mut self.scratch.pipes);
+            connection.close(&mut self.buffers.pipes);
         }
     }
 }

@@ -1,37 +1,37 @@
-//! A few large pipes for `splice`, lent to streams while they have data in flight.
+//! A pool of a few large pipes for `splice`. A relayed stream borrows one while it has data in flight.
 
 use std::io::{self, PipeReader, PipeWriter};
 use std::net::TcpStream;
 
 use nix::fcntl::{FcntlArg, SpliceFFlags, fcntl, splice};
 
-const SIZE: usize = 1 << 20;
+const PIPE_SIZE: usize = 1 << 20;
 
 /// Pipes count against `fs.pipe-user-pages-soft` (64 MiB), past which every new pipe of the user is tiny.
-const MAX: usize = 4;
+const MAX_PIPES: usize = 4;
 
 pub struct Pipe {
     reader: PipeReader,
     writer: PipeWriter,
-    held: usize,
+    buffered: usize,
 }
 
 impl Pipe {
     fn new() -> io::Result<Self> {
         let (reader, writer) = io::pipe()?;
-        fcntl(&writer, FcntlArg::F_SETPIPE_SZ(SIZE as i32))?;
-        Ok(Self { reader, writer, held: 0 })
+        fcntl(&writer, FcntlArg::F_SETPIPE_SZ(PIPE_SIZE as i32))?;
+        Ok(Self { reader, writer, buffered: 0 })
     }
 
     pub fn fill(&mut self, from: &TcpStream) -> io::Result<usize> {
-        self.held = splice(from, None, &self.writer, None, SIZE, SpliceFFlags::SPLICE_F_NONBLOCK)?;
-        Ok(self.held)
+        self.buffered = splice(from, None, &self.writer, None, PIPE_SIZE, SpliceFFlags::SPLICE_F_NONBLOCK)?;
+        Ok(self.buffered)
     }
 
     /// Succeeds only once the pipe is empty.
     pub fn drain(&mut self, to: &TcpStream) -> io::Result<()> {
-        while self.held > 0 {
-            self.held -= splice(&self.reader, None, to, None, self.held, SpliceFFlags::SPLICE_F_NONBLOCK)?;
+        while self.buffered > 0 {
+            self.buffered -= splice(&self.reader, None, to, None, self.buffered, SpliceFFlags::SPLICE_F_NONBLOCK)?;
         }
         Ok(())
     }
@@ -41,13 +41,13 @@ impl Pipe {
 pub struct Pipes {
     idle: Vec<Pipe>,
     lent: usize,
-    /// The kernel has refused us one since the last [`Self::trim`].
+    /// Whether the kernel has refused a new pipe since the last [`Self::trim`], so that asking again is pointless.
     refused: bool,
 }
 
 impl Pipes {
     pub fn lend(&mut self) -> Option<Pipe> {
-        if self.idle.is_empty() && self.lent < MAX && !self.refused {
+        if self.idle.is_empty() && self.lent < MAX_PIPES && !self.refused {
             self.idle.extend(Pipe::new());
             self.refused = self.idle.is_empty();
         }
@@ -57,7 +57,7 @@ impl Pipes {
     /// A pipe that still holds bytes is closed, so that they cannot reach another stream.
     pub fn take_back(&mut self, pipe: Pipe) {
         self.lent -= 1;
-        if pipe.held == 0 {
+        if pipe.buffered == 0 {
             self.idle.push(pipe);
         }
     }

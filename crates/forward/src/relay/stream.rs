@@ -1,4 +1,4 @@
-//! One direction of a relayed connection, and the sockets at its two ends.
+//! Moves the bytes of one direction of a relayed TCP connection, by copying or with `splice`.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
@@ -10,20 +10,20 @@ use super::pipes::{Pipe, Pipes};
 /// The most that is copied at once. A read that fills it turns the stream over to `splice`.
 const CHUNK: usize = 32 << 10;
 
-/// A socket, and what edge-triggered epoll has said of it.
-pub struct FirstHop {
-    pub socket: TcpStream,
+/// One of a connection's two sockets, with the state that edge-triggered epoll has reported for it.
+pub struct Side {
+    socket: TcpStream,
     readable: bool,
-    pub writable: bool,
-    /// The end is queued behind the data, so no further event will follow a short read.
-    ending: bool,
+    writable: bool,
+    /// The peer's FIN or reset is queued behind the data, so no further event will follow a short read.
+    peer_closed: bool,
     /// Urgent data cuts a read short, and stops `splice` altogether.
     urgent: bool,
-    /// The kernel reports an error only once; after that the socket reads as if it were closed in good order.
-    pub failure: Option<ErrorKind>,
+    /// The socket's first error. The kernel reports it only once, and then reads see a normal end of file.
+    failure: Option<ErrorKind>,
 }
 
-impl FirstHop {
+impl Side {
     pub const EVENTS: EpollFlags = EpollFlags::EPOLLIN
         .union(EpollFlags::EPOLLOUT)
         .union(EpollFlags::EPOLLRDHUP)
@@ -31,13 +31,25 @@ impl FirstHop {
         .union(EpollFlags::EPOLLET);
 
     pub fn new(socket: TcpStream) -> Self {
-        Self { socket, readable: false, writable: false, ending: false, urgent: false, failure: None }
+        Self { socket, readable: false, writable: false, peer_closed: false, urgent: false, failure: None }
     }
 
-    pub fn notice(&mut self, events: EpollFlags) {
+    pub fn socket(&self) -> &TcpStream {
+        &self.socket
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    pub fn failure(&self) -> Option<ErrorKind> {
+        self.failure
+    }
+
+    pub fn on_event(&mut self, events: EpollFlags) {
         self.readable |= events.contains(EpollFlags::EPOLLIN);
         self.writable |= events.contains(EpollFlags::EPOLLOUT);
-        self.ending |= events.contains(EpollFlags::EPOLLRDHUP);
+        self.peer_closed |= events.contains(EpollFlags::EPOLLRDHUP);
         self.urgent |= events.contains(EpollFlags::EPOLLPRI);
         if events.contains(EpollFlags::EPOLLERR)
             && let Ok(Some(error)) = self.socket.take_error()
@@ -48,7 +60,7 @@ impl FirstHop {
 
     fn fail(&mut self, error: &io::Error) {
         self.failure.get_or_insert(error.kind());
-        (self.readable, self.ending) = (true, true);
+        (self.readable, self.peer_closed) = (true, true);
     }
 
     fn read_failed(&mut self, error: &io::Error) {
@@ -75,34 +87,42 @@ impl FirstHop {
     }
 }
 
-/// What all streams share.
-pub struct Scratch {
-    buffer: Box<[u8]>,
+/// The buffer for copying and the pipes for `splice`, which all streams share.
+pub struct Buffers {
+    pub copy: Box<[u8]>,
     pub pipes: Pipes,
 }
 
-impl Default for Scratch {
+impl Default for Buffers {
     fn default() -> Self {
-        Self { buffer: vec![0; CHUNK].into(), pipes: Pipes::default() }
+        Self { copy: vec![0; CHUNK].into(), pipes: Pipes::default() }
     }
 }
 
-/// It reads only when it holds nothing, so a slow reader costs one chunk or one pipe.
+/// One direction of a connection. It reads only when it holds no data, so a slow reader costs one chunk or one pipe.
 #[derive(Default)]
 pub struct Stream {
     leftover: Vec<u8>,
     pipe: Option<Pipe>,
-    pub bulk: bool,
-    /// The source has no more, and all that it had is written.
-    pub ended: bool,
+    bulk: bool,
+    /// The source is at its end, and all of its data has been written.
+    ended: bool,
 }
 
 impl Stream {
-    /// Moves one portion, so that other streams get their turn. Returns whether there is more to do right now.
-    pub fn advance(&mut self, from: &mut FirstHop, to: &mut FirstHop, scratch: &mut Scratch) -> bool {
-        self.flush(to, &mut scratch.pipes);
+    pub fn is_bulk(&self) -> bool {
+        self.bulk
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended
+    }
+
+    /// Moves at most one chunk or pipe, to be fair to other streams. Returns whether there is more to do right now.
+    pub fn advance(&mut self, from: &mut Side, to: &mut Side, buffers: &mut Buffers) -> bool {
+        self.flush(to, &mut buffers.pipes);
         if self.can_move(from, to) {
-            self.pipe = if self.bulk && !from.urgent { scratch.pipes.lend() } else { None };
+            self.pipe = if self.bulk && !from.urgent { buffers.pipes.lend() } else { None };
             match &mut self.pipe {
                 Some(pipe) => {
                     match pipe.fill(&from.socket) {
@@ -110,9 +130,9 @@ impl Stream {
                         Ok(moved) => self.bulk = moved >= CHUNK / 2,
                         Err(error) => from.read_failed(&error),
                     }
-                    self.flush(to, &mut scratch.pipes);
+                    self.flush(to, &mut buffers.pipes);
                 }
-                None => self.copy(from, to, &mut scratch.buffer),
+                None => self.copy(from, to, &mut buffers.copy),
             }
         }
         self.can_move(from, to)
@@ -124,12 +144,12 @@ impl Stream {
         }
     }
 
-    fn can_move(&self, from: &FirstHop, to: &FirstHop) -> bool {
+    fn can_move(&self, from: &Side, to: &Side) -> bool {
         !self.ended && from.readable && to.takes_data()
     }
 
-    /// Afterwards either nothing is held, or `to` takes no data.
-    fn flush(&mut self, to: &mut FirstHop, pipes: &mut Pipes) {
+    /// Writes the data that the stream holds, until none is left or `to` takes no more.
+    fn flush(&mut self, to: &mut Side, pipes: &mut Pipes) {
         if !to.takes_data() {
             return;
         }
@@ -142,11 +162,11 @@ impl Stream {
         }
     }
 
-    fn copy(&mut self, from: &mut FirstHop, to: &mut FirstHop, buffer: &mut [u8]) {
+    fn copy(&mut self, from: &mut Side, to: &mut Side, buffer: &mut [u8]) {
         match from.socket.read(buffer) {
             Ok(0) => {
                 self.ended = true;
-                // `BrokenPipe` is a reset that came after an orderly end. Any other must not pass for one.
+                // `BrokenPipe` is a reset after a FIN, so the FIN is passed on. No other error may become a FIN.
                 if matches!(from.failure, None | Some(ErrorKind::BrokenPipe)) {
                     // This fails only on a dead socket, which epoll reports.
                     let _ = to.socket.shutdown(Shutdown::Write);
@@ -154,7 +174,7 @@ impl Stream {
             }
             Ok(size) => {
                 self.bulk = size == buffer.len();
-                from.readable = self.bulk || from.ending || from.urgent;
+                from.readable = self.bulk || from.peer_closed || from.urgent;
                 self.leftover = to.send(&buffer[..size]).to_vec();
             }
             Err(error) => {

@@ -8,19 +8,19 @@ use bypassd_sys::unsent;
 use nix::sys::epoll::EpollCreateFlags;
 
 use super::*;
-use crate::timeout_until;
+use crate::wait;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 type Job = Box<dyn FnOnce(&mut Relays, &Epoll) + Send>;
 
 /// A relay on a thread of its own, in front of one server.
-struct Rig {
+struct Fixture {
     jobs: Sender<Job>,
     server: TcpListener,
 }
 
-impl Rig {
+impl Fixture {
     fn new(limits: Limits) -> Self {
         let (jobs, inbox) = mpsc::channel::<Job>();
         thread::spawn(move || {
@@ -34,8 +34,7 @@ impl Rig {
                 }
                 let soon = Instant::now() + Duration::from_millis(2);
                 let next = relays.advance(Instant::now()).map_or(soon, |next| next.min(soon));
-                let count = epoll.wait(&mut events, timeout_until(Some(next))).unwrap();
-                events[..count].iter().for_each(|event| relays.notice(event));
+                wait(&epoll, &mut events, Some(next)).unwrap().iter().for_each(|event| relays.on_event(event));
             }
         });
         Self { jobs, server: listener() }
@@ -49,7 +48,7 @@ impl Rig {
 
     fn client_of(&self, server: SocketAddr) -> TcpStream {
         let (client, accepted) = pair();
-        self.with(move |relays, epoll| relays.dial(epoll, accepted, server));
+        self.with(move |relays, epoll| relays.connect(epoll, accepted, server));
         client
     }
 
@@ -59,7 +58,7 @@ impl Rig {
     }
 
     /// A connection with the client's end first, and another with the server's.
-    fn both_ways(&self) -> [(TcpStream, TcpStream); 2] {
+    fn both_directions(&self) -> [(TcpStream, TcpStream); 2] {
         let (client, server) = self.connect();
         [self.connect(), (server, client)]
     }
@@ -99,13 +98,13 @@ fn pattern(seed: u32, size: usize) -> Vec<u8> {
 }
 
 /// All that arrives, and how it ends.
-fn rest(mut socket: &TcpStream) -> (Vec<u8>, Option<ErrorKind>) {
+fn read_to_end(mut socket: &TcpStream) -> (Vec<u8>, Option<ErrorKind>) {
     let mut bytes = Vec::new();
     let error = socket.read_to_end(&mut bytes).err();
     (bytes, error.map(|error| error.kind()))
 }
 
-fn say_last(mut socket: &TcpStream, bytes: &[u8]) {
+fn send_and_shut_down(mut socket: &TcpStream, bytes: &[u8]) {
     socket.write_all(bytes).unwrap();
     socket.shutdown(Shutdown::Write).unwrap();
 }
@@ -116,7 +115,7 @@ fn reset(socket: TcpStream) {
 }
 
 /// Writes until every buffer on the way is full, and returns how much that took.
-fn clog(mut socket: &TcpStream) -> usize {
+fn fill_buffers(mut socket: &TcpStream) -> usize {
     socket.set_write_timeout(Some(Duration::from_millis(200))).unwrap();
     let chunk = [7; 1 << 16];
     let writes = std::iter::from_fn(|| socket.write(&chunk).ok());
@@ -124,122 +123,122 @@ fn clog(mut socket: &TcpStream) -> usize {
 }
 
 fn assert_works((client, server): &(TcpStream, TcpStream)) {
-    say_last(client, b"ping");
-    assert_eq!(rest(server), (b"ping".to_vec(), None));
-    say_last(server, b"pong");
-    assert_eq!(rest(client), (b"pong".to_vec(), None));
+    send_and_shut_down(client, b"ping");
+    assert_eq!(read_to_end(server), (b"ping".to_vec(), None));
+    send_and_shut_down(server, b"pong");
+    assert_eq!(read_to_end(client), (b"pong".to_vec(), None));
 }
 
 #[test]
-fn either_side_can_close_its_half_and_still_hear_the_other() {
-    let rig = Rig::new(Limits::default());
-    let connections = rig.both_ways();
+fn either_side_can_half_close_and_still_receive() {
+    let fixture = Fixture::new(Limits::default());
+    let connections = fixture.both_directions();
     connections.iter().for_each(assert_works);
-    rig.await_empty();
+    fixture.await_empty();
 }
 
 #[test]
 fn more_bulk_streams_than_pipes_arrive_exactly() {
-    let rig = Rig::new(Limits::default());
-    let connections: Vec<_> = (0..5).map(|_| rig.connect()).collect();
+    let fixture = Fixture::new(Limits::default());
+    let connections: Vec<_> = (0..5).map(|_| fixture.connect()).collect();
     thread::scope(|scope| {
         let directions = connections.iter().flat_map(|(client, server)| [(client, server), (server, client)]);
         for ((from, to), seed) in directions.zip(0..) {
             scope.spawn(move || {
                 let bytes = pattern(seed, 6 << 20);
                 thread::scope(|scope| {
-                    scope.spawn(|| say_last(from, &bytes));
-                    let (got, error) = rest(to);
+                    scope.spawn(|| send_and_shut_down(from, &bytes));
+                    let (got, error) = read_to_end(to);
                     assert!(got == bytes && error.is_none(), "{} bytes, then {error:?}", got.len());
                 });
             });
         }
     });
-    rig.await_empty();
-    until(|| rig.with(|relays, _| relays.advance(Instant::now()).is_none()));
+    fixture.await_empty();
+    until(|| fixture.with(|relays, _| relays.advance(Instant::now()).is_none()));
 }
 
 #[test]
 fn a_reset_is_passed_on_after_the_data() {
-    let rig = Rig::new(Limits::default());
-    for (mut from, to) in rig.both_ways() {
+    let fixture = Fixture::new(Limits::default());
+    for (mut from, to) in fixture.both_directions() {
         from.write_all(b"last words").unwrap();
         reset(from);
-        assert_eq!(rest(&to), (b"last words".to_vec(), Some(ErrorKind::ConnectionReset)));
+        assert_eq!(read_to_end(&to), (b"last words".to_vec(), Some(ErrorKind::ConnectionReset)));
     }
-    rig.await_empty();
+    fixture.await_empty();
 }
 
 #[test]
 fn a_reset_waits_for_a_slow_reader() {
-    let rig = Rig::new(Limits::default());
-    let (client, mut server) = rig.connect();
+    let fixture = Fixture::new(Limits::default());
+    let (client, mut server) = fixture.connect();
     // More than the client's window and less than the relay can queue, so that some is unsent when the reset comes.
     let bytes = pattern(1, 192 << 10);
     server.write_all(&bytes).unwrap();
     reset(server);
-    until(|| rig.with(|relays, _| relays.connections.values().all(|it| it.legs[1].failure.is_some())));
-    let (got, error) = rest(&client);
+    until(|| fixture.with(|relays, _| relays.connections.values().all(|it| it.has_failed())));
+    let (got, error) = read_to_end(&client);
     assert_eq!((got.len(), error), (bytes.len(), Some(ErrorKind::ConnectionReset)));
     assert!(got == bytes);
 }
 
 #[test]
 fn a_reset_does_not_wait_for_ever() {
-    let rig = Rig::new(Limits::default());
-    let (client, server) = rig.connect();
-    clog(&server);
+    let fixture = Fixture::new(Limits::default());
+    let (client, server) = fixture.connect();
+    fill_buffers(&server);
     SockRef::from(&server).set_linger(Some(Duration::ZERO)).unwrap();
     drop(server);
     let mut clock = Instant::now();
     until(|| {
         clock += TICK;
-        rig.with(move |relays, _| relays.advance(clock).is_none() && relays.is_empty())
+        fixture.with(move |relays, _| relays.advance(clock).is_none() && relays.is_empty())
     });
-    assert_eq!(rest(&client).1, Some(ErrorKind::ConnectionReset));
+    assert_eq!(read_to_end(&client).1, Some(ErrorKind::ConnectionReset));
 }
 
 #[test]
 fn writing_to_a_closed_peer_fails_after_an_orderly_end() {
-    let rig = Rig::new(Limits::default());
-    for (mut from, to) in rig.both_ways() {
+    let fixture = Fixture::new(Limits::default());
+    for (mut from, to) in fixture.both_directions() {
         drop(to);
-        assert_eq!(rest(&from), (vec![], None));
+        assert_eq!(read_to_end(&from), (vec![], None));
         until(|| from.write(b"anyone?").is_err_and(|error| error.kind() == ErrorKind::BrokenPipe));
     }
-    rig.await_empty();
+    fixture.await_empty();
 }
 
 #[test]
 fn a_reader_that_stalls_holds_up_only_its_own_writer_and_loses_nothing() {
-    let rig = Rig::new(Limits::default());
-    let (client, server) = rig.connect();
-    let written = clog(&client);
+    let fixture = Fixture::new(Limits::default());
+    let (client, server) = fixture.connect();
+    let written = fill_buffers(&client);
     assert!(written < 128 << 20, "{written} bytes went nowhere");
-    assert_works(&rig.connect());
+    assert_works(&fixture.connect());
     client.shutdown(Shutdown::Write).unwrap();
-    assert_eq!(rest(&server).0.len(), written);
+    assert_eq!(read_to_end(&server).0.len(), written);
 }
 
 #[test]
 fn bytes_left_in_a_pipe_reach_no_other_client() {
-    let rig = Rig::new(Limits::default());
-    let (client, server) = rig.connect();
-    clog(&server);
+    let fixture = Fixture::new(Limits::default());
+    let (client, server) = fixture.connect();
+    fill_buffers(&server);
     drop((client, server));
-    rig.await_empty();
-    let (client, server) = rig.connect();
+    fixture.await_empty();
+    let (client, server) = fixture.connect();
     let bytes = pattern(2, 2 << 20);
     thread::scope(|scope| {
-        scope.spawn(|| say_last(&server, &bytes));
-        assert!(rest(&client).0 == bytes);
+        scope.spawn(|| send_and_shut_down(&server, &bytes));
+        assert!(read_to_end(&client).0 == bytes);
     });
 }
 
 #[test]
 fn urgent_data_does_not_stall_or_end_the_stream() {
-    let rig = Rig::new(Limits::default());
-    let (mut client, server) = rig.connect();
+    let fixture = Fixture::new(Limits::default());
+    let (mut client, server) = fixture.connect();
     let bytes = pattern(3, 2 << 20);
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -256,57 +255,57 @@ fn urgent_data_does_not_stall_or_end_the_stream() {
 
 #[test]
 fn a_client_is_dropped_if_nothing_listens() {
-    let rig = Rig::new(Limits::default());
+    let fixture = Fixture::new(Limits::default());
     // Bound, so that no other test gets the port.
     let closed = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
     closed.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
-    let client = rig.client_of(closed.local_addr().unwrap().as_socket().unwrap());
-    assert_eq!(rest(&client), (vec![], None));
-    assert_eq!(rig.with(|relays, _| (relays.is_empty(), relays.take_refused())), (true, 0));
+    let client = fixture.client_of(closed.local_addr().unwrap().as_socket().unwrap());
+    assert_eq!(read_to_end(&client), (vec![], None));
+    assert_eq!(fixture.with(|relays, _| (relays.is_empty(), relays.take_refused())), (true, 0));
 }
 
 #[test]
-fn a_ready_made_leg_closes_in_good_order_and_both_get_gos_options() {
-    let rig = Rig::new(Limits::default());
+fn a_joined_connection_closes_gracefully_and_both_sides_get_podmans_socket_options() {
+    let fixture = Fixture::new(Limits::default());
     let ((client, outer), (server, inner)) = (pair(), pair());
     SockRef::from(&inner).set_linger(Some(Duration::ZERO)).unwrap();
-    let copies = [&outer, &inner].map(|first_hop| Socket::from(first_hop.try_clone().unwrap()));
-    rig.with(|relays, epoll| relays.join(epoll, outer, inner));
-    for first_hop in copies {
-        until(|| first_hop.keepalive().unwrap() && first_hop.tcp_keepalive_time().unwrap().as_secs() == 15);
-        assert_eq!((first_hop.tcp_nodelay().unwrap(), first_hop.linger().unwrap()), (true, None));
+    let copies = [&outer, &inner].map(|side| Socket::from(side.try_clone().unwrap()));
+    fixture.with(|relays, epoll| relays.join(epoll, outer, inner));
+    for side in copies {
+        until(|| side.keepalive().unwrap() && side.tcp_keepalive_time().unwrap().as_secs() == 15);
+        assert_eq!((side.tcp_nodelay().unwrap(), side.linger().unwrap()), (true, None));
     }
     assert_works(&(client, server));
 }
 
 #[test]
 fn past_the_limit_only_the_new_client_is_dropped() {
-    let rig = Rig::new(Limits { connections: 2, ..Limits::default() });
-    let held = rig.both_ways();
-    assert_eq!(rest(&rig.client_of(rig.server.local_addr().unwrap())), (vec![], None));
-    assert_eq!(rig.with(|relays, _| relays.take_refused()), 1);
-    held.iter().for_each(assert_works);
-    rig.await_empty();
-    assert_works(&rig.connect());
+    let fixture = Fixture::new(Limits { connections: 2, ..Limits::default() });
+    let open = fixture.both_directions();
+    assert_eq!(read_to_end(&fixture.client_of(fixture.server.local_addr().unwrap())), (vec![], None));
+    assert_eq!(fixture.with(|relays, _| relays.take_refused()), 1);
+    open.iter().for_each(assert_works);
+    fixture.await_empty();
+    assert_works(&fixture.connect());
 }
 
 #[test]
 fn a_server_that_never_accepts_costs_little_and_is_served_once_it_does() {
-    let rig = Rig::new(Limits { dialing: 3, ..Limits::default() });
-    let deaf = listener();
-    let address = deaf.local_addr().unwrap();
-    SockRef::from(&deaf).listen(0).unwrap();
+    let fixture = Fixture::new(Limits { connecting: 3, ..Limits::default() });
+    let stalled = listener();
+    let address = stalled.local_addr().unwrap();
+    SockRef::from(&stalled).listen(0).unwrap();
     let _fills_the_backlog = TcpStream::connect(address).unwrap();
-    let _crowd: Vec<_> = (0..20).map(|_| rig.client_of(address)).collect();
-    assert_eq!(rig.with(|relays, _| (relays.connections.len(), relays.take_refused())), (3, 17));
-    assert_works(&rig.connect());
+    let _clients: Vec<_> = (0..20).map(|_| fixture.client_of(address)).collect();
+    assert_eq!(fixture.with(|relays, _| (relays.connections.len(), relays.take_refused())), (3, 17));
+    assert_works(&fixture.connect());
 
-    SockRef::from(&deaf).listen(16).unwrap();
-    let client = rig.client_of(address);
+    SockRef::from(&stalled).listen(16).unwrap();
+    let client = fixture.client_of(address);
     client.set_nonblocking(true).unwrap();
     let mut served = Vec::new();
     for _ in 0..5 {
-        served.push(accept(&deaf));
+        served.push(accept(&stalled));
         served.last().unwrap().write_all(b"!").unwrap();
     }
     until(|| (&client).read(&mut [0]).is_ok_and(|size| size == 1));

@@ -1,23 +1,23 @@
-//! Sends a run of like datagrams in one call (`UDP_SEGMENT`), so that it crosses the network stack once.
+//! Forwards consecutive UDP datagrams of one size in one call (`UDP_SEGMENT`), so that they cross the stack once.
 
 use std::io;
 
-/// Datagrams from one socket before the others get their turn. Also the most segments that every kernel takes.
-const TURN: usize = 64;
+/// How many datagrams are read from one socket before the next. It is also the most segments that every kernel takes.
+const MAX_BATCH: usize = 64;
 
 /// Larger datagrams go alone: segments must fit the path's MTU, and are never fragmented.
-const LARGEST_SEGMENT: usize = 1472;
+const MAX_SEGMENT: usize = 1472;
 
-/// Small against a receiver's buffer, which takes a whole run at once.
-const LARGEST_RUN: usize = 32 << 10;
+/// The most bytes in one call. It is small against a receiver's buffer, which must take them all at once.
+const MAX_RUN: usize = 32 << 10;
 
-const LARGEST_DATAGRAM: usize = 1 << 16;
+const MAX_DATAGRAM: usize = 1 << 16;
 
 pub struct Batch(Vec<u8>);
 
 impl Default for Batch {
     fn default() -> Self {
-        Self(vec![0; LARGEST_RUN + LARGEST_DATAGRAM])
+        Self(vec![0; MAX_RUN + MAX_DATAGRAM])
     }
 }
 
@@ -29,8 +29,8 @@ struct Run<K> {
 }
 
 impl Batch {
-    /// Passes on one turn's datagrams, in order. `send` gets a segment size with more than one.
-    pub fn pump<K: PartialEq>(
+    /// Forwards up to [`MAX_BATCH`] datagrams, in order. `send` gets a segment size if it is given several at once.
+    pub fn forward<K: PartialEq>(
         &mut self,
         mut receive: impl FnMut(&mut [u8]) -> io::Result<(usize, K)>,
         mut send: impl FnMut(&K, &[u8], Option<u16>) -> io::Result<()>,
@@ -42,7 +42,7 @@ impl Batch {
             }
         };
         let mut pending: Option<Run<K>> = None;
-        for turn in 0..TURN {
+        for received in 0..MAX_BATCH {
             let start = pending.as_ref().map_or(0, |run| run.size * run.count);
             let Ok((size, key)) = receive(&mut self.0[start..]) else { break };
             let run = match pending.take() {
@@ -54,8 +54,8 @@ impl Batch {
                 }
                 None => Run { key, size, count: 1 },
             };
-            // The first does not wait: most often it is the only one.
-            if turn == 0 || !(1..=LARGEST_SEGMENT).contains(&size) || size * (run.count + 1) > LARGEST_RUN {
+            // The first datagram is sent at once, since most often it is the only one.
+            if received == 0 || !(1..=MAX_SEGMENT).contains(&size) || size * (run.count + 1) > MAX_RUN {
                 flush(run, &self.0);
             } else {
                 pending = Some(run);
@@ -91,7 +91,7 @@ mod tests {
                     buffer[..bytes.len()].copy_from_slice(bytes);
                     Ok((bytes.len(), *key))
                 };
-                batch.pump(receive, |&key, bytes, segment| {
+                batch.forward(receive, |&key, bytes, segment| {
                     match segment {
                         Some(_) if !kernel_segments => return Err(io::ErrorKind::InvalidInput.into()),
                         Some(size) => sent.extend(bytes.chunks(size.into()).map(|part| (key, part.to_vec()))),

@@ -1,4 +1,4 @@
-//! The table of UDP clients. Each has a socket of its own in the container, by which replies find their way back.
+//! The clients of published UDP ports. Each gets its own socket in the container, which tells whom a reply is for.
 
 use std::collections::HashMap;
 use std::io::{self, IoSlice};
@@ -11,7 +11,7 @@ use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use socket2::{Domain, Socket, Type};
 
-use super::outer::Client;
+use super::host_port::Client;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -30,17 +30,25 @@ impl Default for Limits {
 pub type Key = (usize, Client);
 
 pub struct Flow {
-    pub key: Key,
-    pub socket: UdpSocket,
-    used: Instant,
+    key: Key,
+    socket: UdpSocket,
+    last_used: Instant,
 }
 
 impl Flow {
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+
+    pub fn receive(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.socket.recv(buffer)
+    }
+
     pub fn send(&self, bytes: &[u8], segment: Option<u16>) -> io::Result<()> {
         let control = segment.as_ref().map(ControlMessage::UdpGsoSegments);
         let parts = [IoSlice::new(bytes)];
         let send = || sendmsg::<()>(self.socket.as_raw_fd(), &parts, control.as_slice(), MsgFlags::empty(), None);
-        // A refusal is about an earlier datagram.
+        // `ECONNREFUSED` reports an earlier datagram's ICMP error, and this one has not been sent.
         send().or_else(|error| if error == Errno::ECONNREFUSED { send() } else { Err(error) })?;
         Ok(())
     }
@@ -62,7 +70,7 @@ impl Flows {
 
     pub fn touch(&mut self, token: u64, now: Instant) -> Option<&Flow> {
         let flow = self.by_token.get_mut(&token)?;
-        flow.used = now;
+        flow.last_used = now;
         Some(flow)
     }
 
@@ -75,7 +83,8 @@ impl Flows {
     pub fn expire(&mut self, now: Instant) -> Option<Instant> {
         let idle = self.limits.idle;
         if self.next_sweep.take_if(|sweep| *sweep <= now).is_some() {
-            self.retain(|flow| now.duration_since(flow.used) < idle);
+            self.by_token.retain(|_, flow| now.duration_since(flow.last_used) < idle);
+            self.tokens.retain(|_, token| self.by_token.contains_key(token));
         }
         if !self.by_token.is_empty() {
             self.next_sweep.get_or_insert(now + idle / 8);
@@ -84,7 +93,8 @@ impl Flows {
     }
 
     pub fn clear(&mut self) {
-        self.retain(|_| false);
+        self.by_token.clear();
+        self.tokens.clear();
     }
 
     fn open(&mut self, epoll: &Epoll, key: Key, server: SocketAddr, now: Instant) -> io::Result<u64> {
@@ -102,24 +112,19 @@ impl Flows {
         self.next_token += 1;
         epoll.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, token))?;
         self.tokens.insert(key, token);
-        self.by_token.insert(token, Flow { key, socket, used: now });
+        self.by_token.insert(token, Flow { key, socket, last_used: now });
         Ok(token)
     }
 
-    /// Drops the eighth that has been quiet longest. One at a time would search the table for each DNS query.
+    /// Drops the least recently used eighth of the flows. Dropping one would search the table for each DNS query.
     fn evict(&mut self) {
-        let mut ages: Vec<_> = self.by_token.iter().map(|(&token, flow)| (flow.used, token)).collect();
+        let mut ages: Vec<_> = self.by_token.iter().map(|(&token, flow)| (flow.last_used, token)).collect();
         ages.sort_unstable();
         for (_, token) in &ages[..ages.len().div_ceil(8)] {
             if let Some(flow) = self.by_token.remove(token) {
                 self.tokens.remove(&flow.key);
             }
         }
-    }
-
-    fn retain(&mut self, keep: impl Fn(&Flow) -> bool) {
-        self.by_token.retain(|_, flow| keep(flow));
-        self.tokens.retain(|_, token| self.by_token.contains_key(token));
     }
 }
 

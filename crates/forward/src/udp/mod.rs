@@ -2,7 +2,7 @@
 
 mod batch;
 mod flows;
-mod outer;
+mod host_port;
 #[cfg(test)]
 mod tests;
 
@@ -13,20 +13,19 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use bypassd_sys::lock;
-use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
 use crate::bind::Port;
-use crate::timeout_until;
+use crate::wait;
 use batch::Batch;
 use flows::Flows;
 
 pub use flows::Limits;
 
-/// Tokens below this are indexes of ports, and those above are flows.
+/// The epoll token that stops the thread. Tokens below it are indexes of ports, and those above are flows.
 const STOP: u64 = 1 << 32;
 
-/// Dropping it closes the ports.
+/// The handle of the forwarding thread. Dropping it ends the thread and closes the ports.
 pub struct Forwarder {
     target: Arc<Mutex<Option<IpAddr>>>,
     running: Option<(io::PipeWriter, JoinHandle<()>)>,
@@ -37,7 +36,7 @@ impl Forwarder {
     pub fn start(ports: Vec<Port>, target: Option<IpAddr>, limits: Limits) -> io::Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         for (port, token) in ports.iter().zip(0..) {
-            outer::prepare(&port.socket)?;
+            host_port::prepare(&port.socket)?;
             epoll.add(&port.socket, EpollEvent::new(EpollFlags::EPOLLIN, token))?;
         }
         let (stopped, stop) = io::pipe()?;
@@ -78,28 +77,23 @@ impl Worker {
     fn run(mut self, latest: &Mutex<Option<IpAddr>>) {
         let mut events = [EpollEvent::empty(); 64];
         let mut deadline = None;
-        loop {
-            let count = match self.epoll.wait(&mut events, timeout_until(deadline)) {
-                Ok(count) => count,
-                Err(Errno::EINTR) => 0,
-                Err(_) => return,
-            };
+        while let Ok(ready) = wait(&self.epoll, &mut events, deadline) {
             let now = Instant::now();
-            for event in &events[..count] {
+            for event in ready {
                 match event.data() {
                     STOP => return,
-                    port @ ..STOP => self.inward(port as usize, latest, now),
-                    flow => self.outward(flow, now),
+                    port @ ..STOP => self.forward_to_container(port as usize, latest, now),
+                    flow => self.forward_to_client(flow, now),
                 }
             }
             deadline = self.flows.expire(now);
         }
     }
 
-    fn inward(&mut self, index: usize, latest: &Mutex<Option<IpAddr>>, now: Instant) {
+    fn forward_to_container(&mut self, index: usize, latest: &Mutex<Option<IpAddr>>, now: Instant) {
         let port = &self.ports[index];
-        self.batch.pump(
-            |buffer| outer::receive(&port.socket, buffer),
+        self.batch.forward(
+            |buffer| host_port::receive(&port.socket, buffer),
             |&client, bytes, segment| {
                 let target = *lock(latest);
                 if std::mem::replace(&mut self.target, target) != target {
@@ -111,12 +105,12 @@ impl Worker {
         );
     }
 
-    fn outward(&mut self, token: u64, now: Instant) {
+    fn forward_to_client(&mut self, token: u64, now: Instant) {
         let Some(flow) = self.flows.touch(token, now) else { return };
-        let (index, client) = &flow.key;
-        self.batch.pump(
-            |buffer| Ok((flow.socket.recv(buffer)?, ())),
-            |(), bytes, segment| outer::reply(&self.ports[*index].socket, client, bytes, segment),
+        let (index, client) = flow.key();
+        self.batch.forward(
+            |buffer| Ok((flow.receive(buffer)?, ())),
+            |(), bytes, segment| host_port::reply(&self.ports[*index].socket, client, bytes, segment),
         );
     }
 }

@@ -11,7 +11,7 @@ use toml::{Table, Value};
 pub use search::Search;
 pub use version::Version;
 
-/// One file. Settings are named `table.key`, in lower case.
+/// One configuration file. Settings are named `table.key`, in lower case.
 #[derive(Clone, Debug)]
 pub struct File {
     pub path: PathBuf,
@@ -62,7 +62,7 @@ fn lowercase_keys(table: Table) -> Table {
 pub struct List<'a> {
     /// The last file that started the list afresh. With none, `items` follow Podman's built-in ones.
     pub replaced_by: Option<&'a File>,
-    /// Each with the file that gives it.
+    /// The items, each with the file that adds it.
     pub items: Vec<(&'a str, &'a File)>,
 }
 
@@ -71,12 +71,12 @@ pub struct List<'a> {
 pub struct Files(pub Vec<File>);
 
 impl Files {
-    /// Passes over those that are missing or do not parse; Podman reports the latter itself.
+    /// Skips files that are missing or do not parse; Podman reports the latter itself.
     pub fn read(paths: &[PathBuf]) -> Self {
         Self(paths.iter().filter_map(|path| File::parse(path, &fs::read_to_string(path).ok()?)).collect())
     }
 
-    /// The value that holds, and the file that gives it.
+    /// The value in effect, and the file that sets it.
     pub fn get(&self, name: &str) -> Option<(&Value, &File)> {
         self.0.iter().rev().find_map(|file| Some((file.get(name)?, file)))
     }

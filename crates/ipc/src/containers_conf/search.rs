@@ -1,4 +1,4 @@
-//! Which files Podman reads, and in what order.
+//! Which `containers.conf` files Podman reads, and in what order. That differs between Podman 5, 5.7 and 6.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -10,7 +10,7 @@ use super::Version;
 const MAIN: &str = "containers.conf";
 const DROP_INS: &str = "containers.conf.d";
 
-/// All that decides the files, besides Podman's version.
+/// The directories and environment variables that decide which files Podman reads.
 #[derive(Clone, Debug)]
 pub struct Search {
     vendor: PathBuf,
@@ -19,11 +19,9 @@ pub struct Search {
     /// `None` for rootful Podman.
     rootless_uid: Option<u32>,
     /// `CONTAINERS_CONF`, which Podman reads in place of all the usual files.
-    pub sole_file: Option<PathBuf>,
-    /// The values of `--module`.
-    pub modules: Vec<String>,
+    only_file: Option<PathBuf>,
     /// `CONTAINERS_CONF_OVERRIDE`, which Podman reads after all others.
-    last_file: Option<PathBuf>,
+    override_file: Option<PathBuf>,
 }
 
 impl Search {
@@ -36,32 +34,36 @@ impl Search {
             admin: "/etc/containers".into(),
             user: config_home.map(|directory| directory.join("containers")),
             rootless_uid,
-            sole_file: path("CONTAINERS_CONF"),
-            modules: Vec::new(),
-            last_file: path("CONTAINERS_CONF_OVERRIDE"),
+            only_file: path("CONTAINERS_CONF"),
+            override_file: path("CONTAINERS_CONF_OVERRIDE"),
         }
+    }
+
+    pub fn only_file(&self) -> Option<&Path> {
+        self.only_file.as_deref()
     }
 
     pub fn user_drop_ins(&self) -> Option<PathBuf> {
         Some(self.user.as_ref()?.join(DROP_INS))
     }
 
-    /// In Podman's order. `version` is called only if it makes a difference, since it may have to run Podman.
-    pub fn paths(&self, version: impl FnOnce() -> Version) -> Vec<PathBuf> {
-        let mut paths = self.sole_file.clone().map_or_else(|| self.usual(version), |only| vec![only]);
-        for module in &self.modules {
-            let mut places = self.directories().rev().map(|dir| dir.join("containers.conf.modules").join(module));
-            paths.extend(places.find(|path| path.exists()));
+    /// The files in Podman's order. `modules` are the values of `--module`. `version` is called only if it makes a
+    /// difference, since it may have to run Podman.
+    pub fn paths(&self, modules: &[String], version: impl FnOnce() -> Version) -> Vec<PathBuf> {
+        let mut paths = self.only_file.clone().map_or_else(|| self.default_paths(version), |only| vec![only]);
+        for module in modules {
+            let mut candidates = self.directories().rev().map(|dir| dir.join("containers.conf.modules").join(module));
+            paths.extend(candidates.find(|path| path.exists()));
         }
-        paths.extend(self.last_file.clone());
+        paths.extend(self.override_file.clone());
         paths
     }
 
-    /// Those that Podman would read after a drop-in of the user's with this name.
+    /// The files that Podman would read after a user's drop-in with this name.
     pub fn paths_after(&self, name: &str, version: Version) -> Vec<PathBuf> {
         let mut paths = if version >= Version::V6 { self.all_drop_ins() } else { drop_ins(self.user_drop_ins()) };
         paths.retain(|path| path.file_name() > Some(name.as_ref()));
-        paths.extend(self.last_file.clone());
+        paths.extend(self.override_file.clone());
         paths
     }
 
@@ -69,8 +71,8 @@ impl Search {
         [&self.vendor, &self.admin].into_iter().chain(&self.user)
     }
 
-    fn usual(&self, version: impl FnOnce() -> Version) -> Vec<PathBuf> {
-        let (v5, v5_7, v6) = (self.of_podman_5(None), self.of_podman_5(self.rootless_uid), self.of_podman_6());
+    fn default_paths(&self, version: impl FnOnce() -> Version) -> Vec<PathBuf> {
+        let (v5, v5_7, v6) = (self.podman_5_paths(None), self.podman_5_paths(self.rootless_uid), self.podman_6_paths());
         if v5 == v5_7 && v5 == v6 {
             return v5;
         }
@@ -82,7 +84,7 @@ impl Search {
     }
 
     /// Each main file, followed by its drop-ins. With a `uid`, also the files for rootless users that 5.7 brought.
-    fn of_podman_5(&self, uid: Option<u32>) -> Vec<PathBuf> {
+    fn podman_5_paths(&self, uid: Option<u32>) -> Vec<PathBuf> {
         let mut paths = vec![self.vendor.join(MAIN), self.admin.join(MAIN)];
         paths.extend(drop_ins([self.admin.join(DROP_INS)]));
         if let Some(uid) = uid {
@@ -96,7 +98,7 @@ impl Search {
     }
 
     /// One main file, and then all drop-ins.
-    fn of_podman_6(&self) -> Vec<PathBuf> {
+    fn podman_6_paths(&self) -> Vec<PathBuf> {
         let main = self.directories().rev().map(|directory| directory.join(MAIN)).find(|path| path.exists());
         main.into_iter().chain(self.all_drop_ins()).collect()
     }
@@ -114,13 +116,13 @@ impl Search {
     }
 }
 
-/// The directory for all rootless users, and that for one.
+/// The drop-in directory for all rootless users, and the one for this user.
 fn rootless_drop_ins(system: &Path, uid: u32) -> [PathBuf; 2] {
     let all = system.join("containers.rootless.conf.d");
     [all.clone(), all.join(uid.to_string())]
 }
 
-/// Sorted by name across the directories. Of equal names, only that in the last directory counts.
+/// The `*.conf` files, sorted by name across the directories. Of equal names, only the last directory's counts.
 fn drop_ins(directories: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
     let entries = directories.into_iter().flat_map(fs::read_dir).flatten().flatten();
     let files = entries.filter(|entry| entry.file_name().as_encoded_bytes().ends_with(b".conf"));
@@ -152,7 +154,7 @@ mod tests {
 
     #[test]
     fn each_podman_reads_its_own_list() {
-        let of = |version| found(EVERY_KIND, |search| search.paths(|| version));
+        let of = |version| found(EVERY_KIND, |search| search.paths(&[], || version));
         assert_eq!(of(Version::V5), "usr/C etc/C etc/C.d/2.conf etc/C.d/5.conf home/C home/C.d/2.conf");
         assert_eq!(
             of(Version::V5_7),
@@ -166,21 +168,21 @@ mod tests {
 
     #[test]
     fn rootful_podman_6_has_drop_ins_of_its_own() {
-        let paths = found(EVERY_KIND, |search| Search { rootless_uid: None, ..search }.paths(|| Version::V6));
+        let paths = found(EVERY_KIND, |search| Search { rootless_uid: None, ..search }.paths(&[], || Version::V6));
         assert_eq!(paths, "home/C home/C.d/2.conf etc/C.d/5.conf etc/containers.rootful.conf.d/6.conf usr/C.d/9.conf");
     }
 
     #[test]
     fn the_version_is_not_asked_for_where_all_versions_agree() {
         let files = "usr/C etc/C.d/5.conf home/C.d/9.conf";
-        assert_eq!(found(files, |search| search.paths(|| unreachable!())), files);
+        assert_eq!(found(files, |search| search.paths(&[], || unreachable!())), files);
     }
 
     #[test]
-    fn modules_and_the_override_follow_a_sole_file() {
+    fn modules_and_the_override_are_read_after_containers_conf() {
         let paths = found(EVERY_KIND, |search| {
-            let (sole_file, last_file) = (Some("sole".into()), Some("last".into()));
-            Search { sole_file, last_file, modules: vec!["m".into()], ..search }.paths(|| unreachable!())
+            let (only_file, override_file) = (Some("sole".into()), Some("last".into()));
+            Search { only_file, override_file, ..search }.paths(&["m".into()], || unreachable!())
         });
         assert_eq!(paths, "sole home/C.modules/m last");
     }

@@ -1,4 +1,4 @@
-//! Podman's version, which decides the files that it reads.
+//! Podman's version, which decides which configuration files it reads and which settings it knows.
 
 /// Major and minor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -9,14 +9,14 @@ impl Version {
     pub const V5_7: Self = Self(5, 7);
     pub const V6: Self = Self(6, 0);
 
-    /// From what `podman --version` prints.
+    /// Parses the output of `podman --version`.
     pub fn parse(printed: &str) -> Option<Self> {
         let mut numbers = printed.split_once(" version ")?.1.split('.').map(str::parse);
         Some(Self(numbers.next()?.ok()?, numbers.next()?.ok()?))
     }
 }
 
-/// Stands in for a version that cannot be found out.
+/// The version that is assumed if the real one cannot be found out.
 impl Default for Version {
     fn default() -> Self {
         Self::V5

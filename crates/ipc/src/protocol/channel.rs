@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::{Domain, Socket, Type};
 
-/// Blocking or not, as its socket is.
+/// One end of a connection. Its calls block if its socket does.
 #[derive(Debug)]
 pub struct Channel(Socket);
 

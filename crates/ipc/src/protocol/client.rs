@@ -1,6 +1,6 @@
-//! Reaching the daemon, and starting its socket unit if that is not running yet.
+//! Sends a request to the daemon, and starts the daemon's socket unit if that is not running yet.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -13,9 +13,9 @@ use crate::Paths;
 /// The longest that a broken daemon holds up one step of a container's start.
 const TIMEOUT: Duration = Duration::from_secs(3);
 /// The longest that one step waits for a daemon that systemd is still starting.
-const STARTING: Duration = Duration::from_secs(20);
-/// How often a request that is not answered looks at the daemon's unit.
-const INTERVAL: Duration = Duration::from_secs(1);
+const START_TIMEOUT: Duration = Duration::from_secs(20);
+/// How often the daemon's unit is checked while a request is unanswered.
+const UNIT_POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// The longest that `podman network create` waits for a lease.
 pub const JOIN_TIMEOUT: Duration = Duration::from_secs(40);
 
@@ -29,35 +29,34 @@ pub fn connect(paths: &Paths) -> io::Result<Channel> {
 }
 
 pub fn ask(paths: &Paths, request: &Request, fds: &[BorrowedFd<'_>]) -> io::Result<Answer> {
-    // A daemon that dies with the request in hand is replaced at once, and every request is safe to repeat.
+    // Retry if the daemon dies before it answers: systemd restarts it at once, and every request is idempotent.
     let mut tries = 0;
     loop {
         let channel = connect(paths).or_else(|_| start_socket_unit(paths).and_then(|()| connect(paths)))?;
-        let patience = if matches!(request, Request::Join(_)) { JOIN_TIMEOUT } else { TIMEOUT };
+        let timeout = if matches!(request, Request::Join(_)) { JOIN_TIMEOUT } else { TIMEOUT };
         tries += 1;
-        match channel.send(request, fds).and_then(|()| await_answer(paths, &channel, patience)) {
-            Err(error) if tries < 3 && !matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut) => {
-            }
+        match channel.send(request, fds).and_then(|()| await_answer(paths, &channel, timeout)) {
+            Err(error) if tries < 3 && !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) => {}
             answer => return answer,
         }
     }
 }
 
-/// `patience` counts from the end of the daemon's start, which can take seconds on a busy machine.
-fn await_answer(paths: &Paths, channel: &Channel, patience: Duration) -> io::Result<Answer> {
-    channel.socket().set_read_timeout(Some(INTERVAL))?;
+/// `timeout` counts from when the daemon has started, which can take seconds on a busy machine.
+fn await_answer(paths: &Paths, channel: &Channel, timeout: Duration) -> io::Result<Answer> {
+    channel.socket().set_read_timeout(Some(UNIT_POLL_INTERVAL))?;
     let sent = Instant::now();
-    let mut deadline = sent + patience;
+    let mut deadline = sent + timeout;
     loop {
         match channel.receive() {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             answer => return answer.map(|(answer, _)| answer),
         }
         if Instant::now() >= deadline {
-            return Err(io::Error::new(io::ErrorKind::TimedOut, format!("waited {} s", sent.elapsed().as_secs())));
+            return Err(io::Error::new(ErrorKind::TimedOut, format!("waited {} s", sent.elapsed().as_secs())));
         }
-        if sent.elapsed() + TIMEOUT < STARTING && is_starting(paths) {
-            deadline = Instant::now() + patience;
+        if sent.elapsed() + TIMEOUT < START_TIMEOUT && is_starting(paths) {
+            deadline = Instant::now() + timeout;
         }
     }
 }
@@ -75,7 +74,7 @@ fn start_socket_unit(paths: &Paths) -> io::Result<()> {
     start().or_else(|_| systemctl(paths, &["daemon-reload"]).and_then(|_| start())).map(drop)
 }
 
-/// Gives what it prints, which must fit into a pipe.
+/// Runs `systemctl --user` and returns its output, which must fit into a pipe.
 fn systemctl(paths: &Paths, arguments: &[&str]) -> io::Result<String> {
     let mut child = Command::new("systemctl")
         .arg("--user")

@@ -1,4 +1,4 @@
-//! What the plugin, the hook and the port helper say to the daemon.
+//! The messages between the daemon and the programs that Podman runs: the plugin, the hook and the port helper.
 //!
 //! A port helper outlives an upgrade, so messages only ever gain variants, and fields that have a default.
 
@@ -24,7 +24,7 @@ pub use client::{JOIN_TIMEOUT, ask, connect};
 pub enum Request {
     /// From the plugin, with two descriptors: the container's network namespace, then Podman's rootless one.
     Attach(Box<Attach>),
-    /// From the plugin. `cut` ends the connections that were switched through this network.
+    /// From the plugin. With `cut`, the connections that were switched through this network are reset.
     Detach { owner: String, network_id: String, cut: bool },
     /// From the hook. The answer is [`Answer::Supervise`] or [`Answer::Leave`].
     Announce(Announce),
@@ -43,9 +43,9 @@ pub struct Join {
     /// Where Podman is about to store the network.
     pub directory: PathBuf,
     pub access: Access,
-    /// `cluster_subnet`.
+    /// The network's `cluster_subnet`: the ranges that all hosts share.
     pub ranges: Vec<IpNet>,
-    /// The parts of it that the user has asked for.
+    /// The parts of those ranges that the user has asked for with `--subnet`.
     pub subnets: Vec<IpNet>,
     pub advertise: Option<SocketAddr>,
 }
@@ -61,20 +61,20 @@ pub struct Attach {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Announce {
-    /// The owner of the namespace. The hook also writes it, bare, into the profile's `listenerMetadata`.
+    /// The ID of the container that owns the network namespace. The hook also writes it into `listenerMetadata`.
     pub owner: String,
     pub id: String,
-    /// Empty if the hook cannot tell.
+    /// The container's name, or empty if the hook cannot tell.
     pub name: String,
     /// From the annotation `io.bypassd.mode`.
     pub mode: Option<Mode>,
-    /// Set if the hook will not add its rules, whatever the answer.
+    /// Why the hook will not add its seccomp rules, whatever the answer.
     pub obstacle: Option<Unsupervised>,
     pub net_admin: bool,
     /// The runtime and the kernel can do [`Traps::killable`].
     #[serde(default)]
     pub killable: bool,
-    /// Its profile can take [`Traps::stream`].
+    /// The container's seccomp profile can take [`Traps::stream`].
     #[serde(default)]
     pub stream: bool,
     /// Why its profile cannot take [`Traps::seal`], if it cannot.
@@ -87,7 +87,7 @@ pub struct Announce {
     pub expected: Option<Expected>,
 }
 
-/// A hook that does not speak of the seal cannot add its traps.
+/// A hook that is too old to send `unsealed` cannot add the seal's traps either.
 fn old_filter() -> Option<Unsealed> {
     Some(Unsealed::OldFilter)
 }
@@ -111,7 +111,7 @@ pub enum Answer {
 /// One published port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mapping {
-    /// As the user gave it: IPv4 is not mapped, and no address is `0.0.0.0`.
+    /// The host's address as the user gave it: IPv4 is not mapped into IPv6, and no address becomes `0.0.0.0`.
     pub host: SocketAddr,
     pub container_port: u16,
 }
@@ -121,9 +121,9 @@ pub struct Mapping {
 pub enum FromHelper {
     /// The container's address, first and at each change. `None` while it is on no network.
     Target(Option<IpAddr>),
-    /// With the host's listening socket: non-blocking, and at first `AF_INET6` wherever the host has IPv6.
+    /// A TCP port, with its listener on the host: non-blocking, and at first `AF_INET6` wherever the host has IPv6.
     Tcp(Mapping),
-    /// For the status alone: the helper forwards UDP by itself.
+    /// A UDP port. It is sent only for the status, since the port helper forwards UDP by itself.
     Udp(Mapping),
     /// All ports are sent. The answer is [`ToHelper::Taken`].
     Ready,
@@ -136,9 +136,9 @@ pub enum FromHelper {
 pub enum ToHelper {
     /// The daemon accepts on the TCP ports for as long as this connection lasts.
     Taken,
-    /// With a client's socket, and then the connection into the container if there is one already.
+    /// A client to relay. Its socket is attached, followed by the connection into the container if there is one.
     Relay { container_port: u16 },
-    /// With a listener that replaces the one in this [`FromHelper::Tcp`] message, counted from 0. A second one is for the
-    /// same mapping, and goes at the end of the list.
+    /// The attached listener replaces that of the [`FromHelper::Tcp`] message with this index, counted from 0. A second
+    /// attached listener is for the same mapping, and goes at the end of the list.
     Reopened { place: usize },
 }

@@ -1,4 +1,5 @@
-//! A published UDP port. It answers from the address that the client wrote to, which a host with several would not.
+//! Receives and replies on a published UDP port. A reply must come from the address that the client sent to, which on a
+//! host with several addresses the kernel would not ensure.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -8,7 +9,7 @@ use nix::sys::socket::sockopt::{Ipv4PacketInfo, Ipv6RecvPacketInfo};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, sendmsg, setsockopt};
 use socket2::Socket;
 
-/// A client, and the host's address as that client knows it.
+/// A client's address, and the host's address that it sent to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Client {
     address: SockaddrStorage,
@@ -28,7 +29,7 @@ pub fn receive(socket: &Socket, buffer: &mut [u8]) -> io::Result<(usize, Client)
     let mut parts = [IoSliceMut::new(buffer)];
     let message = recvmsg::<SockaddrStorage>(socket.as_raw_fd(), &mut parts, Some(&mut space), MsgFlags::empty())?;
     let local = message.cmsgs()?.find_map(|control| match control {
-        // For a broadcast this is the interface's own address, unlike the mapped one that comes with it.
+        // For a broadcast this is the interface's own address, unlike the IPv4-mapped one in `Ipv6PacketInfo`.
         ControlMessageOwned::Ipv4PacketInfo(info) => {
             Some(Ipv4Addr::from(info.ipi_spec_dst.s_addr.to_ne_bytes()).into())
         }

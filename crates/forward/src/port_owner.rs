@@ -1,4 +1,4 @@
-//! Which process has a port, for an error message.
+//! Finds in `/proc` which process uses a port, to name it in an "address already in use" error.
 
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
@@ -6,11 +6,11 @@ use std::path::PathBuf;
 
 use crate::bind::Transport;
 
-/// Such as `nginx, pid 812`. From Podman's user namespace the kernel shows only the processes inside it.
+/// Returns a text such as `nginx, pid 812`. In Podman's user namespace, only the processes inside it can be found.
 pub fn find(transport: Transport, wanted: SocketAddr) -> Option<String> {
     let tables = ["", "6"].map(|family| fs::read_to_string(format!("/proc/net/{}{family}", transport.name())));
     let rows = tables.iter().flatten().flat_map(|table| table.lines());
-    let links: Vec<PathBuf> = rows.filter_map(|row| rival(row, transport, wanted)).collect();
+    let links: Vec<PathBuf> = rows.filter_map(|row| conflicting_socket(row, transport, wanted)).collect();
     fs::read_dir("/proc").ok()?.flatten().find_map(|process| {
         let pid: u32 = process.file_name().to_str()?.parse().ok()?;
         let mut fds = fs::read_dir(process.path().join("fd")).ok()?.flatten();
@@ -22,8 +22,8 @@ pub fn find(transport: Transport, wanted: SocketAddr) -> Option<String> {
     })
 }
 
-/// What a descriptor of this row's socket links to, if the socket stands in the way of `wanted`.
-fn rival(row: &str, transport: Transport, wanted: SocketAddr) -> Option<PathBuf> {
+/// If the socket in this row of `/proc/net` conflicts with `wanted`, returns what its descriptors link to.
+fn conflicting_socket(row: &str, transport: Transport, wanted: SocketAddr) -> Option<PathBuf> {
     const LISTENING: &str = "0A";
     let columns: Vec<&str> = row.split_whitespace().collect();
     let &[_, local, _, state, _, _, _, _, _, inode, ..] = columns.as_slice() else { return None };

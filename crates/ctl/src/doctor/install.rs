@@ -1,4 +1,4 @@
-//! The checks of the drop-in, and of the three programs that it has Podman run.
+//! The `doctor` checks of bypassd's drop-in for `containers.conf`, and of the three programs that it has Podman run.
 
 use std::fs;
 use std::path::Path;
@@ -12,24 +12,24 @@ use crate::conf;
 const DROP_IN: &str = "50-bypass.conf";
 const HELPERS: &str = "CONTAINERS_HELPER_BINARY_DIR";
 
-pub struct Wiring {
+pub struct Installation {
     files: Files,
     podman: Version,
 }
 
-impl Wiring {
+impl Installation {
     pub fn read() -> Self {
         let podman = conf::version();
-        Self { files: Files::read(&conf::search().paths(|| podman)), podman }
+        Self { files: Files::read(&conf::search().paths(&[], || podman)), podman }
     }
 
-    /// There are two if bypassd is installed both for all users and for this one.
+    /// bypassd's drop-ins. There are two if it is installed both for all users and for this one.
     fn drop_ins(&self) -> impl Iterator<Item = &File> {
         self.files.0.iter().filter(|file| file.path.ends_with(DROP_IN))
     }
 
     pub fn drop_in(&self) -> Checked {
-        match (self.drop_ins().last(), conf::search().sole_file) {
+        match (self.drop_ins().last(), conf::search().only_file()) {
             (Some(file), _) => Ok(file.path.display().to_string()),
             (None, Some(only)) => Err(fault(
                 format!("CONTAINERS_CONF is set, so Podman reads only {}", only.display()),
@@ -120,10 +120,11 @@ mod tests {
     fn helper(before: &str, after: &str, podman: Version) -> String {
         let drop_in = include_str!("../../../../containers.conf.d/50-bypass.conf.in");
         let texts = [("before", before), (DROP_IN, drop_in), ("after", after)];
-        let wiring = Wiring { files: Files(texts.map(|(path, text)| File::parse(path, text).unwrap()).into()), podman };
-        wiring
+        let installation =
+            Installation { files: Files(texts.map(|(path, text)| File::parse(path, text).unwrap()).into()), podman };
+        installation
             .helper_directory()
-            .map_or_else(|found| format!("{}; {}", found.detail, found.cure.unwrap()), String::from)
+            .map_or_else(|found| format!("{}; {}", found.detail, found.hint.unwrap()), String::from)
     }
 
     const OURS: &str = "@LIBEXECDIR@/bypassd/helpers";
@@ -137,7 +138,7 @@ mod tests {
     }
 
     #[test]
-    fn the_pasta_forwarder_is_named_with_its_cure() {
+    fn the_pasta_forwarder_is_named_with_a_hint() {
         let pasta = "network.rootless_port_forwarder = 'pasta'";
         let found = helper("", pasta, Version::V6);
         assert!(found.starts_with("after has pasta forward") && found.contains("= \"rootlessport\""), "{found}");
