@@ -1,31 +1,31 @@
 // SPDX-License-Identifier: Apache-2.0 OR MIT OR GPL-2.0-only
-// Puts what one end of a connection sends straight into a queue of the other's, whenever that keeps the stream exact.
+// Redirects what one end of a TCP connection sends into a queue of the other end, whenever that keeps the stream exact.
 //
 // The kernel gives that queue no limit, and reads it before TCP's. So a write may always take TCP instead, which brings
-// back-pressure, and may take the short cut only when all that went by TCP has been read.
+// back-pressure, but may be redirected only when all that went by TCP has been read.
 
 #include "kernel.h"
 
-// Programs show how they read early on, so this many writes must have been read from TCP.
-// src/local/sockmap.rs counts on that.
+// A program's first reads reveal whether it needs TCP, so nothing is redirected until this many writes have been read.
+// src/net/sockmap.rs relies on that.
 #define TRIAL_WRITES 64
-// Any queue may hold the first amount, and a few queues of each user the second.
+// Any queue may hold SHORT_QUEUE bytes. Up to LONG_QUEUES queues of each user may hold LONG_QUEUE bytes.
 #define SHORT_QUEUE (64 << 10)
 #define LONG_QUEUE (16 << 20)
 #define LONG_QUEUES 16
 // The kernel keeps a kilobyte for each write, and charges it to nobody.
 #define SMALL_WRITE 4096
-#define MOST_SMALL_WRITES 64
-#define MOST_WAITERS 8
+#define MAX_SMALL_WRITES 64
+#define MAX_WAITERS 8
 
-// One end, and the stream out of it. After `introduce`, only its writes change this, under the socket's lock.
+// One end, and the stream out of it. After `set_peer`, only its writes change this, under the socket's lock.
 struct end {
   u64 peer_cookie;
-  // Stale once the peer has closed. What is read there then decides nothing, since `redirect` fails.
+  // The peer's `struct sock`. Once the peer has closed this dangles, which is harmless, since `redirect` then fails.
   char *peer;
   u64 user;
   u32 trial_writes;
-  // Since the peer's queue was last seen empty.
+  // The small writes since the peer's queue was last seen empty.
   u32 small_writes;
 };
 
@@ -53,9 +53,9 @@ struct {
   struct user *value;
 } users SECTION(".maps");
 
-// Attached to nothing: the helper runs it on a packet of its own, since `route` may not look a socket up.
-// Gives 0 if that worked.
-SECTION("classifier") int introduce(struct __sk_buff *packet) {
+// Stores an end's peer, which `route` may not look up itself. It is attached to nothing: the root helper runs it on a
+// made-up packet that holds the arguments. Returns 0 on success.
+SECTION("classifier") int set_peer(struct __sk_buff *packet) {
   struct { u64 cookie, peer_cookie, user; } pair;
   if (load_bytes(packet, 0, &pair, sizeof pair)) return 1;
   struct end *end = map_lookup(&ends, &pair.cookie);
@@ -70,7 +70,7 @@ SECTION("classifier") int introduce(struct __sk_buff *packet) {
 // socket, and would wait for an edge that has already been.
 INLINE int is_edge_triggered(char *sk) {
   char *head = (char *)READ(sk, sock, sk_socket) + OFFSET(socket, wq.wait.head), *link = head;
-  for (int seen = 0; seen < MOST_WAITERS; seen++) {
+  for (int seen = 0; seen < MAX_WAITERS; seen++) {
     link = (char *)READ(link, list_head, next);
     if (link == head) return 0;
     char *waiter = link - OFFSET(wait_queue_entry, entry);
@@ -90,7 +90,7 @@ INLINE int reader_needs_tcp(char *sk) {
 
 INLINE s64 queued_in(char *sk) { return READ(sk, sock, sk_backlog.rmem_alloc.counter); }
 
-// Takes the place of a reader that has closed, or whose queue is short again.
+// Whether the peer has one of its user's long queues. It may take over that of a reader that has closed or caught up.
 INLINE int may_queue_long(struct end *end) {
   struct user *user = map_lookup(&users, &end->user);
   if (!user) return 0;
@@ -106,12 +106,12 @@ INLINE int may_queue_long(struct end *end) {
   return 0;
 }
 
-INLINE int has_room(struct end *end, u32 size) {
+INLINE int fits_in_queue(struct end *end, u32 size) {
   s64 total = queued_in(end->peer) + size;
   if (total == size) end->small_writes = 0;
   // The queue counts against the receive buffer, and TCP drops what it has promised room for if that overflows.
   s64 room = (s64)READ(end->peer, sock, sk_rcvbuf) - READ(end->peer, tcp_sock, rcv_wnd);
-  if (total > room || total > LONG_QUEUE || end->small_writes >= MOST_SMALL_WRITES) return 0;
+  if (total > room || total > LONG_QUEUE || end->small_writes >= MAX_SMALL_WRITES) return 0;
   return total <= SHORT_QUEUE || may_queue_long(end);
 }
 
@@ -128,10 +128,10 @@ SECTION("sk_msg") int route(struct sk_msg_md *message) {
     return SK_PASS;
   }
 
-  // After a shutdown or a reset, TCP knows which error is due.
+  // After a shutdown or a reset the write must go to TCP, which returns the right error.
   u32 state = sk->__sk_common.skc_state, size = message->size;
   if (state != TCP_ESTABLISHED && state != TCP_CLOSE_WAIT) return SK_PASS;
-  if (reader_needs_tcp(end->peer) || !has_room(end, size)) return SK_PASS;
+  if (reader_needs_tcp(end->peer) || !fits_in_queue(end, size)) return SK_PASS;
   // If this fails, the write takes TCP.
   if (redirect(message, &sockets, &end->peer_cookie, TO_INGRESS) == SK_PASS) end->small_writes += size < SMALL_WRITE;
   return SK_PASS;

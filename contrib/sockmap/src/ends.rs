@@ -1,4 +1,4 @@
-//! Checking that two sockets are the two ends of one new connection.
+//! Checks that two sockets from a client are the two ends of one TCP connection that has carried no data.
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
@@ -7,17 +7,18 @@ use anyhow::{Context, Result, ensure};
 use bypassd_sys::tcp;
 use socket2::{Protocol, SockAddr, SockRef, Type};
 
+/// Two sockets that [`Ends::verify`] has accepted.
 pub struct Ends<'a> {
-    pub sockets: [BorrowedFd<'a>; 2],
-    pub cookies: [u64; 2],
+    sockets: [BorrowedFd<'a>; 2],
+    cookies: [u64; 2],
 }
 
 /// A dual-stack server sees an IPv4 client under a mapped address.
-fn plain(address: SockAddr) -> Option<(IpAddr, u16)> {
+fn canonical(address: SockAddr) -> Option<(IpAddr, u16)> {
     address.as_socket().map(|address: SocketAddr| (address.ip().to_canonical(), address.port()))
 }
 
-/// Its own address and its peer's.
+/// The local and the peer address of a TCP socket that is connected and has received nothing.
 fn addresses(socket: BorrowedFd<'_>) -> Result<[(IpAddr, u16); 2]> {
     let socket = SockRef::from(&socket);
     let is_tcp = socket.r#type().is_ok_and(|kind| kind == Type::STREAM) && socket.protocol()? == Some(Protocol::TCP);
@@ -25,7 +26,7 @@ fn addresses(socket: BorrowedFd<'_>) -> Result<[(IpAddr, u16); 2]> {
     let info = tcp::Info::of(&*socket)?;
     ensure!(info.state == tcp::ESTABLISHED, "an end is not connected");
     ensure!(info.bytes_received == 0, "the connection has already carried data");
-    let both = plain(socket.local_addr()?).zip(plain(socket.peer_addr()?));
+    let both = canonical(socket.local_addr()?).zip(canonical(socket.peer_addr()?));
     Ok(both.context("an end has no IP address")?.into())
 }
 
@@ -37,5 +38,13 @@ impl<'a> Ends<'a> {
         ensure!(tcp::namespace(a)? == tcp::namespace(b)?, "the ends are in different network namespaces");
         ensure!(a_local == b_peer && b_local == a_peer, "the ends are of different connections");
         Ok(Self { sockets: [a, b], cookies })
+    }
+
+    pub fn sockets(&self) -> [BorrowedFd<'a>; 2] {
+        self.sockets
+    }
+
+    pub fn cookies(&self) -> [u64; 2] {
+        self.cookies
     }
 }

@@ -1,10 +1,11 @@
-//! `bypassd-sockmap`: joins the two ends of a TCP connection for whoever holds both. `docs/local.md` has the rest.
+//! `bypassd-sockmap`, the root helper for `local=sockmap`. For a client that holds both ends of a TCP connection, it
+//! has eBPF pass data directly from one to the other. `docs/local.md` explains it.
 
 mod clients;
 mod ends;
-mod ledger;
+mod pair_table;
 mod programs;
-mod trial;
+mod self_test;
 
 use std::sync::Mutex;
 
@@ -12,13 +13,13 @@ use anyhow::{Context, Result};
 use bypassd_sys::passing;
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
-use ledger::{ConsulStore, MAX_PAIRS};
+use pair_table::{MAX_PAIRS, PairTable};
 use programs::Programs;
 
-fn prepare() -> Result<ConsulStore> {
+fn prepare() -> Result<PairTable> {
     let mut programs = Programs::load(MAX_PAIRS).context("the root helper cannot load its eBPF programs")?;
-    trial::run(&mut programs).context("the root helper will not use this kernel's sockmap")?;
-    Ok(ConsulStore::new(programs))
+    self_test::run(&mut programs).context("the root helper will not use this kernel's sockmap")?;
+    Ok(PairTable::new(programs))
 }
 
 fn main() -> Result<()> {
@@ -29,10 +30,10 @@ fn main() -> Result<()> {
         std::process::exit(101);
     }));
 
-    // A helper that ended here would be started again by each connection, and could tell nobody why.
-    let ledger = prepare().map(Mutex::new).map_err(|error| format!("{error:#}")).inspect_err(|why| eprintln!("{why}"));
-    // Filling a map that is open takes no capability, so none is left when the first request is read.
+    // On failure, keep running and tell clients why. If we exited, each connection would only start us again.
+    let table = prepare().map(Mutex::new).map_err(|error| format!("{error:#}")).inspect_err(|why| eprintln!("{why}"));
+    // Updating an open map needs no capability, so all are dropped before the first request is read.
     let none = CapabilitySet::empty();
     set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
-    clients::serve(&listener.into(), &ledger)
+    clients::serve(&listener.into(), &table)
 }

@@ -1,6 +1,6 @@
-//! The eBPF programs of `bpf/join.c` and their maps.
+//! Loads the eBPF programs of `bpf/join.c`, and updates their maps.
 //!
-//! A joined socket holds the program that routes its writes, and that holds the maps. So what is queued outlives us.
+//! A joined socket holds a reference to its program, and that to the maps, so queued data survives this process.
 
 use std::collections::HashSet;
 use std::os::fd::BorrowedFd;
@@ -12,10 +12,10 @@ use aya::{Btf, Ebpf, EbpfLoader};
 
 use crate::ends::Ends;
 
-/// As large as the programs' structures of these names, which only they look into.
+/// Placeholders of the size of `struct end` and `struct user` in `bpf/join.c`. Only the programs read them.
 type End = [u64; 4];
 type User = [u64; 32];
-const ONLY_IF_NEW: u64 = 1;
+const BPF_NOEXIST: u64 = 1;
 
 pub struct Programs {
     sockets: SockHash<MapData, u64>,
@@ -29,9 +29,9 @@ fn program<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
 }
 
 impl Programs {
-    pub fn load(most_pairs: usize) -> Result<Self> {
+    pub fn load(max_pairs: usize) -> Result<Self> {
         let types = Btf::from_sys_fs().context("cannot read the kernel's BTF")?;
-        let entries = u32::try_from(2 * most_pairs)?;
+        let entries = u32::try_from(2 * max_pairs)?;
         let mut object = EbpfLoader::new()
             .btf(Some(&types))
             .map_max_entries("sockets", entries)
@@ -42,7 +42,7 @@ impl Programs {
         let sockets = SockHash::try_from(map("sockets")?)?;
         let (ends, users) = (map("ends")?.try_into()?, map("users")?.try_into()?);
 
-        <&mut SchedClassifier>::try_from(program(&mut object, "introduce")?)?.load()?;
+        <&mut SchedClassifier>::try_from(program(&mut object, "set_peer")?)?.load()?;
         let route: &mut SkMsg = program(&mut object, "route")?.try_into()?;
         route.load()?;
         route.attach(sockets.fd())?;
@@ -50,38 +50,37 @@ impl Programs {
     }
 
     pub fn join(&mut self, user: u32, ends: &Ends<'_>) -> Result<()> {
-        let [a, b] = ends.cookies;
-        // Taking a socket out of its map drops its queue. Until it is introduced, that is empty.
-        self.add(a, ends.sockets[0])?;
-        self.add(b, ends.sockets[1]).inspect_err(|_| drop(self.sockets.remove(&a)))?;
-        // This fails for a user who is known.
-        drop(self.users.insert(u64::from(user), User::default(), ONLY_IF_NEW));
-        self.introduce(a, b, user).and_then(|()| self.introduce(b, a, user)).inspect_err(|_| self.forget([a, b]))
+        let [a, b] = ends.cookies();
+        // Removing a socket from the map drops its queue. That is safe here: until `set_peer`, the queue is empty.
+        self.add(a, ends.sockets()[0])?;
+        self.add(b, ends.sockets()[1]).inspect_err(|_| drop(self.sockets.remove(&a)))?;
+        // This fails if the user has an entry already, which is fine.
+        drop(self.users.insert(u64::from(user), User::default(), BPF_NOEXIST));
+        self.set_peer(a, b, user).and_then(|()| self.set_peer(b, a, user)).inspect_err(|_| self.forget([a, b]))
     }
 
-    fn introduce(&mut self, cookie: u64, peer: u64, user: u32) -> Result<()> {
+    fn set_peer(&mut self, cookie: u64, peer: u64, user: u32) -> Result<()> {
         self.ends.insert(cookie, End::default(), 0)?;
-        // The kernel wants room for a packet's headers, whichever the bytes seem to announce.
+        // The kernel may take these bytes for packet headers, and then demands that the packet is long enough.
         let mut packet = [cookie, peer, user.into()].map(u64::to_ne_bytes).concat();
         packet.resize(64, 0);
-        let program: &mut SchedClassifier = program(&mut self.object, "introduce")?.try_into()?;
+        let program: &mut SchedClassifier = program(&mut self.object, "set_peer")?.try_into()?;
         let run = program.test_run(TestRunOptions { data_in: Some(&packet), ..TestRunOptions::new() })?;
         ensure!(run.return_value == 0, "an end has gone from the map");
         Ok(())
     }
 
     fn add(&mut self, cookie: u64, socket: BorrowedFd<'_>) -> Result<()> {
-        self.sockets
-            .insert(cookie, socket, ONLY_IF_NEW)
-            .context("the kernel refuses an end, which may be joined already")
+        let inserted = self.sockets.insert(cookie, socket, BPF_NOEXIST);
+        inserted.context("the kernel refuses an end, which may be joined already")
     }
 
     /// Gives the socket back to plain TCP. Whatever is in its queue is dropped.
-    pub fn part(&mut self, cookie: u64) -> Result<()> {
+    pub fn unjoin(&mut self, cookie: u64) -> Result<()> {
         self.sockets.remove(&cookie).context("this socket is not joined")
     }
 
-    /// The kernel takes a socket out of its map when it is closed.
+    /// The cookies of the joined sockets that are still open. The kernel removes a socket from the map when it closes.
     pub fn open_sockets(&self) -> Result<HashSet<u64>> {
         Ok(self.sockets.keys().collect::<Result<_, _>>()?)
     }

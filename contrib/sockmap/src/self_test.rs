@@ -1,4 +1,4 @@
-//! Trying the kernel out before any user's connection is trusted to it. Its sockmap code changes within a version.
+//! Tests the kernel's sockmap on a loopback connection before users get it: its behaviour varies even within a version.
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
@@ -24,24 +24,24 @@ fn connection() -> Result<(TcpStream, TcpStream)> {
     Ok((writer, reader))
 }
 
-/// Sends a byte, and gives the way that it took.
+/// Sends a byte, and returns whether it went by TCP or was redirected.
 fn pass_one_byte(mut writer: &TcpStream, mut reader: &TcpStream) -> Result<Next> {
     let before = Info::of(reader)?.bytes_received;
     writer.write_all(b"x")?;
     reader.peek(&mut [0])?;
-    let way = if Info::of(reader)?.bytes_received == before { Next::ShortCut } else { Next::Tcp };
+    let path = if Info::of(reader)?.bytes_received == before { Next::ShortCut } else { Next::Tcp };
     ensure!(unread(reader.as_fd())? == 1, "FIONREAD is wrong on a joined socket; a newer kernel mends that");
-    ensure!(next_to_read(reader.as_fd()) == way, "the daemon could not tell whether splice is safe");
+    ensure!(next_to_read(reader.as_fd()) == path, "the daemon could not tell whether splice is safe");
     reader.read_exact(&mut [0])?;
-    Ok(way)
+    Ok(path)
 }
 
 pub fn run(programs: &mut Programs) -> Result<()> {
     let (writer, reader) = connection().context("no connection over the loopback")?;
     let ends = Ends::verify(writer.as_fd(), reader.as_fd())?;
     programs.join(NOBODY, &ends)?;
-    let taken = (0..MAX_WRITES).map(|_| pass_one_byte(&writer, &reader)).find(|way| !matches!(way, Ok(Next::Tcp)));
-    programs.forget(ends.cookies);
+    let taken = (0..MAX_WRITES).map(|_| pass_one_byte(&writer, &reader)).find(|path| !matches!(path, Ok(Next::Tcp)));
+    programs.forget(ends.cookies());
     programs.forget_user(NOBODY);
     taken.context("no write takes the short cut")?.map(drop)
 }
