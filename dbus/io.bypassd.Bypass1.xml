@@ -71,7 +71,7 @@
   </interface>
 
   <interface name="io.bypassd.Bypass1.Network">
-    <!-- Holds at once, and until it is set again. Each notice names a container that needs a restart. -->
+    <!-- Takes effect at once, and lasts until it is set again. Each notice names a container that needs a restart. -->
     <method name="SetMode">
       <arg name="mode" type="s" direction="in"/>
       <arg name="notices" type="as" direction="out"/>
@@ -81,7 +81,7 @@
     <!-- The IDs of its running containers. -->
     <property name="Containers" type="as" access="read"/>
     <property name="Id" type="s" access="read"/>
-    <!-- It has no way out, so nothing is switched. -->
+    <!-- It has no route to the outside, so nothing is switched. -->
     <property name="Internal" type="b" access="read"/>
     <!-- The mode in effect. -->
     <property name="Mode" type="s" access="read"/>
@@ -98,7 +98,7 @@
     <property name="ConsulReachable" type="b" access="read"/>
     <!-- What last went wrong, while it lasts. -->
     <property name="ClusterProblem" type="s" access="read"/>
-    <!-- Those of all live nodes. -->
+    <!-- The number of endpoints on all live nodes. -->
     <property name="Endpoints" type="u" access="read"/>
     <!-- Changes whenever ListEndpoints may give something else. -->
     <property name="Revision" type="t" access="read"/>
@@ -114,7 +114,7 @@
     <property name="Name" type="s" access="read"/>
     <property name="Network" type="s" access="read"/>
     <property name="NetworkId" type="s" access="read"/>
-    <!-- Its lease. -->
+    <!-- The subnets that it has leased. -->
     <property name="Subnets" type="as" access="read"/>
     <property name="ThisHost" type="b" access="read"/>
   </interface>
@@ -125,7 +125,7 @@
       <arg name="mode" type="s" direction="in"/>
       <arg name="notices" type="as" direction="out"/>
     </method>
-    <!-- What a connect to ADDRESS:PORT would meet now. No packet is sent. Those after text need it switched. -->
+    <!-- What a connect to ADDRESS:PORT would meet now. No packet is sent. Results after "text" need it switched. -->
     <method name="Explain">
       <arg name="destination" type="s" direction="in"/>
       <arg name="switched" type="b" direction="out"/>
@@ -175,7 +175,7 @@
     <property name="Supervised" type="b" access="read"/>
     <property name="SwitchedIn" type="t" access="read"/>
     <property name="SwitchedOut" type="t" access="read"/>
-    <!-- Those two together, by way. -->
+    <!-- The switched connections of both directions, by way. -->
     <property name="Ways" type="a{st}" access="read"/>
   </interface>
 </node>

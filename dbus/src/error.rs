@@ -1,6 +1,6 @@
-//! The errors of both interfaces.
+//! The errors that the daemon returns, over D-Bus and over varlink.
 
-/// Each holds a message for people.
+/// Each variant holds a message that can be shown to the user.
 #[derive(Debug, zbus::DBusError)]
 #[zbus(prefix = "io.bypassd.Bypass1.Error")]
 pub enum Error {

@@ -1,4 +1,4 @@
-//! D-Bus clients. `io.bypassd.Bypass1.xml` describes each member.
+//! The zbus proxies for calling the daemon over D-Bus. `io.bypassd.Bypass1.xml` describes each member.
 
 use std::collections::HashMap;
 
@@ -7,7 +7,7 @@ use zbus::zvariant::OwnedObjectPath;
 
 use crate::{Connection, Endpoint, Error, Port, Totals};
 
-/// Switched, reason, text, network, source, host interface, way, node.
+/// The result of `Explain`: switched, reason, text, network, source, host interface, way and node.
 pub type Explained = (bool, String, String, String, String, String, String, String);
 
 #[proxy(

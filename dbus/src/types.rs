@@ -1,4 +1,4 @@
-//! What the daemon tells. `io.bypassd.Bypass.varlink` describes each field.
+//! The values that the daemon returns over D-Bus and varlink. `io.bypassd.Bypass.varlink` describes each field.
 
 use std::collections::BTreeMap;
 
@@ -102,7 +102,7 @@ pub struct Port {
     pub container_port: u16,
 }
 
-/// Counts by the name of a reason. None is zero.
+/// Counts by the name of a reason. A reason whose count is zero is left out.
 pub type ByReason = BTreeMap<String, u64>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -11,10 +11,10 @@ pub struct Call {
     pub method: String,
     #[serde(default)]
     pub parameters: Value,
-    /// The caller takes several replies.
+    /// The caller accepts several replies.
     #[serde(default)]
     pub more: bool,
-    /// The caller takes none.
+    /// The caller wants no reply.
     #[serde(default)]
     pub oneway: bool,
 }

@@ -4,7 +4,7 @@ import type { Peer } from "./bus";
 import { capitalised, formatCount, formatMicroseconds } from "./format";
 import type { Connection } from "./model";
 import { Alert, EmptyState, Spinner, Table, Tbody, Td, Tr } from "./patternfly";
-import { Filter, Head, MOST_ROWS, Note, Nothing, Section } from "./Section";
+import { Filter, Head, MAX_ROWS, Note, Nothing, Section } from "./Section";
 import { usePoll } from "./usePoll";
 
 const TEXTS = ["Container", "Way", "Local", "Peer", "State"];
@@ -43,7 +43,7 @@ function List({ connections, filter }: { connections: Connection[]; filter: stri
   }
   if (found.length === 0) return <Nothing title="No matching connections">Change or clear the filter.</Nothing>;
 
-  const shown = found.sort((a, b) => bytes(b) - bytes(a) || a[0] - b[0]).slice(0, MOST_ROWS);
+  const shown = found.sort((a, b) => bytes(b) - bytes(a) || a[0] - b[0]).slice(0, MAX_ROWS);
   return (
     <>
       <Table aria-label="Connections" variant="compact" gridBreakPoint="grid-lg">

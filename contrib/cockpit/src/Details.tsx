@@ -1,4 +1,4 @@
-// What opens under a container's row.
+// The details that open under a container's row: its counts, and a form that explains a destination.
 
 import { type FormEvent, type ReactNode, useState } from "react";
 
@@ -35,7 +35,7 @@ function Item({ term, children }: { term: string; children: ReactNode }): ReactN
   );
 }
 
-function Tally(props: { term: string; counts: Counts; reasons: Record<string, string> }): ReactNode {
+function CountList(props: { term: string; counts: Counts; reasons: Record<string, string> }): ReactNode {
   const lines = Object.entries(props.counts)
     .sort(([, a], [, b]) => b - a)
     .map(([reason, count]) => `${formatCount(count)} because ${props.reasons[reason] ?? reason}`);
@@ -122,9 +122,9 @@ export function Details({ daemon, container, model }: { daemon: Peer; container:
               .map(([way, count]) => `${formatCount(count)} ${WAYS[way] ?? way}`)}
           />
         </Item>
-        <Tally term="Left alone" counts={container.Left} reasons={reasons} />
-        <Tally term="Relayed" counts={container.Relayed} reasons={reasons} />
-        <Tally term="Refused" counts={container.Refused} reasons={reasons} />
+        <CountList term="Left alone" counts={container.Left} reasons={reasons} />
+        <CountList term="Relayed" counts={container.Relayed} reasons={reasons} />
+        <CountList term="Refused" counts={container.Refused} reasons={reasons} />
         <Item term="Destination">
           <Explain daemon={daemon} path={path} />
         </Item>

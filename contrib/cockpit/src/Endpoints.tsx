@@ -4,16 +4,16 @@ import { messageOf, type Peer } from "./bus";
 import { formatCount } from "./format";
 import { type Endpoint, MANAGER, type Network, ROOT } from "./model";
 import { Alert, EmptyState, Spinner, Table, Tbody, Td, Tr } from "./patternfly";
-import { Filter, Head, MOST_ROWS, Note, Nothing, Section } from "./Section";
+import { Filter, Head, MAX_ROWS, Note, Nothing, Section } from "./Section";
 import { useHidden } from "./usePoll";
 
 const TEXTS = ["Container", "Address", "Aliases", "Node", "Network"];
 const CLASSES = ["bypass-name", "bypass-address"];
-/** Between two questions, however fast the catalog changes or the user types. */
+/** The least time between two requests, however fast the catalog changes or the user types. */
 const PAUSE_MS = 250;
 
 interface Found {
-  /** The filter and the revisions for which it was asked. */
+  /** The filter and the revisions that this result answers. */
   question: string;
   endpoints?: Endpoint[];
   total?: number;
@@ -32,7 +32,7 @@ function useEndpoints(daemon: Peer, filter: string, revisions: string): Found {
     if (hidden || busy || found.question === question) return;
     setBusy(true);
     daemon
-      .call<[Endpoint[], number]>(ROOT, MANAGER, "ListEndpoints", "su", filter, MOST_ROWS)
+      .call<[Endpoint[], number]>(ROOT, MANAGER, "ListEndpoints", "su", filter, MAX_ROWS)
       .then(([endpoints, total]) => setFound({ question, endpoints, total }))
       .catch((error: unknown) => setFound((old) => ({ ...old, question, problem: messageOf(error) })))
       .finally(() => setTimeout(() => setBusy(false), PAUSE_MS));
@@ -77,9 +77,9 @@ export function Endpoints({ daemon, networks }: { daemon: Peer; networks: Networ
           Each TCP port on which a container listens appears here, from every node.
         </Nothing>
       )}
-      {total > MOST_ROWS && (
+      {total > MAX_ROWS && (
         <Note>
-          These are {MOST_ROWS} of {formatCount(total)} endpoints. Use the filter to find others.
+          These are {MAX_ROWS} of {formatCount(total)} endpoints. Use the filter to find others.
         </Note>
       )}
     </Section>

@@ -19,7 +19,7 @@ interface Choice {
   multinode: boolean;
 }
 
-/** `choices` maps each one to what it means. One that it lacks is still shown while it holds. */
+/** `choices` maps each value to its description. The current value is shown even if `choices` lacks it. */
 export function Toggles(props: {
   label: string;
   choices: Record<string, string>;
@@ -41,7 +41,7 @@ export function Toggles(props: {
   );
 }
 
-/** Shows only what the daemon reports: a click moves it by way of the daemon's signal. */
+/** Shows the mode that the daemon reports. After a click, the switch moves only once the daemon signals the change. */
 export function ModeSwitch({
   daemon,
   path,

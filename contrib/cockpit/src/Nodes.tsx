@@ -3,7 +3,7 @@ import { type ReactNode, useState } from "react";
 import { capitalised, formatCount } from "./format";
 import type { Network, Node } from "./model";
 import { Alert, Label, Table, Tbody, Td, Tr } from "./patternfly";
-import { Filter, Head, Lines, MOST_ROWS, Note, Nothing, Section } from "./Section";
+import { Filter, Head, Lines, MAX_ROWS, Note, Nothing, Section } from "./Section";
 
 function Trouble({ network: { Name, Joined, ConsulReachable, ClusterProblem } }: { network: Network }): ReactNode {
   if (Joined && ConsulReachable && !ClusterProblem) return null;
@@ -27,7 +27,7 @@ function state({ ThisHost, Alive, NetworkId }: Node, networks: Network[]): [stri
   return isCurrent ? ["Alive", "green"] : ["Last seen alive", "grey"];
 }
 
-/** In a large cluster, these are the ones to see without a search. */
+/** Sorts this host and dead nodes first, so that a large cluster shows them without a search. */
 const rank = ({ ThisHost, Alive }: Node): number => (ThisHost ? 0 : Alive ? 2 : 1);
 
 function List({ networks, nodes }: { networks: Network[]; nodes: Node[] }): ReactNode {
@@ -82,15 +82,15 @@ export function Nodes({ networks, nodes }: { networks: Network[]; nodes: Node[] 
         <Trouble key={network.path} network={network} />
       ))}
       {found.length > 0 ? (
-        <List networks={networks} nodes={found.sort((a, b) => rank(a) - rank(b)).slice(0, MOST_ROWS)} />
+        <List networks={networks} nodes={found.sort((a, b) => rank(a) - rank(b)).slice(0, MAX_ROWS)} />
       ) : wanted ? (
         <Nothing title="No matching nodes">Change or clear the filter.</Nothing>
       ) : (
         <Nothing title="No nodes">They appear once Consul has answered.</Nothing>
       )}
-      {found.length > MOST_ROWS && (
+      {found.length > MAX_ROWS && (
         <Note>
-          These are {MOST_ROWS} of {formatCount(found.length)} nodes. Use the filter to find others.
+          These are {MAX_ROWS} of {formatCount(found.length)} nodes. Use the filter to find others.
         </Note>
       )}
     </Section>

@@ -27,7 +27,7 @@ export function Section(props: { title: string; actions?: ReactNode; children: R
 }
 
 /** A longer list shows only its first rows, and is searched. */
-export const MOST_ROWS = 50;
+export const MAX_ROWS = 50;
 
 export function Filter(props: { of: string; text: string; onChange: (text: string) => void }): ReactNode {
   return (

@@ -1,4 +1,4 @@
-// What fills the page when there is nothing to list.
+// The pages for when there is nothing to list: loading, no networks, and no daemon.
 
 import type { ReactNode } from "react";
 

@@ -10,11 +10,11 @@ const SERIES: [keyof Rates, string][] = [
   ["switched", "Switched"],
   ["bridge", "Bridge"],
 ];
-const LEAST_SCALE = 1e5;
+const MIN_SCALE = 1e5;
 
 /** A round number at or above the peak, whose half is round too. */
 function scaleFor(peak: number): number {
-  const decade = 10 ** Math.floor(Math.log10(Math.max(peak, LEAST_SCALE)));
+  const decade = 10 ** Math.floor(Math.log10(Math.max(peak, MIN_SCALE)));
   return decade * ([1, 2, 4, 6, 8].find((step) => step * decade >= peak) ?? 10);
 }
 

@@ -1,4 +1,4 @@
-// Rates, from the daemon's byte totals.
+// Computes the throughput chart's recent rates from the daemon's byte totals.
 
 import type { Traffic } from "./model";
 

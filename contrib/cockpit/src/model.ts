@@ -34,7 +34,7 @@ export interface Network {
   Revision: number;
 }
 
-/** Whether it was created so, whatever its mode is now. */
+/** Whether the network was created with mode=multinode, whatever its mode is now. */
 export const isMultinode = (network: Network): boolean => network.ConfiguredMode === "multinode";
 
 export interface Node {

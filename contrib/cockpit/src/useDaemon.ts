@@ -5,7 +5,7 @@ import { Mirror } from "./mirror";
 import { type Model, NAME } from "./model";
 
 const BUS = "org.freedesktop.DBus";
-/** A restart, as at an upgrade, should not blank the page or close a dialog. */
+/** How long the daemon may be gone unnoticed, so that a restart neither blanks the page nor closes a dialog. */
 const RESTART_GRACE_MS = 1000;
 /** Counters of many containers change together; they share one rendering. */
 const BATCH_MS = 50;
@@ -14,7 +14,7 @@ const RETRY_MS = 3000;
 export type Status =
   { kind: "loading" } | { kind: "down"; problem?: string } | { kind: "up"; daemon: Peer; model: Model };
 
-/** Starts the daemon once, and then follows whichever process owns its name. Returns what ends that. */
+/** Starts the daemon once, and then follows whichever process owns its name. Returns a function to stop. */
 function follow(report: (status: Status) => void): () => void {
   const bus = new Peer(BUS);
   let owner = "";
