@@ -28,7 +28,7 @@ pub struct CallSource {
 
 impl CallSource {
     pub fn new(serial: u64, listener: Listener, container: String) -> Self {
-        // Should its record be lost, it may still hold sealed sockets.
+        // If the container's record is lost, it may still hold sealed sockets, so assume that it does.
         let traps = Cell::new(Traps { seal: true, ..Traps::default() });
         let (row, selinux_label) = Default::default();
         Self { serial, listener, container, row, max_mode: Cell::new(Mode::HIGHEST), traps, selinux_label }
@@ -205,7 +205,7 @@ impl Call {
         (self.args[1] as i32, self.args[2] as i32)
     }
 
-    /// The address argument of `connect` or `bind`, copied once. `None` if the kernel has a word to say about it.
+    /// The address argument of `connect` or `bind`, copied once. `None` if it is malformed, which the kernel reports.
     pub fn address(&self) -> Option<SocketAddr> {
         let mut bytes = [0; sockaddr::LONGEST];
         let bytes = bytes.get_mut(..self.args[2] as u32 as usize)?;

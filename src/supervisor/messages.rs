@@ -1,4 +1,4 @@
-//! What the main thread and a supervisor say to each other. Their descriptor tables differ, so it goes by socket.
+//! What the main thread and a supervisor say to each other. Their descriptor tables differ, so they use a socket.
 
 use std::collections::HashSet;
 use std::sync::{Mutex, MutexGuard};
@@ -12,17 +12,17 @@ use crate::shared::journal::Outcome;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
-    /// The first time that it has attachments, with the container's and Podman's network namespaces.
+    /// The namespace's record has changed. Comes with the container's and Podman's network namespaces, once known.
     Record(Box<Record>),
-    /// With a seccomp listener.
+    /// A container or a `podman exec` has started. Comes with its seccomp listener.
     Listener { serial: u64, container: String },
     /// All that an earlier daemon left has been sent: answer its calls, and take new ones.
     Start { recovering: bool },
-    /// With the port helper's connection.
+    /// The port helper offers the published ports. Comes with its connection.
     Helper,
     /// A network is going, perhaps only for a reload.
     Away { network_id: String },
-    /// A network has gone for good. With the plugin's connection, which is answered once its connections are reset.
+    /// A network has gone for good. Comes with the plugin's connection, to be answered after the re-check.
     Cut,
     /// Leave waiting clients to the next daemon, and end.
     Stop,
@@ -44,7 +44,7 @@ pub enum Report {
     Listening,
     /// [`Published`] has changed.
     Ports,
-    /// With a socket that holds the seal's new port.
+    /// The seal has moved to another port. Comes with the socket that holds it.
     SealPort {
         port: u16,
     },

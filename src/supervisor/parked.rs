@@ -32,7 +32,7 @@ pub struct Parked {
     free: BTreeSet<usize>,
     /// No slot from this one on is taken.
     unused: usize,
-    /// No deadline is earlier.
+    /// No entry's deadline is earlier than this.
     earliest: Option<Instant>,
 }
 

@@ -63,7 +63,7 @@ impl Supervisor {
 
     pub fn run(mut self) -> io::Result<()> {
         while !self.stopped {
-            // A bug must cost one container its speed. If it ended the daemon, the next would meet it again.
+            // A panic only unswitches this container. If it ended the daemon, the next one would repeat the call and panic too.
             catch_unwind(AssertUnwindSafe(|| self.turn())).unwrap_or_else(|_| {
                 self.dispatcher = None;
                 self.start(false);
@@ -163,7 +163,7 @@ impl Supervisor {
         self.report(&Report::Closed { serial: source.serial() });
     }
 
-    /// The main thread reads these at once. If it is busy starting many supervisors, wait for it.
+    /// Sends a report that must not be lost. It waits if the main thread is busy, as when it starts many supervisors.
     fn report(&self, report: &Report) {
         self.report_with(report, &[]);
     }
@@ -212,7 +212,7 @@ impl Supervisor {
                 if let Some(dispatcher) = &mut self.dispatcher {
                     dispatcher.recheck_now();
                 }
-                // The plugin gives up after a while, and that is no fault.
+                // The plugin may have stopped waiting, which is no error.
                 let _ = Channel::from(attached()?).send(&Answer::Done, &[]);
             }
             Order::Stop => {

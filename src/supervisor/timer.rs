@@ -1,4 +1,4 @@
-//! A wake-up for deadlines that are nearly always put off again.
+//! A timer for the deadlines of waiting clients, which are nearly always put off before they come.
 //!
 //! A time limit on `poll` starts and cancels a kernel timer at each sleep, which is twice for each client.
 

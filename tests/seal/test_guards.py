@@ -1,5 +1,6 @@
 """Which guard a container gets, how that shows, and which sockets the daemon takes for its own."""
 
+import json
 import os
 import socket
 import struct
@@ -16,7 +17,7 @@ from harness.servers import echoing, reporting
 from harness.wait import eventually, wait_for
 from podman.checks import pod
 from seal.racing import IP_LOCAL_PORT_RANGE, paired, take
-from stress import outages
+from stress import outages, watch
 
 UNCONFINED = "--security-opt=seccomp=unconfined"
 
@@ -60,6 +61,21 @@ def test_the_guard_shows_and_decides_on_the_hosts_own_clients(host, options, arg
     assert (on_bus["Guard"], on_bus["GuardReason"], on_bus["GuardText"]) == (guard, reason or "", status["guard_text"])
     for text in host.user.out("bypassctl", "status"), ctl(host, "explain", box.name, f"{FAR}:{ECHO}")["text"]:
         assert ("not sealed: its seccomp profile allows io_uring" in text) == (guard == "pin"), text
+
+
+def test_a_container_from_before_the_seal_keeps_the_pin(host):
+    """Its record is put back into the form that the first release wrote."""
+    box = host.container()
+    path = watch.RUNTIME / f"namespaces/{box.inspect()['Id']}.json"
+    with outages.stopped_with_socket(host):
+        record = json.loads(host.user.out("cat", path))
+        [container] = record["containers"]
+        del record["label_key"], container["unsealed"], container["selinux_label"], container["traps"]["seal"]
+        host.user.write(path, json.dumps(record))
+    assert box.serve(watching).first == ("pin", True)
+    assert shown(host, "containers", box.name)["guard_reason"] == "old-filter"
+    host.podman("restart", "--time=0", box.name)
+    assert box.wait().serve(watching).first == ("seal", True)
 
 
 def test_doctor_names_a_pinned_container(host):

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import os
 import resource
+import select
 import time
 
 import pytest
@@ -164,6 +165,62 @@ def test_out_of_descriptors_a_new_listener_is_not_lost(host, box, same_daemon, s
         command = host.user.spawn("podman", "exec", box.name, "sh", "-c", speak)
         wait_for(lambda: box.run("test", "-e", mark, check=False).returncode == 0)
     assert command.result().check().stdout == "hello"
+
+
+def awaiting_a_reset():
+    with net.dial() as sock:
+        yield net.switched(sock)
+        yield net.ready(sock) and net.attempt(sock.recv, 1)
+
+
+def test_a_rule_that_comes_in_a_shortage_resets_connections_once_that_is_over(host, same_daemon):
+    box, nft = host.container(), ["unshare", "--rootless-netns", "/usr/sbin/nft"]
+    held, pid = box.serve(awaiting_a_reset), host.daemon_pid()
+    defer(host.podman, *nft, "delete table inet late")
+    with short_of_descriptors(host, pid, 0):
+        host.podman(
+            *nft, f"table inet late {{ chain f {{ type filter hook forward priority 0; ip daddr {FAR} drop; }}; }}"
+        )
+        # Long enough for the first check to fail. Nothing outside the daemon shows when it has.
+        time.sleep(1)
+        assert watch.sockets(host, "--tcp", "state", "established", f"dport = {ECHO}")
+    assert (held.first, held.result()) == (True, "ECONNRESET")
+
+
+def connect_beside(descriptors, step):
+    """How many of 50 connections are switched, in a process that makes the daemon search its table for each."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (16000, 16000))
+    for _ in range(descriptors):
+        os.open("/dev/null", os.O_RDONLY)
+    count = 0
+    for _ in range(50):
+        with net.tcp() as sock, select.epoll() if step == "epoll" else sock.dup():
+            sock.connect((FAR, ECHO))
+            assert net.ping(sock) == "ping"
+            count += net.switched(sock)
+    return count
+
+
+@pytest.mark.parametrize("step", ["epoll", "dup"])
+def test_searches_of_a_large_descriptor_table_are_bounded(host, step):
+    box = host.container()
+    assert box(connect_beside, 100, step) == 50
+    count = box(connect_beside, 15000, step)
+    assert 0 < count < 25
+    assert_counted(box, {"left limit": 50 - count})
+
+
+def connect_twice_as_a_user():
+    os.setuid(1000)
+    with net.tcp() as sock:
+        return [net.attempt(sock.connect, (FAR, CLOSED)) for _ in range(2)]
+
+
+def test_a_socket_made_for_another_user_leaves_the_daemon_dumpable(host, same_daemon):
+    box = host.container()
+    assert box(connect_twice_as_a_user) == ["ECONNREFUSED"] * 2
+    assert_counted(box, {"switched_out": 2})
+    assert host.root(os.stat, f"/proc/{host.daemon_pid()}/fd").st_uid == 1000
 
 
 def use_up_ports(port):

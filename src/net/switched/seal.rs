@@ -10,7 +10,7 @@
 //!    reaches `TCP_CLOSE`, and from then on `connect`, fast open and `listen` find no other. This holds only if it
 //!    reaches that state from another and has no named port, so a socket is sealed after `connect` or `accept`, has
 //!    never had a port from `bind`, and only then enters a container.
-//! 3. **`setsockopt`.** The filter traps [`bypassd_core::policy::GUARDED_OPTIONS`], and the daemon never lets the kernel go on with one: it
+//! 3. **`setsockopt`.** The filter traps `GUARDED_OPTIONS`, and the daemon never lets the kernel go on with one: it
 //!    sets the option itself, on its own copy of the descriptor, if that is not a host socket. `socketcall` hides its
 //!    arguments from the filter, so there the daemon sets every option itself.
 //! 4. **`bind`.** A named port ignores the range. The daemon makes each `bind` whose address is long enough for TCP,

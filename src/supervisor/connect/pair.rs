@@ -28,7 +28,7 @@ const MAX_NAMESPACES: usize = 64;
 /// The pair's namespace picks the client's port, which may be taken in the container.
 const TRIES: usize = 4;
 
-/// The neighbour's namespace, our address and the neighbour's.
+/// Identifies a pair's namespace: the neighbour's namespace cookie, our address and the neighbour's.
 type Key = (u64, IpAddr, IpAddr);
 
 struct Ends {
@@ -108,7 +108,7 @@ impl Pairs {
         // The server hears nothing until the client's end is in place, so a repeated call never connects twice.
         let descriptors =
             swapper.swap(call, task, (descriptor, old.into()), ends.client.as_fd(), Shared::GiveBack)??;
-        // Only now, since a signal before the swap throws all away, and frequent ones would do so for ever.
+        // Joining is slow, so it follows the swap. Before it, frequent signals would restart the call for ever.
         let joined = joining
             && self.sockmap.join(ends.client.as_fd(), ends.server.as_fd()).is_ok()
             && network.view().labels().write(&ends.client, Label { way: PathKind::Sockmap, ..ends.label }).is_ok();

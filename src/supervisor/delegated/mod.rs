@@ -80,7 +80,7 @@ impl Delegated<'_> {
         self.first_unprivileged_port.is_some()
     }
 
-    /// The second test holds even if we could not find out where the socket is from.
+    /// Whether the socket is a switched one. Its seal tells so even if its namespace could not be identified.
     fn is_guarded(&self) -> bool {
         self.switched || (!self.is_own() && seal::is_sealed(self.socket) && tcp::is_tcp(self.socket))
     }

@@ -15,7 +15,7 @@ use super::search::Allowance;
 
 /// The trap comes before the instance exists. This is how long we allow for it to appear.
 pub const CREATION: Duration = Duration::from_millis(250);
-/// An entry can be read only by listing them all. With more, the bridge is the faster way.
+/// One entry of an instance can be read only by listing all. With more than this many, the bridge is faster.
 const MAX_ENTRIES: usize = 4096;
 const CROWDED_FOR: Duration = Duration::from_secs(1);
 
@@ -28,7 +28,7 @@ pub struct Watch {
 #[derive(Default)]
 pub struct Epolls {
     known: Option<Vec<TargetFd>>,
-    /// Until when an instance may appear, and which thread makes it, if only one is at it.
+    /// Until when an instance may appear, and which thread makes it, if only one does.
     creating: Option<(Instant, Option<Tid>)>,
     crowded_until: Option<Instant>,
     searches: Allowance,

@@ -7,12 +7,12 @@ const FREE: usize = 1024;
 /// For each further descriptor, the table has to go this long without a search. That is some fifty times what it
 /// costs to look at one.
 const PAUSE_FOR_EACH: Duration = Duration::from_micros(125);
-/// So much of those pauses may be outstanding, which lets a rare search pass unnoticed.
+/// Searches are allowed until the pauses that they have earned add up to this, so a rare one costs a program nothing.
 const CREDIT: Duration = Duration::from_millis(2500);
 
 #[derive(Default)]
 pub struct Allowance {
-    /// When the searches so far are paid for.
+    /// When the pauses for all searches so far will have passed.
     paid_at: Option<Instant>,
 }
 
@@ -24,7 +24,7 @@ impl Allowance {
         }
     }
 
-    /// While it is, the table's connections stay on the bridge.
+    /// While the allowance is used up, the table's connections stay on the bridge.
     pub fn is_used_up(&self, now: impl FnOnce() -> Instant) -> bool {
         self.paid_at.is_some_and(|paid_at| paid_at > now() + CREDIT)
     }

@@ -22,7 +22,7 @@ struct Table {
 pub struct Tables(RefCell<Vec<Table>>);
 
 impl Tables {
-    /// Those in the table of this thread.
+    /// What we know of the epoll instances in this thread's table.
     pub fn of(&self, tid: Tid) -> Option<Rc<RefCell<Epolls>>> {
         let mut tables = self.0.borrow_mut();
         let shares = |leader| tid.shares_descriptors_with(leader).unwrap_or(false);

@@ -34,7 +34,7 @@ pub struct Task {
     handle: PidFd,
     /// Before Linux 6.9, `handle` is that of the process, whose leader this is.
     leader: Option<Tid>,
-    /// Programs connect on the same descriptor number again and again, and reading costs a third of opening.
+    /// The last `fdinfo` file, kept open: programs reuse one descriptor number, and reading costs a third of opening.
     fdinfo: RefCell<Option<(TargetFd, File)>>,
     tables: Rc<Tables>,
     journal: Arc<Journal>,

@@ -20,7 +20,7 @@ pub fn run(schedule: &mut Schedule, network: &mut Network) {
     schedule.finish(checked.is_ok(), network.has_host_sockets(), Instant::now());
 }
 
-/// The view goes on asking for a check unless every connection has had one.
+/// If this fails for any connection, the view still needs a re-check afterwards.
 fn check_all(schedule: &mut Schedule, network: &mut Network) -> io::Result<()> {
     network.view_mut().refresh()?;
     let poll_scans = network.view().has_net_admin() && schedule.count_poll();
@@ -77,7 +77,7 @@ fn interface_for(
     Ok(match (network.view_mut().host_hop(connection)?, pinned) {
         (Hop::Local, _) => pinned,
         (Hop::Out(hop), None) => (!hop.ambiguous).then_some(hop.interface),
-        // No bridge leads to other hosts, so there a connection that marks may concern has no better way.
+        // Marks may now route it elsewhere. Connections between hosts are spared: they have no bridge to fall back on.
         (Hop::Out(hop), Some(_)) if new_marks && !hop.chosen && connection.way == PathKind::Host => None,
         (Hop::Out(hop), Some(pinned)) => (hop.interface == pinned).then_some(pinned),
         (Hop::Nowhere, _) => None,
