@@ -140,6 +140,7 @@ lint:
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(call tracked,'*.py' ':!tests') $(VENV)/bin/mypy
+	contrib/as-builder python3 -B contrib/check_imports.py
 	contrib/as-builder npm --prefix contrib/cockpit run --silent lint
 	contrib/as-builder cargo clippy --workspace --all-targets -- -D warnings
 
