@@ -1,4 +1,5 @@
-//! Copies of waiting clients' sockets, in a queue that systemd's store keeps open while the daemon is away.
+//! Copies of the sockets of clients that wait for `accept`, so that they outlive a crash or a restart of the daemon.
+//! They lie in a Unix socket's queue, which systemd's descriptor store keeps open meanwhile.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -8,25 +9,25 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{InboxMessage, Queue};
+use super::{InboxMessage, MessageQueue};
 
-/// For all vaults together. The kernel counts queued descriptors for each user, and any program of that user can
-/// pass no more once they exceed its `RLIMIT_NOFILE`, which is commonly 1024.
+/// For all crash stores together. The kernel counts queued descriptors for each user, and no program of that user
+/// can pass any more once they exceed its `RLIMIT_NOFILE`, which is commonly 1024.
 const MAX_DESCRIPTORS: usize = 512;
 
 #[derive(Debug)]
 pub struct CrashStore {
-    queue: Queue,
+    queue: MessageQueue,
     /// The descriptors in all crash stores.
     total: Arc<AtomicUsize>,
-    /// The numbers of the deposits, in the queue's order.
+    /// The numbers of the stored clients, in the queue's order.
     order: RefCell<VecDeque<u64>>,
-    last: Cell<u64>,
-    /// What it holds is for the next daemon.
-    closed: Cell<bool>,
+    next_number: Cell<u64>,
+    /// The daemon is stopping, and what the queue holds is for the next one.
+    frozen: Cell<bool>,
 }
 
-/// Dropping it takes the copies out of the vault.
+/// One client's entry in a crash store. Dropping it takes the copies out.
 #[derive(Debug)]
 pub struct StoredClient {
     crash_store: Rc<CrashStore>,
@@ -35,34 +36,34 @@ pub struct StoredClient {
 }
 
 impl CrashStore {
-    pub fn new(queue: Queue, total: Arc<AtomicUsize>) -> Rc<Self> {
-        let (order, last, closed) = Default::default();
-        Rc::new(Self { queue, total, order, last, closed })
+    pub fn new(queue: MessageQueue, total: Arc<AtomicUsize>) -> Rc<Self> {
+        let (order, next_number, frozen) = Default::default();
+        Rc::new(Self { queue, total, order, next_number, frozen })
     }
 
-    /// Takes out what an earlier daemon left. Call it before the first deposit.
-    pub fn leftovers(&self) -> impl Iterator<Item = (Option<InboxMessage>, Vec<OwnedFd>)> {
-        std::iter::from_fn(|| self.queue.receive())
+    /// Takes out the next client that an earlier daemon left. Take them all before the first [`Self::put`].
+    pub fn recover(&self) -> Option<(Option<InboxMessage>, Vec<OwnedFd>)> {
+        self.queue.receive()
     }
 
-    /// `None` if there is no room. For the moment of a restart, only the queue's own size counts.
+    /// `None` if there is no room. Once frozen, for the moment of a restart, only the queue's own size limits it.
     pub fn put(self: &Rc<Self>, message: &InboxMessage, sockets: &[BorrowedFd<'_>]) -> Option<StoredClient> {
         let held = self.total.fetch_add(sockets.len(), Relaxed) + sockets.len();
-        let number = self.last.replace(self.last.get() + 1);
-        let deposit = StoredClient { crash_store: Rc::clone(self), number, descriptors: sockets.len() };
-        let sent = (held <= MAX_DESCRIPTORS || self.closed.get()) && self.queue.send(message, sockets).is_ok();
-        sent.then(|| self.order.borrow_mut().push_back(number)).map(|()| deposit)
+        let number = self.next_number.replace(self.next_number.get() + 1);
+        let stored = StoredClient { crash_store: Rc::clone(self), number, descriptors: sockets.len() };
+        let sent = (held <= MAX_DESCRIPTORS || self.frozen.get()) && self.queue.send(message, sockets).is_ok();
+        sent.then(|| self.order.borrow_mut().push_back(number)).map(|()| stored)
     }
 
-    /// From now on nothing is taken out.
-    pub fn close(&self) {
-        self.closed.set(true);
+    /// From now on, dropping a [`StoredClient`] leaves its copies for the next daemon.
+    pub fn freeze(&self) {
+        self.frozen.set(true);
     }
 
-    /// Guests mostly leave in the order in which they came. Otherwise those ahead go round to the back.
+    /// Only the head of the queue can be removed. Clients mostly leave in order; otherwise those ahead go to the back.
     fn remove(&self, number: u64) {
         let mut order = self.order.borrow_mut();
-        let Some(ahead) = order.iter().position(|&other| other == number).filter(|_| !self.closed.get()) else {
+        let Some(ahead) = order.iter().position(|&other| other == number).filter(|_| !self.frozen.get()) else {
             return;
         };
         for _ in 0..ahead {

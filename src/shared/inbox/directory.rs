@@ -1,4 +1,5 @@
-//! What threads know of each other's namespaces. No lock here is held across anything that can wait.
+//! How a thread finds another network namespace's inbox: by its owner, or by an address at which it takes pairs.
+//! No lock here is held across anything that can wait.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
@@ -12,7 +13,7 @@ use std::sync::{Arc, Mutex};
 use bypassd_sys::lock;
 use bypassd_sys::process::{PidFd, TargetFd, Tid};
 
-use super::{CrashStore, Queue};
+use super::{CrashStore, MessageQueue};
 
 /// For one namespace: pairs that wait for `accept`, and ports whose listeners are known.
 const MAX_OFFERS: usize = 4096;
@@ -25,7 +26,7 @@ pub struct Directory(Arc<Entries>);
 #[derive(Default)]
 struct Entries {
     owners: Mutex<BTreeMap<Arc<str>, Arc<InboxHandle>>>,
-    /// With the network's ID. Two networks never have one address at once, since Podman routes between them.
+    /// Each inbox comes with its network's ID. Two networks never share an address: Podman routes between them.
     addresses: Mutex<BTreeMap<IpAddr, (String, Arc<InboxHandle>)>>,
     /// How many descriptors all crash stores hold together.
     stored: Arc<AtomicUsize>,
@@ -36,24 +37,25 @@ impl Directory {
         lock(&self.0.owners).get(owner).cloned()
     }
 
-    /// `to` must not be mapped. The listener may have closed since it was noted: the bridge has the last word.
+    /// The container that takes a pair for `to`, which must not be IPv4-mapped. Its listener may have closed since
+    /// it was added, which the connection over the bridge will show.
     pub fn neighbour(&self, network_id: &str, to: SocketAddr) -> Option<Neighbour> {
-        let inbox_handle = lock(&self.0.addresses)
+        let handle = lock(&self.0.addresses)
             .get(&to.ip())
             .filter(|entry| entry.0 == network_id)
             .map(|entry| Arc::clone(&entry.1))?;
-        let ranked = |listener: &Listener| Some((listener.rank(to.ip())?, *listener));
+        let ranked = |listener: &PairListener| Some((listener.rank(to.ip())?, *listener));
         let (_, listener) =
-            lock(&inbox_handle.listeners).get(&to.port())?.iter().filter_map(ranked).max_by_key(|found| found.0)?;
-        let selinux_label = lock(&inbox_handle.selinux_label).clone();
+            lock(&handle.listeners).get(&to.port())?.iter().filter_map(ranked).max_by_key(|found| found.0)?;
+        let selinux_label = lock(&handle.selinux_label).clone();
         listener.takes_pairs.then(|| Neighbour {
-            owner: Arc::clone(&inbox_handle.owner),
-            netns_cookie: inbox_handle.netns_cookie.load(Relaxed),
+            owner: Arc::clone(&handle.owner),
+            netns_cookie: handle.netns_cookie.load(Relaxed),
             ipv6: listener.address.is_ipv6(),
-            guards_streams: inbox_handle.guards_streams.load(Relaxed),
+            guards_streams: handle.guards_streams.load(Relaxed),
             selinux_label,
-            deferring: listener.deferring,
-            inbox_handle,
+            may_defer: listener.may_defer,
+            handle,
         })
     }
 }
@@ -63,16 +65,17 @@ pub(super) fn main_table() -> io::Result<PidFd> {
     PidFd::of_process(Tid(std::process::id() as i32))
 }
 
-/// A program's listener, as far as a client's supervisor needs to know it.
+/// A program's listener, as far as a neighbour's supervisor needs to know it to offer a pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Listener {
+pub struct PairListener {
     pub address: SocketAddr,
     pub only_v6: bool,
-    pub deferring: bool,
+    /// It has `TCP_DEFER_ACCEPT`, or may have by now.
+    pub may_defer: bool,
     pub takes_pairs: bool,
 }
 
-impl Listener {
+impl PairListener {
     /// `None` if it gets no client of `to`. The kernel picks the listener for which this is highest.
     fn rank(&self, to: IpAddr) -> Option<(bool, bool)> {
         let bound = self.address.ip().to_canonical();
@@ -82,84 +85,86 @@ impl Listener {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Decision {
+pub enum OfferState {
+    /// The client is still trying its connection over the bridge.
     Open,
     Confirmed,
-    /// Withdrawn, or claimed.
-    Gone,
+    /// Withdrawn by the client, or claimed by the server.
+    Closed,
 }
 
-/// One namespace, to those who send to it.
+/// What a namespace's supervisor shares with the threads that send to its inbox.
+#[derive(Default)]
 pub struct InboxHandle {
     directory: Directory,
     last_offer: AtomicU64,
     owner: Arc<str>,
-    /// The inbox and the vault in the main thread's table, for as long as they are open there.
+    /// The inbox and the crash store in the main thread's table, for as long as they are open there.
     queues: Mutex<Option<[TargetFd; 2]>>,
     netns_cookie: AtomicU64,
     guards_streams: AtomicBool,
     selinux_label: Mutex<Option<String>>,
-    listeners: Mutex<HashMap<u16, Vec<Listener>>>,
-    offers: Mutex<HashMap<u64, Decision>>,
+    listeners: Mutex<HashMap<u16, Vec<PairListener>>>,
+    offers: Mutex<HashMap<u64, OfferState>>,
 }
 
 impl InboxHandle {
-    fn borrow(&self, main: &PidFd, index: usize) -> io::Result<Queue> {
+    fn copy_queue(&self, main: &PidFd, index: usize) -> io::Result<MessageQueue> {
         let queues = lock(&self.queues);
-        main.copy(queues.ok_or(io::ErrorKind::NotFound)?[index]).map(Queue::from)
+        main.copy(queues.ok_or(io::ErrorKind::NotFound)?[index]).map(MessageQueue::from)
     }
 
-    pub(super) fn inbox(&self, main: &PidFd) -> io::Result<Queue> {
-        self.borrow(main, 0)
+    pub(super) fn inbox(&self, main: &PidFd) -> io::Result<MessageQueue> {
+        self.copy_queue(main, 0)
     }
 
-    pub(super) fn crash_store(&self, main: &PidFd) -> io::Result<Queue> {
-        self.borrow(main, 1)
+    pub(super) fn crash_store(&self, main: &PidFd) -> io::Result<MessageQueue> {
+        self.copy_queue(main, 1)
     }
 
-    /// The inbox and the vault, for the supervisor.
-    pub fn open(&self) -> io::Result<(Queue, Rc<CrashStore>)> {
+    /// Copies the inbox and the crash store into the supervisor's descriptor table.
+    pub fn open(&self) -> io::Result<(MessageQueue, Rc<CrashStore>)> {
         let main = main_table()?;
         Ok((self.inbox(&main)?, CrashStore::new(self.crash_store(&main)?, Arc::clone(&self.directory.0.stored))))
     }
 
-    /// Names the addresses at which it takes pairs from now on, each with its network's ID.
+    /// Names the addresses at which the namespace takes pairs from now on, each with its network's ID.
     pub fn advertise(self: &Arc<Self>, netns_cookie: u64, addresses: &[(String, IpAddr)]) {
         self.netns_cookie.store(netns_cookie, Relaxed);
         let mut all = lock(&self.directory.0.addresses);
-        all.retain(|_, (_, inbox_handle)| !Arc::ptr_eq(inbox_handle, self));
+        all.retain(|_, (_, handle)| !Arc::ptr_eq(handle, self));
         if lock(&self.queues).is_some() {
             all.extend(addresses.iter().map(|(network, address)| (*address, (network.clone(), Arc::clone(self)))));
         }
     }
 
-    /// Whether every container in it that can accept a pair has the traps that a joined one needs.
+    /// Whether every container here that can accept a pair has the traps that one joined by sockmap needs.
     pub fn set_guards_streams(&self, guards: bool) {
         self.guards_streams.store(guards, Relaxed);
     }
 
-    /// The label that the server's end of a pair has to carry.
+    /// The SELinux label that the server's end of a pair has to carry.
     pub fn set_selinux_label(&self, label: Option<String>) {
         *lock(&self.selinux_label) = label;
     }
 
-    /// Notes a listener. We never learn of a `close`, so a `fresh` one puts out those that it could not listen beside.
-    pub fn note(&self, listener: Listener, fresh: bool) {
+    /// A `close` is not trapped, so a listener added `at_listen` replaces those that it could not listen beside.
+    pub fn add_listener(&self, listener: PairListener, at_listen: bool) {
         let mut ports = lock(&self.listeners);
-        // Each is noted again at its next `accept`.
+        // Each listener is added again at its next `accept`.
         if ports.len() >= MAX_PORTS {
             ports.clear();
         }
         let known = ports.entry(listener.address.port()).or_default();
-        let covers = |one: &Listener, other: &Listener| one.rank(other.address.ip().to_canonical()).is_some();
+        let covers = |one: &PairListener, other: &PairListener| one.rank(other.address.ip().to_canonical()).is_some();
         known.retain(|old| {
-            old.address != listener.address && !(fresh && (covers(old, &listener) || covers(&listener, old)))
+            old.address != listener.address && !(at_listen && (covers(old, &listener) || covers(&listener, old)))
         });
         known.push(listener);
     }
 
-    /// No more pairs are offered for this port until a listener is noted.
-    pub fn forget(&self, port: u16) {
+    /// No more pairs are offered for this port until a listener is added.
+    pub fn remove_listeners(&self, port: u16) {
         lock(&self.listeners).remove(&port);
     }
 
@@ -168,53 +173,47 @@ impl InboxHandle {
         if offers.len() >= MAX_OFFERS {
             return Err(io::ErrorKind::QuotaExceeded.into());
         }
-        offers.insert(number, Decision::Open);
+        offers.insert(number, OfferState::Open);
         Ok(number)
     }
 
     pub(super) fn confirm(&self, offer: u64) {
-        lock(&self.offers).entry(offer).and_modify(|decision| *decision = Decision::Confirmed);
+        lock(&self.offers).entry(offer).and_modify(|state| *state = OfferState::Confirmed);
     }
 
-    pub fn decision(&self, offer: u64) -> Decision {
-        lock(&self.offers).get(&offer).copied().unwrap_or(Decision::Gone)
+    pub fn offer_state(&self, offer: u64) -> OfferState {
+        lock(&self.offers).get(&offer).copied().unwrap_or(OfferState::Closed)
     }
 
-    /// Of the server that claims an offer and the client that withdraws it, only the first gets `true`.
-    pub fn settle(&self, offer: u64) -> bool {
+    /// The server calls this to claim an offer, and the client to withdraw it. Only the first gets `true`.
+    pub fn close_offer(&self, offer: u64) -> bool {
         lock(&self.offers).remove(&offer).is_some()
     }
 }
 
-/// The main thread's hold on a namespace's queues. Nothing reaches the namespace once this is dropped.
+/// Keeps a namespace's inbox and crash store open in the main thread. Nothing can be sent once this is dropped.
 pub struct InboxOwner {
-    inbox_handle: Arc<InboxHandle>,
-    queues: [Queue; 2],
+    handle: Arc<InboxHandle>,
+    queues: [MessageQueue; 2],
 }
 
 impl InboxOwner {
     /// `crash_store` is the one that an earlier daemon stored, if there is one.
     pub fn new(directory: &Directory, owner: &str, crash_store: Option<OwnedFd>) -> io::Result<Self> {
-        let queues = [Queue::new()?, crash_store.map_or_else(Queue::new, |stored| Ok(stored.into()))?];
+        let queues = [MessageQueue::new()?, crash_store.map_or_else(MessageQueue::new, |stored| Ok(stored.into()))?];
         let numbers = queues.each_ref().map(|queue| TargetFd(queue.as_fd().as_raw_fd()));
-        let (netns_cookie, guards_streams, selinux_label, listeners, offers) = Default::default();
-        let inbox_handle = Arc::new(InboxHandle {
+        let handle = Arc::new(InboxHandle {
             directory: directory.clone(),
-            last_offer: AtomicU64::new(0),
             owner: owner.into(),
             queues: Mutex::new(Some(numbers)),
-            netns_cookie,
-            guards_streams,
-            selinux_label,
-            listeners,
-            offers,
+            ..Default::default()
         });
-        lock(&directory.0.owners).insert(owner.into(), Arc::clone(&inbox_handle));
-        Ok(Self { inbox_handle, queues })
+        lock(&directory.0.owners).insert(owner.into(), Arc::clone(&handle));
+        Ok(Self { handle, queues })
     }
 
     pub fn inbox_handle(&self) -> Arc<InboxHandle> {
-        Arc::clone(&self.inbox_handle)
+        Arc::clone(&self.handle)
     }
 
     pub fn crash_store(&self) -> BorrowedFd<'_> {
@@ -224,10 +223,9 @@ impl InboxOwner {
 
 impl Drop for InboxOwner {
     fn drop(&mut self) {
-        *lock(&self.inbox_handle.queues) = None;
-        self.inbox_handle.advertise(0, &[]);
-        lock(&self.inbox_handle.directory.0.owners)
-            .retain(|_, inbox_handle| !Arc::ptr_eq(inbox_handle, &self.inbox_handle));
+        *lock(&self.handle.queues) = None;
+        self.handle.advertise(0, &[]);
+        lock(&self.handle.directory.0.owners).retain(|_, handle| !Arc::ptr_eq(handle, &self.handle));
     }
 }
 
@@ -240,6 +238,6 @@ pub struct Neighbour {
     pub ipv6: bool,
     pub guards_streams: bool,
     pub selinux_label: Option<String>,
-    pub(super) deferring: bool,
-    pub(super) inbox_handle: Arc<InboxHandle>,
+    pub(super) may_defer: bool,
+    pub(super) handle: Arc<InboxHandle>,
 }

@@ -1,4 +1,4 @@
-//! Messages with sockets, and the queue that holds them.
+//! The messages that carry inbound clients' sockets to a supervisor, and the kernel queue that holds them.
 
 use std::io;
 use std::net::{Shutdown, SocketAddr};
@@ -8,39 +8,40 @@ use bypassd_sys::passing;
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-/// The kernel doubles this, and charges about 770 bytes for a letter. `net.core.wmem_max` may cut it.
-const ROOM: usize = 192 << 10;
+/// The kernel doubles this, and charges about 770 bytes for a message. `net.core.wmem_max` may cut it.
+const BUFFER_SIZE: usize = 192 << 10;
 
-/// The next daemon reads those that a vault holds, so variants are only ever added. No address is mapped.
+/// The next daemon reads those that a crash store holds, so variants are only ever added. No address is IPv4-mapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum InboxMessage {
     /// With a client from another host.
     Remote { peer: SocketAddr, local: SocketAddr },
     /// With the server's end of a pair, and then the client's connection over the bridge if it is still there.
-    /// An offer that needs no decision any more has no number.
+    /// `offer` is `None` if the client can no longer withdraw the pair.
     Pair { offer: Option<u64>, peer: SocketAddr, local: SocketAddr, joined: bool },
-    /// An offer has been decided, and that cannot wait for the supervisor's next look.
+    /// A pair for this port has been confirmed or withdrawn, and that cannot wait for the supervisor's next check.
     Decided { port: u16 },
     /// With a client of a published port.
     Published { peer: SocketAddr, local: SocketAddr },
-    /// With a connection from the queue of the listener that has this cookie.
-    Returned { peer: SocketAddr, listener: u64 },
+    /// With a connection from the backlog of the program's own listener, which has this cookie.
+    #[serde(rename = "returned")]
+    Native { peer: SocketAddr, listener: u64 },
 }
 
 /// A datagram socket that is connected to itself, so that only those who hold it can send to it.
 #[derive(Debug)]
-pub struct Queue(Socket);
+pub struct MessageQueue(Socket);
 
-impl Queue {
+impl MessageQueue {
     pub fn new() -> io::Result<Self> {
         let socket = Socket::new(Domain::UNIX, Type::DGRAM.nonblocking(), None)?;
         // With an empty name, the kernel picks one.
         socket.bind(&SockAddr::unix("")?)?;
         socket.connect(&socket.local_addr()?)?;
-        socket.set_send_buffer_size(ROOM)?;
+        socket.set_send_buffer_size(BUFFER_SIZE)?;
         let queue = Self(socket);
-        // A stranger may have sent something before the `connect`.
+        // Another process may have sent something before the `connect`.
         while queue.discard() {}
         Ok(queue)
     }
@@ -49,31 +50,31 @@ impl Queue {
         passing::send(self.as_fd(), &serde_json::to_vec(message)?, sockets).map(drop)
     }
 
-    /// `None` if it is empty. The letter is `None` if a newer daemon wrote it.
+    /// `None` if it is empty. The message is `None` if a newer daemon wrote it.
     pub fn receive(&self) -> Option<(Option<InboxMessage>, Vec<OwnedFd>)> {
         let mut bytes = [0; 256];
         let (size, sockets) = passing::receive(self.as_fd(), &mut bytes, 0).ok().filter(|got| got.0 > 0)?;
         Some((serde_json::from_slice(&bytes[..size]).ok(), sockets))
     }
 
-    /// Drops the first letter with its sockets, and gives whether there was one.
+    /// Drops the first message with its sockets, and gives whether there was one.
     pub fn discard(&self) -> bool {
         self.0.recv(&mut []).is_ok()
     }
 
-    /// Later letters fail with `EPIPE`. Earlier ones can still be read.
-    pub fn seal(&self) {
+    /// Later messages fail with `EPIPE`. Earlier ones can still be read.
+    pub fn shut_down(&self) {
         let _ = self.0.shutdown(Shutdown::Read);
     }
 }
 
-impl From<OwnedFd> for Queue {
+impl From<OwnedFd> for MessageQueue {
     fn from(fd: OwnedFd) -> Self {
         Self(fd.into())
     }
 }
 
-impl AsFd for Queue {
+impl AsFd for MessageQueue {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

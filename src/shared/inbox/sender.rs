@@ -1,4 +1,4 @@
-//! The sender's side of an inbox.
+//! Sends a supervisor, from another thread, a client from another host or the server's end of a pair.
 
 use std::io;
 use std::net::SocketAddr;
@@ -13,49 +13,52 @@ use super::{Directory, InboxMessage, Neighbour};
 
 /// It holds a descriptor, so it is for the threads that share a table with the one that made it. Nothing here blocks.
 #[derive(Clone)]
-pub struct InboxSender(Arc<PidFd>, Directory);
+pub struct InboxSender {
+    main_table: Arc<PidFd>,
+    directory: Directory,
+}
 
 impl InboxSender {
     pub fn new(directory: &Directory) -> io::Result<Self> {
-        Ok(Self(Arc::new(main_table()?), directory.clone()))
+        Ok(Self { main_table: Arc::new(main_table()?), directory: directory.clone() })
     }
 
     /// Gives the namespace of `owner` a client from another host, which its server is to see as coming from `peer` to
     /// `local`. The socket is non-blocking and not pinned. On an error the caller still has it, and should reset it.
     pub fn deliver(&self, owner: &str, socket: BorrowedFd<'_>, peer: SocketAddr, local: SocketAddr) -> io::Result<()> {
-        let inbox_handle = self.1.of_owner(owner).ok_or(io::ErrorKind::NotFound)?;
+        let handle = self.directory.of_owner(owner).ok_or(io::ErrorKind::NotFound)?;
         let message = InboxMessage::Remote { peer: canonical(peer), local: canonical(local) };
-        match inbox_handle.inbox(&self.0)?.send(&message, &[socket]) {
-            // The daemon is stopping, and the next one looks in the vault.
+        match handle.inbox(&self.main_table)?.send(&message, &[socket]) {
+            // The daemon is stopping, and the next one looks in the crash store.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
-                inbox_handle.crash_store(&self.0)?.send(&message, &[socket])
+                handle.crash_store(&self.main_table)?.send(&message, &[socket])
             }
             sent => sent,
         }
     }
 
-    /// Offers `server_end` in place of the connection that `proof` is about to make from `peer` to `local`.
+    /// Offers `server_end` in place of the connection that `bridge_check` is about to make from `peer` to `local`.
     /// Both are non-blocking. `joined` tells whether the sockmap helper has joined the pair.
     pub fn offer(
         &self,
         to: &Neighbour,
         server_end: BorrowedFd<'_>,
-        proof: BorrowedFd<'_>,
+        bridge_check: BorrowedFd<'_>,
         peer: SocketAddr,
         local: SocketAddr,
         joined: bool,
     ) -> io::Result<Offer> {
-        let (inbox, number) = (to.inbox_handle.inbox(&self.0)?, to.inbox_handle.open_offer()?);
+        let (inbox, number) = (to.handle.inbox(&self.main_table)?, to.handle.open_offer()?);
         let offer = Offer { sender: self.clone(), to: to.clone(), number, port: local.port(), decided: false };
         inbox.send(
             &InboxMessage::Pair { offer: Some(number), peer: canonical(peer), local: canonical(local), joined },
-            &[server_end, proof],
+            &[server_end, bridge_check],
         )?;
         Ok(offer)
     }
 }
 
-/// Dropping it withdraws it.
+/// A pair that a neighbour has been sent, while its connection over the bridge is tried. Dropping it withdraws it.
 pub struct Offer {
     sender: InboxSender,
     to: Neighbour,
@@ -65,38 +68,38 @@ pub struct Offer {
 }
 
 impl Offer {
-    /// The bridge has let the proof through.
+    /// The connection over the bridge has succeeded.
     pub fn confirm(mut self) {
         self.decided = true;
-        self.to.inbox_handle.confirm(self.number);
-        // Such a listener hears of the proof only once the supervisor has sent a byte on it.
-        if self.to.deferring {
-            self.announce();
+        self.to.handle.confirm(self.number);
+        // A listener with `TCP_DEFER_ACCEPT` sees that connection only once its supervisor has sent a byte on it.
+        if self.to.may_defer {
+            self.notify();
         }
     }
 
-    /// Gives `false` if it is too late: the server has accepted the proof, and has its end of the pair.
+    /// Gives `false` if it is too late: the server has accepted the bridge connection, and got its end of the pair.
     pub fn withdraw(mut self) -> bool {
-        self.take_back()
+        self.withdraw_if_open()
     }
 
-    fn take_back(&mut self) -> bool {
-        let withdrawn = !std::mem::replace(&mut self.decided, true) && self.to.inbox_handle.settle(self.number);
-        // The proof is the program's socket again, and another copy would keep it open after its `close`.
+    fn withdraw_if_open(&mut self) -> bool {
+        let withdrawn = !std::mem::replace(&mut self.decided, true) && self.to.handle.close_offer(self.number);
+        // The bridge socket goes back to the program. The neighbour's copy would keep it open after its `close`.
         if withdrawn {
-            self.announce();
+            self.notify();
         }
         withdrawn
     }
 
-    fn announce(&self) {
+    fn notify(&self) {
         let message = InboxMessage::Decided { port: self.port };
-        let _ = self.to.inbox_handle.inbox(&self.sender.0).and_then(|inbox| inbox.send(&message, &[]));
+        let _ = self.to.handle.inbox(&self.sender.main_table).and_then(|inbox| inbox.send(&message, &[]));
     }
 }
 
 impl Drop for Offer {
     fn drop(&mut self) {
-        self.take_back();
+        self.withdraw_if_open();
     }
 }

@@ -1,0 +1,47 @@
+//! Reopens a published port's listener on the host in the address family of the program's listener.
+//!
+//! An IPv4 client reaches an IPv6 listener as an `AF_INET6` socket, and an IPv4 one as `AF_INET`. Only a host listener
+//! of the same family yields the right kind, and the two cannot listen side by side. So the host's is opened anew when
+//! the program starts to listen, before which no client could have been served.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
+
+use bypassd_forward::bind::{self, BACKLOG, Transport};
+use bypassd_sys::sockaddr::{canonical, for_family};
+use bypassd_sys::tcp::{self, local_address};
+use socket2::Socket;
+
+/// Makes a host listener ready for use. A lent one listens already, unless a daemon died while it was reopening it.
+pub fn listen(listener: &Socket) -> io::Result<()> {
+    if local_address(listener)?.is_ipv4() {
+        // Its clients' sockets then tell on which interface they came in.
+        tcp::set_int(listener, libc::IPPROTO_IP, libc::IP_PKTINFO, 1)?;
+    }
+    listener.listen(BACKLOG)
+}
+
+/// Where to listen in place of `old`: one address for IPv4 clients, and one for IPv6 if it took both. `None` if it
+/// can stay.
+pub fn replacements(old: &Socket, ipv6: bool) -> Option<Vec<SocketAddr>> {
+    let bound = local_address(old).ok().filter(|bound| bound.is_ipv6() != ipv6)?;
+    match canonical(bound) {
+        address @ SocketAddr::V4(_) => Some(vec![for_family(address, ipv6)]),
+        address if address.ip().is_unspecified() && !old.only_v6().ok()? => {
+            let wildcards: [IpAddr; 2] = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
+            Some(wildcards.map(|any| (any, address.port()).into()).into())
+        }
+        _ => None,
+    }
+}
+
+/// Shuts `old` down. Gives the new listeners, and a copy of each for the port helper.
+pub fn reopen(old: &Socket, addresses: Vec<SocketAddr>) -> io::Result<(Vec<Socket>, Vec<Socket>)> {
+    old.shutdown(Shutdown::Both)?;
+    let open = |address| {
+        let new = bind::socket_at(Transport::Tcp, address, canonical(address).is_ipv6())?;
+        listen(&new)?;
+        Ok((new.try_clone()?, new))
+    };
+    addresses.into_iter().map(open).collect()
+}

@@ -1,0 +1,220 @@
+//! The host's listening sockets for a container's published TCP ports, which the port helper lends to the supervisor.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use bypassd_forward::bind::BACKLOG;
+use bypassd_ipc::protocol::ToHelper;
+use bypassd_sys::sockaddr::canonical;
+use bypassd_sys::tcp::{self, local_address};
+use socket2::Socket;
+
+use super::family;
+use crate::supervisor::events::{Events, Token};
+
+/// The pause after `accept` had no descriptor or memory.
+const PAUSE: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Backlog {
+    Empty,
+    NotEmpty,
+    /// A client has been accepted since it was last known not to be empty.
+    Unknown,
+}
+
+struct HostListener {
+    socket: Socket,
+    /// In the port helper's list, by which its messages and our epoll tokens name a listener.
+    position: usize,
+    backlog: Backlog,
+}
+
+impl HostListener {
+    /// This takes a quarter of the time of an `accept` that finds nobody.
+    fn read_backlog(&mut self) {
+        let has_client = tcp::Info::of(&self.socket).is_ok_and(|info| info.queued > 0);
+        self.backlog = if has_client { Backlog::NotEmpty } else { Backlog::Empty };
+    }
+}
+
+/// The listeners that lead to one port of the container.
+#[derive(Default)]
+struct Group {
+    listeners: Vec<HostListener>,
+    last_used: usize,
+}
+
+pub struct HostPorts {
+    events: Rc<Events>,
+    /// By the container's port.
+    groups: BTreeMap<u16, Group>,
+    /// For each position in the port helper's list: the container's port, and the index in its group.
+    positions: Vec<(u16, usize)>,
+    /// The helper has lent all its listeners, and leaves accepting to the supervisor.
+    taken_over: bool,
+    /// One of the helper's listeners could not be used, as for want of a descriptor.
+    incomplete: bool,
+    paused_until: Option<Instant>,
+    /// The smallest `mtu` option of the container's networks.
+    mtu: Option<u16>,
+}
+
+impl HostPorts {
+    pub fn new(events: Rc<Events>) -> Self {
+        let (groups, positions, taken_over, incomplete, paused_until, mtu) = Default::default();
+        Self { events, groups, positions, taken_over, incomplete, paused_until, mtu }
+    }
+
+    fn watch(&self, socket: &Socket, position: usize) -> bool {
+        self.events.watch(socket, Token::Client(position), libc::EPOLLIN | libc::EPOLLET).is_ok()
+    }
+
+    fn push(&mut self, port: u16, socket: Socket) {
+        let listeners = &mut self.groups.entry(port).or_default().listeners;
+        listeners.push(HostListener { socket, position: self.positions.len(), backlog: Backlog::Empty });
+        self.positions.push((port, listeners.len() - 1));
+    }
+
+    /// Takes the helper's next listener, which leads to the container's `port`. Gives whether it can be used.
+    pub fn add(&mut self, port: u16, listener: Option<OwnedFd>) -> bool {
+        let usable = |socket: &Socket| family::listen(socket).is_ok() && self.watch(socket, self.positions.len());
+        let added = listener.map(Socket::from).filter(usable).map(|socket| self.push(port, socket)).is_some();
+        self.incomplete |= !added;
+        added
+    }
+
+    /// Starts to accept, and gives whether it did. If one listener is missing, the helper goes on relaying them all.
+    pub fn take_over(&mut self) -> bool {
+        self.taken_over = !self.incomplete;
+        if self.taken_over {
+            self.limit_segments();
+        }
+        self.taken_over
+    }
+
+    pub fn is_taken_over(&self) -> bool {
+        self.taken_over
+    }
+
+    pub fn close_all(&mut self) {
+        let closed = std::mem::replace(self, Self { mtu: self.mtu, ..Self::new(Rc::clone(&self.events)) });
+        for listener in closed.groups.into_values().flat_map(|group| group.listeners) {
+            self.events.unwatch(&listener.socket);
+        }
+    }
+
+    /// Until the helper has listed its ports, any port may be published.
+    pub fn may_publish(&self, port: u16) -> bool {
+        !self.taken_over || self.groups.contains_key(&port)
+    }
+
+    pub fn set_mtu(&mut self, mtu: Option<u16>) {
+        self.mtu = mtu;
+        self.limit_segments();
+    }
+
+    /// Makes the listeners offer segments that fit the network's `mtu`. The handshake is over by the time that we see
+    /// a client, so a listener that takes both families goes by IPv6's larger header.
+    fn limit_segments(&self) {
+        let Some(mtu) = self.mtu else { return };
+        for HostListener { socket, .. } in self.groups.values().flat_map(|group| &group.listeners) {
+            let _ = local_address(socket).and_then(|own| tcp::limit_segments(socket, mtu, canonical(own).is_ipv6()));
+        }
+    }
+
+    /// The listener at this position has a client. Gives the container's port.
+    pub fn set_readable(&mut self, position: usize) -> Option<u16> {
+        let &(port, index) = self.positions.get(position)?;
+        self.groups.get_mut(&port)?.listeners[index].backlog = Backlog::NotEmpty;
+        Some(port)
+    }
+
+    /// Whether a client of the container's `port` may be waiting, by what is known without a system call.
+    pub fn may_have_client(&self, port: u16) -> bool {
+        self.groups.get(&port).is_some_and(|group| group.listeners.iter().any(|one| one.backlog != Backlog::Empty))
+    }
+
+    /// Asks the kernel whether a client of the container's `port` is waiting.
+    pub fn poll(&mut self, port: u16) -> bool {
+        self.groups
+            .get_mut(&port)
+            .into_iter()
+            .flat_map(|group| &mut group.listeners)
+            .for_each(HostListener::read_backlog);
+        self.may_have_client(port)
+    }
+
+    pub fn can_accept(&self, port: u16) -> bool {
+        self.taken_over && self.paused_until.is_none() && self.may_have_client(port)
+    }
+
+    /// The next client of the container's `port`, from each of its listeners in turn. Fails only for want of
+    /// descriptors or memory, and all ports then pause.
+    pub fn accept(&mut self, port: u16) -> io::Result<Option<(Socket, SocketAddr)>> {
+        let Some(Group { listeners, last_used }) = self.groups.get_mut(&port) else { return Ok(None) };
+        for _ in 0..listeners.len() {
+            *last_used = (*last_used + 1) % listeners.len();
+            let listener = &mut listeners[*last_used];
+            if listener.backlog == Backlog::Unknown {
+                listener.read_backlog();
+            }
+            if listener.backlog == Backlog::Empty {
+                continue;
+            }
+            listener.backlog = Backlog::Unknown;
+            match listener.socket.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
+                Ok((client, peer)) => return Ok(peer.as_socket().map(|peer| (client, peer))),
+                // `EINVAL` comes once the helper has shut the port down.
+                Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINVAL)) => {
+                    listener.backlog = Backlog::Empty;
+                }
+                Err(error) => {
+                    self.paused_until = Some(Instant::now() + PAUSE);
+                    return Err(error);
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// When the pause ends, if there is one.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.paused_until
+    }
+
+    pub fn tend(&mut self, now: Instant) {
+        self.paused_until.take_if(|until| *until <= now);
+    }
+
+    /// The program is about to listen for IPv4 clients on `port`, with an IPv6 socket or not. Reopens the host's
+    /// listeners in that family, unless that would reset a client, and has the new ones sent to the helper.
+    pub fn follow_family(&mut self, port: u16, ipv6: bool, mut send: impl FnMut(ToHelper, Vec<Socket>)) {
+        if !self.taken_over || !self.groups.contains_key(&port) || self.poll(port) {
+            return;
+        }
+        for index in 0..self.groups[&port].listeners.len() {
+            let &HostListener { socket: ref old, position, .. } = &self.groups[&port].listeners[index];
+            let Some(addresses) = family::replacements(old, ipv6) else { continue };
+            // The first takes the old one's position, and a second one goes at the end of the list.
+            let positions = [position, self.positions.len()];
+            let watched = |new: &[Socket]| new.iter().zip(positions).all(|(new, position)| self.watch(new, position));
+            let Some((new, copies)) = family::reopen(old, addresses).ok().filter(|(new, _)| watched(new)) else {
+                let _ = old.listen(BACKLOG);
+                continue;
+            };
+            self.events.unwatch(old);
+            let mut new = new.into_iter();
+            if let Some((group, socket)) = self.groups.get_mut(&port).zip(new.next()) {
+                group.listeners[index].socket = socket;
+            }
+            new.for_each(|socket| self.push(port, socket));
+            send(ToHelper::Reopened { place: position }, copies);
+        }
+        self.limit_segments();
+    }
+}
