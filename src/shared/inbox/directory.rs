@@ -49,7 +49,6 @@ impl Directory {
             lock(&handle.listeners).get(&to.port())?.iter().filter_map(ranked).max_by_key(|found| found.0)?;
         let selinux_label = lock(&handle.selinux_label).clone();
         listener.takes_pairs.then(|| Neighbour {
-            owner: Arc::clone(&handle.owner),
             netns_cookie: handle.netns_cookie.load(Relaxed),
             ipv6: listener.address.is_ipv6(),
             guards_streams: handle.guards_streams.load(Relaxed),
@@ -98,7 +97,6 @@ pub enum OfferState {
 pub struct InboxHandle {
     directory: Directory,
     last_offer: AtomicU64,
-    owner: Arc<str>,
     /// The inbox and the crash store in the main thread's table, for as long as they are open there.
     queues: Mutex<Option<[TargetFd; 2]>>,
     netns_cookie: AtomicU64,
@@ -204,7 +202,6 @@ impl InboxOwner {
         let numbers = queues.each_ref().map(|queue| TargetFd(queue.as_fd().as_raw_fd()));
         let handle = Arc::new(InboxHandle {
             directory: directory.clone(),
-            owner: owner.into(),
             queues: Mutex::new(Some(numbers)),
             ..Default::default()
         });
@@ -232,7 +229,6 @@ impl Drop for InboxOwner {
 /// A container on this host whose listener can take a pair.
 #[derive(Clone)]
 pub struct Neighbour {
-    pub owner: Arc<str>,
     pub netns_cookie: u64,
     /// The listener's family, which the server's end must have.
     pub ipv6: bool,
