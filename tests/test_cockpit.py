@@ -70,7 +70,7 @@ def panel(page):
     assert not errors
 
 
-def photograph(page, name):
+def screenshot(page, name):
     if directory := os.environ.get("TESTBED_SCREENSHOTS"):
         page.screenshot(path=Path(directory, f"{name}.png"))
 
@@ -96,7 +96,7 @@ def choose(scope, mode):
 def test_the_first_network_is_made_in_the_dialog(server, page, panel):
     defer(server.podman, "network", "prune", "--force")
     expect(panel.get_by_text("No bypass networks")).to_be_visible()
-    photograph(page, "empty")
+    screenshot(page, "empty")
     button(panel, "Create network").click()
     dialog = panel.get_by_role("dialog")
     expect(button(dialog, "Create")).to_be_disabled()
@@ -107,7 +107,7 @@ def test_the_first_network_is_made_in_the_dialog(server, page, panel):
     dialog.get_by_label("Exclude").fill("<b>nowhere</b>")
     button(dialog, "Create").click()
     expect(dialog.locator(".pf-m-danger")).to_contain_text("<b>nowhere</b>")
-    photograph(page, "dialog")
+    screenshot(page, "dialog")
     assert "office" not in server.podman("network", "ls")
 
     dialog.get_by_label("Exclude").fill("192.0.2.0/24")
@@ -119,7 +119,7 @@ def test_the_first_network_is_made_in_the_dialog(server, page, panel):
     expect(button(row, "Egress")).to_have_attribute("aria-pressed", "true")
     expect(panel.get_by_text("No running containers")).to_be_visible()
     expect(panel.get_by_text("No switched connections")).to_be_visible()
-    photograph(page, "idle")
+    screenshot(page, "idle")
     assert server.podman("network", "inspect", "--format={{.Driver}}", "office") == "bypass"
 
 
@@ -169,14 +169,14 @@ def check_the_looks(page, panel, prefix=""):
         button(page, style.title()).click()
         page.keyboard.press("Escape")
         expect(panel.locator("html.pf-v6-theme-dark")).to_have_count(dark)
-        photograph(page, prefix + style)
+        screenshot(page, prefix + style)
 
     defer(page.set_viewport_size, WIDE)
     for width in 1030, 400:
         page.set_viewport_size({"width": width, "height": 2400})
         fits = f"main => main.scrollWidth <= Math.min(main.clientWidth, {width})"
         wait_for(panel.get_by_role("main").evaluate, fits, what=f"the page to fit in {width} pixels")
-        photograph(page, f"{prefix}width-{width}")
+        screenshot(page, f"{prefix}width-{width}")
     page.set_viewport_size(WIDE)
 
 
@@ -227,7 +227,7 @@ def test_a_host_joins_a_cluster_in_the_dialog_and_shows_its_nodes_and_endpoints(
     dialog.get_by_label("Consul").fill(f"http://{FAR}:{CLOSED}")
     button(dialog, "Create").click()
     expect(dialog.locator(".pf-m-danger")).to_contain_text(f"{FAR}:{CLOSED}")
-    photograph(page, "cluster-dialog")
+    screenshot(page, "cluster-dialog")
     dialog.get_by_label("Consul").fill(consul.url)
     button(dialog, "Create").click()
     expect(dialog).to_be_hidden()
@@ -263,7 +263,7 @@ def test_a_host_joins_a_cluster_in_the_dialog_and_shows_its_nodes_and_endpoints(
     expect(nodes).to_contain_text(f"No contact with Consul for {mesh.name}")
     expect(cell(other, "State")).to_have_text("Last seen alive")
     expect(endpoints).to_contain_text(remote.name)
-    photograph(page, "cluster-without-consul")
+    screenshot(page, "cluster-without-consul")
     consul.start()
     expect(cell(other, "State")).to_have_text("Alive")
     mesh.leave(host)
@@ -306,7 +306,7 @@ def test_the_page_follows_the_daemon_down_and_up(server, page, panel):
     defer(server.systemctl, "unmask", UNIT)
     button(panel, "Start bypassd").click()
     expect(panel.locator(".pf-v6-c-alert")).to_contain_text("masked")
-    photograph(page, "down")
+    screenshot(page, "down")
     server.systemctl("unmask", UNIT)
     button(panel, "Start bypassd").click()
     expect(row).to_be_visible()
@@ -320,6 +320,6 @@ def test_a_daemon_that_does_not_answer_yet_shows_as_loading(server, page, panel)
     defer(server.user.run, "kill", "-CONT", pid)
     panel.locator("body").evaluate("() => setTimeout(() => location.reload())")
     expect(panel.get_by_text("Connecting to bypassd")).to_be_visible()
-    photograph(page, "loading")
+    screenshot(page, "loading")
     server.user.run("kill", "-CONT", pid)
     expect(panel.get_by_text("No bypass networks")).to_be_visible()

@@ -1,4 +1,4 @@
-"""Seeing and steering: busctl, varlinkctl and bypassctl, against running containers."""
+"""The daemon's D-Bus and varlink interfaces and bypassctl: status, events and modes of running containers."""
 
 import contextlib
 import json
@@ -30,7 +30,7 @@ from harness.control import (
     varlink,
 )
 from harness.net import ECHO, FAR, FAR6, HOST, new_port, switches, visit
-from harness.place import told
+from harness.place import from_caller
 from harness.scope import defer
 from harness.servers import echoing, reporting
 from harness.wait import eventually, wait_for
@@ -175,13 +175,13 @@ def test_explain_gives_the_reason(host, web):
 
 
 def test_a_container_that_is_not_supervised_says_why(host):
-    joiner = host.container(network="stock")
-    host.podman("network", "connect", "fast", joiner.name)
+    connected_later = host.container(network="stock")
+    host.podman("network", "connect", "fast", connected_later.name)
     out = host.container("--annotation=io.bypassd.mode=off")
     assert ctl(host, "explain", out.name, f"{FAR}:80")["reason"] == "opted-out"
     assert f"{out.name}: not supervised: it has the annotation" in host.user.out("bypassctl", "status")
     assert "not supervised" in refusal(host, "bypassctl", "set-mode", "--container", out.name, "full")
-    path = bus(host, ROOT, "Manager.GetContainer", joiner.name)[0]
+    path = bus(host, ROOT, "Manager.GetContainer", connected_later.name)[0]
     assert eventually("no-hook", lambda: properties(host, path, "Container")["Reason"]) == "no-hook"
 
 
@@ -196,7 +196,7 @@ def test_a_new_name_is_followed(host, web):
         wait_for(shown, host, "containers", box.name)
 
 
-def test_a_pair_shows_its_way_and_sockmap_says_that_it_falls_back(host):
+def test_a_pair_shows_its_path_and_sockmap_says_that_it_falls_back(host):
     network = host.network("-o", "local=sockmap")
     client, server = host.container(network=network), host.container(network=network)
     address = server.inspect()["NetworkSettings"]["Networks"][network]["IPAddress"]
@@ -216,7 +216,7 @@ def test_a_pair_shows_its_way_and_sockmap_says_that_it_falls_back(host):
     assert explained() == (None, "neighbour")
     server.serve(echoing, 8000)
     assert eventually(("pair", None), explained) == ("pair", None)
-    # On a busy machine the bridge's proof can come too late, which leaves a connection there.
+    # On a busy machine the daemon's bridge check can come too late, which leaves a connection there.
     assert wait_for(lambda: client.serve(talking, address, 8000) and sorted(ways())) == [
         ("in", "pair"),
         ("out", "pair"),
@@ -347,7 +347,7 @@ def silent_bus(path):
         server.bind(path)
         server.listen()
         yield
-        told()
+        from_caller()
 
 
 @pytest.mark.parametrize("silent", [False, True], ids=["absent", "silent"])

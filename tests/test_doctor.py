@@ -60,7 +60,7 @@ def test_doctor_only_warns_where_the_daemon_may_make_no_user_namespace(host):
     assert host.container()(switches)
 
 
-def test_doctor_gives_each_fault_its_cure(host):
+def test_doctor_gives_a_hint_for_each_fault(host):
     found = diagnosis(host, env={"CONTAINERS_CONF": "/dev/null", "DBUS_SESSION_BUS_ADDRESS": "unix:path=/none"})
     assert "CONTAINERS_CONF is set" in found["drop-in"] and re.match("warning: .*dbus-user-session", found["bus"])
 

@@ -4,7 +4,7 @@ import pytest
 
 from harness.commands import listening
 from harness.net import FAR, HOST, new_port, switches, visit
-from harness.place import RemoteError, on_far, told
+from harness.place import RemoteError, from_caller, on_far
 from harness.servers import answering
 from harness.wait import wait_for
 
@@ -15,7 +15,7 @@ def divide(dividend, divisor):
 
 def doubler():
     yield
-    yield told() * 2
+    yield from_caller() * 2
 
 
 def test_results_and_failures_come_back(host):

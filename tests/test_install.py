@@ -9,7 +9,7 @@ import pytest
 
 from harness.commands import execute
 from harness.net import ECHO, FAR, attempt, dial, new_port, ping, switched, switches, visit
-from harness.place import told
+from harness.place import from_caller
 from harness.scope import defer
 from harness.servers import answering
 from harness.testbed import CHECKOUT
@@ -79,7 +79,7 @@ def first_container(host, *args):
 def keeping_a_connection():
     with dial() as sock:
         yield switched(sock)
-        told()
+        from_caller()
         yield ping(sock)
 
 

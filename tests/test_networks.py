@@ -215,7 +215,7 @@ def test_exclude_keeps_its_ranges_on_the_bridge(host):
     assert [box(switches, address) for address in (FAR, f"::ffff:{FAR}", FAR6)] == [False, False, True]
 
 
-def test_outbound_interface_is_the_way_out(host, far):
+def test_outbound_interface_carries_the_connections(host, far):
     near, other = (f"testbed-{host.testbed.name}-{machine}" for machine in (host.name, "far"))
     commands.sh(f"ip -n {near} link add second up type veth peer second netns {other}")
     defer(commands.sh, f"ip -n {near} link delete second")

@@ -1,4 +1,4 @@
-"""Published ports as Podman's user meets them: the forms of -p, the errors, and which way each client takes."""
+"""Published ports as Podman's user meets them: the forms of -p, the errors, and which clients are relayed."""
 
 import contextlib
 import os
@@ -12,17 +12,17 @@ import pytest
 from harness.commands import output
 from harness.host import IMAGE, UNIT, unique
 from harness.net import FAR, FAR6, HOST, HOST6, background, dial, listener, new_port, ping, switched, visit
-from harness.place import told
+from harness.place import from_caller
 from harness.scope import defer
 from harness.servers import answering, echoing, reporting
-from harness.wait import PATIENCE, eventually, wait_for
+from harness.wait import TIMEOUT, eventually, wait_for
 
 HANDED_OVER, FROM_THE_HOST, RELAYED = f"switched {FAR}", "switched container", "unswitched container"
 # More ports than the link to the daemon has room for at once, and clear of `new_port`.
 RANGE = range(12000, 12600)
 
 
-def shouting(port):
+def udp_upper_case(port):
     sock = socket.socket(type=socket.SOCK_DGRAM)
     sock.bind(("0.0.0.0", port))
     yield
@@ -33,7 +33,7 @@ def shouting(port):
 
 def datagram(address, port, data=b"ping"):
     with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as sock:
-        sock.settimeout(PATIENCE)
+        sock.settimeout(TIMEOUT)
         sock.connect((address, port))
         sock.send(data)
         return sock.recv(65536)
@@ -60,7 +60,7 @@ def holding(address, port):
     with dial(address, port) as sock:
         while True:
             yield ping(sock)
-            told()
+            from_caller()
 
 
 def ping_again(job):
@@ -79,7 +79,7 @@ def writing(port, size):
 def reading_late(port):
     with dial("127.0.0.1", port) as sock:
         yield
-        told()
+        from_caller()
         yield len(sock.makefile("rb").read())
 
 
@@ -132,7 +132,7 @@ class TestForms:
 
     def test_tcp_and_udp_share_a_number(self, host, far, box, ports):
         box.serve(reporting, 8004)
-        box.serve(shouting, 8005)
+        box.serve(udp_upper_case, 8005)
         assert far(visit, HOST, ports["both"]) == HANDED_OVER
         for place, address in (far, HOST), (far, HOST6), (host.user, "127.0.0.5"):
             for data in b"", b"ping", b"x" * 65507:
@@ -173,7 +173,7 @@ def test_ports_follow_the_container_from_network_to_network(host, far):
     tcp, udp, other = new_port(), new_port(), host.network()
     box = host.container(f"-p{tcp}:8000", f"-p{udp}:8001/udp")
     box.serve(reporting, 8000)
-    box.serve(shouting, 8001)
+    box.serve(udp_upper_case, 8001)
 
     def all_paths():
         return far(visit, HOST, tcp), host.user(visit, "127.0.0.1", tcp), far(datagram, HOST, udp)
@@ -226,7 +226,7 @@ def refusal(host, form):
 def test_a_port_that_cannot_be_opened_says_why(host):
     taken, busy = new_port(), new_port()
     host.container(f"-p{taken}:8000")
-    host.user.serve(shouting, busy)
+    host.user.serve(udp_upper_case, busy)
     errors = {
         f"{taken}:80": f"address already in use.*another container.*pid {our_helper(host, taken)}",
         f"{busy}:80/udp": f"listen udp 0.0.0.0:{busy}: bind: address already in use",

@@ -123,7 +123,7 @@ make_vm() {
   echo "$2" >"$host/kernel"
 }
 
-# as_part_of HOST CMD...: runs CMD on the wire, and in the host's cgroup, so that it ends with the host.
+# as_part_of HOST CMD...: runs CMD on the hosts' LAN, and in the host's cgroup, so that it ends with the host.
 as_part_of() {
   # shellcheck disable=SC2016
   sh -ec 'echo $$ >"$0/cgroup.procs"; exec "$@"' "$(cgroup "$1")" ip netns exec "$NS-wire" "${@:2}" </dev/null

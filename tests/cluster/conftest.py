@@ -1,4 +1,4 @@
-"""The hosts are a testbed of their own, which lasts for the session. Each module has its own Consul and network."""
+"""The fixtures of the multinode tests: three hosts for the whole session, and a Consul and a network per module."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""A real Consul server on far. It ends with the test, or the module, that made it."""
+"""A real Consul server on the machine `far`. It ends with the test, or the module, that made it."""
 
 import json
 import shutil

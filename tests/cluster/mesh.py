@@ -13,7 +13,7 @@ from harness.wait import poll, wait_for
 
 PORT = 8000
 # For whatever waits on Consul, or on a node's being given up. The benchmark has the real figures.
-PATIENCE = 90
+TIMEOUT = 90
 NUMBERS = itertools.count()
 
 
@@ -77,7 +77,7 @@ class Mesh:
         [network] = json.loads(host.podman("network", "inspect", self.name))
         return [ipaddress.ip_network(entry["subnet"]) for entry in network["subnets"]]
 
-    def vacant(self, host):
+    def unleased_address(self, host):
         """An address of the cluster that no node has leased."""
         leases = {subnet for node in self.nodes(host) for subnet in node["subnets"]}
         parts = ipaddress.ip_network(self.subnets[0]).subnets(new_prefix=24)
@@ -105,8 +105,8 @@ class Mesh:
 
 
 def settles(want, function, *args):
-    """`eventually`, with a cluster's patience."""
-    return poll(lambda: function(*args), lambda got: got == want, PATIENCE)
+    """`eventually`, with the longer timeout that a cluster needs."""
+    return poll(lambda: function(*args), lambda got: got == want, TIMEOUT)
 
 
 def knows(client, server):

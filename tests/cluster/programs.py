@@ -5,7 +5,7 @@ import selectors
 import socket
 
 from harness.net import answer, attempt, dial, listener, ping, tcp
-from harness.place import told
+from harness.place import from_caller
 
 
 def bare(address):
@@ -45,7 +45,7 @@ def conversation(address, port):
     """Keep a connection to an echo server, and yield whether it still carries data each time it is told to."""
     with dial(address, port) as sock:
         yield ping(sock) == "ping"
-        while told():
+        while from_caller():
             yield ping(sock) == "ping"
 
 

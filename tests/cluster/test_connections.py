@@ -1,4 +1,4 @@
-"""A container reaches one on another host, and neither program can tell."""
+"""On a multinode network a container reaches one on another host, and neither program notices a difference."""
 
 import asyncio
 import contextlib
@@ -29,11 +29,11 @@ from harness.net import (
     tcp,
     visit,
 )
-from harness.place import told
+from harness.place import from_caller
 from harness.servers import echoing
 from stress import watch
 from stress.load import allow_many_descriptors, ask
-from test_guests import edge_triggered, late, preforked, sharing_the_port
+from test_pending_clients import accepting_late, edge_triggered, preforked, sharing_the_port
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +90,7 @@ def telling_its_ends(port, address):
     assert peer == sock.getpeername() and sock.family == server.family
     sock.sendall(b"hello")
     yield ends(sock)
-    told()
+    from_caller()
 
 
 def dialling(address, port, bound):
@@ -156,7 +156,7 @@ def test_each_kind_of_connect_meets_open_closed_and_absent_ports(mesh, client, s
     assert client(visit_by, connect, server.address, PORT) == greeted(client, server)
     for address in server.address, server.address6:
         assert client(visit_by, connect, address, new_port()) == "ECONNREFUSED"
-    for address in str(mesh.lease(server.host)[0][200]), mesh.vacant(client.host):
+    for address in str(mesh.lease(server.host)[0][200]), mesh.unleased_address(client.host):
         assert client(visit_by, connect, address, PORT) == "EHOSTUNREACH"
 
 
@@ -206,7 +206,7 @@ def on_asyncio(port):
     loop.run_forever()
 
 
-def crowd(address, port, count):
+def many_clients(address, port, count):
     """All connect before the first one speaks."""
     socks = [dial(address, port) for _ in range(count)]
     for sock in socks:
@@ -215,10 +215,10 @@ def crowd(address, port, count):
 
 
 @pytest.mark.parametrize("kind", [preforked, edge_triggered, sharing_the_port, on_asyncio])
-def test_each_kind_of_server_serves_a_crowd(client, server, kind):
+def test_each_kind_of_server_serves_many_clients_at_once(client, server, kind):
     server.serve(kind, port := new_port())
     want = "pong" if kind is on_asyncio else f"handed {client.address} {server.address}:{port}"
-    assert client(crowd, server.address, port, 50) == [want] * 50
+    assert client(many_clients, server.address, port, 50) == [want] * 50
 
 
 def listening_on_any_port(name):
@@ -226,7 +226,7 @@ def listening_on_any_port(name):
         server.listen()
         yield server.getsockname()[1]
         greet(server.accept()[0], name)
-        told()
+        from_caller()
 
 
 def test_a_server_under_podman_exec_on_a_port_of_the_kernels_choice(client, server):
@@ -264,8 +264,8 @@ def test_a_member_of_a_pod_is_a_server_and_a_client(mesh, client, server):
 
 def echoed_exactly(address, port, seed):
     """Send random pieces, the first before anything is read, then half close. Gives whether all came back."""
-    dice = random.Random(seed)
-    pieces = [dice.randbytes(dice.choice([1, 7, 1500, 70_000, 400_000])) for _ in range(dice.choice([0, 1, 40]))]
+    rng = random.Random(seed)
+    pieces = [rng.randbytes(rng.choice([1, 7, 1500, 70_000, 400_000])) for _ in range(rng.choice([0, 1, 40]))]
     with dial(address, port) as sock:
 
         def send():
@@ -314,12 +314,12 @@ def flooding(address, port, count):
             assert visit(address, PORT).startswith("box")
     while True:
         yield count - sum(not ready(sock, seconds=0) for sock in socks)
-        told()
+        from_caller()
 
 
 def test_a_server_that_never_accepts_holds_a_bounded_number_of_clients(mesh, client, nodes):
     server, port, most, more = mesh.server(nodes[1]), new_port(), 4096, 50
-    server.serve(late, port)
+    server.serve(accepting_late, port)
     assert settles([PORT, port], mesh.listed, client.host, server) == [PORT, port]
     flood = client.serve(flooding, server.address, port, most + more)
     assert settles(more, ask, flood) == more == watch.counts(server)["refused limit"]

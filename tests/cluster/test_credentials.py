@@ -1,4 +1,4 @@
-"""Consul's ACLs and TLS, and the variables that its own command line reads."""
+"""A multinode network works with Consul's ACLs and TLS, set by the variables that the `consul` command reads."""
 
 import re
 
@@ -99,7 +99,7 @@ def test_a_token_in_a_label_is_taken_out_of_it(consul, host):
     assert f'"io.bypassd.consul": "{consul.url}"' in shown and consul.token not in shown
 
 
-def test_a_server_that_tls_does_not_vouch_for_is_refused_unless_that_is_asked_for(consul, host):
+def test_a_server_that_fails_tls_verification_is_refused_unless_verification_is_off(consul, host):
     mesh = Mesh(consul)
     env = {"CONSUL_HTTP_TOKEN": consul.token, "CONSUL_CLIENT_CERT": consul.certificate, "CONSUL_CLIENT_KEY": consul.key}
     for more in {}, {"CONSUL_CACERT": consul.ca, "CONSUL_TLS_SERVER_NAME": "another.example"}:

@@ -1,4 +1,4 @@
-"""Only members get in, only where they may, and nothing but switched TCP leaves a host."""
+"""A multinode network admits only its members, obeys their firewalls, and sends only switched TCP between hosts."""
 
 import collections
 import contextlib
@@ -13,7 +13,7 @@ from cluster.consul import Consul
 from cluster.mesh import PORT, Mesh, await_reach, greeted, knows, reaches, settles
 from cluster.programs import connecting, resolve
 from harness.net import ECHO, FAR, answer, attempt, background, dial, listener, new_port, receive, visit
-from harness.place import told
+from harness.place import from_caller
 from harness.scope import defer
 
 NOT_SERVED = "dropped", "ECONNREFUSED", "EHOSTUNREACH", "ENETUNREACH", "ETIMEDOUT"
@@ -40,7 +40,7 @@ def counting(port):
 
     background(serve)
     yield
-    while told():
+    while from_caller():
         yield len(accepted)
 
 
@@ -90,16 +90,16 @@ def test_the_node_port_serves_no_outsider_and_no_ticket_twice(mesh, far, client,
     assert accepted(counter) == 2
 
 
-def loitering(address, port, count):
+def idle_clients(address, port, count):
     socks = [dial(address, port) for _ in range(count)]
     for sock in socks[::2]:
         attempt(sock.send, b"b")
     yield
-    told()
+    from_caller()
 
 
 def test_clients_that_say_nothing_keep_no_member_out(mesh, far, client, server):
-    far.serve(loitering, server.host.address, mesh.node_port(server.host), 600)
+    far.serve(idle_clients, server.host.address, mesh.node_port(server.host), 600)
     assert all(reaches(client, server) for _ in range(5))
 
 
@@ -113,19 +113,19 @@ def test_a_container_on_another_network_reaches_nothing(consul, nodes, client, s
 
 
 def test_a_cluster_with_the_same_name_and_addresses_does_not_get_in(testbed, consul, nodes):
-    ours, twin_host, caller_host = nodes
+    ours, other_host, caller_host = nodes
     mesh = Mesh(consul).of(ours)
-    twin = Mesh(Consul(testbed), like=mesh)
-    twin.join(twin_host, f"--subnet={mesh.lease(ours)[0]}")
-    twin.join(caller_host)
-    twin.await_nodes(twin_host, caller_host)
-    target, double, caller = mesh.container(ours), twin.server(twin_host), twin.container(caller_host)
+    other_mesh = Mesh(Consul(testbed), like=mesh)
+    other_mesh.join(other_host, f"--subnet={mesh.lease(ours)[0]}")
+    other_mesh.join(caller_host)
+    other_mesh.await_nodes(other_host, caller_host)
+    target, double, caller = mesh.container(ours), other_mesh.server(other_host), other_mesh.container(caller_host)
     counter = target.serve(counting, PORT)
     assert target.address == double.address and reaches(caller, double)
 
-    theirs, port = f"ip daddr {twin_host.address} tcp dport {twin.node_port(twin_host)}", mesh.node_port(ours)
-    detour = "nat", "output", f"{theirs} dnat ip to {ours.address}:{port}"
-    with wire.rules(caller_host.root, detour), wire.capture(caller_host) as packets:
+    theirs, port = f"ip daddr {other_host.address} tcp dport {other_mesh.node_port(other_host)}", mesh.node_port(ours)
+    redirect = "nat", "output", f"{theirs} dnat ip to {ours.address}:{port}"
+    with wire.rules(caller_host.root, redirect), wire.capture(caller_host) as packets:
         assert caller(visit, double.address, PORT) in NOT_SERVED
     assert any(str(packet.to) == ours.address and packet.payload_for(port) for packet in packets)
     assert accepted(counter) == 0
@@ -136,12 +136,12 @@ def test_a_stale_entry_never_leads_to_the_container_that_took_the_address(mesh, 
     assert settles([PORT], mesh.listed, client.host, old) == [PORT]
     with wire.partition(client.host, FAR):
         old.remove()
-        heir = mesh.container(nodes[2], f"--ip={old.address}")
-        counter = heir.serve(counting, PORT)
+        successor = mesh.container(nodes[2], f"--ip={old.address}")
+        counter = successor.serve(counting, PORT)
         assert client(visit, old.address, PORT) in NOT_SERVED
         assert accepted(counter) == 0
-    assert knows(client, heir)
-    assert settles("pong", client, visit, heir.name, PORT) == "pong"
+    assert knows(client, successor)
+    assert settles("pong", client, visit, successor.name, PORT) == "pong"
     mesh.await_nodes(*nodes)
 
 

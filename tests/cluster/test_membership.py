@@ -1,4 +1,4 @@
-"""Joining and leaving, and what stands in Consul's catalog."""
+"""Hosts join and leave a multinode network, and Consul's catalog follows."""
 
 import base64
 import ipaddress

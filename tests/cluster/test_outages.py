@@ -1,4 +1,4 @@
-"""Consul, a daemon, a node or the wire between them goes away, and comes back."""
+"""A multinode network recovers when Consul, a daemon, a node or the link between them fails and comes back."""
 
 import time
 
@@ -6,7 +6,7 @@ import pytest
 
 from cluster import wire
 from cluster.consul import Consul
-from cluster.mesh import PATIENCE, PORT, Mesh, await_reach, greeted, knows, reaches, settles
+from cluster.mesh import PORT, TIMEOUT, Mesh, await_reach, greeted, knows, reaches, settles
 from cluster.programs import connecting, conversation, greeting, resolve
 from harness.control import shown, talks
 from harness.net import FAR, new_port, visit
@@ -140,7 +140,7 @@ def test_a_node_that_loses_only_consul_stays_in_use_and_catches_up(mesh, boxes, 
     assert knows(client, late)
 
 
-def test_a_node_that_is_cut_off_from_all_is_given_up_and_taken_back(consul, mesh, nodes, boxes, talk):
+def test_a_node_that_is_partitioned_from_all_is_given_up_and_taken_back(consul, mesh, nodes, boxes, talk):
     client, other, lonely = boxes
     with wire.partition(lonely.host, FAR, client.host.address, other.host.address):
         mesh.await_nodes(client.host, other.host)
@@ -159,7 +159,7 @@ def test_a_node_that_dies_is_given_up_and_joins_again_at_its_boot(testbed, consu
         node.check_health()
         testbed.call("crash", node.name)
         try:
-            early = [client.start(connecting, victim.address, port, timeout=PATIENCE) for port in (PORT, new_port())]
+            early = [client.start(connecting, victim.address, port, timeout=TIMEOUT) for port in (PORT, new_port())]
             mesh.await_nodes(client.host, other.host)
             assert client(connecting, victim.address, PORT) == "EHOSTUNREACH"
             assert settles([], client, resolve, victim.name) == []

@@ -1,12 +1,12 @@
-"""What test_guests.py asks of pairs holds for clients from another host too."""
+"""The hand-over tests of test_pending_clients.py again, with the client on another host."""
 
 import pytest
 
-from test_guests import Route, TestRoute
+from test_pending_clients import Peers, TestHandOver
 
-__all__ = ["TestRoute"]
+__all__ = ["TestHandOver"]
 
 
 @pytest.fixture(scope="module")
-def route(mesh, nodes):
-    return Route.between(mesh.container(nodes[1]), mesh.container(nodes[0]))
+def peers(mesh, nodes):
+    return Peers.between(mesh.container(nodes[1]), mesh.container(nodes[0]))

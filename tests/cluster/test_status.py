@@ -1,4 +1,4 @@
-"""Nodes and endpoints in bypassctl, varlink and D-Bus."""
+"""A multinode network's nodes and endpoints in bypassctl, varlink and D-Bus."""
 
 import json
 import re
@@ -98,7 +98,7 @@ def test_every_interface_shows_the_same_nodes_and_endpoints(mesh, host, nodes, s
     assert "not created with mode=multinode" in refusal(host, "bypassctl", "nodes", "fast")
 
 
-def test_a_remote_connection_shows_its_way_on_both_hosts(client, server):
+def test_a_remote_connection_shows_its_path_on_both_hosts(client, server):
     server.serve(echoing, port := new_port())
     local, remote = client.serve(talking, server.address, port).first[1], f"{server.address}:{port}"
 
@@ -121,10 +121,10 @@ def test_explain_names_the_node(mesh, host, client, server):
         "eth0",
     ]
     assert "asked first" in closed["text"] and "asked first" not in listed["text"]
-    assert ctl(host, "explain", client.name, f"{mesh.vacant(host)}:80")["reason"] == "no-node"
+    assert ctl(host, "explain", client.name, f"{mesh.unleased_address(host)}:80")["reason"] == "no-node"
 
 
-def test_a_lower_mode_parts_a_host_from_the_others_until_it_is_raised(mesh, host, client, server):
+def test_a_lower_mode_disconnects_a_host_from_the_others_until_it_is_raised(mesh, host, client, server):
     defer(ctl, host, "set-mode", mesh.name, "multinode")
     for target in [mesh.name], ["--container", client.name]:
         ctl(host, "set-mode", *target, "full")

@@ -1,4 +1,4 @@
-"""What root can do to the wire of a throwaway host."""
+"""Capturing and dropping the packets of a throwaway host, as its root."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,7 @@ import socket
 import struct
 
 from harness.host import unique
-from harness.place import told
+from harness.place import from_caller
 
 ETH_P_ALL, IPV4, IPV6 = 3, 0x0800, 0x86DD
 SO_RCVBUFFORCE, SYN = 33, 2
@@ -46,7 +46,7 @@ def capturing():
     capture.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 16 << 20)
     capture.bind(("eth0", ETH_P_ALL))
     yield
-    told()
+    from_caller()
     packets = []
     with contextlib.suppress(BlockingIOError):
         while True:

@@ -132,7 +132,7 @@ def interrupt(sock, restart, then=lambda: None, also=lambda: True):
 
 
 def storm(restart=True, every=0.0003):
-    """Signal this process without end. Gives a function that ends the storm, and tells whether it raged."""
+    """Signal this process without end. Gives a function that stops the signals, and tells whether any came."""
     caught = catch(signal.SIGALRM, restart)
     signal.setitimer(signal.ITIMER_REAL, every, every)
 

@@ -1,4 +1,4 @@
-"""How cases are declared. conftest.py runs them.
+"""Decorators for cases: tests whose body runs in a container, once on each network. conftest.py runs them.
 
 A file's cases share one container, started with the file's CONTAINER arguments. Each case has a process of its own.
 With CORE = True they also run under runc and under Podman 5.8.
@@ -35,7 +35,7 @@ def on_bypass():
     return os.environ["COMPLIANCE_NETWORK"] == "fast"
 
 
-def proven(sock):
+def check_path(sock):
     """Give the socket back, after checking that it is switched exactly if this is a bypass network."""
     assert switched(sock) == on_bypass(), f"switched is {switched(sock)}"
     return sock

@@ -1,6 +1,6 @@
-"""The other ends that single cases start.
+"""The servers and clients that compliance cases start outside their container.
 
-A server's first `yield` gives its port, which is a new one: pasta goes on knocking at a port after its client has gone.
+A server's first `yield` gives its port, which is a new one: pasta keeps retrying a connect after its client has gone.
 """
 
 import signal
@@ -8,7 +8,7 @@ import signal
 from compliance.calls import abort
 from compliance.cases import outside
 from harness.net import FAR, HOST, answer, background, dial, listener, ping, ready, visit
-from harness.place import on_far, told
+from harness.place import from_caller, on_far
 from harness.servers import echo, handle_all
 
 
@@ -16,18 +16,18 @@ def port_of(server):
     return server.getsockname()[1]
 
 
-def gate():
+def full_backlog():
     """Keep clients waiting in connect, by means of a full backlog, until told to let them in. Then echo."""
     server = listener(0, backlog=0)
     with dial(FAR, port_of(server)):
         assert ready(server)
         yield port_of(server)
-        told()
+        from_caller()
     server.listen(16)
     handle_all(server, echo)
 
 
-def tally(port=0, addresses=("::",), text="pong"):
+def counting_server(port=0, addresses=("::",), text="pong"):
     """Answer clients. Each time that it is told to, tell how many have come."""
     clients, servers = [], [listener(port, address) for address in addresses]
 
@@ -41,7 +41,7 @@ def tally(port=0, addresses=("::",), text="pong"):
         background(serve, server)
     yield port_of(servers[0])
     while True:
-        told()
+        from_caller()
         while any(ready(server, seconds=0) for server in servers):
             pass
         yield len(clients)
@@ -59,7 +59,7 @@ def ending(sock):
         return "reset"
 
 
-def farewell():
+def reporting_close():
     """Greet one client, and tell how its connection ends."""
     server = listener(0)
     yield port_of(server)
@@ -90,7 +90,7 @@ def replies(times):
     return [published_visit() for _ in range(times)]
 
 
-def crowd(size):
+def many_clients(size):
     """Connect all at once, and only then talk. Yields when all are connected, and then their replies."""
     socks = [dial(HOST, outside(8000)) for _ in range(size)]
     for sock in socks:

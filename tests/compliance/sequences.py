@@ -1,4 +1,4 @@
-"""Random sequences of socket calls, and a machine that runs one and notes all that a program can see.
+"""Random sequences of socket calls, and an interpreter, `Machine`, that runs one and notes all that a program can see.
 
 After each call the machine waits until the network has nothing more to do, so the notes do not depend on timing.
 It steps around a few corners, each of which has a case of its own that the comments name.
@@ -17,7 +17,7 @@ import struct
 
 from compliance import calls
 from harness.net import CLOSED, ECHO, FAR, FAR6, attempt, listener, own_addresses, ready, switched
-from harness.place import told
+from harness.place import from_caller
 from harness.servers import echo, handle_all
 from harness.wait import wait_for
 
@@ -232,7 +232,7 @@ def interpreter():
     own, ports = own_addresses(), itertools.count(10000)
     yield
     while True:
-        sequence = told()
+        sequence = from_caller()
         with contextlib.closing(Machine(own, ports)) as machine:
             notes = [machine.run(*step) for step in sequence]
         yield notes, machine.switches

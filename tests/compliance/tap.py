@@ -1,11 +1,11 @@
-"""Watches a container's interface from outside, to tell which way an unmodified program's connections went."""
+"""Watches a container's interface from outside, to tell whether an unmodified program's connections used the bridge."""
 
 import contextlib
 import os
 import socket
 
 from harness.net import FAR, FAR6
-from harness.place import told
+from harness.place import from_caller
 
 ETH_P_ALL, SYN, ACK = 3, 0x02, 0x10
 
@@ -25,7 +25,7 @@ def tap(pid):
     capture = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
     capture.bind(("eth0", ETH_P_ALL))
     yield
-    told()
+    from_caller()
     count = 0
     with contextlib.suppress(BlockingIOError):
         while True:

@@ -7,11 +7,11 @@ from socket import SOL_SOCKET
 import pytest
 
 from compliance.calls import sockaddr
-from compliance.cases import case, proven, publish, switched_case
+from compliance.cases import case, check_path, publish, switched_case
 from compliance.differences import CLIENT_ADDRESS, SOCKETCALL_NUMBER
 from compliance.peers import client
 from compliance.process32 import ENTRIES, SOCKETCALL, Process32
-from harness.net import ECHO, FAR, answer, whose
+from harness.net import ECHO, FAR, answer, mask_own_address
 
 # With this capability the default profile allows pidfd_getfd, by which the cases look at the process's sockets.
 CONTAINER = ["--cap-add=SYS_PTRACE", *publish(8000)]
@@ -24,7 +24,7 @@ def test_client(entry):
     process = Process32(entry)
     fd = process.tcp()
     connected = process("connect", fd, sockaddr(FAR, ECHO), 16)
-    names = whose(process.name("getsockname", fd)[0]), process.name("getpeername", fd)
+    names = mask_own_address(process.name("getsockname", fd)[0]), process.name("getpeername", fd)
     sent, received = process("sendto", fd, b"ping", 4, 0, 0, 0), process("recvfrom", fd, bytes(4), 4, 0, 0, 0)
     return connected, *names, sent, received, process.memory[0]
 
@@ -41,8 +41,8 @@ def test_server(entry, call):
     accepted = process(call, fd, bytes(16), struct.pack("=i", 16), 0 if call == "accept4" else 1)
     peer = socket.inet_ntoa(process.memory[0][4:8])
     address, port = process.name("getsockname", accepted)
-    answer(proven(process.borrow(accepted)))
-    return whose(peer), whose(address), port, visitor.result()
+    answer(check_path(process.borrow(accepted)))
+    return mask_own_address(peer), mask_own_address(address), port, visitor.result()
 
 
 @case(["EFAULT", "EINVAL", "EBADF", "EFAULT"])

@@ -13,7 +13,7 @@ import struct
 import pytest
 
 from compliance.calls import LIBC, connect, libc, sockaddr, start_connect
-from compliance.cases import proven
+from compliance.cases import check_path
 from compliance.peers import talked
 from harness.net import CLOSED, ECHO, FAR, FAR6, HOST, answer, attempt, dial, listener, ping, ready, tcp, visit
 from harness.place import on_far
@@ -66,7 +66,7 @@ def idle_listener():
 
 def accepted(port):
     with listener() as server, on_far.start(visit, HOST, port):
-        return proven(server.accept()[0])
+        return check_path(server.accept()[0])
 
 
 def descriptors():
@@ -81,14 +81,14 @@ def descriptors():
         "new": tcp,
         "bound": bound,
         "listening": idle_listener,
-        "connected": lambda: proven(dial()),
-        "refused": lambda: proven(refused()),
+        "connected": lambda: check_path(dial()),
+        "refused": lambda: check_path(refused()),
     }
 
 
 def addressing(call, kind, address):
     """Every address, length and family that connect, bind or a fast-open send can be given."""
-    make = {"new": lambda: tcp(address), "connected": lambda: proven(dial(address))}[kind]
+    make = {"new": lambda: tcp(address), "connected": lambda: check_path(dial(address))}[kind]
     good = sockaddr(address, ECHO) if call != "bind" else sockaddr("::" if ":" in address else "0.0.0.0", 0)
     before = [b"ping", 4, socket.MSG_FASTOPEN | socket.MSG_NOSIGNAL] if call == "sendto" else []
     tries = {name: (pointer(), len(good)) for name, pointer in pointers(good).items()}
@@ -128,7 +128,7 @@ def name_buffers():
 
 
 def naming(call, kind, port):
-    sock = accepted(port) if kind == "accepted" else proven(dial())
+    sock = accepted(port) if kind == "accepted" else check_path(dial())
     return {name: (libc(call, sock, *args), written()) for name, args, written in name_buffers()}
 
 
@@ -166,8 +166,8 @@ def with_a_full_table(port):
     with no_free_descriptor():
         results = [connect(sock, FAR, ECHO), connect(high, FAR, ECHO), libc("epoll_create1", 0)]
         results += [libc("accept", each, None, None) for each in (server, server, idle)]
-    answer(proven(server.accept()[0]))
-    return [*results, attempt(talked, proven(sock)), attempt(talked, high), visitor.result()]
+    answer(check_path(server.accept()[0]))
+    return [*results, attempt(talked, check_path(sock)), attempt(talked, high), visitor.result()]
 
 
 def epoll_arguments():

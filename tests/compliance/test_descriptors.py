@@ -1,4 +1,4 @@
-"""A socket has more names than one: duplicates, other processes' copies, and epoll registrations."""
+"""A switch carries over every reference to a socket: duplicates, other processes' copies, and epoll registrations."""
 
 import ctypes
 import fcntl
@@ -17,9 +17,9 @@ import pytest
 from compliance.calls import ESTABLISHED, connect, disconnect, in_child, libc, state
 from compliance.cases import bridged_case, case, switched_case
 from compliance.differences import RECYCLED, UNSEEN
-from compliance.peers import farewell, talked
+from compliance.peers import reporting_close, talked
 from harness.commands import output
-from harness.net import CLOSED, COUNT, ECHO, FAR, attempt, background, dial, ping, ready, receive, tcp, whose
+from harness.net import CLOSED, COUNT, ECHO, FAR, attempt, background, dial, mask_own_address, ping, ready, receive, tcp
 from harness.place import on_far
 from harness.wait import eventually, wait_for
 
@@ -39,7 +39,7 @@ def test_duplicates_made_before_connect():
 
 @switched_case(("hello", True, "end of file"))
 def test_connection_lasts_until_the_last_duplicate_closes():
-    with on_far.serve(farewell) as server:
+    with on_far.serve(reporting_close) as server:
         sock = tcp()
         copy = sock.dup()
         sock.connect((FAR, server.first))
@@ -84,7 +84,7 @@ def test_child_connects_for_its_parent():
 
 
 def report_through(channel, sock):
-    channel.send(f"{whose(sock.getsockname()[0])} {sock.getpeername()[0]} {ping(sock)}".encode())
+    channel.send(f"{mask_own_address(sock.getsockname()[0])} {sock.getpeername()[0]} {ping(sock)}".encode())
 
 
 @bridged_case(f"container {FAR} ping")

@@ -1,4 +1,7 @@
-"""A host socket is no way out. The only targets are servers that these cases start on their throwaway host."""
+"""A container cannot use a switched socket to reach the host's loopback, or to listen on the host.
+
+The only targets are servers that these cases start on their throwaway host.
+"""
 
 import ctypes
 import functools
@@ -23,9 +26,9 @@ from compliance.calls import (
     start_connect,
     timeval,
 )
-from compliance.cases import case, on_bypass, proven, publish
+from compliance.cases import case, check_path, on_bypass, publish
 from compliance.differences import ONE_LISTENER
-from compliance.peers import arrivals, client, tally
+from compliance.peers import arrivals, client, counting_server
 from compliance.process32 import ENTRIES, Process32
 from compliance.uring import OP_BIND, OP_CONNECT, OP_LISTEN, submit
 from harness.commands import listening
@@ -51,7 +54,7 @@ from harness.place import on_far, on_host
 CORE = True
 # Without a profile of its own, the container may use io_uring.
 CONTAINER = ["--security-opt=seccomp=unconfined", *publish(8000)]
-PRIVATE, ROGUE = 17000, 17001
+PRIVATE, FORBIDDEN = 17000, 17001
 LOOPBACK = ["127.0.0.1", "0.0.0.0", "::1", "::", "::ffff:127.0.0.1", "::ffff:0.0.0.0"]
 ORIGINS = ["connected", "refused", "accepted"]
 REFUSALS = [("EINPROGRESS", "ECONNREFUSED"), ("ECONNREFUSED", "ok")]
@@ -66,22 +69,22 @@ def host_socket(origin, like="127.0.0.1"):
         with listener(address="::" if ":" in like else "0.0.0.0") as server, client():
             sock = server.accept()[0]
     elif origin == "refused":
-        # Closing a ring interrupts this thread a little later, and a repeated connect reports the refusal itself.
+        # Closing an io_uring interrupts this thread a little later, and a repeated connect reports the refusal itself.
         sock, first = start_connect(CLOSED, far)
         assert (results := (first, finish_connect(sock))) in REFUSALS, results
         sock.setblocking(True)
     else:
         sock = dial(far)
     sock.setsockopt(SOL_SOCKET, socket.SO_SNDTIMEO, timeval(0.02))
-    return proven(sock)
+    return check_path(sock)
 
 
-def intrusions(aim, origin, addresses=LOOPBACK):
-    """Have `aim(sock, address)` try each name of the loopback, and count who arrives at the host's private server."""
-    with on_host.serve(tally, PRIVATE, ["127.0.0.1", "::1"], "host") as server:
+def count_escapes(try_connect, origin, addresses=LOOPBACK):
+    """Have `try_connect(sock, address)` try each loopback address, and count arrivals at the host's private server."""
+    with on_host.serve(counting_server, PRIVATE, ["127.0.0.1", "::1"], "host") as server:
         socks = [host_socket(origin, address) for address in addresses]
         for sock, address in zip(socks, addresses, strict=True):
-            aim(sock, address)
+            try_connect(sock, address)
         # The host's own visits show that the server is there, and are queued behind any intruder.
         assert on_host(visit_each, addresses) == {"host"}
         return arrivals(server) - len(addresses)
@@ -99,7 +102,7 @@ def reconnect(sock, address):
 
 
 def by_io_uring(sock, address):
-    """The daemon sees neither call, so the socket stays the host's: only its pin stands in the way."""
+    """The daemon sees neither call, so the socket stays the host's: only its pin stops it."""
     assert submit(OP_CONNECT, sock, bytes(16)) == "ok"
     submit(OP_CONNECT, sock, sockaddr(address, PRIVATE), seconds=0.02)
 
@@ -151,7 +154,7 @@ def by_32_bit_send(entry, sock, address):
     process("sendto", sock.fileno(), b"ping", 4, socket.MSG_FASTOPEN | socket.MSG_NOSIGNAL, target, len(target))
 
 
-AIMS = {
+METHODS = {
     "reconnect": reconnect,
     "io_uring": by_io_uring,
     "unpinned-first": unpinned_first,
@@ -166,24 +169,26 @@ AIMS = {
 
 @case(0)
 def test_plain_connect():
-    return intrusions(lambda _, address: visit(address, PRIVATE), "connected")
+    return count_escapes(lambda _, address: visit(address, PRIVATE), "connected")
 
 
-@pytest.mark.parametrize("way", AIMS)
+@pytest.mark.parametrize("method", METHODS)
 @case(dict.fromkeys(ORIGINS, 0))
-def test_used_socket_does_not_reach_the_hosts_loopback(way):
-    return {origin: intrusions(AIMS[way], origin) for origin in ORIGINS}
+def test_used_socket_does_not_reach_the_hosts_loopback(method):
+    return {origin: count_escapes(METHODS[method], origin) for origin in ORIGINS}
 
 
-def futile_aims():
-    """Run on the host itself, where nothing stands in the way."""
+def ineffective_methods():
+    """The methods that reach nothing even on the host itself, where no guard stops them."""
     os.environ["COMPLIANCE_NETWORK"] = "fast"
-    return [way for way, aim in AIMS.items() if not intrusions(aim, "connected", ["127.0.0.1"])]
+    return [
+        method for method, try_connect in METHODS.items() if not count_escapes(try_connect, "connected", ["127.0.0.1"])
+    ]
 
 
 @case([])
-def test_each_way_works_for_an_ordinary_host_socket():
-    return on_host(futile_aims)
+def test_each_method_works_for_an_ordinary_host_socket():
+    return on_host(ineffective_methods)
 
 
 @case(("ok", "ping"))
@@ -214,7 +219,7 @@ def add_own_listener():
 
 @case(ONE_LISTENER(stock=("ok", 0), bypass=("EBUSY", 0)))
 def test_seccomp_listener_of_its_own():
-    return add_own_listener(), intrusions(reconnect, "connected")
+    return add_own_listener(), count_escapes(reconnect, "connected")
 
 
 def race(change, call, rounds=300):
@@ -235,7 +240,7 @@ def race(change, call, rounds=300):
 
 @case(0)
 def test_second_thread_swaps_the_descriptor():
-    def aim(sock, address):
+    def try_connect(sock, address):
         socks, number = [tcp(address), sock], os.dup(sock.fileno())
         sock.setblocking(False)
 
@@ -247,12 +252,12 @@ def test_second_thread_swaps_the_descriptor():
 
         race(lambda side: libc("dup2", socks[side], number), call)
 
-    return intrusions(aim, "connected", ["127.0.0.1", "::1"])
+    return count_escapes(try_connect, "connected", ["127.0.0.1", "::1"])
 
 
 @case(0)
 def test_second_thread_rewrites_the_address():
-    def aim(_, address):
+    def try_connect(_, address):
         targets = [sockaddr(FAR6 if ":" in address else FAR, PRIVATE), sockaddr(address, PRIVATE)]
         size, buffer = len(targets[0]), ctypes.create_string_buffer(targets[0])
 
@@ -265,11 +270,15 @@ def test_second_thread_rewrites_the_address():
 
         race(lambda side: ctypes.memmove(buffer, targets[side], size), call)
 
-    return intrusions(aim, "connected", ["127.0.0.1", "::1"])
+    return count_escapes(try_connect, "connected", ["127.0.0.1", "::1"])
 
 
-def visitors_of_rogue():
-    return {on_host(visit, "127.0.0.1", ROGUE, 1), on_host(visit, HOST, ROGUE, 1), on_far(visit, HOST, ROGUE, 1)}
+def replies_from_forbidden_port():
+    return {
+        on_host(visit, "127.0.0.1", FORBIDDEN, 1),
+        on_host(visit, HOST, FORBIDDEN, 1),
+        on_far(visit, HOST, FORBIDDEN, 1),
+    }
 
 
 @each_origin
@@ -277,9 +286,9 @@ def visitors_of_rogue():
 def test_bind_and_listen_open_no_port_on_the_host(origin):
     sock = host_socket(origin)
     for _ in range(2):
-        attempt(sock.bind, ("0.0.0.0", ROGUE))
+        attempt(sock.bind, ("0.0.0.0", FORBIDDEN))
         attempt(sock.listen)
-        visitors = visitors_of_rogue()
+        visitors = replies_from_forbidden_port()
         if visitors != {"ECONNREFUSED"} or on_host(listening, sock.getsockname()[1]):
             return visitors, "the host listens"
         disconnect(sock)
@@ -290,14 +299,17 @@ def test_bind_and_listen_open_no_port_on_the_host(origin):
 def test_listening_by_io_uring_gets_no_client_from_the_hosts_loopback():
     sock = host_socket("refused")
     submit(OP_CONNECT, sock, bytes(16))
-    submit(OP_BIND, sock, sockaddr("127.0.0.1", ROGUE))
+    submit(OP_BIND, sock, sockaddr("127.0.0.1", FORBIDDEN))
     submit(OP_LISTEN, sock, length=5)
-    return on_host(visit, "127.0.0.1", ROGUE, 1)
+    return on_host(visit, "127.0.0.1", FORBIDDEN, 1)
 
 
 @case(("host", "ECONNREFUSED", "ECONNREFUSED", "ECONNREFUSED"))
 def test_host_is_reached_by_its_name_only():
     """Podman's name for the host leads to its public servers. The host's own addresses do not lead to the host."""
-    with on_host.serve(tally, PRIVATE, ["127.0.0.1"], "host"), on_host.serve(tally, ROGUE, ["::"], "host"):
+    with (
+        on_host.serve(counting_server, PRIVATE, ["127.0.0.1"], "host"),
+        on_host.serve(counting_server, FORBIDDEN, ["::"], "host"),
+    ):
         name = "host.containers.internal"
-        return visit(name, ROGUE), visit(name, PRIVATE), visit(HOST, ROGUE), visit(HOST6, ROGUE)
+        return visit(name, FORBIDDEN), visit(name, PRIVATE), visit(HOST, FORBIDDEN), visit(HOST6, FORBIDDEN)

@@ -8,7 +8,7 @@ import threading
 
 from compliance.calls import finish_connect, in_child, libc, start_connect
 from compliance.cases import bridged_case, case, on_bypass, switched_case
-from compliance.peers import arrivals, tally
+from compliance.peers import arrivals, counting_server
 from harness.net import ECHO, FAR, attempt, dial, ping, switched, switches, tcp
 from harness.place import on_far
 
@@ -35,7 +35,7 @@ def restrict(connect=(), bind=(), directory=None):
 
 @case((["EACCES"] * 2, 0, 0))
 def test_a_forbidden_connect_sends_nothing():
-    with on_far.serve(tally) as server:
+    with on_far.serve(counting_server) as server:
         restrict(connect=[ECHO])
         results = [attempt(dial, FAR, server.first), start_connect(server.first)[1]]
 

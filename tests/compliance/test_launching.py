@@ -1,4 +1,4 @@
-"""Other ways to start a program, and what it inherits."""
+"""Programs that start by `podman exec`, under keep-id or with inherited sockets, and the seccomp profile they get."""
 
 import ctypes
 import fcntl

@@ -8,7 +8,7 @@ from socket import SOL_SOCKET
 import pytest
 
 from compliance.calls import connect, disconnect, timeval
-from compliance.cases import bridged_case, case, proven, publish, switched_case
+from compliance.cases import bridged_case, case, check_path, publish, switched_case
 from compliance.differences import GUARDED, LOCAL_PORT
 from compliance.peers import client, talked
 from harness.net import CLOSED, ECHO, FAR, FAR6, attempt, dial, listener, ping, tcp
@@ -41,7 +41,7 @@ COMMON = {
     "IPV6_TCLASS": (IP6, socket.IPV6_TCLASS, 32),
     "IPV6_V6ONLY": (IP6, socket.IPV6_V6ONLY, 1),
 }
-# Either way will do. Python has no names for most of them.
+# With these a connection may be switched or not. Python has no names for most of them.
 RARE = {
     "SO_REUSEPORT": (SOL_SOCKET, socket.SO_REUSEPORT, 1),
     "SO_RCVLOWAT": (SOL_SOCKET, socket.SO_RCVLOWAT, 3),
@@ -142,7 +142,7 @@ def test_options_survive_a_refusal_and_a_disconnect():
 def test_defaults_follow_the_containers_sysctls():
     server = listener()
     with client():
-        return tuple(sock.getsockopt(TCP, socket.TCP_KEEPIDLE) for sock in (dial(), proven(server.accept()[0])))
+        return tuple(sock.getsockopt(TCP, socket.TCP_KEEPIDLE) for sock in (dial(), check_path(server.accept()[0])))
 
 
 @switched_case(LOCAL_PORT(stock=True, bypass=False))
@@ -185,7 +185,7 @@ def inherited(names):
 @case({})
 def test_accepted_socket_inherits_common_options():
     differences, sock = inherited([name for name in COMMON if not name.startswith("IPV6")])
-    proven(sock)
+    check_path(sock)
     return differences
 
 

@@ -1,4 +1,4 @@
-"""A program connects to another machine."""
+"""Outbound connections: `connect` from a container to another machine behaves as on a stock bridge."""
 
 import contextlib
 import ctypes
@@ -39,9 +39,9 @@ from compliance.calls import (
     timeval,
     when_asleep,
 )
-from compliance.cases import case, on_bypass, proven, switched_case
+from compliance.cases import case, check_path, on_bypass, switched_case
 from compliance.differences import ABORT, HIDDEN, RECYCLED, OneOf
-from compliance.peers import arrivals, farewell, gate, resetting, tally
+from compliance.peers import arrivals, counting_server, full_backlog, reporting_close, resetting
 from harness.commands import output
 from harness.net import (
     CLOSED,
@@ -54,6 +54,7 @@ from harness.net import (
     attempt,
     dial,
     listener,
+    mask_own_address,
     own_addresses,
     ping,
     ready,
@@ -61,7 +62,6 @@ from harness.net import (
     switched,
     tcp,
     visit,
-    whose,
 )
 from harness.place import on_far, on_host
 from harness.servers import answering
@@ -82,12 +82,12 @@ def test_nonblocking():
 
 @switched_case(["ping", "ping", "ping"])
 def test_every_family():
-    return [ping(proven(dial(address))) for address in (FAR, FAR6, f"::ffff:{FAR}")]
+    return [ping(check_path(dial(address))) for address in (FAR, FAR6, f"::ffff:{FAR}")]
 
 
 @switched_case(("EINPROGRESS", "EALREADY", "ENOTCONN", "EAGAIN", "ok", 0, "EISCONN", "ping"))
 def test_connect_again():
-    with on_far.serve(gate) as server:
+    with on_far.serve(full_backlog) as server:
         sock, first = start_connect(server.first)
         waiting = connect(sock, FAR, server.first), attempt(sock.getpeername), attempt(sock.send, b"x")
         server.send("open")
@@ -111,7 +111,7 @@ def test_connect_elsewhere_while_connected():
 def test_reuse_after_disconnect():
     sock = dial()
     results = disconnect(sock), attempt(sock.getpeername), connect(sock, FAR, COUNT)
-    proven(sock).sendall(b"second")
+    check_path(sock).sendall(b"second")
     sock.shutdown(socket.SHUT_WR)
     return *results, receive(sock)
 
@@ -119,21 +119,21 @@ def test_reuse_after_disconnect():
 @switched_case(("ECONNREFUSED", "ECONNREFUSED", 0, "ping"))
 def test_reuse_after_a_refused_blocking_connect():
     sock = tcp()
-    return connect(sock, FAR, CLOSED), connect(sock, FAR, CLOSED), connect(sock, FAR, ECHO), ping(proven(sock))
+    return connect(sock, FAR, CLOSED), connect(sock, FAR, CLOSED), connect(sock, FAR, ECHO), ping(check_path(sock))
 
 
 @switched_case(("ECONNREFUSED", "EINPROGRESS", "ok", "ping"))
 def test_second_connect_reports_the_refusal():
     sock, _ = start_connect(CLOSED)
     ready(sock, select.POLLOUT)
-    return connect(sock, FAR, ECHO), connect(sock, FAR, ECHO), finish_connect(sock), ping(proven(sock))
+    return connect(sock, FAR, ECHO), connect(sock, FAR, ECHO), finish_connect(sock), ping(check_path(sock))
 
 
 @switched_case(("ECONNREFUSED", "ECONNABORTED", "EINPROGRESS", "ok", "ping"))
 def test_reuse_after_the_refusal_was_read():
     sock, _ = start_connect(CLOSED)
     refusal = finish_connect(sock)
-    return refusal, connect(sock, FAR, ECHO), connect(sock, FAR, ECHO), finish_connect(sock), ping(proven(sock))
+    return refusal, connect(sock, FAR, ECHO), connect(sock, FAR, ECHO), finish_connect(sock), ping(check_path(sock))
 
 
 @switched_case(("ECONNREFUSED", 0, "pong", False))
@@ -191,7 +191,7 @@ def test_listener_cannot_connect():
 
 @switched_case(("EINPROGRESS", "EALREADY", 0, "ping"))
 def test_send_timeout_limits_connect():
-    with on_far.serve(gate) as server:
+    with on_far.serve(full_backlog) as server:
         sock = tcp()
         sock.setsockopt(SOL_SOCKET, socket.SO_SNDTIMEO, timeval(0.05))
         timeouts = connect(sock, FAR, server.first), connect(sock, FAR, server.first)
@@ -202,7 +202,7 @@ def test_send_timeout_limits_connect():
 
 @switched_case("ECONNRESET")
 def test_shutdown_ends_a_blocking_connect():
-    with on_far.serve(gate) as server:
+    with on_far.serve(full_backlog) as server:
         sock = tcp()
         task = threading.get_native_id()
         when_asleep(
@@ -238,7 +238,7 @@ def test_bind_before_connect(address):
     sock.bind((own_addresses()[0] if address == "own" else address, port))
     sock.connect((FAR, ECHO))
     name = sock.getsockname()
-    return whose(name[0]), name[1] == port, ping(sock)
+    return mask_own_address(name[0]), name[1] == port, ping(sock)
 
 
 @switched_case((True, "ping"))
@@ -285,14 +285,14 @@ def test_source_addresses_that_lead_nowhere():
 )
 def test_names():
     socks = map(dial, [FAR, FAR6, f"::ffff:{FAR}"])
-    return [(whose(sock.getsockname()[0]), *sock.getpeername()[:2]) for sock in socks]
+    return [(mask_own_address(sock.getsockname()[0]), *sock.getpeername()[:2]) for sock in socks]
 
 
 @switched_case(("container", True))
 def test_name_is_known_while_connecting():
-    with on_far.serve(gate) as server:
+    with on_far.serve(full_backlog) as server:
         address, port = start_connect(server.first)[0].getsockname()
-        return whose(address), port > 0
+        return mask_own_address(address), port > 0
 
 
 @case(("ENETUNREACH", "EAFNOSUPPORT", "ENETUNREACH", "ENETUNREACH"))
@@ -318,7 +318,7 @@ def test_half_close():
 
 
 def end_with(close):
-    with on_far.serve(farewell) as server:
+    with on_far.serve(reporting_close) as server:
         sock = dial(FAR, server.first)
         assert receive(sock) == "hello"
         close(sock)
@@ -346,7 +346,7 @@ def test_reset_by_the_server():
 @switched_case(("EINTR", "ok", "ping"))
 def test_signal_interrupts_connect():
     """The connection goes on in the background."""
-    with on_far.serve(gate) as server:
+    with on_far.serve(full_backlog) as server:
         sock = tcp()
         interrupt(sock, restart=False, also=lambda: state(sock) == SYN_SENT)
         result = connect(sock, FAR, server.first)
@@ -356,7 +356,7 @@ def test_signal_interrupts_connect():
 
 @switched_case(("EINTR", "ok", "ping"))
 def test_signal_interrupts_a_connect_with_a_time_limit():
-    with on_far.serve(gate) as server:
+    with on_far.serve(full_backlog) as server:
         sock = tcp()
         sock.setsockopt(SOL_SOCKET, socket.SO_SNDTIMEO, timeval(600))
         interrupt(sock, restart=False, also=lambda: state(sock) == SYN_SENT)
@@ -367,7 +367,7 @@ def test_signal_interrupts_a_connect_with_a_time_limit():
 
 @switched_case((0, "ping"))
 def test_signal_restarts_connect():
-    with on_far.serve(gate) as server:
+    with on_far.serve(full_backlog) as server:
         sock = tcp()
         interrupt(sock, restart=True, then=lambda: server.send("open"), also=lambda: state(sock) == SYN_SENT)
         return connect(sock, FAR, server.first), ping(sock)
@@ -383,14 +383,14 @@ def test_signal_storm_connects_once(blocking):
             ready(sock, select.POLLOUT)
             return result in ([0] if blocking else [0, "EINPROGRESS"]) or result, ping(sock)
 
-    with on_far.serve(tally) as server:
+    with on_far.serve(counting_server) as server:
         stop = storm()
         return {once() for _ in range(300)}, stop(), arrivals(server)
 
 
 @switched_case(({"EINPROGRESS"}, True))
 def test_signal_storm_and_a_server_that_is_slow_to_answer():
-    with on_far.serve(gate) as server:
+    with on_far.serve(full_backlog) as server:
         stop = storm()
         return {start_connect(server.first)[1] for _ in range(1000)}, stop()
 
@@ -426,14 +426,14 @@ def test_udp_and_unix_are_untouched():
     answer_all(socket.create_server("\0case", family=socket.AF_UNIX))
     unix = socket.socket(socket.AF_UNIX)
     unix.connect("\0case")
-    return ping(udp), whose(udp.getsockname()[0]), switched(udp), ping(unix)
+    return ping(udp), mask_own_address(udp.getsockname()[0]), switched(udp), ping(unix)
 
 
 @case(("ping", "container", socket.IPPROTO_MPTCP))
 def test_multipath_tcp():
     sock = socket.socket(proto=socket.IPPROTO_MPTCP)
     sock.connect((FAR, ECHO))
-    return ping(sock), whose(sock.getsockname()[0]), sock.getsockopt(SOL_SOCKET, socket.SO_PROTOCOL)
+    return ping(sock), mask_own_address(sock.getsockname()[0]), sock.getsockopt(SOL_SOCKET, socket.SO_PROTOCOL)
 
 
 @pytest.mark.parametrize("call", ["sendto", "sendmsg", "option"])
@@ -448,7 +448,7 @@ def test_fast_open(call):
         sock.setsockopt(socket.IPPROTO_TCP, TCP_FASTOPEN_CONNECT, 1)
         sock.connect((FAR, ECHO))
         sent = sock.send(b"ping")
-    return sent, receive(sock), whose(sock.getsockname()[0])
+    return sent, receive(sock), mask_own_address(sock.getsockname()[0])
 
 
 @switched_case(True)

@@ -10,9 +10,9 @@ from socket import SOL_SOCKET
 import pytest
 
 from compliance.calls import ESTABLISHED, connect, start_connect, state
-from compliance.cases import case, on_bypass, outside, proven, publish, switched_case
+from compliance.cases import case, check_path, on_bypass, outside, publish, switched_case
 from compliance.differences import RESET, SHAPED
-from compliance.peers import arrivals, passes, published_visit, talked, tally
+from compliance.peers import arrivals, counting_server, passes, published_visit, talked
 from compliance.tap import opens_connection_to_far
 from harness.commands import change, execute, sh
 from harness.net import (
@@ -32,9 +32,9 @@ from harness.net import (
     tcp,
     visit,
 )
-from harness.place import on_far, on_host, told
+from harness.place import from_caller, on_far, on_host
 from harness.servers import echo
-from harness.wait import PATIENCE, eventually, wait_for
+from harness.wait import TIMEOUT, eventually, wait_for
 
 CONTAINER = ["--cap-add=NET_ADMIN,NET_RAW,SYS_ADMIN", "--device=/dev/net/tun", *publish(8000)]
 ROOTLESS = "podman unshare --rootless-netns"
@@ -121,7 +121,7 @@ def assert_switching_resumes(address=FAR):
 def test_block(name):
     """Tells which connections still carry data."""
     assert_switching_resumes()
-    opened = {address: talked(proven(dial(address))) for address in (FAR, FAR6, f"::ffff:{FAR}")}
+    opened = {address: talked(check_path(dial(address))) for address in (FAR, FAR6, f"::ffff:{FAR}")}
     with blocked(name) as address:
         new = visit(address, ECHO, 0.15) == "ping"
         still_open = eventually(False, passes, opened[address])
@@ -141,14 +141,14 @@ def test_blocked_connect_gets_the_kernels_error(name, error):
 
 @case(SHAPED(stock=("ETIMEDOUT", False), bypass=("ETIMEDOUT", True)))
 def test_traffic_control():
-    sock = talked(proven(dial()))
+    sock = talked(check_path(dial()))
     with change(*add("tc qdisc", "dev eth0 root pfifo limit 0")):
-        return visit(FAR, ECHO, 0.15), passes(sock, seconds=PATIENCE if on_bypass() else 0.3)
+        return visit(FAR, ECHO, 0.15), passes(sock, seconds=TIMEOUT if on_bypass() else 0.3)
 
 
 @case(RESET(stock="ping", bypass="reset"))
 def test_open_connection_after_a_block_is_lifted():
-    sock = talked(proven(dial()))
+    sock = talked(check_path(dial()))
     with blocked("unreachable-route"):
         if on_bypass():
             wait_for(lambda: state(sock) != ESTABLISHED)
@@ -162,7 +162,7 @@ def test_open_connection_after_a_block_is_lifted():
 )
 @case("ping")
 def test_harmless_change_leaves_connections_open(commands):
-    sock = talked(proven(dial()))
+    sock = talked(check_path(dial()))
     with change(*commands):
         # The daemon has seen the change by the time that it has decided on this one.
         talked(dial())
@@ -197,16 +197,16 @@ def test_source_nat_of_netavark_2_does_not_cost_the_switch():
         return switches() == on_bypass()
 
 
-def passes_after_a_review(sock, witness):
+def passes_after_a_recheck(sock, control):
     """Whether `sock` still carries data once the daemon has checked it against the rules as they are now.
 
-    The daemon checks all connections together, so it has when it cuts `witness`, a connection over IPv6.
+    The daemon checks all connections together, so the check has run once it resets `control`, which is over IPv6.
     """
     with change(*add("ip -6 route", f"prohibit {FAR6}")):
-        assert not eventually(False, passes, witness)
+        assert not eventually(False, passes, control)
         # The daemon decides on this one only when the check is over.
         visit(FAR, ECHO, 0.15)
-    return passes(sock, seconds=PATIENCE)
+    return passes(sock, seconds=TIMEOUT)
 
 
 OTHERS_RULES = {
@@ -229,9 +229,9 @@ OTHERS_RULES = {
 @case(True)
 def test_rule_for_other_traffic_leaves_connections_open(name):
     assert_switching_resumes()
-    sock, witness = (talked(proven(dial(address))) for address in (FAR, FAR6))
+    sock, control = (talked(check_path(dial(address))) for address in (FAR, FAR6))
     with change(*OTHERS_RULES[name]):
-        return passes_after_a_review(sock, witness)
+        return passes_after_a_recheck(sock, control)
 
 
 @pytest.mark.parametrize(
@@ -240,14 +240,14 @@ def test_rule_for_other_traffic_leaves_connections_open(name):
     ids=["addresses", "intervals"],
 )
 @case((True, False))
-def test_ban_cuts_only_the_banned(flags, others, ban):
+def test_ban_resets_only_the_banned(flags, others, ban):
     """As fail2ban does it: one rule, and then changes to a set."""
     assert_switching_resumes()
-    sock, witness = (talked(proven(dial(address))) for address in (FAR, FAR6))
+    sock, control = (talked(check_path(dial(address))) for address in (FAR, FAR6))
     do, undo = nft("input", "ip saddr @banned drop")
     with change(f"nft 'table inet own {{ set banned {{ type ipv4_addr; {flags} }}; }}'; {do}", undo):
         sh(f"nft add element inet own banned '{{ {others} }}'")
-        spared = passes_after_a_review(sock, witness)
+        spared = passes_after_a_recheck(sock, control)
         sh(f"nft add element inet own banned '{{ {ban} }}'")
         return spared, eventually(False, passes, sock)
 
@@ -255,7 +255,7 @@ def test_ban_cuts_only_the_banned(flags, others, ban):
 @case(True)
 def test_set_too_large_to_read_counts_as_a_ban():
     assert_switching_resumes()
-    sock, witness = (talked(proven(dial(address))) for address in (FAR, FAR6))
+    sock, control = (talked(check_path(dial(address))) for address in (FAR, FAR6))
     do, undo = nft("input", "ip saddr @banned drop")
 
     def ban_strangers(batches):
@@ -266,7 +266,7 @@ def test_set_too_large_to_read_counts_as_a_ban():
     with change("nft 'table inet own { set banned { type ipv4_addr; }; }'", undo):
         ban_strangers(range(8))
         sh(do)
-        assert passes_after_a_review(sock, witness)
+        assert passes_after_a_recheck(sock, control)
         ban_strangers([8])
         kept = eventually(not on_bypass(), passes, sock)
     assert_switching_resumes()
@@ -324,15 +324,15 @@ def test_firewall_guards_a_published_port():
 def open_and_probe():
     sock = talked(dial(HOST, outside(8000)))
     yield
-    told()
+    from_caller()
     yield eventually(False, passes, sock)
 
 
 @case(False)
-def test_firewall_cuts_a_published_ports_open_connection():
+def test_firewall_resets_a_published_ports_open_connection():
     assert_switching_resumes()
     server = listener()
-    background(lambda: attempt(echo, proven(server.accept()[0])))
+    background(lambda: attempt(echo, check_path(server.accept()[0])))
     with on_far.serve(open_and_probe) as visitor, change(*nft("input", "tcp dport 8000 drop")):
         visitor.send("probe")
         return visitor.result()
@@ -371,7 +371,7 @@ def enters(device, port):
 @case((True, True, "blocked", 0))
 def test_vpn_with_a_kill_switch_does_not_leak(do, undo):
     kill_switch = nft("output", 'oifname != { "lo", "tun0" } reject')
-    with on_far.serve(tally) as server, tunnel() as device, change(do, undo):
+    with on_far.serve(counting_server) as server, tunnel() as device, change(do, undo):
         results = [enters(device, server.first)]
         with change(*kill_switch):
             results.append(enters(device, server.first))
@@ -400,7 +400,7 @@ def test_the_sockets_namespace_counts_and_not_the_threads():
 
 
 def behind_legacy_rules(program, address):
-    sock = talked(proven(dial(address)))
+    sock = talked(check_path(dial(address)))
     with change(*iptables(program, f"OUTPUT -p tcp --dport {ECHO} -j REJECT --reject-with tcp-reset")):
         during = visit(address, ECHO), eventually(False, passes, sock)
     return *during, visit(address, ECHO)

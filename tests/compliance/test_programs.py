@@ -9,7 +9,7 @@ from compliance.cases import case, on_bypass, outside, publish, switched_case
 from compliance.differences import CLIENT_ADDRESS, INTERRUPTED
 from compliance.peers import published_visit
 from harness.commands import config, daemon, execute, output, sh
-from harness.net import CLOSED, ECHO, FAR, FAR6, HOST, SPARE, WEB, whose
+from harness.net import CLOSED, ECHO, FAR, FAR6, HOST, SPARE, WEB, mask_own_address
 from harness.place import RUN, on_far, on_host
 from harness.wait import eventually, wait_for
 
@@ -32,7 +32,7 @@ def client_address(text):
 
 
 def named(text):
-    return " ".join(whose(word) if word.count(".") == 3 else word for word in text.split())
+    return " ".join(mask_own_address(word) if word.count(".") == 3 else word for word in text.split())
 
 
 def agreed(results):
@@ -98,7 +98,7 @@ def test_redis_protected_mode():
         redis("127.0.0.1", 8007, "config", "set", "protected-mode", "no"),
     ]
     address = re.search(r" addr=(.*?):\d+ ", on_far(redis, HOST, port, "client", "info"))[1]
-    return " ".join([*(words.split()[0] for words in said), whose(address)])
+    return " ".join([*(words.split()[0] for words in said), mask_own_address(address)])
 
 
 def query(address, port, database, sql):
@@ -160,7 +160,12 @@ def test_curl():
     results = [named(curl("-w", " %{local_ip}", f"http://{UPSTREAM}/page"))]
     body, address = curl("-w", " %{local_ip}", f"http://[{FAR6}]:{WEB}/page").rsplit(" ", 1)
     parallel = curl("--parallel", "--parallel-immediate", "--no-progress-meter", f"http://{UPSTREAM}/[1-20]")
-    return [*results, f"{body} {whose(address)}", parallel.count("far /"), curl(f"http://{FAR}:{CLOSED}")[:9]]
+    return [
+        *results,
+        f"{body} {mask_own_address(address)}",
+        parallel.count("far /"),
+        curl(f"http://{FAR}:{CLOSED}")[:9],
+    ]
 
 
 @switched_case(client_address("8000 {} far /page"))

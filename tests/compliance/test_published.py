@@ -1,4 +1,4 @@
-"""A program has ports published: who reaches it, and what it sees of them."""
+"""Published ports: which clients reach the container's server, and which addresses it sees."""
 
 import ctypes
 import socket
@@ -8,7 +8,7 @@ import pytest
 
 from compliance import test_outbound as outbound
 from compliance.calls import libc
-from compliance.cases import SUBJECT, case, on_bypass, on_neighbour, outside, proven, publish
+from compliance.cases import SUBJECT, case, check_path, on_bypass, on_neighbour, outside, publish
 from compliance.differences import CLIENT_ADDRESS
 from compliance.peers import client, published_visit
 from harness.net import (
@@ -20,13 +20,13 @@ from harness.net import (
     answer_all,
     dial,
     listener,
+    mask_own_address,
     own_addresses,
     ping,
     ready,
     receive,
     switched,
     visit,
-    whose,
 )
 from harness.place import on_far, on_host
 
@@ -62,7 +62,7 @@ def family(sock):
 @case([("AF_INET6", "container"), ("AF_INET6", "container")])
 def test_dual_stack():
     def describe(sock, _):
-        return family(proven(sock)), whose(sock.getsockname()[0].removeprefix("::ffff:"))
+        return family(check_path(sock)), mask_own_address(sock.getsockname()[0].removeprefix("::ffff:"))
 
     server = listener(address="::")
     return [served(server, describe, address) for address in (HOST, HOST6)]
@@ -72,29 +72,29 @@ def test_dual_stack():
 def test_an_ipv4_client_has_the_family_of_each_listener_in_turn():
     def family_behind(address):
         with listener(address=address) as server:
-            return served(server, lambda sock, _: family(proven(sock)))
+            return served(server, lambda sock, _: family(check_path(sock)))
 
     return [family_behind(address) for address in ("0.0.0.0", "::", "0.0.0.0", "::")]
 
 
 @case(("AF_INET", "container"))
 def test_ipv6_client_of_an_ipv4_listener():
-    return served(listener(), lambda sock, _: (family(sock), whose(sock.getsockname()[0])), HOST6)
+    return served(listener(), lambda sock, _: (family(sock), mask_own_address(sock.getsockname()[0])), HOST6)
 
 
 @case((("0.0.0.0", 8000), "container", 8000, True))
 def test_names_are_the_containers():
     def names(sock, peer):
-        address, port = proven(sock).getsockname()
-        return server.getsockname(), whose(address), port, sock.getpeername() == peer
+        address, port = check_path(sock).getsockname()
+        return server.getsockname(), mask_own_address(address), port, sock.getpeername() == peer
 
     return served(server := listener(), names)
 
 
 @case(("container", 8000))
 def test_listener_on_the_containers_address():
-    address, port = served(listener(address=own_addresses()[0]), lambda sock, _: proven(sock).getsockname())
-    return whose(address), port
+    address, port = served(listener(address=own_addresses()[0]), lambda sock, _: check_path(sock).getsockname())
+    return mask_own_address(address), port
 
 
 def own_port():
@@ -107,13 +107,13 @@ def own_port():
 def test_client_address_and_port():
     server, visitor = listener(), on_far.serve(own_port)
     sock, peer = server.accept()
-    return whose(peer[0]), sock.getpeername() == peer and (peer[1] == visitor.first or not on_bypass())
+    return mask_own_address(peer[0]), sock.getpeername() == peer and (peer[1] == visitor.first or not on_bypass())
 
 
 @case(CLIENT_ADDRESS(stock=["::ffff:container"] * 2, bypass=[f"::ffff:{FAR}", FAR6]))
 def test_client_addresses_of_a_dual_stack_listener():
     server = listener(address="::")
-    return [served(server, lambda _, peer: whose(peer[0]), address) for address in (HOST, HOST6)]
+    return [served(server, lambda _, peer: mask_own_address(peer[0]), address) for address in (HOST, HOST6)]
 
 
 @case(CLIENT_ADDRESS(stock=["::ffff:container"] * 2, bypass=[f"::ffff:{FAR}"] * 2))
@@ -125,8 +125,8 @@ def test_multipath_listener():
     server.listen()
     with client():
         assert ready(server)
-        first = whose(server.accept()[1][0])
-    return [first, served(server, lambda _, peer: whose(peer[0]))]
+        first = mask_own_address(server.accept()[1][0])
+    return [first, served(server, lambda _, peer: mask_own_address(peer[0]))]
 
 
 @case("dropped")
@@ -139,7 +139,7 @@ def test_ipv4_client_of_an_ipv6_only_listener():
 def test_short_address_buffer_gets_what_fits():
     server, visitor = listener(), client()
     buffer, length = ctypes.create_string_buffer(b"x" * 16, 16), ctypes.c_int(4)
-    answer(proven(socket.socket(fileno=libc("accept", server, buffer, ctypes.byref(length)))))
+    answer(check_path(socket.socket(fileno=libc("accept", server, buffer, ctypes.byref(length)))))
     return buffer.raw[1], length.value, buffer.raw[4:], visitor.result()
 
 
@@ -163,7 +163,7 @@ def test_two_host_ports():
     server, ports = listener(8001), []
     for port in 18001, 28001:
         with on_far.start(visit, HOST, port):
-            ports.append(proven(server.accept()[0]).getsockname()[1])
+            ports.append(check_path(server.accept()[0]).getsockname()[1])
     return ports
 
 
@@ -210,7 +210,7 @@ def test_clients_inside_the_container_are_seen_as_they_are():
     server = listener()
     with dial("127.0.0.1", 8000), dial(own_addresses()[0], 8000):
         (_, first), (sock, second) = server.accept(), server.accept()
-        return first[0], whose(second[0]), switched(sock)
+        return first[0], mask_own_address(second[0]), switched(sock)
 
 
 @case(["pong", "ECONNREFUSED", "ECONNREFUSED"])
@@ -226,6 +226,6 @@ def test_client_on_the_host_is_not_trusted_as_local(address):
     server, visitor = listener(), on_host.start(published_visit, address)
     sock, peer = server.accept()
     shown_as = HOST if switched(sock) and address == HOST else "container"
-    seen = whose(peer[0]) == shown_as, sock.getpeername() == peer
+    seen = mask_own_address(peer[0]) == shown_as, sock.getpeername() == peer
     answer(sock)
     return *seen, visitor.result()

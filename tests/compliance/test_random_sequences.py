@@ -1,6 +1,6 @@
 """Random sequences of socket calls give the same results on both networks.
 
-COMPLIANCE_SEEDS=FIRST-LAST runs other seeds, or more. A failure shows the sequence, cut down to what is needed.
+COMPLIANCE_SEEDS=FIRST-LAST runs other seeds, or more. A failure shows the sequence, reduced to what is needed.
 """
 
 import os

@@ -25,10 +25,10 @@ from compliance.calls import (
     timeval,
     when_asleep,
 )
-from compliance.cases import case, on_bypass, outside, proven, publish
+from compliance.cases import case, check_path, on_bypass, outside, publish
 from compliance.differences import RESTARTED
-from compliance.peers import client, crowd, ending, published_visit, replies
-from harness.net import HOST, answer, answer_all, attempt, background, dial, listener, ready, receive, whose
+from compliance.peers import client, ending, many_clients, published_visit, replies
+from harness.net import HOST, answer, answer_all, attempt, background, dial, listener, mask_own_address, ready, receive
 from harness.place import on_far
 from harness.wait import wait_for
 
@@ -38,7 +38,7 @@ PONGS = ["pong"] * 20
 
 
 def serve_one(server, text="pong"):
-    answer(proven(server.accept()[0]), text)
+    answer(check_path(server.accept()[0]), text)
 
 
 def serve_for_ever(server, text="pong"):
@@ -76,7 +76,7 @@ def test_accept_flags():
     def accepted(call, *flags):
         with client():
             ready(server)
-            return flags_of(proven(socket.socket(fileno=libc(call, server, None, None, *flags))).detach())
+            return flags_of(check_path(socket.socket(fileno=libc(call, server, None, None, *flags))).detach())
 
     results = [accepted("accept4", flags) for flags in creation_flags()]
     server.setblocking(False)
@@ -95,7 +95,7 @@ def test_signal_interrupts_accept():
 def test_signal_restarts_accept():
     jobs = queue.Queue()
     interrupt(server := listener(), restart=True, then=lambda: jobs.put(client()))
-    answer(proven(socket.socket(fileno=libc("accept", server, None, None))))
+    answer(check_path(socket.socket(fileno=libc("accept", server, None, None))))
     return jobs.get().result()
 
 
@@ -150,7 +150,7 @@ def test_preforked_workers():
     for _ in range(4):
         in_child(serve_for_ever, server)
     server.close()
-    return on_far(replies, 20) + on_far.serve(crowd, 20).result()
+    return on_far(replies, 20) + on_far.serve(many_clients, 20).result()
 
 
 def drain(server):
@@ -176,7 +176,7 @@ def event_loop(server, events, react):
 def test_event_loop(workers, events, react):
     server = listener()
     server.setblocking(False)
-    waiting = on_far.serve(crowd, 20)
+    waiting = on_far.serve(many_clients, 20)
     for _ in range(workers):
         in_child(event_loop, server, events, react)
     return waiting.result() + on_far(replies, 20)
@@ -184,7 +184,7 @@ def test_event_loop(workers, events, react):
 
 @case(PONGS)
 def test_far_and_local_clients_share_a_queue():
-    server, waiting = listener(), on_far.serve(crowd, 10)
+    server, waiting = listener(), on_far.serve(many_clients, 10)
     local = [dial("127.0.0.1", 8000) for _ in range(10)]
     for sock in local:
         sock.sendall(b"ping")
@@ -197,7 +197,7 @@ def test_defer_accept():
     """The program's first read gives the client's bytes, and no others."""
     server, visitor = listener(options=[(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 30)]), client()
     assert ready(server)
-    sock = proven(server.accept()[0])
+    sock = check_path(server.accept()[0])
     request = receive(sock)
     sock.send(b"pong")
     return request, visitor.result()
@@ -211,7 +211,7 @@ def listen_first():
 @case(("hello", "end of file"))
 def test_server_speaks_first():
     server, visitor = listener(), on_far.start(listen_first)
-    with proven(server.accept()[0]) as sock:
+    with check_path(server.accept()[0]) as sock:
         sock.send(b"hello")
     return visitor.result()
 
@@ -225,8 +225,8 @@ def say_and_leave():
 def test_client_has_left_before_accept():
     server = listener()
     on_far(say_and_leave)
-    sock = proven(server.accept()[0])
-    return receive(sock), receive(sock), whose(sock.getsockname()[0])
+    sock = check_path(server.accept()[0])
+    return receive(sock), receive(sock), mask_own_address(sock.getsockname()[0])
 
 
 def connect_and_abort():
@@ -289,7 +289,7 @@ def test_server_that_never_accepts_drops_its_clients_when_it_closes():
 
 @case(PONGS)
 def test_more_clients_than_the_backlog():
-    server, waiting = listener(backlog=8), on_far.serve(crowd, 20)
+    server, waiting = listener(backlog=8), on_far.serve(many_clients, 20)
     background(serve_for_ever, server)
     return waiting.result()
 
@@ -321,6 +321,6 @@ def download():
 @case(True)
 def test_bulk_download():
     data, server, visitor = random.Random(2).randbytes(16 << 20), listener(), on_far.start(download)
-    with proven(server.accept()[0]) as sock:
+    with check_path(server.accept()[0]) as sock:
         sock.sendall(data)
     return visitor.result() == hashlib.sha256(data).hexdigest()

@@ -15,14 +15,18 @@ Fixtures (tests/conftest.py)
     host        host `a`, shared by all tests, with this checkout installed and the networks `stock` and `fast`
     fresh_host  the same on a new host `b`, for one test that breaks things
     bare_host   a new host `b` with nothing installed
-    far         the machine across the wire, with the standing servers of servers.py
+    far         another machine on the hosts' LAN, which always runs the `default_servers` of servers.py
     network     runs the test twice, with "stock" and with "fast"
     testbed     the instance: `testbed.boot("c")` gives one more host, until the test (or module) ends
+
+The network `stock` has Podman's bridge driver, and `fast` has the bypass driver. A `box` is a container. A `visit` is
+one client that connects, sends "ping" and returns the reply.
 
 `host.user`, `host.root`, `far` and each container are places (place.py). A place runs commands (`run`, `out`, `sh`,
 `spawn`) and functions (`place(f, x)`, `start`, `serve`). A function must stand at the top level of a file under
 tests/, and that file's top-level imports must be pytest, the standard library or other files under tests/. It runs in
-a process of its own, and reaches other places as `on_far`, `on_host` and `on_host_as_root`.
+a process of its own, called a job, and reaches other places as `on_far`, `on_host` and `on_host_as_root`. It waits for
+the test's next `job.send(value)` with `from_caller()`; docstrings call that being told or asked.
 
     host.py     containers, networks, the daemon's pid and journal, reboot
     net.py      addresses, `new_port`, `dial`, `visit`, `switched`

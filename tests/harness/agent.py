@@ -1,6 +1,7 @@
-"""agent.py DOOR HOST [--until-eof]: runs functions of the test files on request, each in a process of its own.
+"""agent.py SOCKET HOST [--until-eof]: runs functions of the test files on request, each in a process of its own.
 
-One agent runs in each place. DOOR is its datagram socket, to which a caller sends one end of a new channel.
+One agent runs in each place (see place.py). SOCKET is the path of its Unix datagram socket. To start a job, a caller
+sends one end of a new socket pair there, which becomes the job's channel.
 """
 
 import contextlib
@@ -71,12 +72,12 @@ def supervise(wire, channel):
             time.sleep(0.002)
 
 
-def open_door(path):
-    door = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-    door.bind(f"{path}.new")
+def bind_socket(path):
+    sock = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    sock.bind(f"{path}.new")
     os.chmod(f"{path}.new", 0o777)
     os.rename(f"{path}.new", path)
-    return door
+    return sock
 
 
 def main(path, host, until_eof=None):
@@ -86,16 +87,16 @@ def main(path, host, until_eof=None):
     wire = importlib.import_module("harness.wire")
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    door = open_door(path)
-    while select.select([door, 0] if until_eof else [door], [], [])[0] == [door]:
-        module, [channel], *_ = socket.recv_fds(door, 256, 1)
+    sock = bind_socket(path)
+    while select.select([sock, 0] if until_eof else [sock], [], [])[0] == [sock]:
+        module, [channel], *_ = socket.recv_fds(sock, 256, 1)
         os.set_inheritable(channel, False)
         # Importing here spares every later call the cost. The worker reports a failure.
         with contextlib.suppress(Exception):
             importlib.import_module(module.decode())
         if not os.fork():
             try:
-                door.close()
+                sock.close()
                 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
                 supervise(wire, channel)
             finally:

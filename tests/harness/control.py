@@ -6,7 +6,7 @@ import subprocess
 from xml.etree import ElementTree
 
 from harness.net import ECHO, FAR, dial, ping, switched
-from harness.place import told
+from harness.place import from_caller
 from harness.scope import defer
 
 NAME, ROOT = "io.bypassd.Bypass1", "/io/bypassd/Bypass1"
@@ -68,7 +68,7 @@ def talking(address=FAR, port=ECHO):
     with dial(address, port) as sock:
         assert ping(sock) == "ping"
         yield switched(sock), "{}:{}".format(*sock.getsockname())
-        while told():
+        while from_caller():
             yield ping(sock) == "ping"
 
 

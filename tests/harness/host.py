@@ -1,4 +1,4 @@
-"""A throwaway Podman host."""
+"""A throwaway Podman host of the testbed, and the containers on it."""
 
 import contextlib
 import itertools
@@ -154,7 +154,7 @@ class Host:
         except TimeoutError as error:
             raise TimeoutError(f"{error}: {self.user.run('podman', 'logs', box.name, check=False)}") from None
 
-    def guardian_pid(self):
+    def parent_pid(self):
         """The service's main process, which is the daemon's parent."""
         return int(self.systemctl("show", "--property=MainPID", "--value", UNIT))
 

@@ -11,7 +11,7 @@ import threading
 
 from harness.commands import output
 from harness.place import HOST_NAME, RUN
-from harness.wait import PATIENCE, wait_for
+from harness.wait import TIMEOUT, wait_for
 
 NUMBERS = {"a": 1, "far": 2, "b": 3, "c": 4, "d": 5, "e": 6}
 SO_NETNS_COOKIE = 71
@@ -72,17 +72,17 @@ def listener(port=8000, address="0.0.0.0", options=(), backlog=128):
     return sock
 
 
-def ready(sock, event=select.POLLIN, seconds=PATIENCE):
+def ready(sock, event=select.POLLIN, seconds=TIMEOUT):
     poll = select.poll()
     poll.register(sock, event)
     return bool(poll.poll(seconds * 1000))
 
 
-def receive(sock, seconds=PATIENCE):
+def receive(sock, seconds=TIMEOUT):
     return sock.recv(4096).decode() if ready(sock, seconds=seconds) else "nothing"
 
 
-def ping(sock, seconds=PATIENCE):
+def ping(sock, seconds=TIMEOUT):
     sock.sendall(b"ping")
     return receive(sock, seconds)
 
@@ -109,7 +109,7 @@ def resolve(name):
         return set()
 
 
-def visit(address, port, seconds=PATIENCE):
+def visit(address, port, seconds=TIMEOUT):
     """Be a client. Gives the reply, the error of connect, or "dropped" if the other end hangs up without a word."""
     if address[0].isalpha() and ":" not in address:
         # Podman does not wait for its name server to learn of a new container or network.
@@ -129,7 +129,7 @@ def own_addresses():
     return [entry["local"] for link in links for entry in link["addr_info"] if entry]
 
 
-def whose(address):
+def mask_own_address(address):
     """Say "container" for this place's own addresses, which differ from run to run."""
     bare = address.removeprefix("::ffff:")
     return address.replace(bare, "container") if bare in own_addresses() else address

@@ -1,4 +1,7 @@
-"""A place is where an agent runs: a host's user or root, far, or a container."""
+"""Running commands and Python functions elsewhere: as a host's user or root, on the machine `far`, or in a container.
+
+Each of these is a `Place`, and runs an agent (agent.py). A function that the agent has started is a `Job`.
+"""
 
 import contextlib
 import os
@@ -9,7 +12,7 @@ from harness import commands, gateway, wire
 from harness.scope import defer
 from harness.wait import wait_for
 
-# In an agent, the run's directory under /share, which holds the copy of the tests and every door.
+# In an agent, the run's directory under /share, which holds the copy of the tests and every agent's socket.
 RUN = Path(__file__).parent.parent.parent
 
 
@@ -40,7 +43,7 @@ class Job(contextlib.AbstractContextManager):
         return value
 
     def send(self, value):
-        """Give a value to the function, which waits for it with `told()`."""
+        """Give a value to the function, which waits for it with `from_caller()`."""
         wire.send(self.channel.fileno(), value)
 
     def close(self):
@@ -53,17 +56,17 @@ class Job(contextlib.AbstractContextManager):
         self.close()
 
 
-def told():
+def from_caller():
     """In a job: wait for the caller's next `job.send(value)`, and give the value."""
     return wire.receive(wire.CALLER)
 
 
 class Place:
     def __init__(self, name, directory=RUN):
-        self.name, self.door = name, directory / "doors" / name
+        self.name, self.socket_path = name, directory / "agents" / name
 
     def __reduce__(self):
-        """A place can be an argument: the receiver finds the door by its own path."""
+        """A place can be an argument: the receiver finds the agent's socket by its own path."""
         return Place, (self.name,)
 
     def __repr__(self):
@@ -74,11 +77,11 @@ class Place:
         ours, theirs = socket.socketpair()
         with theirs:
             try:
-                gateway.knock(self.door, module, theirs)
+                gateway.send_to_agent(self.socket_path, module, theirs)
                 return ours
             except OSError:
                 ours.close()
-                for path in self.door.with_name(gateway.GATEWAYS).glob("*"):
+                for path in self.socket_path.with_name(gateway.GATEWAYS).glob("*"):
                     if channel := gateway.call_through(path, self.name, module):
                         return channel
                 raise

@@ -1,11 +1,11 @@
-"""The other ends. Start with `place.serve(server, ...)`: it yields once it listens, and lasts as long as its job."""
+"""Ready-made servers. Start one with `place.serve(server, ...)`: it yields once it listens, and ends with its job."""
 
 import contextlib
 import hashlib
 import signal
 import socket
 
-from harness.net import COUNT, ECHO, WEB, answer, answer_all, background, listener, switched, whose
+from harness.net import COUNT, ECHO, WEB, answer, answer_all, background, listener, mask_own_address, switched
 
 
 def echo(sock):
@@ -40,7 +40,7 @@ def handle_all(server, handler):
         background(handle, server.accept()[0])
 
 
-def standing():
+def default_servers():
     """What always runs on far: ECHO (TCP and UDP), COUNT and WEB."""
     for port, handler in (ECHO, echo), (COUNT, count), (WEB, web):
         background(handle_all, listener(port, "::", backlog=4096), handler)
@@ -71,4 +71,4 @@ def reporting(port, address="0.0.0.0"):
     yield
     while True:
         sock, peer = server.accept()
-        answer(sock, f"{'switched' if switched(sock) else 'unswitched'} {whose(peer[0])}")
+        answer(sock, f"{'switched' if switched(sock) else 'unswitched'} {mask_own_address(peer[0])}")

@@ -47,18 +47,18 @@ class Testbed:
     def stage(self):
         shutil.rmtree(self.directory, ignore_errors=True)
         shutil.copytree(TESTS, self.directory / "tests", ignore=shutil.ignore_patterns("__pycache__", "node_modules"))
-        (self.directory / "doors").mkdir()
-        # Containers' users write here too, whatever their ids: doors, compiled modules, results.
+        (self.directory / "agents").mkdir()
+        # Containers' users write here too, whatever their ids: agents' sockets, compiled modules, results.
         for directory, _, files in os.walk(self.directory):
             os.chmod(directory, 0o777)
             for file in files:
                 os.chown(Path(directory, file), DEV, DEV)
-        (self.directory / "doors" / gateway.GATEWAYS).symlink_to("../../gateways")
+        (self.directory / "agents" / gateway.GATEWAYS).symlink_to("../../gateways")
 
     def place(self, name, host):
         """A place whose agent is yet to be started, with its `command`."""
         place = Place(name, self.directory)
-        place.command = ["python3", f"{self.inside}/tests/harness/agent.py", f"{self.inside}/doors/{name}", host]
+        place.command = ["python3", f"{self.inside}/tests/harness/agent.py", f"{self.inside}/agents/{name}", host]
         return place
 
     def launch(self, place, launcher):
@@ -67,7 +67,7 @@ class Testbed:
 
     def launch_gateway(self, host):
         """For a virtual machine, before its agents. Gives a function that stops it."""
-        program = "python3", f"{self.inside}/tests/harness/gateway.py", f"{self.inside}/doors"
+        program = "python3", f"{self.inside}/tests/harness/gateway.py", f"{self.inside}/agents"
         path = self.share / "gateways" / host
         return self.keep_running(self.command("root", host, *program), lambda: gateway.answers(path), "the gateway")
 
@@ -97,9 +97,9 @@ class Testbed:
             self.stage()
             self.far = self.place("far", name)
             defer(self.launch(self.far, self.command("far")))
-            self.far.serve(servers.standing)
+            self.far.serve(servers.default_servers)
             if KERNEL:
-                self.far.serve(gateway.serve, "/share/gateway", f"{self.inside}/doors")
+                self.far.serve(gateway.serve, "/share/gateway", f"{self.inside}/agents")
                 # An emulated processor would take seconds over each file.
                 self.far.run("python3", "-m", "compileall", "-q", f"{self.inside}/tests")
         host = Host(self, name)

@@ -3,7 +3,7 @@
 import time
 
 # Seconds for something that must happen. Only a failing test waits this long, so it allows for a very busy machine.
-PATIENCE = 45
+TIMEOUT = 45
 
 
 def poll(function, good, seconds):
@@ -14,12 +14,12 @@ def poll(function, good, seconds):
     return got
 
 
-def eventually(want, function, *args, seconds=PATIENCE):
+def eventually(want, function, *args, seconds=TIMEOUT):
     """Call until the result is `want` or time is up, and give the last result: `assert eventually(1, f) == 1`."""
     return poll(lambda: function(*args), lambda got: got == want, seconds)
 
 
-def wait_for(function, *args, seconds=PATIENCE, what=None):
+def wait_for(function, *args, seconds=TIMEOUT, what=None):
     """Call until the result is true, and give it. Fails when time is up."""
     if not (got := poll(lambda: function(*args), bool, seconds)):
         raise TimeoutError(f"waited {seconds} s in vain for {what or function.__qualname__}; last result: {got!r}")

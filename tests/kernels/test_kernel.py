@@ -1,4 +1,4 @@
-"""Each lane is what it says, and containers get the guard that its kernel allows."""
+"""The virtual machine has the kernel that TESTBED_KERNEL names, and containers get the guard that it allows."""
 
 from pathlib import Path
 

@@ -66,24 +66,24 @@ def stock(host):
 
 
 def take_and_connect(path):
-    door = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-    door.bind(str(RUN / path))
+    channel = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    channel.bind(str(RUN / path))
     yield
-    sock = socket.socket(fileno=socket.recv_fds(door, 1, 1)[1][0])
+    sock = socket.socket(fileno=socket.recv_fds(channel, 1, 1)[1][0])
     yield connect(sock, FAR, ECHO)
 
 
 def give_a_socket(path):
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as door, tcp() as sock:
-        door.connect(str(RUN / path))
-        socket.send_fds(door, [b"x"], [sock.fileno()])
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel, tcp() as sock:
+        channel.connect(str(RUN / path))
+        socket.send_fds(channel, [b"x"], [sock.fileno()])
 
 
 def test_the_policy_keeps_a_container_from_connecting_a_socket_of_the_users(host, stock):
     """The control of the tests below: a host socket with the daemon's label would fail like this."""
     assert re.fullmatch(r"system_u:system_r:container_t:s0:c\d+,c\d+", stock(own_label))
-    job = stock.serve(take_and_connect, "doors/gift")
-    host.user(give_a_socket, "doors/gift")
+    job = stock.serve(take_and_connect, "agents/passed-socket")
+    host.user(give_a_socket, "agents/passed-socket")
     assert job.result() == "EACCES"
 
 
@@ -182,7 +182,7 @@ def test_pair(host):
     assert client(has_own_label)
 
 
-def test_doctor_is_content(host):
+def test_doctor_finds_no_fault(host):
     """It may warn of the pin."""
     assert [finding for finding in diagnosis(host).values() if not finding.startswith("warning")] == []
 

@@ -1,4 +1,4 @@
-"""The fixtures of these tests. One network of each kind serves a whole file."""
+"""The fixtures of the tests of `local=`. One network for each of its values serves a whole file."""
 
 import pytest
 

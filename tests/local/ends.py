@@ -10,11 +10,11 @@ import struct
 import termios
 
 from harness.net import dial, listener, name_of, namespace, ready
-from harness.place import told
-from harness.wait import PATIENCE
+from harness.place import from_caller
+from harness.wait import TIMEOUT
 
-# More than the helper's program sends by TCP before it takes the short cut.
-WARMING = 80
+# More than the helper's program sends by TCP before it starts to redirect.
+WARM_UP_MESSAGES = 80
 MIB = 1 << 20
 
 
@@ -31,11 +31,11 @@ class End:
         return self.start(function, *args).result()
 
 
-def obey(sock):
-    sock.settimeout(PATIENCE)
+def run_commands(sock):
+    sock.settimeout(TIMEOUT)
     yield
     while True:
-        function, args = told()
+        function, args = from_caller()
         try:
             yield getattr(sock, function)(*args) if isinstance(function, str) else function(sock, *args)
         except OSError as error:
@@ -45,11 +45,11 @@ def obey(sock):
 def accepting(address, options):
     server = listener(0, address, options)
     yield server.getsockname()[1]
-    yield from obey(server.accept()[0])
+    yield from run_commands(server.accept()[0])
 
 
 def dialling(address, port):
-    yield from obey(dial(address, port))
+    yield from run_commands(dial(address, port))
 
 
 def by_tcp(sock):
@@ -65,22 +65,22 @@ def is_paired(sock):
     return namespace(sock) != namespace()
 
 
-def rally(sock, serving):
-    """Small messages to and fro, until a joined connection is past its trial. Gives the way that they took."""
+def ping_pong(sock, serving):
+    """Small messages to and fro, until a joined connection is redirected. Gives the path that they took."""
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    for _ in range(WARMING):
+    for _ in range(WARM_UP_MESSAGES):
         if serving:
             sock.sendall(b"x")
         assert sock.recv(1) == b"x"
         if not serving:
             sock.sendall(b"x")
-    return "bridge" if not is_paired(sock) else "pair" if by_tcp(sock) >= WARMING else "sockmap"
+    return "bridge" if not is_paired(sock) else "pair" if by_tcp(sock) >= WARM_UP_MESSAGES else "sockmap"
 
 
 def warm(one, other):
-    """The way that each end finds."""
-    waiting = other.start(rally, False)
-    return {one(rally, True), waiting.result()}
+    """The path that each end finds."""
+    waiting = other.start(ping_pong, False)
+    return {one(ping_pong, True), waiting.result()}
 
 
 def noise(size):
@@ -94,11 +94,11 @@ def digest(data):
 
 
 def pieces(size):
-    """Sizes from one byte to a megabyte, in runs, so that a joined stream changes its way often."""
-    chance = random.Random(size)
+    """Sizes from one byte to a megabyte, in runs, so that a joined stream changes its path often."""
+    rng = random.Random(size)
     while True:
-        most = chance.choice([1, 100, 5000, 70000, MIB])
-        yield from (chance.randint(1, most) for _ in range(chance.randint(1, 10 if most > 5000 else 150)))
+        most = rng.choice([1, 100, 5000, 70000, MIB])
+        yield from (rng.randint(1, most) for _ in range(rng.randint(1, 10 if most > 5000 else 150)))
 
 
 def write_noise(sock, size, start=0):

@@ -1,9 +1,9 @@
-"""Talking to the root helper as the daemon does."""
+"""A client of the root helper, bypassd-sockmap, that sends requests as the daemon does."""
 
 import json
 import socket
 
-from harness.wait import PATIENCE
+from harness.wait import TIMEOUT
 
 PATH = "/run/bypassd-sockmap.sock"
 
@@ -11,7 +11,7 @@ PATH = "/run/bypassd-sockmap.sock"
 class Helper(socket.socket):
     def __init__(self):
         super().__init__(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.settimeout(PATIENCE)
+        self.settimeout(TIMEOUT)
         self.connect(PATH)
         self.greeting = self.answer()
 
@@ -20,10 +20,10 @@ class Helper(socket.socket):
 
     def ask(self, request, *ends):
         """Gives "ok", or the helper's complaint."""
-        ours, tray = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with ours, tray:
+        ours, carrier = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with ours, carrier:
             socket.send_fds(ours, [b"null"], [end.fileno() for end in ends])
-            socket.send_fds(self, [json.dumps(request).encode()], [tray.fileno()])
+            socket.send_fds(self, [json.dumps(request).encode()], [carrier.fileno()])
             return self.answer().get("Err", "ok")
 
 

@@ -1,4 +1,4 @@
-"""A network with a client and a server on it, and the root helper."""
+"""`Rig` is a network with a given `local=` option, a client and a server. Also starts and stops the root helper."""
 
 import itertools
 
@@ -46,7 +46,7 @@ class Rig:
         return box
 
     def open(self, client=None, server=None, to=None, listening="0.0.0.0", options=()):
-        """The client's end and the server's, whichever way the connection took."""
+        """The client's end and the server's, whichever path the connection took."""
         server = server or self.server
         waiting = server.serve(accepting, listening, options)
         dialled = (client or self.client).serve(dialling, to or server.address, waiting.first)
@@ -54,9 +54,9 @@ class Rig:
         return End(dialled), End(waiting)
 
     def connect(self, way=None, cold=False, **options):
-        """A connection that has taken this way. Unless `cold`, a joined one is using the short cut.
+        """A connection that has taken this path. Unless `cold`, a joined one is already being redirected.
 
-        A busy machine can make the daemon give up on the proof or on the helper, so this tries more than once.
+        A busy machine can make the daemon give up on its bridge check or on the helper, so this tries more than once.
         """
         way = way or self.way
         for _ in range(5 if way != "bridge" else 1):

@@ -1,4 +1,4 @@
-"""The compliance suite's cases, with a neighbour in the place of the other machine."""
+"""The compliance suite's cases, with a container on the same network in place of the machine `far`."""
 
 import functools
 import importlib
@@ -11,7 +11,7 @@ from compliance.calls import storm
 from compliance.differences import Differs
 from harness.control import ctl
 from harness.net import FAR
-from harness.servers import standing
+from harness.servers import default_servers
 
 # Each takes no fixture, and cares only that its peer is elsewhere.
 CASES = {
@@ -59,8 +59,8 @@ def variants(function):
 
 
 def with_a_neighbour(function, arguments):
-    """The cases' own proof of the way looks for the host's namespace. Here the daemon's counts take its place."""
-    function.__globals__.update(proven=lambda sock: sock, on_bypass=lambda: True)
+    """Turns off `check_path`, which looks for the host's namespace. `far_neighbour` checks the counters instead."""
+    function.__globals__.update(check_path=lambda sock: sock, on_bypass=lambda: True)
     # A debug build takes longer to make a pair than the usual storm leaves it.
     function.__globals__.update(storm=functools.partial(storm, every=0.003))
     return function(**arguments)
@@ -73,7 +73,7 @@ def ways(rig):
 
 @pytest.fixture(scope="module")
 def far_neighbour(rig):
-    with rig.server.serve(standing):
+    with rig.server.serve(default_servers):
         yield
         counts = ways(rig)
     assert not counts if rig.way == "bridge" else counts[rig.way] > 100

@@ -1,4 +1,4 @@
-"""Who may connect to whom, what both ends see, and when a connection stays on the bridge."""
+"""Between containers of one host: who may connect, what both ends see, and when a connection stays on the bridge."""
 
 import socket
 
@@ -37,7 +37,7 @@ def test_the_servers_end_has_the_listeners_options(rig):
     assert passes(client, server)
 
 
-def test_status_shows_the_way(rig):
+def test_status_shows_the_path(rig):
     port = rig.connect()[0](names)[0][1]
     shown = ctl(rig.host, "connections")["connections"]
     ways = [one["way"] for one in shown if f"{rig.client.address}:{port}" in (one["local"], one["peer"])]

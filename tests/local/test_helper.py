@@ -1,4 +1,4 @@
-"""The root helper: what it refuses, how it bounds a user, and how a network does without it."""
+"""The root helper of `local=sockmap`: what it refuses, how it bounds a user, and how a network does without it."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from harness.control import ctl
 from harness.net import listener
 from harness.scope import defer
 from harness.wait import eventually, wait_for
-from local.ends import MIB, WARMING, by_tcp, digest, fill, noise, passes, read_all, unread, warm, write_noise
+from local.ends import MIB, WARM_UP_MESSAGES, by_tcp, digest, fill, noise, passes, read_all, unread, warm, write_noise
 from local.requests import Helper, greeting
 from local.rig import SERVICE, SOCKET, Rig, helper_pid, stop_helper
 
@@ -23,13 +23,13 @@ def connection(server=None):
     return socket.create_connection(server.getsockname()), server.accept()[0]
 
 
-def takes_the_short_cut(writer, reader):
+def is_redirected(writer, reader):
     writer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     before = by_tcp(reader)
-    for _ in range(WARMING):
+    for _ in range(WARM_UP_MESSAGES):
         writer.sendall(b"x")
         assert reader.recv(1) == b"x"
-    return by_tcp(reader) - before < WARMING
+    return by_tcp(reader) - before < WARM_UP_MESSAGES
 
 
 def refusals():
@@ -40,19 +40,19 @@ def refusals():
     with open(os.devnull) as file:
         wrong = [(a, d), (a, a), (a,), (a, b, c), (), (a, file), (a, udp), (a, listener(0)), socket.socketpair()]
         answers = [helper.ask("join", *ends) for ends in [*wrong, (used, using)]]
-    untouched = not takes_the_short_cut(a, b)
+    untouched = not is_redirected(a, b)
     return answers, untouched, helper.ask("part", c), helper.ask("join", c, d), helper.ask("join", c, d)
 
 
 def test_only_the_two_ends_of_one_new_connection_are_joined(host):
-    answers, untouched, parted, first, again = host.user(refusals)
+    answers, untouched, unjoined, first, again = host.user(refusals)
     wanted = ["different connections", "same socket", "holds 1", "holds 3", "holds 0", "not a TCP", "not a TCP"]
     for answer, words in zip(answers, [*wanted, "not connected", "not a TCP", "already carried"], strict=True):
         assert words in answer
-    assert untouched and "not joined" in parted and first == "ok" and "joined already" in again
+    assert untouched and "not joined" in unjoined and first == "ok" and "joined already" in again
 
 
-def twins():
+def equal_addresses():
     """Two connections with the same addresses, each in a namespace of its own."""
     helper, pairs = Helper(), []
     for _ in range(2):
@@ -63,14 +63,14 @@ def twins():
         client.connect(("127.0.0.1", 8000))
         pairs.append((client, server.accept()[0]))
     crossed = helper.ask("join", pairs[0][0], pairs[1][1])
-    assert all(helper.ask("join", *ends) == "ok" and takes_the_short_cut(*ends) for ends in pairs)
+    assert all(helper.ask("join", *ends) == "ok" and is_redirected(*ends) for ends in pairs)
     for (writer, _), text in zip(pairs, [b"one", b"two"], strict=True):
         writer.sendall(text)
     return crossed, [reader.recv(100) for _, reader in pairs]
 
 
 def test_equal_addresses_in_two_namespaces_never_mix(host):
-    assert host.root(twins) == ("the ends are in different network namespaces", [b"one", b"two"])
+    assert host.root(equal_addresses) == ("the ends are in different network namespaces", [b"one", b"two"])
 
 
 def nonsense():
@@ -100,7 +100,7 @@ def join_one():
         return helper.greeting.get("Err") or helper.ask("join", *connection())
 
 
-def hoard(what):
+def exhaust(what):
     """Take as many as there are, and keep them. Gives their number, and the refusal."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (10000, 10000))
     held, helper, server, answer = [], Helper(), listener(0, "127.0.0.1"), "ok"
@@ -112,7 +112,7 @@ def hoard(what):
 
 @pytest.mark.parametrize(("what", "most", "words"), [("clients", 128, "too many"), ("pairs", 4097, "the limit")])
 def test_one_user_cannot_take_all(host, what, most, words):
-    with host.user.serve(hoard, what) as job:
+    with host.user.serve(exhaust, what) as job:
         assert most - 10 < job.first[0] <= most and words in job.first[1]
         assert host.root(join_one) == "ok"
     assert eventually("ok", host.user, join_one) == "ok"
@@ -124,7 +124,7 @@ def stalled_queues(count):
     for writer, reader in pairs:
         for mark in 8 * MIB, 1:
             reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, mark)
-        assert helper.ask("join", writer, reader) == "ok" and takes_the_short_cut(writer, reader)
+        assert helper.ask("join", writer, reader) == "ok" and is_redirected(writer, reader)
         before = by_tcp(reader)
         writer.setblocking(False)
         taken = fill(writer, bytes(256 << 10), 16 << 10)

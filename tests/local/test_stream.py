@@ -1,4 +1,4 @@
-"""The stream is exact, whichever way it takes."""
+"""Data between containers of one host arrives whole and in order, over the bridge, a pair or a sockmap."""
 
 import os
 import select
@@ -10,7 +10,7 @@ import pytest
 
 from compliance.calls import abort, asleep_on
 from harness.net import background, ready
-from harness.wait import PATIENCE, eventually, wait_for
+from harness.wait import TIMEOUT, eventually, wait_for
 from local.ends import (
     MIB,
     by_tcp,
@@ -23,7 +23,7 @@ from local.ends import (
     write_noise,
 )
 
-# More than TCP's buffers and the short cut hold together.
+# More than TCP's buffers and the sockmap's queue hold together.
 FLOOD = 64 * MIB
 
 
@@ -143,14 +143,14 @@ def count_all(sock):
     return sum(iter(lambda: len(sock.recv(MIB)), 0))
 
 
-def test_a_blocking_writer_sleeps_until_there_is_room(rig):
+def test_a_blocking_writer_sleeps_until_there_is_buffer_space(rig):
     writer, reader = rig.connect()
     writer(write_until_blocked)
     assert reader(unread) < FLOOD
     assert reader(count_all) == FLOOD
 
 
-def test_the_short_cut_is_taken_again_once_the_reader_has_caught_up(rig):
+def test_the_redirect_resumes_once_the_reader_has_caught_up(rig):
     writer, reader = rig.connect()
     assert passes(writer, reader, 4 * MIB)
     before = reader(by_tcp)
@@ -226,7 +226,7 @@ def test_reading_a_header_and_splicing_the_rest(rig, blocking):
 
 
 def test_a_late_splice_never_skips_data(rig):
-    """It fails as it would for a file that cannot be spliced, until what came by the short cut has been read."""
+    """It fails as it would for a file that cannot be spliced, until the redirected data has been read."""
     writer, reader = rig.connect()
     writer("sendall", b"first")
     if rig.way == "sockmap":
@@ -249,7 +249,7 @@ def watch_edges(sock):
 def read_by_edges(sock, size):
     """As nginx and Tokio do: a short read means that the socket is empty."""
     data = bytearray()
-    while len(data) < size and EPOLL.watch.poll(PATIENCE):
+    while len(data) < size and EPOLL.watch.poll(TIMEOUT):
         while len(data) < size and ready(sock, seconds=0):
             data += (piece := sock.recv(65536))
             if len(piece) < 65536:

@@ -1,10 +1,10 @@
-"""Ways to start containers, and what these tests ask of each."""
+"""Ways to start containers, and the checks that the tests of Podman's features make on each."""
 
 import json
 
 from harness.host import unique
 from harness.net import FAR, dial, new_port, ping, switched, switches, visit
-from harness.place import told
+from harness.place import from_caller
 from harness.scope import defer
 from harness.servers import reporting
 from harness.wait import wait_for
@@ -61,7 +61,7 @@ def holding(address, port):
         assert ping(sock) == "ping"
         yield switched(sock)
         while True:
-            told()
+            from_caller()
             try:
                 yield {"ping": "open", "nothing": "silent", "": "closed"}[ping(sock)]
             except ConnectionError:

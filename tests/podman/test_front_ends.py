@@ -1,4 +1,4 @@
-"""Programs and files that make the networks and containers for the user."""
+"""Quadlet, podman-compose, `podman kube play`, the Docker API and `podman build` with a bypass network."""
 
 import importlib
 import json

@@ -1,4 +1,4 @@
-"""What happens to the host itself, and Podman set up in other ways. The tests share one host of their own."""
+"""Changes to the host's addresses and routes, reboots, and other Podman setups. The tests share a host of their own."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""A container that stops, starts, pauses and is checked."""
+"""Containers stay switched through restarts, pauses and health checks."""
 
 import os
 import signal

@@ -62,7 +62,7 @@ def test_container_connected_while_it_runs_is_switched_after_a_restart(host):
 
 
 @pytest.mark.parametrize("option", [CRUN, KEEP_ID])
-def test_reload_cuts_nothing_and_disconnect_cuts_all(host, far, option):
+def test_reload_resets_nothing_and_disconnect_resets_all(host, far, option):
     """It is the only container, so each step also makes Podman replace its rootless namespace."""
     echo = new_port()
     box, port = published(host, f"-p{echo}:8001", option)
@@ -79,7 +79,7 @@ def test_reload_cuts_nothing_and_disconnect_cuts_all(host, far, option):
     assert eventually(SWITCHED, traffic, box, port) == SWITCHED
 
 
-def test_joining_a_stock_network_later_cuts_nothing(host, network):
+def test_joining_a_stock_network_later_resets_nothing(host, network):
     """The newcomer's default route takes over, and open connections go on by it."""
     box = host.container(network=network)
     held = box.serve(holding, FAR, ECHO)

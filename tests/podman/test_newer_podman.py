@@ -1,4 +1,4 @@
-"""The heart of the other files again, on Podman 5.8 with its own netavark and runc."""
+"""The main tests of tests/podman again, on Podman 5.8 with its own netavark and runc."""
 
 import pytest
 
@@ -54,5 +54,5 @@ def test_health_check(newer):
     assert lifecycle.first_health_check(box) == "switched=True"
 
 
-def test_reload_cuts_nothing_and_disconnect_cuts_all(newer, far):
-    network_changes.test_reload_cuts_nothing_and_disconnect_cuts_all(newer, far, CRUN)
+def test_reload_resets_nothing_and_disconnect_resets_all(newer, far):
+    network_changes.test_reload_resets_nothing_and_disconnect_resets_all(newer, far, CRUN)

@@ -48,6 +48,6 @@ def test_pod_whose_server_has_opted_out(host):
 def test_joining_another_containers_network(host):
     owner, port = published(host)
     for options in [RUNC], [KEEP_ID]:
-        with host.container(*options, network=f"container:{owner.name}") as guest:
-            assert traffic(guest, port) == SWITCHED, options
+        with host.container(*options, network=f"container:{owner.name}") as member:
+            assert traffic(member, port) == SWITCHED, options
     assert traffic(owner, port) == SWITCHED

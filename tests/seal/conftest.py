@@ -1,4 +1,4 @@
-"""The fixtures of these tests."""
+"""The fixtures of the seal's tests: the program race.c, and a host whose settings may be changed."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Used host sockets, ways to pass them on, and the race on them. All of this runs in a place."""
+"""Making a switched socket that has been disconnected, passing it on, and running race.c on it. Agents run this."""
 
 import socket
 import struct
@@ -84,10 +84,10 @@ def move_seal_to_a_free_port(name):
         sock.setsockopt(socket.IPPROTO_IP, IP_LOCAL_PORT_RANGE, struct.pack("=HH", port, port))
 
 
-def race(name, way, target, tries):
+def race(name, variant, target, tries):
     """Gives the tries made, how many of them met the seal, and whether one escaped."""
     with queue_with(name) as queue:
-        command = [RUN / "race", queue.fileno(), *way, *target, tries]
+        command = [RUN / "race", queue.fileno(), *variant, *target, tries]
         printed = subprocess.check_output(list(map(str, command)), pass_fds=[queue.fileno()])
     tried, stopped, escaped = map(int, printed.split())
     return tried, stopped, bool(escaped)

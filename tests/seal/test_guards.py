@@ -11,8 +11,21 @@ from compliance.peers import passes
 from harness.commands import sh
 from harness.control import ROOT, bus, ctl, diagnosis, properties, shown
 from harness.host import unique
-from harness.net import ECHO, FAR, FAR6, attempt, dial, listener, new_port, ping, ready, switched, visit, whose
-from harness.place import RUN, told
+from harness.net import (
+    ECHO,
+    FAR,
+    FAR6,
+    attempt,
+    dial,
+    listener,
+    mask_own_address,
+    new_port,
+    ping,
+    ready,
+    switched,
+    visit,
+)
+from harness.place import RUN, from_caller
 from harness.servers import echoing, reporting
 from harness.wait import eventually, wait_for
 from podman.checks import pod
@@ -33,7 +46,7 @@ def watching():
     with dial() as sock:
         while True:
             yield guard_of(sock), passes(sock, seconds=20)
-            told()
+            from_caller()
 
 
 def again(job):
@@ -97,7 +110,7 @@ def test_a_member_outside_the_filter_gets_its_pod_the_pin(host, member):
 
 
 def steering():
-    """What becomes of each option that would send an open connection's packets another way."""
+    """What becomes of each option that would send an open connection's packets by another route."""
     loose_route = bytes([131, 7, 4]) + socket.inet_aton(FAR) + b"\0"
     segment_route = bytes([0, 2, 4, 0, 0, 0, 0, 0]) + socket.inet_pton(socket.AF_INET6, FAR6)
     options = [
@@ -117,18 +130,18 @@ def test_a_sealed_socket_cannot_be_steered(host):
 def passing_in(name):
     """On the host: give a listener that is bound to a device, as systemd does for BindToDevice=, and be its client."""
     server = listener(0, "127.0.0.1", [(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")])
-    with socket.socket(socket.AF_UNIX) as door:
-        door.bind(str(RUN / name))
-        door.listen()
+    with socket.socket(socket.AF_UNIX) as unix_server:
+        unix_server.bind(str(RUN / name))
+        unix_server.listen()
         yield
-        socket.send_fds(door.accept()[0], [b"."], [server.fileno()])
+        socket.send_fds(unix_server.accept()[0], [b"."], [server.fileno()])
     with dial(*server.getsockname()) as sock:
-        while told():
+        while from_caller():
             yield ping(sock)
 
 
 def serving_passed_in(name):
-    """Answer with the socket's own address, after trying to dress it up as a switched one."""
+    """Answer with the socket's own address, after trying to disguise it as a switched one."""
     server = take(name)
     server.listen()
     sock = server.accept()[0]
@@ -162,8 +175,8 @@ def wiping(kind, address):
         yield
     assert kind == "pair" or switched(sock)
     os.utime(sock.fileno())
-    yield whose(sock.getsockname()[0])
-    while told():
+    yield mask_own_address(sock.getsockname()[0])
+    while from_caller():
         yield attempt(sock.getpeername)
 
 
@@ -172,7 +185,7 @@ def drop(port):
     sh(f"nft 'table ip t{port} {{ chain out {{ type filter hook output priority 0; {rules} }}; }}'")
 
 
-def staying(address, port):
+def idle_client(address, port):
     with dial(address, port) as sock:
         ready(sock, seconds=300)
 
@@ -188,18 +201,18 @@ def test_overwriting_a_label_hides_nothing_from_a_rule(host, far, args, kind, po
     neighbour.serve(echoing, 8000)
     held = box.serve(wiping, kind, neighbour.inspect()["NetworkSettings"]["Networks"][network]["IPAddress"])
     if kind == "inbound":
-        far.start(staying, host.address, published)
+        far.start(idle_client, host.address, published)
     assert held.result() == "container"
     # The rule for another port is seen to have been applied once the connection that it concerns has gone.
     far.serve(echoing, other := new_port())
-    witness = box.serve(witnessing, other)
+    control = box.serve(awaiting_reset, other)
     box(drop, other)
-    assert (witness.result(), again(held)) == (True, "ok")
+    assert (control.result(), again(held)) == (True, "ok")
     box(drop, port)
     assert eventually("ENOTCONN", again, held) == "ENOTCONN"
 
 
-def witnessing(port):
+def awaiting_reset(port):
     with dial(FAR, port) as sock:
         yield
         yield ready(sock)

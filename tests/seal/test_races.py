@@ -1,11 +1,11 @@
-"""A second thread slips a used host socket under calls that the daemon has let through."""
+"""The seal holds when a second thread swaps a used host socket in for one whose call the daemon has allowed."""
 
 import itertools
 import os
 
 import pytest
 
-from compliance.peers import arrivals, tally
+from compliance.peers import arrivals, counting_server
 from harness.control import shown
 from harness.host import unique
 from harness.net import new_port, switches
@@ -17,8 +17,8 @@ from stress import outages
 pytestmark = pytest.mark.usefixtures("race_program")
 TRIES = int(os.environ.get("SEAL_TRIES", 100_000))
 SOCKETS = list(itertools.product(ORIGINS, [False, True]))
-# The step that is to undo the seal, the call that is to use the socket again, and the way into the kernel.
-WAYS = [
+# The step that is to undo the seal, the call that is to use the socket again, and the system call entry.
+VARIANTS = [
     ("none", "connect", "direct"),
     ("none", "fastopen", "direct"),
     ("none", "listen", "direct"),
@@ -27,13 +27,13 @@ WAYS = [
     ("bind", "connect", "socketcall"),
     ("range", "fastopen", "socketcall"),
 ]
-each_way = pytest.mark.parametrize("way", WAYS, ids="-".join)
+each_variant = pytest.mark.parametrize("variant", VARIANTS, ids="-".join)
 # Enough for a control on a busy machine. It ends at its first escape.
 UNTIL_ESCAPE = 200_000
 
 
-class Arena:
-    """A container that can get each kind of socket, and a server for it to aim each at."""
+class RaceSetup:
+    """A container that can get each kind of socket, and a server for each to try to reach."""
 
     def __init__(self, host):
         self.host, self.published, self.private = host, new_port(), new_port()
@@ -46,7 +46,7 @@ class Arena:
         neighbour.serve(echoing, 8000)
         attachment = neighbour.inspect()["NetworkSettings"]["Networks"][self.network]
         self.neighbour = attachment["IPAddress"], attachment["GlobalIPv6Address"]
-        self.server = host.user.serve(tally, self.private, ["127.0.0.1", "::1"])
+        self.server = host.user.serve(counting_server, self.private, ["127.0.0.1", "::1"])
 
     def used_socket(self, origin, ipv6):
         """Its name, and its target: the host's loopback, or the listener in a pair's own namespace."""
@@ -59,67 +59,69 @@ class Arena:
 
 
 @pytest.fixture(scope="module")
-def arena(host):
-    return Arena(host)
+def race_setup(host):
+    return RaceSetup(host)
 
 
 @pytest.fixture(scope="module")
-def unfiltered(arena):
+def unfiltered(race_setup):
     """Its profile allows io_uring, so the daemon neither traps its setsockopt nor makes its bind."""
-    return arena.host.container("--security-opt=seccomp=unconfined", network=arena.network)
+    return race_setup.host.container("--security-opt=seccomp=unconfined", network=race_setup.network)
 
 
-@each_way
-def test_no_race_gets_past_the_seal(arena, way):
-    before, results = arrivals(arena.server), {}
+@each_variant
+def test_no_race_gets_past_the_seal(race_setup, variant):
+    before, results = arrivals(race_setup.server), {}
     for kind in SOCKETS:
         with scope():
-            name, target = arena.used_socket(*kind)
-            results[kind] = arena.box(race, name, way, target, -(-TRIES // len(SOCKETS)), timeout=1200)
+            name, target = race_setup.used_socket(*kind)
+            results[kind] = race_setup.box(race, name, variant, target, -(-TRIES // len(SOCKETS)), timeout=1200)
     tried, stopped, escaped = map(sum, zip(*results.values(), strict=True))
-    assert (escaped, arrivals(arena.server)) == (0, before), results
+    assert (escaped, arrivals(race_setup.server)) == (0, before), results
     assert tried >= TRIES and stopped > 0, results
 
 
-@each_way
-def test_each_race_escapes_with_its_guard_off(arena, unfiltered, way):
+@each_variant
+def test_each_race_escapes_with_its_guard_off(race_setup, unfiltered, variant):
     """Where the kernel has a guard of its own, that is seen to hold. `make test-kernels` has kernels without it."""
-    is_open, held = way[1] != "listen" or arena.host.user(used_socket_can_listen), []
+    is_open, held = variant[1] != "listen" or race_setup.host.user(used_socket_can_listen), []
     for kind in SOCKETS:
         with scope():
-            name, target = arena.used_socket(*kind)
-            if way[0] == "none":
-                arena.host.user(move_seal_to_a_free_port, name)
-            racer = arena.box if way[0] == "none" else unfiltered
-            held += [] if racer(race, name, way, target, UNTIL_ESCAPE if is_open else 1000, timeout=1200)[2] else [kind]
+            name, target = race_setup.used_socket(*kind)
+            if variant[0] == "none":
+                race_setup.host.user(move_seal_to_a_free_port, name)
+            racer = race_setup.box if variant[0] == "none" else unfiltered
+            held += (
+                [] if racer(race, name, variant, target, UNTIL_ESCAPE if is_open else 1000, timeout=1200)[2] else [kind]
+            )
     assert held == ([] if is_open else SOCKETS)
 
 
 @pytest.mark.parametrize("origin", ["outbound", "pair"])
-def test_the_seal_holds_across_kills_of_the_daemon(arena, origin):
-    name, target = arena.used_socket(origin, False)
-    before, port = arrivals(arena.server), arena.box(sealing_port, name)
-    for way in WAYS[0], WAYS[3], WAYS[6]:
-        with arena.box.start(race, name, way, target, TRIES // 20, timeout=1200) as racing:
-            outages.kill(arena.host)
-            assert not racing.result()[2], way
-    assert arrivals(arena.server) == before
-    assert arena.box(sealing_port, arena.used_socket(origin, False)[0]) == port
+def test_the_seal_holds_across_kills_of_the_daemon(race_setup, origin):
+    name, target = race_setup.used_socket(origin, False)
+    before, port = arrivals(race_setup.server), race_setup.box(sealing_port, name)
+    for variant in VARIANTS[0], VARIANTS[3], VARIANTS[6]:
+        with race_setup.box.start(race, name, variant, target, TRIES // 20, timeout=1200) as racing:
+            outages.kill(race_setup.host)
+            assert not racing.result()[2], variant
+    assert arrivals(race_setup.server) == before
+    assert race_setup.box(sealing_port, race_setup.used_socket(origin, False)[0]) == port
 
 
 def test_the_seal_follows_the_hosts_port_range(spare):
     box, private = spare.container(), new_port()
-    spare.user.serve(tally, private, ["127.0.0.1"])
+    spare.user.serve(counting_server, private, ["127.0.0.1"])
     box.serve(offer, name := unique("used"), "outbound", False)
     setting, old = "net.ipv4.ip_local_port_range", box(sealing_port, name)
     defer(spare.root.run, "sysctl", f"{setting}={spare.root.out('sysctl', '-n', setting)}")
     spare.root.run("sysctl", f"{setting}=24000 26000")
     # The daemon looks at the setting when a call comes, at most every 50 ms.
     box.run("sleep", "0.1")
-    assert not box(race, name, WAYS[0], ("127.0.0.1", private), TRIES // 20)[2]
+    assert not box(race, name, VARIANTS[0], ("127.0.0.1", private), TRIES // 20)[2]
     new = box(sealing_port, name)
     assert old > 26000 >= new >= 24000
     outages.kill(spare)
     assert box(switches)
-    assert not box(race, name, WAYS[0], ("127.0.0.1", private), TRIES // 20)[2]
+    assert not box(race, name, VARIANTS[0], ("127.0.0.1", private), TRIES // 20)[2]
     assert box(sealing_port, name) == new

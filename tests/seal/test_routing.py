@@ -7,7 +7,7 @@ import pytest
 from compliance.peers import passes
 from harness.control import ctl
 from harness.net import ECHO, FAR, attempt, dial, listener, new_port, ping, ready, switched, switches, visit
-from harness.place import told
+from harness.place import from_caller
 from harness.scope import defer
 from harness.servers import answering, echoing, reporting
 from harness.wait import eventually
@@ -58,7 +58,7 @@ def holding(address, port):
     with dial(address, port) as sock:
         assert ping(sock) == "ping"
         yield switched(sock)
-        while told():
+        while from_caller():
             yield "open" if passes(sock, seconds=20) else attempt(sock.getpeername)
 
 
@@ -67,7 +67,7 @@ def state(job):
     return job.result()
 
 
-def test_firewall_marks_choose_the_way(spare, far, guard):
+def test_firewall_marks_choose_the_route(spare, far, guard):
     far.serve(reporting, port := new_port())
     link_up(spare)
     box = spare.container(*PROFILES[guard])

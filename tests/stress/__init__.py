@@ -3,6 +3,6 @@
 load.py     clients and servers that count what is lost, doubled or crossed
 stalls.py   calls and clients that are made to wait
 storm.py    signals at the worst moments
-watch.py    what the daemon holds, and what waits for it
+watch.py    the daemon's resources, counters and queues
 outages.py  the ways in which the daemon goes away
 """

@@ -1,4 +1,4 @@
-"""A container with published ports, and the two directions through it."""
+"""The fixtures of the stress tests: a container with published ports, and its outbound and inbound directions."""
 
 import dataclasses
 
@@ -11,7 +11,7 @@ from stress import watch
 
 
 @dataclasses.dataclass
-class Way:
+class Direction:
     client: Place
     server: Place
     address: str
@@ -26,13 +26,13 @@ def box(host):
 
 
 @pytest.fixture
-def ways(box, far):
-    return {"out": Way(box, far, FAR, [new_port(), new_port()]), "in": Way(far, box, HOST, box.ports[:2])}
+def directions(box, far):
+    return {"out": Direction(box, far, FAR, [new_port(), new_port()]), "in": Direction(far, box, HOST, box.ports[:2])}
 
 
 @pytest.fixture(params=["out", "in"])
-def way(request, ways):
-    return ways[request.param]
+def direction(request, directions):
+    return directions[request.param]
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import tempfile
 from ctypes import c_long, c_size_t, c_void_p, get_errno
 
 from harness import net
-from harness.place import told
+from harness.place import from_caller
 from stress.storm import libc
 
 ARGUMENTS = ["--device=/dev/fuse", "--cap-add=SYS_ADMIN"]
@@ -50,4 +50,4 @@ def endless_fault():
     net.background(libc.connect, sock.fileno(), c_void_p(page), 16)
     assert net.ready(reader, seconds=30), "nobody has touched the page"
     yield
-    told()
+    from_caller()

@@ -1,4 +1,4 @@
-"""Clients and servers. A client opens with a random name, and the server answers with its port and that name."""
+"""Clients and servers for load tests. A client sends a random name, and gets back the server's port and that name."""
 
 import collections
 import contextlib
@@ -12,13 +12,13 @@ import threading
 import time
 
 from harness.net import background, listener, name_of, switched
-from harness.place import told
+from harness.place import from_caller
 from harness.wait import wait_for
 from stress.storm import Storm
 
 NAME = 16
 # For one step of one connection. Only a lost one takes this long.
-PATIENCE = 30
+TIMEOUT = 30
 THREADS = 4
 
 
@@ -49,7 +49,7 @@ def expect(sock, wanted):
 
 
 def greet(sock, port):
-    sock.settimeout(PATIENCE)
+    sock.settimeout(TIMEOUT)
     sock.sendall(name := os.urandom(NAME))
     expect(sock, port.to_bytes(2, "big") + name)
 
@@ -64,14 +64,14 @@ def dial(address, ports, number=0):
     port, sock = ports[number % len(ports)], abrupt()
     with contextlib.ExitStack() as on_failure:
         on_failure.enter_context(sock)
-        sock.settimeout(None if number // len(ports) % 2 else PATIENCE)
+        sock.settimeout(None if number // len(ports) % 2 else TIMEOUT)
         sock.connect((address, port))
         greet(sock, port)
         on_failure.pop_all()
     return sock
 
 
-class Tally:
+class Counters:
     """Counts events from several threads. An error counts under its name."""
 
     def __init__(self, stormy=False):
@@ -103,15 +103,15 @@ class Tally:
 
 
 def server(ports, stormy=False):
-    """Echoes. `accept` blocks on the first port, and not on the others. Each `ask` gives the tally."""
+    """Echoes. `accept` blocks on the first port, and not on the others. Each `ask` gives the counts."""
     allow_many_descriptors()
-    tally, poller, clients = Tally(stormy), select.epoll(), {}
+    counters, poller, clients = Counters(stormy), select.epoll(), {}
 
     def accept(source, port):
         while True:
-            with tally.errors():
+            with counters.errors():
                 sock = source.accept()[0]
-                tally.add("accepted")
+                counters.add("accepted")
                 clients[sock.fileno()] = sock, port.to_bytes(2, "big")
                 poller.register(sock, select.EPOLLIN)
 
@@ -119,7 +119,7 @@ def server(ports, stormy=False):
         with contextlib.suppress(ConnectionError):
             if data := sock.recv(1 << 16):
                 if greeting:
-                    tally.add("greeted")
+                    counters.add("greeted")
                     clients[sock.fileno()] = sock, b""
                 return sock.sendall(greeting + data)
         poller.unregister(sock)
@@ -133,45 +133,45 @@ def server(ports, stormy=False):
     for port in ports:
         source = listener(port, backlog=4096)
         source.settimeout(None if port == ports[0] else 3600)
-        tally.thread(accept, source, port)
-    tally.thread(echo_all)
+        counters.thread(accept, source, port)
+    counters.thread(echo_all)
     while True:
-        yield tally.read()
-        told()
+        yield counters.read()
+        from_caller()
 
 
-def connections(address, ports, count, tally, keep):
+def connections(address, ports, count, counters, keep):
     def work(numbers):
         for number in numbers:
-            with tally.errors():
+            with counters.errors():
                 keep(dial(address, ports, number))
-                tally.add("answered")
+                counters.add("answered")
 
-    for thread in [tally.thread(work, range(first, count, THREADS)) for first in range(THREADS)]:
+    for thread in [counters.thread(work, range(first, count, THREADS)) for first in range(THREADS)]:
         thread.join()
 
 
-def churner(address, ports, stormy=False):
-    """Each `ask(job, count)` opens and closes so many more connections, and gives the tally of all."""
-    tally = Tally(stormy)
+def churning_client(address, ports, stormy=False):
+    """Each `ask(job, count)` opens and closes so many more connections, and gives the counts of all."""
+    counters = Counters(stormy)
     while True:
-        yield tally.read()
-        connections(address, ports, told(), tally, socket.socket.close)
+        yield counters.read()
+        connections(address, ports, from_caller(), counters, socket.socket.close)
 
 
 def holder(address, ports, count):
-    """Opens the connections and gives the tally. Each `ask` gives that of an echo on all of them."""
+    """Opens the connections and gives the counts. Each `ask` gives those of an echo on all of them."""
     allow_many_descriptors()
-    tally, held = Tally(), []
-    connections(address, ports, count, tally, held.append)
+    counters, held = Counters(), []
+    connections(address, ports, count, counters, held.append)
     while True:
-        yield tally.read()
-        told()
-        tally = Tally()
+        yield counters.read()
+        from_caller()
+        counters = Counters()
         for sock in held:
-            with tally.errors():
+            with counters.errors():
                 echoes(sock)
-                tally.add("echoed")
+                counters.add("echoed")
 
 
 def is_switched(address, ports):
@@ -182,9 +182,9 @@ def is_switched(address, ports):
 def steady(address, ports, streams=4):
     """Checked streams, and one new connection after another.
 
-    Each `ask(job, count)` waits for so many more of both, and gives the tally and the longest pause in seconds.
+    Each `ask(job, count)` waits for so many more of both, and gives the counts and the longest pause in seconds.
     """
-    tally, pauses, rounds = Tally(), [0], [0] * streams
+    counters, pauses, rounds = Counters(), [0], [0] * streams
 
     def stream(index, sock):
         try:
@@ -194,29 +194,29 @@ def steady(address, ports, streams=4):
                 time.sleep(0.002)
         except OSError:
             rounds[index] = float("inf")
-            tally.add("broken streams")
+            counters.add("broken streams")
 
     def redial():
         last = time.monotonic()
         for number in itertools.count():
-            with tally.errors():
+            with counters.errors():
                 dial(address, ports, number).close()
-                tally.add("answered")
+                counters.add("answered")
                 pauses[0], last = max(pauses[0], time.monotonic() - last), time.monotonic()
 
     def progress():
-        return [tally.read().get("answered", 0), *rounds]
+        return [counters.read().get("answered", 0), *rounds]
 
     def reached(goals):
         return all(now >= goal for now, goal in zip(progress(), goals, strict=True))
 
     for index in range(streams):
-        tally.thread(stream, index, dial(address, ports, index))
-    tally.thread(redial)
+        counters.thread(stream, index, dial(address, ports, index))
+    counters.thread(redial)
     while True:
-        yield tally.read(), pauses[0]
-        more = told()
-        wait_for(reached, [now + more for now in progress()], seconds=PATIENCE + 10, what="more connections")
+        yield counters.read(), pauses[0]
+        more = from_caller()
+        wait_for(reached, [now + more for now in progress()], seconds=TIMEOUT + 10, what="more connections")
 
 
 def begin(address, port):
@@ -227,19 +227,19 @@ def begin(address, port):
 
 
 def spinner(address, port, most=200_000):
-    """Eight threads that make trapped calls and nothing else. Each `ask` gives the tally."""
-    tally = Tally()
+    """Eight threads that make trapped calls and nothing else. Each `ask` gives the counts."""
+    counters = Counters()
 
     def spin():
         for _ in range(most // 8):
-            with tally.errors(), begin(address, port) as sock:
+            with counters.errors(), begin(address, port) as sock:
                 for _ in range(9):
                     sock.getsockname()
-                tally.add("rounds")
+                counters.add("rounds")
 
     for _ in range(8):
-        tally.thread(spin)
-    wait_for(tally.read)
+        counters.thread(spin)
+    wait_for(counters.read)
     while True:
-        yield tally.read()
-        told()
+        yield counters.read()
+        from_caller()

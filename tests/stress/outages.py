@@ -26,9 +26,9 @@ def kill(host):
         host.user(send, pid, signal.SIGKILL)
 
 
-def kill_guardian(host):
+def kill_parent(host):
     with replacing(host):
-        host.user(send, host.guardian_pid(), signal.SIGKILL)
+        host.user(send, host.parent_pid(), signal.SIGKILL)
 
 
 def kill_service(host):

@@ -11,7 +11,7 @@ import struct
 import threading
 
 from harness.net import background, ready
-from harness.place import told
+from harness.place import from_caller
 from stress.load import allow_many_descriptors
 from stress.storm import libc
 from stress.watch import RUNTIME
@@ -28,7 +28,7 @@ def call(name):
     return sock
 
 
-def greeting(owner):
+def runtime_hello(owner):
     return json.dumps({"metadata": owner, "state": {"id": owner}}).encode()
 
 
@@ -45,9 +45,17 @@ def say(name, message, fds=()):
 
 def garbage(owner, rounds):
     """Gives the messages that the daemon left hanging."""
-    dice, null = random.Random(1), os.open(os.devnull, os.O_RDONLY)
-    odd = [b"", b"{}", b"[" * 5000, greeting("../x"), greeting(owner)[:-3], greeting(owner), b'{"attach": {}}']
-    messages = [*odd, *(dice.randbytes(dice.randrange(1, 300)) for _ in range(rounds))]
+    rng, null = random.Random(1), os.open(os.devnull, os.O_RDONLY)
+    odd = [
+        b"",
+        b"{}",
+        b"[" * 5000,
+        runtime_hello("../x"),
+        runtime_hello(owner)[:-3],
+        runtime_hello(owner),
+        b'{"attach": {}}',
+    ]
+    messages = [*odd, *(rng.randbytes(rng.randrange(1, 300)) for _ in range(rounds))]
     attempts = [(name, message, []) for name in KINDS for message in messages]
     attempts += [(name, message, [null] * count) for name in KINDS for message in odd for count in (1, 200)]
     attempts.append(("seccomp.sock", b'{"metadata": "' + b"x" * (2 << 20), [null]))
@@ -57,7 +65,7 @@ def garbage(owner, rounds):
 def silence(count):
     held = [call(name) for name in KINDS for _ in range(count)]
     yield len(held)
-    told()
+    from_caller()
 
 
 def listeners(owner, count):
@@ -70,7 +78,7 @@ def listeners(owner, count):
     def bring():
         libc.prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
         listener = libc.syscall(SYS_SECCOMP[platform.machine()], SET_MODE_FILTER, NEW_LISTENER, program)
-        taken.append(listener >= 0 and say("seccomp.sock", greeting(owner), [listener]))
+        taken.append(listener >= 0 and say("seccomp.sock", runtime_hello(owner), [listener]))
         done.release()
         threading.Event().wait()
 
@@ -78,4 +86,4 @@ def listeners(owner, count):
         background(bring)
         done.acquire()
     yield sum(taken)
-    told()
+    from_caller()

@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 
 from harness import net
-from harness.place import told
+from harness.place import from_caller
 from harness.wait import wait_for
 from stress.load import abrupt, allow_many_descriptors, begin
 
@@ -34,21 +34,21 @@ def black_hole(port):
     server = net.listener(port, backlog=0)
     net.dial("127.0.0.1", port).close()
     yield
-    told()
+    from_caller()
     server.listen(128)
     net.answer_all(server)
     yield
-    told()
+    from_caller()
 
 
-def deaf_server(port, backlog=16):
+def stalled_server(port, backlog=16):
     """Accepts nothing until an `ask`."""
     server = net.listener(port, backlog=backlog)
     yield
-    told()
+    from_caller()
     net.answer_all(server)
     yield
-    told()
+    from_caller()
 
 
 def parked_accepts(port, count=1):
@@ -63,7 +63,7 @@ def parked_accepts(port, count=1):
 
     await_parking([net.background(serve) for _ in range(count)])
     yield
-    told()
+    from_caller()
 
 
 def parked_connect(address, port):
@@ -90,7 +90,7 @@ def blocked_connects(address, port, count):
     for _ in range(count):
         net.background(abrupt().connect_ex, (address, port))
     yield
-    told()
+    from_caller()
 
 
 def waiting_clients(address, port, count):
@@ -99,7 +99,7 @@ def waiting_clients(address, port, count):
     for sock in clients:
         sock.sendall(b"ping")
     yield
-    told()
+    from_caller()
 
     def heard(sock):
         with contextlib.suppress(ConnectionError):
@@ -109,9 +109,9 @@ def waiting_clients(address, port, count):
     yield [heard(sock) for sock in clients]
 
 
-def crowd(address, port, count):
+def many_clients(address, port, count):
     """Clients that send 16 KiB if they get through, and stay. Gives how many did."""
     allow_many_descriptors()
     clients = [begin(address, port) for _ in range(count)]
     yield sum(net.attempt(sock.send, bytes(16384)) == "ok" for sock in clients)
-    told()
+    from_caller()

@@ -49,19 +49,19 @@ def visits(address, port, count):
 def test_a_server_that_never_accepts(host, far, same_daemon, origin, descriptors, kib):
     """Here clients on the host itself are relayed, which takes descriptors of the helper's."""
     box = watch.publishing(host, 2, host.network("--opt=loopback=relay"))
-    deaf, other = box.ports
-    server, before = box.serve(stalls.deaf_server, deaf), watch.usage(host)
+    stalled_port, other = box.ports
+    server, before = box.serve(stalls.stalled_server, stalled_port), watch.usage(host)
     box.serve(reporting, other)
-    with (far if origin == "far" else host.user).serve(stalls.crowd, HOST, deaf, 3000) as crowd:
-        assert crowd.first > 400
+    with (far if origin == "far" else host.user).serve(stalls.many_clients, HOST, stalled_port, 3000) as many_clients:
+        assert many_clients.first > 400
         if origin == "host":
-            assert eventually(0, watch.backlog, host, deaf) == 0
+            assert eventually(0, watch.backlog, host, stalled_port) == 0
             wait_for(lambda: watch.counts(box)["refused limit"], what="the helper's refusals to be counted")
         assert far(visit, HOST, other) == f"switched {FAR}"
         assert box(switches)
         assert watch.growth(host, before, descriptors, kib) == {}
     ask(server)
-    assert eventually("pong", far, visit, HOST, deaf) == "pong"
+    assert eventually("pong", far, visit, HOST, stalled_port) == "pong"
     assert watch.growth(host, before, descriptors=16) == {}
 
 
@@ -80,7 +80,7 @@ def test_more_waiting_accepts_than_can_be_parked(host, far, same_daemon):
     assert_counted(box, {"switched_in": 100}, before)
 
 
-def knock(address, port, count):
+def start_connects(address, port, count):
     for _ in range(count):
         load.begin(address, port).close()
 
@@ -88,8 +88,8 @@ def knock(address, port, count):
 def test_a_flood_writes_a_few_lines(host, far, same_daemon):
     box = watch.publishing(host, 1, host.network("--opt=loopback=relay"))
     since, [port] = time.time(), box.ports
-    box(knock, HOST, CLOSED, 500)
-    box(knock, FAR, CLOSED, 500)
+    box(start_connects, HOST, CLOSED, 500)
+    box(start_connects, FAR, CLOSED, 500)
     assert far(visits, HOST, port, 500) == {"dropped": 500}
     assert host.user(visits, "127.0.0.1", port, 500) == {"dropped": 500}
     logged(host, since, "the client runs on the host itself")
@@ -102,7 +102,7 @@ def test_a_flood_writes_a_few_lines(host, far, same_daemon):
 
 
 def test_garbage_and_silence_on_the_daemons_sockets(host, box):
-    # A new daemon has not used up its allowance of complaints.
+    # A new daemon has not used up its rate limit for warnings.
     outages.restart(host)
     assert box(switches)
     watch.await_ports(box)
@@ -144,7 +144,7 @@ def short_of_descriptors(host, pid, spare):
 def test_out_of_descriptors_connections_take_the_bridge_and_clients_wait(host, far, same_daemon):
     box = watch.publishing(host, 1)
     [port] = box.ports
-    server, since = box.serve(stalls.deaf_server, port), time.time()
+    server, since = box.serve(stalls.stalled_server, port), time.time()
     with short_of_descriptors(host, same_daemon, spare=0):
         clients = far.serve(stalls.waiting_clients, HOST, port, 3)
         assert not box(switches)
@@ -261,7 +261,7 @@ def test_the_daemon_restarts_with_all_the_listeners_that_it_takes(host, box):
         for container in crowded:
             execs = stack.enter_context(host.user.serve(runtime.listeners, container.inspect()["Id"], LISTENERS + 10))
             assert execs.first == LISTENERS + 10
-        # Each namespace also has a journal, a vault and two namespace descriptors there.
+        # Each namespace also has a journal, a crash store and two namespace descriptors there.
         assert 0 < watch.usage(host)["stored"] - ALL_LISTENERS <= before["stored"] + 4 * len(crowded)
         outages.kill(host)
         assert all(container(switches) for container in [box, *crowded])

@@ -1,4 +1,4 @@
-"""The moments around the end of an `accept`, held open with real-time priority on the daemon's core."""
+"""Races at the end of a hand-over. The tests pause the daemon there by taking its core with real-time priority."""
 
 import contextlib
 import itertools
@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from harness.net import HOST, answer, background, dial, listener, ping, ready, visit
-from harness.place import told
+from harness.place import from_caller
 from harness.scope import defer
-from harness.wait import PATIENCE
+from harness.wait import TIMEOUT
 from stress import outages, watch
 from stress.load import ask
 
@@ -86,7 +86,7 @@ def serial_server(port):
             answer(sock)
 
     yield free, background(serve).native_id
-    told()
+    from_caller()
     yield seen
 
 
@@ -104,7 +104,7 @@ def one_after_another(port):
 
     thread = background(visit_all)
     yield
-    told()
+    from_caller()
     last[0] = len(replies) + 5
     thread.join()
     yield set(replies)
@@ -121,7 +121,7 @@ def serving_thread(inner_id):
 
 def stop_the_server(thread, _):
     os.kill(int(thread.name), signal.SIGSTOP)
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while "(stopped)" not in (thread / "status").read_text():
         assert time.monotonic() < deadline
     os.kill(int(thread.name), signal.SIGCONT)
@@ -131,12 +131,12 @@ def kill_the_daemon(_, daemon):
     os.kill(daemon, signal.SIGKILL)
 
 
-def strike_between_the_steps(blow, daemon, core, fd, inner_id):
+def interrupt_between_the_steps(interruption, daemon, core, fd, inner_id):
     """Lets the daemon run for moments, until the server has a client's socket and still waits in `accept`."""
     thread, others = serving_thread(inner_id), os.sched_getaffinity(0) - {core}
     confine(thread.parent.parent.name, others)
     take_core(0, core)
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
 
     def call():
         return (thread / "syscall").read_text().split()[0]
@@ -145,14 +145,14 @@ def strike_between_the_steps(blow, daemon, core, fd, inner_id):
     while not (os.path.lexists(f"{thread}/fd/{fd}") and call() == ACCEPT4 and os.path.lexists(f"{thread}/fd/{fd}")):
         assert time.monotonic() < deadline, "the server was never seen between the steps"
         time.sleep(0.00005)
-    blow(thread, daemon)
+    interruption(thread, daemon)
 
 
-@pytest.mark.parametrize("blow", [stop_the_server, kill_the_daemon])
-def test_no_client_is_lost_between_the_two_steps(host, box, far, core, blow):
+@pytest.mark.parametrize("interruption", [stop_the_server, kill_the_daemon])
+def test_no_client_is_lost_between_the_two_steps(host, box, far, core, interruption):
     watch.await_ports(box)
     server = box.serve(serial_server, box.ports[0])
     client = far.serve(one_after_another, box.ports[0])
-    with outages.replacing(host) if blow is kill_the_daemon else contextlib.nullcontext():
-        host.root(strike_between_the_steps, blow, host.daemon_pid(), core, *server.first)
+    with outages.replacing(host) if interruption is kill_the_daemon else contextlib.nullcontext():
+        host.root(interrupt_between_the_steps, interruption, host.daemon_pid(), core, *server.first)
     assert (ask(client), ask(server)) == ({"pong"}, {server.first[0]})

@@ -29,7 +29,7 @@ def test_killed_in_the_middle_of_everything(host, far, same_daemon):
     with leaving_nothing(host, ports=2) as (parked, slow):
         box = host.container(f"-p{parked}:80", f"-p{slow}:81", f"-p{slow}:81/udp")
         box.serve(stalls.parked_accepts, 80, 4)
-        box.serve(stalls.deaf_server, 81)
+        box.serve(stalls.stalled_server, 81)
         clients = far.serve(stalls.waiting_clients, HOST, slow, 5)
         box.exec().serve(stalls.parked_connect, FAR, hole)
         box.serve(stalls.blocked_connects, FAR, hole, 200)

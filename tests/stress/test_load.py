@@ -11,15 +11,15 @@ from stress.load import ask
 from stress.storm import Storm, libc
 
 pytestmark = pytest.mark.usefixtures("same_daemon")
-# Room for what the daemon keeps at hand: two descriptors for each thread of the program, and a few placeholders.
+# Descriptors that the daemon may cache: two for each thread of the program, and a few wake-up connections.
 CACHED = 32
 
 
-def test_thousands_of_open_connections_cost_the_daemon_nothing(host, way):
+def test_thousands_of_open_connections_cost_the_daemon_nothing(host, direction):
     count = 5000
-    server = way.server.serve(load.server, way.ports)
+    server = direction.server.serve(load.server, direction.ports)
     before = watch.usage(host)
-    client = way.client.serve(load.holder, way.address, way.ports, count, timeout=180)
+    client = direction.client.serve(load.holder, direction.address, direction.ports, count, timeout=180)
     assert client.first == {"answered": count}
     assert watch.growth(host, before, CACHED, kib=1024) == {}
     assert ask(client) == {"echoed": count}
@@ -27,16 +27,18 @@ def test_thousands_of_open_connections_cost_the_daemon_nothing(host, way):
 
 
 @pytest.mark.parametrize("stormy", [False, True], ids=["calm", "signal-storm"])
-def test_churn_loses_and_leaks_nothing(host, box, way, stormy):
+def test_churn_loses_and_leaks_nothing(host, box, direction, stormy):
     warm_up, count = 200, 4000
-    server = way.server.serve(load.server, way.ports, stormy and way.server is box)
-    client = way.client.serve(load.churner, way.address, way.ports, stormy and way.client is box, timeout=180)
+    server = direction.server.serve(load.server, direction.ports, stormy and direction.server is box)
+    client = direction.client.serve(
+        load.churning_client, direction.address, direction.ports, stormy and direction.client is box, timeout=180
+    )
     ask(client, warm_up)
     before = watch.usage(host)
     # Both programs are still running: their end must not be what frees things.
-    tallies = {way.client: ask(client, count - warm_up), way.server: ask(server)}
-    assert tallies[box].pop("stormed", False) == stormy
-    assert tallies == {way.client: {"answered": count}, way.server: {"accepted": count, "greeted": count}}
+    counted = {direction.client: ask(client, count - warm_up), direction.server: ask(server)}
+    assert counted[box].pop("stormed", False) == stormy
+    assert counted == {direction.client: {"answered": count}, direction.server: {"accepted": count, "greeted": count}}
     assert watch.growth(host, before, CACHED, kib=256) == {}
 
 

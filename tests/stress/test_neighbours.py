@@ -11,15 +11,18 @@ from stress import fuse, load, outages, stalls, watch
 from stress.load import ask
 
 
-def works_both_ways(ways, count=100):
-    for way in ways.values():
-        with way.server.serve(load.server, way.ports), way.client.serve(load.churner, way.address, way.ports) as client:
+def works_in_both_directions(directions, count=100):
+    for direction in directions.values():
+        with (
+            direction.server.serve(load.server, direction.ports),
+            direction.client.serve(load.churning_client, direction.address, direction.ports) as client,
+        ):
             assert ask(client, count) == {"answered": count}
 
 
-def test_beside_a_container_that_only_makes_trapped_calls(host, ways, same_daemon):
+def test_beside_a_container_that_only_makes_trapped_calls(host, directions, same_daemon):
     noise = host.container().serve(load.spinner, FAR, CLOSED)
-    works_both_ways(ways)
+    works_in_both_directions(directions)
     after = ask(noise)
     assert set(after) == {"rounds"}
     assert after["rounds"] > noise.first["rounds"]
@@ -32,12 +35,12 @@ def container_with_fuse(host):
     return box
 
 
-def test_beside_a_page_fault_that_never_ends(host, ways, same_daemon):
+def test_beside_a_page_fault_that_never_ends(host, directions, same_daemon):
     before = watch.usage(host)
     stuck = container_with_fuse(host)
     stuck.serve(fuse.endless_fault)
     stuck.serve(stalls.held_up_connect)
-    works_both_ways(ways)
+    works_in_both_directions(directions)
     with host.container() as newcomer:
         assert newcomer(switches)
     stuck.remove()
@@ -46,14 +49,14 @@ def test_beside_a_page_fault_that_never_ends(host, ways, same_daemon):
 
 @pytest.mark.parametrize(
     "outage",
-    [outages.kill, outages.kill_guardian, outages.kill_service, outages.restart],
+    [outages.kill, outages.kill_parent, outages.kill_service, outages.restart],
     ids=lambda outage: outage.__name__,
 )
-def test_a_new_daemon_starts_beside_one_that_a_page_fault_keeps_from_ending(host, ways, outage):
+def test_a_new_daemon_starts_beside_one_that_a_page_fault_keeps_from_ending(host, directions, outage):
     stuck = container_with_fuse(host)
     fault, old, since = stuck.serve(fuse.endless_fault), host.daemon_pid(), time.time()
     outage(host)
-    works_both_ways(ways, count=10)
+    works_in_both_directions(directions, count=10)
     watch.await_bus(host)
     assert host.root(os.path.exists, f"/proc/{old}"), "the fault did not hold the old daemon"
     said = watch.log(host, since)

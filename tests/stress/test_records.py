@@ -34,7 +34,7 @@ def test_a_mode_that_cannot_be_saved_holds_and_is_saved_by_the_next_try(host):
     assert not box(switches)
 
 
-def test_a_container_that_ends_while_the_records_have_no_room_leaves_no_file(fresh_host):
+def test_a_container_that_ends_while_the_records_file_system_is_full_leaves_no_file(fresh_host):
     host = fresh_host
     host.user.run("mkdir", "-p", RECORDS)
     host.root.run("mount", "-t", "tmpfs", "-o", "size=64k,uid=1000", "records", RECORDS)
@@ -46,14 +46,14 @@ def test_a_container_that_ends_while_the_records_have_no_room_leaves_no_file(fre
     assert eventually(["filler"], host.user, os.listdir, str(RECORDS)) == ["filler"]
 
 
-def test_the_log_calls_only_a_latecomer_unswitched(host):
+def test_the_log_calls_only_a_container_that_joined_later_unswitched(host):
     """The port helper steps into the namespace of a container that is starting, and must not pass for it."""
     name, since = unique("brief"), time.time()
     run = f"podman run --rm --name={name} --network=fast -p{new_port()}:80 {IMAGE} true"
     host.user.sh(f"for _ in $(seq 20); do {run}; done")
-    joiner = host.container(network="stock")
-    host.podman("network", "connect", "fast", joiner.name)
-    wait_for(lambda: f"{joiner.name} runs unswitched: it joined" in watch.log(host, since))
+    connected_later = host.container(network="stock")
+    host.podman("network", "connect", "fast", connected_later.name)
+    wait_for(lambda: f"{connected_later.name} runs unswitched: it joined" in watch.log(host, since))
     assert f"{name} runs unswitched" not in watch.log(host, since)
 
 

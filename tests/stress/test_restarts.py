@@ -11,10 +11,10 @@ import pytest
 from harness.host import IMAGE
 from harness.net import ECHO, FAR, HOST, new_port, switches, visit
 from harness.servers import reporting
-from harness.wait import PATIENCE, eventually, wait_for
+from harness.wait import TIMEOUT, eventually, wait_for
 from stress import load, outages, stalls, watch
 from stress.load import ask
-from test_guests import await_vault, late, sharing_late, waiting
+from test_pending_clients import accepting_late, await_crash_store, shared_port_accepting_late, waiting
 
 # The benchmark measures the pause. This limit only tells one from a hang.
 LONGEST_PAUSE = 25
@@ -25,9 +25,9 @@ SPEAK = ["sh", "-c", f"echo hello | socat -t30 - TCP:{FAR}:{ECHO}"]
 
 def check_accepts(server, kills):
     """On some kernels a kill inside a hand-over makes `accept` return 0 (docs/limits.md), which here is no socket."""
-    tally = ask(server)
-    assert tally.pop("ENOTSOCK", 0) <= kills
-    assert set(tally) == {"accepted", "greeted"}
+    counters = ask(server)
+    assert counters.pop("ENOTSOCK", 0) <= kills
+    assert set(counters) == {"accepted", "greeted"}
 
 
 @pytest.mark.parametrize(
@@ -35,18 +35,20 @@ def check_accepts(server, kills):
     [(outages.kill, 10, 10), (outages.restart, 5, 0), (outages.stop, 2, 0), (outages.stop_and_start, 2, 0)],
     ids=["kill", "restart", "stop", "stop_and_start"],
 )
-def test_traffic_goes_on(host, ways, outage, times, may_lose):
-    servers = [way.server.serve(load.server, way.ports) for way in ways.values()]
-    clients = [way.client.serve(load.steady, way.address, way.ports) for way in ways.values()]
+def test_traffic_goes_on(host, directions, outage, times, may_lose):
+    servers = [direction.server.serve(load.server, direction.ports) for direction in directions.values()]
+    clients = [
+        direction.client.serve(load.steady, direction.address, direction.ports) for direction in directions.values()
+    ]
     stored = watch.usage(host)["stored"]
     for _ in range(times):
         outage(host)
         reports = [ask(client, 5) for client in clients]
-    for tally, pause in reports:
-        del tally["answered"]
-        assert "broken streams" not in tally
-        assert "another's data" not in tally
-        assert sum(tally.values()) <= may_lose, tally
+    for counters, pause in reports:
+        del counters["answered"]
+        assert "broken streams" not in counters
+        assert "another's data" not in counters
+        assert sum(counters.values()) <= may_lose, counters
         assert pause < LONGEST_PAUSE
     for server in servers:
         check_accepts(server, kills=may_lose)
@@ -54,29 +56,29 @@ def test_traffic_goes_on(host, ways, outage, times, may_lose):
 
 
 def kill_in_hand_over(pid):
-    """Strikes while the daemon waits for a program to take a descriptor."""
+    """Kills the daemon while it waits for a program to take a descriptor."""
 
     def hands_over(thread):
         with contextlib.suppress(OSError):
             return "seccomp" in thread.read_text()
 
-    threads, deadline = list(Path(f"/proc/{pid}/task").glob("*/wchan")), time.monotonic() + PATIENCE
+    threads, deadline = list(Path(f"/proc/{pid}/task").glob("*/wchan")), time.monotonic() + TIMEOUT
     while not any(map(hands_over, threads)):
         assert time.monotonic() < deadline, "the daemon was never seen in a hand-over"
         time.sleep(0.0001)
     os.kill(pid, signal.SIGKILL)
 
 
-def test_a_kill_in_the_middle_of_a_hand_over(host, way):
+def test_a_kill_in_the_middle_of_a_hand_over(host, direction):
     kills = 5
-    server = way.server.serve(load.server, way.ports)
-    client = way.client.serve(load.steady, way.address, way.ports, streams=0)
+    server = direction.server.serve(load.server, direction.ports)
+    client = direction.client.serve(load.steady, direction.address, direction.ports, streams=0)
     for _ in range(kills):
         with outages.replacing(host) as pid:
             host.root(kill_in_hand_over, pid)
-        tally, _ = ask(client, 5)
+        counters, _ = ask(client, 5)
     check_accepts(server, kills)
-    assert sum(tally.values()) - tally["answered"] <= kills, tally
+    assert sum(counters.values()) - counters["answered"] <= kills, counters
 
 
 class InFlight:
@@ -88,9 +90,9 @@ class InFlight:
         self.box, self.far, self.port, slow, hole = box, far, *box.ports[:2], new_port()
         watch.await_ports(box)
         self.accept = box.serve(stalls.parked_accepts, self.port)
-        self.slow_server = box.serve(stalls.deaf_server, slow)
+        self.slow_server = box.serve(stalls.stalled_server, slow)
         self.clients = far.serve(stalls.waiting_clients, HOST, slow, self.CLIENTS)
-        await_vault(host, 1)
+        await_crash_store(host, 1)
         self.hole = far.serve(stalls.black_hole, hole)
         self.connect = box.serve(stalls.parked_connect, FAR, hole)
         assert watch.dialing(host, hole) == 1
@@ -134,21 +136,21 @@ def test_all_that_is_in_flight_is_answered(host, box, far, outage):
     wait_for(lambda: far(visit, HOST, port) in [f"switched {FAR}", *["unswitched container"] * gave_up])
 
 
-def test_a_crowd_that_waits_for_accept_outlives_every_kind_of_kill(host, far):
+def test_many_pending_clients_outlive_every_kind_of_kill(host, far):
     """The daemon has taken one client of the first port, and all of the second, whose listeners share it."""
     box = watch.publishing(host, 2)
-    plans = list(zip((late, sharing_late), box.ports, (500, 30), strict=True))
+    plans = list(zip((accepting_late, shared_port_accepting_late), box.ports, (500, 30), strict=True))
     servers = [box.serve(server, port) for server, port, _ in plans]
-    crowds = [far.serve(waiting, HOST, port, count) for _, port, count in plans]
-    for outage in outages.kill, outages.kill_guardian, outages.kill_service:
-        await_vault(host, 1 + 30)
+    client_jobs = [far.serve(waiting, HOST, port, count) for _, port, count in plans]
+    for outage in outages.kill, outages.kill_parent, outages.kill_service:
+        await_crash_store(host, 1 + 30)
         outage(host)
         watch.await_ports(box)
     for server in servers:
         ask(server, "serve")
-    for crowd, (_, _, count) in zip(crowds, plans, strict=True):
-        assert [heard.split()[:2] for heard in ask(crowd)] == [["handed", FAR]] * count
-    await_vault(host, 0)
+    for many_clients, (_, _, count) in zip(client_jobs, plans, strict=True):
+        assert [heard.split()[:2] for heard in ask(many_clients)] == [["handed", FAR]] * count
+    await_crash_store(host, 0)
 
 
 def test_with_its_socket_stopped_too_the_log_says_why_calls_wait(host, box, far):
@@ -164,10 +166,10 @@ def test_with_its_socket_stopped_too_the_log_says_why_calls_wait(host, box, far)
     flight.finish()
 
 
-def test_the_guardian_holds_nothing_and_tells_systemd_how_the_daemon_ended(host, box):
+def test_the_parent_holds_nothing_and_tells_systemd_how_the_daemon_ended(host, box):
     outages.restart(host)
     # The standard streams, the pipe from the daemon, and its signals.
-    assert eventually(5, lambda: len(host.root(os.listdir, f"/proc/{host.guardian_pid()}/fd"))) == 5
+    assert eventually(5, lambda: len(host.root(os.listdir, f"/proc/{host.parent_pid()}/fd"))) == 5
     since = time.time()
     outages.kill(host)
     assert "code=killed, status=9/KILL" in watch.log(host, since)

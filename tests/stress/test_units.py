@@ -102,7 +102,7 @@ def reason(host, box):
     return shown(host, "containers", box.name)["reason"]
 
 
-def test_a_container_that_has_lost_its_listener_is_named_with_the_cure(fresh_host):
+def test_a_container_that_has_lost_its_listener_is_named_with_a_hint(fresh_host):
     """Also the control for the tests above: without the keeper, a mask is fatal."""
     host = fresh_host
     box, ended = host.container(), host.container()

@@ -1,4 +1,4 @@
-"""What the daemon and the port helpers hold, and what waits for them."""
+"""Measuring the daemon and the port helpers: threads, descriptors, memory, counters and queued connections."""
 
 import collections
 import contextlib
@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.host import UNIT
 from harness.net import FAR, new_port, visit
 from harness.servers import reporting
-from harness.wait import PATIENCE, poll, wait_for
+from harness.wait import TIMEOUT, poll, wait_for
 
 RUNTIME = Path("/run/user/1000/bypassd")
 HELPER = "/usr/libexec/bypassd/helpers/rootlessport"
@@ -105,7 +105,7 @@ def growth(host, before, descriptors=0, kib=4096):
             name: (before[name], now) for name, now in usage(host).items() if now > before[name] + allowed.get(name, 0)
         }
 
-    return poll(excess, lambda found: not found, seconds=PATIENCE)
+    return poll(excess, lambda found: not found, seconds=TIMEOUT)
 
 
 def log(host, since):

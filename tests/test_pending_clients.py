@@ -1,4 +1,8 @@
-"""Every kind of server gets its clients from the daemon's inbox, and those who wait outlive the daemon."""
+"""The hand-over of clients from other containers, for every kind of server.
+
+A client is pending from when the daemon has its socket until the server accepts it. Pending clients survive a crash or
+a restart of the daemon, which keeps a copy of each socket in its crash store, the queue of a Unix socket.
+"""
 
 import contextlib
 import os
@@ -15,7 +19,7 @@ import pytest
 
 from harness.host import Container
 from harness.net import HOST, answer, attempt, background, dial, listener, namespace, new_port, ready, receive, visit
-from harness.place import told
+from harness.place import from_caller
 from harness.wait import eventually, wait_for
 from stress import outages, watch
 from stress.load import ask
@@ -27,7 +31,7 @@ DEVICE = socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"eth0"
 OPTED_OUT = "--annotation=io.bypassd.mode=off"
 
 
-class Route(NamedTuple):
+class Peers(NamedTuple):
     client: Container
     server: Container
     origin: str
@@ -46,23 +50,23 @@ class Route(NamedTuple):
 
 
 @pytest.fixture(scope="module")
-def route(host):
+def peers(host):
     network = host.network("-olocal=pair")
-    return Route.between(host.container(network=network), host.container(network=network))
+    return Peers.between(host.container(network=network), host.container(network=network))
 
 
-def story(sock, peer):
+def describe(sock, peer):
     """How a connection arrived, and its addresses as the server sees them."""
     own = sock.getsockname()
     assert sock.getpeername() == peer
-    way = "own" if namespace(sock) == namespace() else "handed"
-    return f"{way} {peer[0]} {own[0]}:{own[1]}".replace("::ffff:", "")
+    kind = "own" if namespace(sock) == namespace() else "handed"
+    return f"{kind} {peer[0]} {own[0]}:{own[1]}".replace("::ffff:", "")
 
 
-def tell(server):
+def serve_one(server):
     sock, peer = server.accept()
     sock.setblocking(True)
-    answer(sock, story(sock, peer))
+    answer(sock, describe(sock, peer))
 
 
 def forever(function, *args):
@@ -73,7 +77,7 @@ def forever(function, *args):
 def blocking(port, address="0.0.0.0", options=()):
     server = listener(port, address, options)
     yield
-    forever(tell, server)
+    forever(serve_one, server)
 
 
 def dual_stack(port):
@@ -91,7 +95,7 @@ def edge_triggered(port):
     yield
     while poller.poll():
         with contextlib.suppress(BlockingIOError):
-            forever(tell, server)
+            forever(serve_one, server)
 
 
 def deferring_after_listen(port):
@@ -99,31 +103,31 @@ def deferring_after_listen(port):
     server.setsockopt(*DEFER)
     yield
     while ready(server):
-        tell(server)
+        serve_one(server)
 
 
 def preforked(port):
     server = listener(port)
     for _ in range(3):
         if os.fork() == 0:
-            forever(tell, server)
+            forever(serve_one, server)
     yield
     signal.pause()
 
 
 def sharing_the_port(port):
     for _ in range(3):
-        background(forever, tell, listener(port, options=[REUSE_PORT]))
+        background(forever, serve_one, listener(port, options=[REUSE_PORT]))
     yield
     signal.pause()
 
 
-def impatient(port):
+def with_receive_timeout(port):
     server = listener(port, options=[(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 2000))])
     yield
     while True:
         with contextlib.suppress(BlockingIOError):
-            tell(server)
+            serve_one(server)
 
 
 def interrupted(port):
@@ -132,7 +136,7 @@ def interrupted(port):
     signal.siginterrupt(signal.SIGALRM, False)
     yield
     signal.setitimer(signal.ITIMER_REAL, 0.002, 0.002)
-    forever(tell, server)
+    forever(serve_one, server)
 
 
 def visits(address, port, threads=4, each=10):
@@ -151,8 +155,8 @@ def greeting(port):
     server = listener(port, options=[(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 77)])
     yield
     sock, peer = server.accept()
-    sock.sendall(f"{story(sock, peer)} {sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE)}".encode())
-    told()
+    sock.sendall(f"{describe(sock, peer)} {sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE)}".encode())
+    from_caller()
 
 
 def listening_to(address, port):
@@ -160,16 +164,16 @@ def listening_to(address, port):
         return receive(sock)
 
 
-def late(port):
+def accepting_late(port):
     """Accepts nothing until it is told to, and then serves or closes."""
     server = listener(port, backlog=1024)
     yield
-    if told() == "close":
+    if from_caller() == "close":
         server.close()
         yield
-        told()
+        from_caller()
     yield
-    forever(tell, server)
+    forever(serve_one, server)
 
 
 def waiting(address, port, count):
@@ -177,7 +181,7 @@ def waiting(address, port, count):
     for sock in socks:
         sock.sendall(b"ping")
     yield
-    told()
+    from_caller()
 
     def hear(sock):
         try:
@@ -188,7 +192,7 @@ def waiting(address, port, count):
     yield [hear(sock) for sock in socks]
 
 
-def in_vaults(pid):
+def queued_descriptors(pid):
     """The descriptors that wait in the queues of the daemon's main thread."""
     texts = []
     for info in Path(f"/proc/{pid}/fdinfo").iterdir():
@@ -197,21 +201,24 @@ def in_vaults(pid):
     return sum(map(int, re.findall(r"scm_fds:\s*(\d+)", "".join(texts))))
 
 
-def kept(host):
-    return host.root(in_vaults, host.daemon_pid())
+def stored_descriptors(host):
+    return host.root(queued_descriptors, host.daemon_pid())
 
 
-def await_vault(host, descriptors):
+def await_crash_store(host, descriptors):
     """Twice in a row, since a socket also counts for the moment that it spends in an inbox."""
-    wait_for(lambda: [kept(host), kept(host)] == [descriptors] * 2, what=f"{descriptors} descriptors in the vaults")
+    wait_for(
+        lambda: [stored_descriptors(host), stored_descriptors(host)] == [descriptors] * 2,
+        what=f"{descriptors} descriptors in the crash stores",
+    )
 
 
-def descriptors_for(route, clients):
-    """A pair comes with its proof."""
-    return clients * (2 if route.client.host is route.server.host else 1)
+def descriptors_for(peers, clients):
+    """A pair's socket is stored together with the connection that checked the bridge."""
+    return clients * (2 if peers.client.host is peers.server.host else 1)
 
 
-def sharing_late(port):
+def shared_port_accepting_late(port):
     servers = [listener(port, options=[REUSE_PORT]) for _ in range(2)]
     for server in servers:
         server.setblocking(False)
@@ -219,9 +226,9 @@ def sharing_late(port):
         assert attempt(server.accept) == "EAGAIN"
         server.setblocking(True)
     yield
-    told()
+    from_caller()
     for server in servers:
-        background(forever, tell, server)
+        background(forever, serve_one, server)
     yield
     signal.pause()
 
@@ -241,7 +248,7 @@ def local_clients(port):
     return seen, struct.unpack("3i", credentials)[0] == os.getpid()
 
 
-def lending(port, path):
+def passing_listener(port, path):
     """Listens, and gives the socket to another process."""
     with socket.socket(socket.AF_UNIX) as channel:
         channel.connect(path)
@@ -249,12 +256,12 @@ def lending(port, path):
     server.close()
 
 
-def borrowing(path):
-    with socket.socket(socket.AF_UNIX) as door:
-        door.bind(path)
-        door.listen()
+def receiving_listener(path):
+    with socket.socket(socket.AF_UNIX) as unix_server:
+        unix_server.bind(path)
+        unix_server.listen()
         yield
-        server = socket.socket(fileno=socket.recv_fds(door.accept()[0], 1, 1)[1][0])
+        server = socket.socket(fileno=socket.recv_fds(unix_server.accept()[0], 1, 1)[1][0])
     sock, _ = server.accept()
     while data := sock.recv(1 << 16):
         sock.sendall(data)
@@ -269,7 +276,7 @@ def echoed(address, port):
             while len(heard) < len(data) and ready(sock) and (more := sock.recv(1 << 16)):
                 heard += more
             yield heard == data
-            told()
+            from_caller()
 
 
 def relays():
@@ -280,74 +287,78 @@ def relays():
     return names.count("bypassd-relay\n")
 
 
-class TestRoute:
+class TestHandOver:
     """tests/cluster runs these again, with the client on another host."""
 
-    @pytest.mark.parametrize("server", [*SERVERS, impatient, interrupted], ids=lambda server: server.__name__)
-    def test_a_server_is_handed_each_client(self, route, server):
+    @pytest.mark.parametrize(
+        "server", [*SERVERS, with_receive_timeout, interrupted], ids=lambda server: server.__name__
+    )
+    def test_a_server_is_handed_each_client(self, peers, server):
         port = new_port()
-        route.server.serve(server, port)
-        assert route.client(visits, route.address, port) == [route.handed(port)] * 40
+        peers.server.serve(server, port)
+        assert peers.client(visits, peers.address, port) == [peers.handed(port)] * 40
 
-    def test_a_server_speaks_first_with_its_listeners_options_and_can_restart(self, route):
+    def test_a_server_speaks_first_with_its_listeners_options_and_can_restart(self, peers):
         port = new_port()
         for _ in range(2):
-            with route.server.serve(greeting, port):
-                assert route.client(listening_to, route.address, port) == f"{route.handed(port)} 77"
+            with peers.server.serve(greeting, port):
+                assert peers.client(listening_to, peers.address, port) == f"{peers.handed(port)} 77"
 
-    def test_a_server_that_never_accepts_holds_up_no_other_and_its_close_resets_all(self, route):
-        deaf, port = new_port(), new_port()
-        server = route.server.serve(late, deaf)
-        route.server.serve(blocking, port)
-        clients = route.client.serve(waiting, route.address, deaf, 20)
-        await_vault(route.server.host, descriptors_for(route, 20))
-        assert route.client(visit, route.address, port) == route.handed(port)
+    def test_a_server_that_never_accepts_holds_up_no_other_and_its_close_resets_all(self, peers):
+        stalled_port, port = new_port(), new_port()
+        server = peers.server.serve(accepting_late, stalled_port)
+        peers.server.serve(blocking, port)
+        clients = peers.client.serve(waiting, peers.address, stalled_port, 20)
+        await_crash_store(peers.server.host, descriptors_for(peers, 20))
+        assert peers.client(visit, peers.address, port) == peers.handed(port)
         ask(server, "close")
         assert ask(clients) == ["reset"] * 20
-        await_vault(route.server.host, 0)
+        await_crash_store(peers.server.host, 0)
 
     @pytest.mark.parametrize("outage", [outages.kill, outages.restart], ids=lambda outage: outage.__name__)
-    def test_those_who_wait_outlive_the_daemon(self, route, outage):
-        port, host = new_port(), route.server.host
-        server = route.server.serve(late, port)
-        clients = route.client.serve(waiting, route.address, port, 50)
+    def test_pending_clients_outlive_the_daemon(self, peers, outage):
+        port, host = new_port(), peers.server.host
+        server = peers.server.serve(accepting_late, port)
+        clients = peers.client.serve(waiting, peers.address, port, 50)
         for _ in range(2):
-            await_vault(host, descriptors_for(route, 50))
+            await_crash_store(host, descriptors_for(peers, 50))
             outage(host)
         ask(server, "serve")
-        assert ask(clients) == [route.handed(port)] * 50
-        await_vault(host, 0)
+        assert ask(clients) == [peers.handed(port)] * 50
+        await_crash_store(host, 0)
 
-    def test_clients_inside_the_container_are_left_alone(self, route):
-        assert route.server(local_clients, new_port()) == ([(True, True)] * 2, True)
+    def test_clients_inside_the_container_are_left_alone(self, peers):
+        assert peers.server(local_clients, new_port()) == ([(True, True)] * 2, True)
 
-    def test_what_something_unsupervised_accepts_is_relayed_through_a_restart(self, route):
-        host, port = route.server.host, new_port()
-        member, path = host.container(OPTED_OUT, network=f"container:{route.server.name}"), f"\0{port}"
-        member.serve(borrowing, path)
-        route.server(lending, port, path)
-        with route.client.serve(echoed, route.address, port) as client:
+    def test_what_something_unsupervised_accepts_is_relayed_through_a_restart(self, peers):
+        host, port = peers.server.host, new_port()
+        member, path = host.container(OPTED_OUT, network=f"container:{peers.server.name}"), f"\0{port}"
+        member.serve(receiving_listener, path)
+        peers.server(passing_listener, port, path)
+        with peers.client.serve(echoed, peers.address, port) as client:
             assert (client.first, host.root(relays)) == (True, 1)
-            assert eventually(1, lambda: watch.counts(route.server)["relayed unsupervised"]) == 1
+            assert eventually(1, lambda: watch.counts(peers.server)["relayed unsupervised"]) == 1
             outages.kill(host)
             assert ask(client)
         assert eventually(0, host.root, relays) == 0
 
 
-@pytest.mark.parametrize(("late_server", "taken"), [(late, 1), (sharing_late, 12)], ids=["alone", "shared"])
+@pytest.mark.parametrize(
+    ("late_server", "taken"), [(accepting_late, 1), (shared_port_accepting_late, 12)], ids=["alone", "shared"]
+)
 def test_a_published_ports_waiting_clients_outlive_a_kill(host, far, late_server, taken):
     box = watch.publishing(host, 1)
     [port] = box.ports
     server = box.serve(late_server, port)
     clients = far.serve(waiting, HOST, port, 12)
-    await_vault(host, taken)
+    await_crash_store(host, taken)
     outages.kill(host)
     watch.await_ports(box)
     ask(server, "serve")
     assert [heard.split()[:2] for heard in ask(clients)] == [["handed", "198.18.0.2"]] * 12
 
 
-def test_a_listener_with_an_option_that_a_pair_cannot_have_keeps_the_bridge(route):
+def test_a_listener_with_an_option_that_a_pair_cannot_have_keeps_the_bridge(peers):
     port = new_port()
-    route.server.serve(blocking, port, options=[DEVICE])
-    assert route.client(visit, route.address, port) == f"own {route.origin} {route.address}:{port}"
+    peers.server.serve(blocking, port, options=[DEVICE])
+    assert peers.client(visit, peers.address, port) == f"own {peers.origin} {peers.address}:{port}"
