@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bypassd::cluster::saved::{Known, Membership};
+use bypassd::cluster::saved::{KnownPeer, Membership};
 use bypassd::net::switched::Labels;
 use bypassd::registry::settings::{SetMode, Values};
 use bypassd::shared::journal::{Journal, Outcome};
@@ -81,9 +81,9 @@ fn a_membership_of_a_cluster() {
 #[test]
 fn another_node_as_it_was_last_known() {
     let sample = include_str!("samples/peer-1.json");
-    let Known { peer, index, .. } = Known::parse(sample.as_bytes()).unwrap();
+    let KnownPeer { peer, index, .. } = KnownPeer::parse(sample.as_bytes()).unwrap();
     assert_eq!((&*peer.node.name, peer.health, peer.endpoints, index), ("right", Health::Suspect, 1, 41));
-    assert!(Known::parse(sample.replace("\"version\": 1", "\"version\": 999").as_bytes()).is_none());
+    assert!(KnownPeer::parse(sample.replace("\"version\": 1", "\"version\": 999").as_bytes()).is_none());
 }
 
 #[test]

@@ -1,7 +1,7 @@
-//! What other hosts send, what they store in Consul, and what this one saves of both.
+//! Fuzz checks for multinode networks: tickets from other hosts, values in Consul, and the files that a node saves.
 
-use bypassd::cluster::ledger::Snapshot;
-use bypassd::cluster::saved::{Known, Membership};
+use bypassd::cluster::Snapshot;
+use bypassd::cluster::saved::{KnownPeer, Membership};
 use bypassd::shared::peers::node::{Node, is_name};
 use bypassd::shared::peers::ticket::{Key, LENGTH, Ticket};
 use bypassd_core::lease::{free_part, overlap};
@@ -10,16 +10,16 @@ use ring::hmac;
 
 const SECRET: &str = "secret";
 
-/// The input is a ticket without its seal, which no fuzzer would guess.
+/// The input is a ticket without its signature, which no fuzzer would guess.
 pub fn ticket(input: &[u8]) -> bool {
     let (keys, mut bytes) = ([Key::new("another"), Key::new(SECRET)], input.to_vec());
     bytes.resize(LENGTH, 0);
-    assert_eq!(Ticket::open(bytes[..].try_into().unwrap(), &keys[..1]), None, "a stranger's ticket opens");
-    let (body, seal) = bytes.split_at_mut(LENGTH - 32);
-    seal.copy_from_slice(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, SECRET.as_bytes()), body).as_ref());
-    let Some(ticket) = Ticket::open(bytes[..].try_into().unwrap(), &keys) else { return false };
-    assert!((0..=LENGTH).all(|length| Ticket::may_start(&bytes[..length])), "a slow sender would be cut off");
-    assert_eq!(ticket.seal(&keys[1])[..], bytes, "a second spelling of one ticket");
+    assert_eq!(Ticket::verify(bytes[..].try_into().unwrap(), &keys[..1]), None, "a ticket verifies under another key");
+    let (body, signature) = bytes.split_at_mut(LENGTH - 32);
+    signature.copy_from_slice(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, SECRET.as_bytes()), body).as_ref());
+    let Some(ticket) = Ticket::verify(bytes[..].try_into().unwrap(), &keys) else { return false };
+    assert!((0..=LENGTH).all(|length| Ticket::is_valid_prefix(&bytes[..length])), "a slow sender would be cut off");
+    assert_eq!(ticket.sign(&keys[1])[..], bytes, "a second encoding of one ticket");
     true
 }
 
@@ -30,7 +30,10 @@ pub fn node(input: &[u8]) -> bool {
     for container in &node.containers {
         assert!(container.names.iter().all(|name| is_name(name)), "these go into a resolver's file");
         let in_cluster = |ip| ranges.iter().any(|range| range.contains(&ip));
-        assert!(container.endpoints().all(|endpoint| in_cluster(endpoint.ip())), "a node would draw others' traffic");
+        assert!(
+            container.endpoints().all(|endpoint| in_cluster(endpoint.ip())),
+            "a node would attract traffic from outside the cluster"
+        );
     }
     assert_eq!(Node::parse(&serde_json::to_vec(&node).unwrap(), &ranges), Ok(node));
     true
@@ -40,7 +43,7 @@ pub fn node(input: &[u8]) -> bool {
 pub fn consul_keys(input: &[u8]) -> bool {
     let Ok(snapshot) = Snapshot::parse("bypassd/mesh/", input) else { return false };
     let taken: Vec<_> = snapshot.leases().flat_map(|(_, lease)| lease.subnets).collect();
-    for &range in snapshot.charter.iter().flat_map(|(charter, _)| &charter.subnets) {
+    for &range in snapshot.cluster.iter().flat_map(|(cluster, _)| &cluster.subnets) {
         let Some(part) = free_part(range, &taken, input.len() as u64) else { continue };
         assert!(range.contains(&part) && !taken.iter().any(|&other| overlap(part, other)));
     }
@@ -70,7 +73,7 @@ pub fn membership(input: &[u8]) -> bool {
 }
 
 pub fn peer(input: &[u8]) -> bool {
-    let Some(Known { peer, .. }) = Known::parse(input) else { return false };
+    let Some(KnownPeer { peer, .. }) = KnownPeer::parse(input) else { return false };
     assert_eq!(peer.endpoints, peer.node.containers.iter().flat_map(|container| container.endpoints()).count());
     true
 }

@@ -6,38 +6,38 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use bypassd_core::lease;
+use bypassd_core::lease::list;
 use bypassd_ipc::protocol::{JOIN_TIMEOUT, Join};
 use bypassd_sys::lock;
 use ipnet::IpNet;
 use serde_json::Value;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::Notify;
 use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::fault::{Fault, Result};
-use super::ledger::ConsulStore;
-use super::member::{self, Member};
-use super::resident::ContainerRecord;
+use super::consul::store::ConsulStore;
+use super::error::{Error, Result};
+use super::member::{ContainerRecord, Member, State};
+use super::port::{self, replay};
 use super::saved::Membership;
-use super::{Handles, calls, catalog, claim, jitter, names, port, session, survey};
+use super::tasks::session::Session;
+use super::tasks::{self, catalog, lease, names};
+use super::{Handles, jitter};
 use crate::registry::SharedRegistry;
 use crate::registry::definitions::Watcher;
 use crate::shared::peers::Id;
-use crate::shared::peers::ticket::Ticket;
 
-/// Each has a name in systemd's store.
+/// Each cluster's node port takes an entry in systemd's descriptor store.
 const MAX_CLUSTERS: usize = 64;
 /// How long Podman may take from the plugin's answer until it has stored the network.
-const STORING: Duration = Duration::from_secs(10);
+const STORE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a `network create` waits for earlier leases to be given back.
-const LEAVING: Duration = Duration::from_secs(5);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
 
 struct Running {
     member: Arc<Member>,
     since: Instant,
-    /// They end when this is dropped.
     _tasks: JoinSet<()>,
 }
 
@@ -46,90 +46,92 @@ pub struct Clusters {
     handles: Handles,
     /// By network ID.
     running: Mutex<BTreeMap<String, Running>>,
-    /// With the network's name.
+    /// The tasks that are releasing a lease, each with its network's name.
     leaving: Mutex<Vec<(String, JoinHandle<()>)>>,
     joining: tokio::sync::Mutex<()>,
     joined: Notify,
 }
 
 /// Whether Podman has the network. `None` if that cannot be told, as while it rewrites the file.
-fn is_stored(saved: &Membership) -> Option<bool> {
-    match fs::read(&saved.definition) {
-        Ok(json) => Some(serde_json::from_slice::<Value>(&json).ok()?["id"].as_str()? == saved.network_id),
+fn is_stored(membership: &Membership) -> Option<bool> {
+    match fs::read(&membership.definition) {
+        Ok(json) => Some(serde_json::from_slice::<Value>(&json).ok()?["id"].as_str()? == membership.network_id),
         Err(error) => (error.kind() == io::ErrorKind::NotFound).then_some(false),
     }
 }
 
-/// Tries until Consul has answered, which may be under a later daemon.
-async fn give_back(mut saved: Membership) {
+/// Retries until Consul answers. The saved membership is deleted only then, so a later daemon can take over.
+async fn release_lease(mut membership: Membership) {
     let started = Instant::now();
-    while saved.generation.is_some() {
+    while membership.generation.is_some() {
         let released = async {
-            saved.access.refresh().map_err(Fault::Other)?;
-            claim::release(&saved, &ConsulStore::open(saved.access.clone(), &saved.network)?).await
+            membership.access.refresh().map_err(Error::Other)?;
+            lease::release(&membership, &ConsulStore::open(membership.access.clone(), &membership.network)?).await
         };
         match released.await {
             Ok(()) => break,
-            Err(Fault::Unreachable(_)) => {}
-            Err(fault) => {
-                let (network, id) = (&saved.network, saved.id);
+            Err(Error::Unreachable(_)) => {}
+            Err(error) => {
+                let (network, id) = (&membership.network, membership.id);
                 warn!(
-                    "network {network}: {fault}. Free its lease with `consul kv delete bypassd/{network}/nodes/{id}`"
+                    "network {network}: {error}. Free its lease with `consul kv delete bypassd/{network}/nodes/{id}`"
                 );
                 break;
             }
         }
         sleep(jitter((started.elapsed() / 20).clamp(Duration::from_secs(1), Duration::from_secs(300)))).await;
     }
-    saved.erase();
+    membership.delete();
 }
 
-/// The memberships that an earlier daemon has left.
+/// The memberships that an earlier daemon has saved.
 #[derive(Default)]
-pub struct Recalled {
-    members: Vec<(Arc<Member>, mpsc::Receiver<Ticket>)>,
+pub struct Restored {
+    members: Vec<Arc<Member>>,
     ended: Vec<Membership>,
 }
 
-/// Puts their tables in place. That must come before any supervisor starts: a `connect` may be waiting for it.
-pub fn recall(handles: &Handles) -> Recalled {
-    let mut recalled = Recalled::default();
-    for saved in Membership::all() {
-        let removed = saved.confirmed && is_stored(&saved) == Some(false);
+/// Loads the saved memberships and installs their tables. Call it before any supervisor starts: a trapped `connect`
+/// may already be waiting.
+pub fn recall(handles: &Handles) -> Restored {
+    let mut restored = Restored::default();
+    for membership in Membership::load_all() {
+        let removed = membership.confirmed && is_stored(&membership) == Some(false);
         // With no generation, its `network create` has not got as far as a lease.
-        if saved.leaving || removed || saved.generation.is_none() {
-            recalled.ended.push(saved);
+        if membership.leaving || removed || membership.generation.is_none() {
+            restored.ended.push(membership);
             continue;
         }
-        let network = saved.network.clone();
-        match Member::new(saved, handles) {
-            Ok((member, notices)) => {
-                member.tolerate(member.state().saved.save());
-                member.spread(&member.state());
-                recalled.members.push((member, notices));
+        let network = membership.network.clone();
+        match Member::new(membership, handles) {
+            Ok(member) => {
+                let state = member.state();
+                state.warn_if_unsaved(state.membership().save());
+                state.publish();
+                restored.members.push(Arc::clone(&member));
             }
             Err(error) => warn!("network {network} reaches no other host until the daemon is restarted: {error}"),
         }
     }
-    recalled
+    restored
 }
 
 impl Clusters {
-    /// Goes on where an earlier daemon has left off, with the node ports that it has stored.
+    /// Resumes the memberships of an earlier daemon, with the node ports that it has left with systemd.
     pub fn start(
         registry: SharedRegistry,
         handles: Handles,
-        recalled: Recalled,
+        restored: Restored,
         mut ports: BTreeMap<Id, OwnedFd>,
     ) -> Arc<Self> {
         let (running, leaving, joining, joined) = Default::default();
         let clusters = Arc::new(Self { registry, handles, running, leaving, joining, joined });
-        recalled.ended.into_iter().for_each(|saved| clusters.leave(saved));
-        for (member, notices) in recalled.members {
-            clusters.run(Arc::clone(&member), notices);
+        restored.ended.into_iter().for_each(|membership| clusters.leave(membership));
+        for member in restored.members {
+            clusters.run(Arc::clone(&member));
             // If this fails, the session tries again and says why.
-            let _ = member.open_port(ports.remove(&member.id).map(Into::into));
-            member.spread(&member.state());
+            let _ = member.state().open_port(ports.remove(&member.id()).map(Into::into));
+            member.state().publish();
         }
         ports.into_iter().for_each(|(id, listener)| port::close(id, &listener.into()));
         tokio::spawn(Arc::clone(&clusters).follow_registry());
@@ -137,124 +139,118 @@ impl Clusters {
         clusters
     }
 
-    fn run(&self, member: Arc<Member>, notices: mpsc::Receiver<Ticket>) {
-        self.house(&member);
-        let mut tasks = JoinSet::new();
-        tasks.spawn(session::run(Arc::clone(&member)));
-        tasks.spawn(survey::follow(Arc::clone(&member)));
-        tasks.spawn(names::follow(Arc::clone(&member)));
-        tasks.spawn(calls::exchange_notices(Arc::clone(&member), notices));
-        let running = Running { member, since: Instant::now(), _tasks: tasks };
-        lock(&self.running).insert(running.member.network_id.clone(), running);
+    fn run(&self, member: Arc<Member>) {
+        self.sync_containers(&member);
+        let running = Running { _tasks: tasks::spawn(&member), member, since: Instant::now() };
+        lock(&self.running).insert(running.member.network_id().to_owned(), running);
     }
 
     fn members(&self) -> Vec<Arc<Member>> {
         lock(&self.running).values().map(|running| Arc::clone(&running.member)).collect()
     }
 
-    fn leave(&self, mut saved: Membership) {
-        saved.leaving = true;
-        // Unsaved, it is found out again from the missing definition.
-        let _ = saved.save();
-        let _ = fs::remove_dir_all(member::notes(&self.handles.paths, saved.id));
+    fn leave(&self, mut membership: Membership) {
+        membership.leaving = true;
+        // If this fails, the next daemon sees that Podman's network file is missing, and leaves again.
+        let _ = membership.save();
+        let _ = fs::remove_dir_all(replay::directory(&self.handles.paths, membership.id));
         let mut leaving = lock(&self.leaving);
         leaving.retain(|(_, task)| !task.is_finished());
-        leaving.push((saved.network.clone(), tokio::spawn(give_back(saved))));
+        leaving.push((membership.network.clone(), tokio::spawn(release_lease(membership))));
     }
 
-    fn retire(&self, member: &Member) {
-        lock(&self.running).remove(&member.network_id);
-        member.retire();
-        self.leave(member.state().saved.clone());
+    fn stop_and_leave(&self, state: &mut State) {
+        lock(&self.running).remove(&state.membership().network_id);
+        state.close();
+        self.leave(state.membership().clone());
     }
 
-    /// Leaves the clusters whose networks have gone. `overdue` says whether one that was never seen counts as gone.
-    fn review(&self, overdue: impl Fn(&Running) -> bool) {
+    /// Leaves the clusters whose networks have gone. `overdue` says whether one that Podman never stored counts too.
+    fn leave_removed(&self, overdue: impl Fn(&Running) -> bool) {
         let all: Vec<_> =
             lock(&self.running).values().map(|found| (Arc::clone(&found.member), overdue(found))).collect();
         for (member, overdue) in all {
-            let mut state = member.state();
-            match is_stored(&state.saved) {
-                Some(true) => member.tolerate(member.amend(&mut state, |saved| saved.confirmed = true)),
-                Some(false) if state.saved.confirmed || overdue => {
-                    info!("network {} is gone: giving back {}", member.network, lease::list(&state.saved.subnets));
-                    drop(state);
-                    self.retire(&member);
+            let state = &mut *member.state();
+            match is_stored(state.membership()) {
+                Some(true) => state.update(|membership| membership.confirmed = true),
+                Some(false) if state.membership().confirmed || overdue => {
+                    info!("network {} is gone: giving back {}", member.network(), list(&state.membership().subnets));
+                    self.stop_and_leave(state);
                 }
                 _ => {}
             }
         }
     }
 
-    /// Gives this node's subnets.
+    /// Joins or founds the cluster of a new network, and gives this node's subnets.
     pub async fn join(&self, join: Join) -> Result<Vec<IpNet>> {
-        let _alone = self.joining.lock().await;
+        let _one_at_a_time = self.joining.lock().await;
         // Podman creates one network at a time, so an earlier one of this name that it has not stored has failed.
-        self.review(|earlier| earlier.member.network == join.network);
+        self.leave_removed(|earlier| earlier.member.network() == join.network);
         let earlier: Vec<_> = lock(&self.leaving).extract_if(.., |(network, _)| *network == join.network).collect();
-        let _ = timeout(LEAVING, async {
+        let _ = timeout(RELEASE_TIMEOUT, async {
             for (_, task) in earlier {
                 let _ = task.await;
             }
         })
         .await;
         if lock(&self.running).len() >= MAX_CLUSTERS {
-            return Err(Fault::Other(format!("this user has {MAX_CLUSTERS} multinode networks already; remove one")));
+            return Err(Error::Other(format!("this user has {MAX_CLUSTERS} multinode networks already; remove one")));
         }
-        let (member, notices) = Member::new(Membership::new(join), &self.handles)?;
+        let member = Member::new(Membership::new(join), &self.handles)?;
         let steps = async {
-            let ledger = member.ledger()?;
-            member.open_port(None)?;
-            session::begin(&member, &ledger).await?;
-            catalog::try_out(&member, &ledger).await
+            let store = member.state().open_store()?;
+            member.state().open_port(None)?;
+            Session::start(&member, &store).await?;
+            catalog::check_permissions(&member, &store).await
         };
-        let late = |_| Fault::Unreachable("Consul is too slow to give a lease; see its log, and try again".into());
-        let outcome = timeout(JOIN_TIMEOUT - 2 * LEAVING, steps).await.map_err(late).and_then(|outcome| outcome);
-        outcome.inspect_err(|_| self.retire(&member))?;
-        member.stand(Ok(()));
-        let Membership { subnets, address, .. } = member.state().saved.clone();
-        info!("network {}: leased {}; other nodes connect to {address}", member.network, lease::list(&subnets));
-        self.run(member, notices);
+        let late = |_| Err(Error::Unreachable("Consul is too slow to give a lease; see its log, and try again".into()));
+        let outcome = timeout(JOIN_TIMEOUT - 2 * RELEASE_TIMEOUT, steps).await.unwrap_or_else(late);
+        outcome.inspect_err(|_| self.stop_and_leave(&mut member.state()))?;
+        member.state().set_session_result(Ok(()));
+        let Membership { subnets, address, .. } = member.state().membership().clone();
+        info!("network {}: leased {}; other nodes connect to {address}", member.network(), list(&subnets));
+        self.run(member);
         self.joined.notify_one();
         Ok(subnets)
     }
 
-    /// Lets a network's new container resolve names from its first moment. Gives `false` if this is not a member.
+    /// Lets a new container resolve other nodes' names before it starts. Gives `false` if the network has no lease.
     pub fn welcome(&self, network_id: &str) -> bool {
-        let member = self.members().into_iter().find(|member| member.network_id == network_id);
-        member.inspect(|member| self.house(member)).map(|member| names::refresh(&member)).is_some()
+        let member = lock(&self.running).get(network_id).map(|running| Arc::clone(&running.member));
+        member.inspect(|member| self.sync_containers(member)).map(|member| names::refresh(&member)).is_some()
     }
 
-    /// A program in this namespace is about to listen.
+    /// A program in the namespace of `owner` is about to listen.
     pub fn stir(&self, owner: &str) {
-        self.members().iter().for_each(|member| member.stir(owner));
+        self.members().iter().for_each(|member| member.state().note_listen(owner));
     }
 
-    /// Callers wait in the node ports' backlogs for the next daemon.
+    /// Stops all tasks and node ports. Clients wait in the ports' backlogs for the next daemon.
     pub fn pause(&self) {
-        std::mem::take(&mut *lock(&self.running)).values().for_each(|running| running.member.pause_port());
+        std::mem::take(&mut *lock(&self.running)).values().for_each(|running| running.member.state().pause_port());
     }
 
-    fn house(&self, member: &Member) {
+    fn sync_containers(&self, member: &Member) {
         let registry = self.registry.lock();
         let found = registry.attached().filter_map(|(record, namespace)| {
-            let attachment = record.attachments.iter().find(|found| found.network.id == member.network_id)?;
+            let attachment = record.attachments.iter().find(|found| found.network.id == member.network_id())?;
             Some((ContainerRecord::new(record, attachment), namespace))
         });
-        member.house(found.collect());
+        member.state().set_containers(found.collect());
     }
 
     async fn follow_registry(self: Arc<Self>) {
         let mut changes = self.registry.lock().subscribe();
         loop {
-            self.members().iter().for_each(|member| self.house(member));
+            self.members().iter().for_each(|member| self.sync_containers(member));
             if changes.changed().await.is_err() {
                 return;
             }
         }
     }
 
-    /// Podman tells a plugin nothing when it removes a network.
+    /// Watches Podman's network files, because Podman does not call a plugin when it removes a network.
     async fn follow_definitions(self: Arc<Self>) {
         loop {
             while lock(&self.running).is_empty() {
@@ -262,14 +258,15 @@ impl Clusters {
             }
             let mut watcher = Watcher::new();
             while !lock(&self.running).is_empty() {
-                let directory = |member: &Arc<Member>| Some(member.state().saved.definition.parent()?.to_owned());
+                let directory =
+                    |member: &Arc<Member>| Some(member.state().membership().definition.parent()?.to_owned());
                 watcher.read(self.members().iter().filter_map(directory).collect());
-                self.review(|running| running.since.elapsed() >= STORING);
+                self.leave_removed(|running| running.since.elapsed() >= STORE_TIMEOUT);
                 tokio::select! {
                     () = watcher.changed() => {}
                     () = self.joined.notified() => {}
-                    // Also for a user who has run out of inotify instances.
-                    () = sleep(STORING / 2) => {}
+                    // Poll too, in case the user has run out of inotify instances.
+                    () = sleep(STORE_TIMEOUT / 2) => {}
                 }
             }
         }

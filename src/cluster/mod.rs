@@ -1,24 +1,17 @@
-//! Networks that span hosts: Consul, and the port between nodes. `docs/multinode.md` describes both.
+//! Networks that span hosts. The nodes of one such network form a cluster: they find each other through Consul, and
+//! connect to each other's node port. `docs/multinode.md` describes the protocol.
 //!
-//! All of it runs on the main thread, but for each node port's own thread and for [`route_to`].
+//! `clusters` joins and leaves them, and has one `member` for each. The member holds this node's state, and `tasks`
+//! keep that current. All of it runs on the main thread, except that each node `port` has a thread of its own.
 
-mod calls;
-mod catalog;
-mod claim;
 mod clusters;
 mod consul;
-mod fault;
-pub mod ledger;
-mod liveness;
+mod error;
 mod member;
-pub mod names;
 mod port;
-mod replay;
-mod resident;
 pub mod saved;
-mod session;
 mod status;
-mod survey;
+mod tasks;
 
 use std::time::Duration;
 
@@ -29,10 +22,11 @@ use crate::shared::peers::Id;
 use crate::shared::peers::table::Tables;
 
 pub use clusters::{Clusters, recall};
+pub use consul::store::Snapshot;
 pub use port::stored_for;
 pub use status::{ClusterStatus, EndpointInfo, NodeInfo};
 
-/// Where the clusters keep their notes, and through which they reach the rest of the daemon.
+/// What the clusters share with the rest of the daemon.
 #[derive(Clone)]
 pub struct Handles {
     pub paths: Paths,
@@ -41,7 +35,7 @@ pub struct Handles {
     pub status: ClusterStatus,
 }
 
-/// From half of `usual` to one and a half, so that nodes do not act in unison.
-fn jitter(usual: Duration) -> Duration {
-    usual / 2 + usual * u32::from(Id::random().0 as u8) / 256
+/// A random time from half of `mean` to one and a half, so that nodes do not all act at once.
+fn jitter(mean: Duration) -> Duration {
+    mean / 2 + mean * u32::from(Id::random().0 as u8) / 256
 }

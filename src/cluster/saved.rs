@@ -1,4 +1,5 @@
-//! What a node keeps on disk, so that it can do without Consul after a restart or a reboot.
+//! The files in which a node saves its membership of a cluster and the other nodes' records, so that it works without
+//! Consul after a restart or a reboot.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, OpenOptions};
@@ -15,14 +16,14 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use crate::shared::peers::Id;
 use crate::shared::peers::node::{Health, Node};
-use crate::shared::peers::table::Peer;
+use crate::shared::peers::ticket::NO_ADDRESS;
+use crate::shared::peers::{Id, Peer};
 
-/// Of both kinds of file. New fields get a default, so that it stays the same.
+/// The version of both kinds of file. Give a new field a default, so that the version need not change.
 const VERSION: u32 = 1;
 
-/// This node, in the cluster of one network.
+/// This node's identity, lease and secrets in the cluster of one network.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Membership {
     pub version: u32,
@@ -38,21 +39,21 @@ pub struct Membership {
     pub leaving: bool,
     pub access: Access,
     pub ranges: Vec<IpNet>,
-    /// As the user gave it.
+    /// The `advertise` option. Its port is 0 if the user gave none.
     pub advertise: Option<SocketAddr>,
     pub address: SocketAddr,
     pub subnets: Vec<IpNet>,
-    /// See [`super::ticket::Serial`].
+    /// Grows at each start of the daemon, and is part of each ticket's serial number.
     pub run: u64,
-    /// The cluster's secret, then those that some node still goes by.
+    /// The cluster's secret, then earlier ones that some node still uses.
     pub secrets: Vec<Secret>,
-    /// That of the charter under which it has last held its lease.
+    /// The generation of Consul's `cluster` key when this node last held its lease. `None` before the first lease.
     pub generation: Option<Id>,
 }
 
-/// Another node, and when Consul last had it so.
+/// Another node, with the cluster's generation and the Consul index at which its key was read.
 #[derive(Clone, Debug)]
-pub struct Known {
+pub struct KnownPeer {
     pub peer: Arc<Peer>,
     pub generation: Id,
     pub index: u64,
@@ -102,7 +103,7 @@ impl Membership {
             access,
             ranges,
             advertise,
-            address: advertise.unwrap_or(crate::shared::peers::table::NOWHERE),
+            address: advertise.unwrap_or(NO_ADDRESS),
             subnets,
             run: 0,
             secrets: vec![Secret([(); 4].map(|()| Id::random().to_string()).concat())],
@@ -111,7 +112,7 @@ impl Membership {
     }
 
     pub fn parse(json: &[u8]) -> Result<Self, String> {
-        // The parser's own words can quote the file, and so the token.
+        // The parser's message can quote the file, and so the token.
         let damaged = |error: serde_json::Error| format!("it is damaged at line {}", error.line());
         let value: serde_json::Value = serde_json::from_slice(json).map_err(damaged)?;
         if let Some(version) = value["version"].as_u64().filter(|&version| version != u64::from(VERSION)) {
@@ -121,12 +122,12 @@ impl Membership {
         if membership.secrets.is_empty() { Err("it has no secret".into()) } else { Ok(membership) }
     }
 
-    /// One that cannot be read is named in the log, and left alone.
-    pub fn all() -> Vec<Self> {
+    /// A file that cannot be read is named in the log, and left alone.
+    pub fn load_all() -> Vec<Self> {
         let read = |path: PathBuf| {
             let found = fs::read(&path).map_err(|error| error.to_string()).and_then(|json| Self::parse(&json));
-            let cure = "upgrade bypassd, or remove that directory and create the network again";
-            found.inspect_err(|why| warn!("a network reaches no other host: {}: {why}; {cure}", path.display())).ok()
+            let hint = "upgrade bypassd, or remove that directory and create the network again";
+            found.inspect_err(|why| warn!("a network reaches no other host: {}: {why}; {hint}", path.display())).ok()
         };
         entries(root()).map(|directory| directory.join("membership.json")).filter_map(read).collect()
     }
@@ -135,39 +136,39 @@ impl Membership {
         let path = directory(self.id)?.join("membership.json");
         let write = |path: &Path| {
             DirBuilder::new().recursive(true).mode(0o700).create(path.with_file_name("peers"))?;
-            // The draft keeps this mode.
+            // Create the temporary file of `replace_file` first, so that only the user can read it.
             OpenOptions::new().create(true).append(true).mode(0o600).open(path.with_extension("new"))?;
             replace_file(path, &serde_json::to_vec_pretty(self)?)
         };
         write(&path).map_err(|error| io::Error::other(format!("cannot write {}: {error}", path.display())))
     }
 
-    pub fn erase(&self) {
+    pub fn delete(&self) {
         let _ = directory(self.id).and_then(fs::remove_dir_all);
     }
 
-    /// A file that a power cut has torn is passed over: Consul has the same.
-    pub fn peers(&self) -> BTreeMap<Id, Known> {
+    /// Skips a file that a power cut has truncated: Consul has the same record.
+    pub fn load_peers(&self) -> BTreeMap<Id, KnownPeer> {
         let files = entries(directory(self.id).map(|directory| directory.join("peers")));
         let files = files.filter(|path| path.extension().is_some_and(|end| end == "json")).flat_map(fs::read);
-        files.filter_map(|json| Known::parse(&json)).map(|known| (known.peer.id, known)).collect()
+        files.filter_map(|json| KnownPeer::parse(&json)).map(|known| (known.peer.id, known)).collect()
     }
 
-    /// Saves one other node, or forgets it.
-    pub fn save_peer(&self, id: Id, known: Option<&Known>) -> io::Result<()> {
+    /// Saves one other node, or deletes its file.
+    pub fn save_peer(&self, id: Id, known: Option<&KnownPeer>) -> io::Result<()> {
         let path = directory(self.id)?.join(format!("peers/{id}.json"));
-        let Some(Known { peer, generation, index }) = known else { return fs::remove_file(path) };
+        let Some(KnownPeer { peer, generation, index }) = known else { return fs::remove_file(path) };
         let (health, generation, index) = (peer.health, *generation, *index);
         let file = PeerFile { version: VERSION, id, health, generation, index, node: &peer.node };
-        let draft = path.with_extension("new");
-        fs::write(&draft, serde_json::to_vec(&file)?).and_then(|()| fs::rename(draft, path))
+        let temporary = path.with_extension("new");
+        fs::write(&temporary, serde_json::to_vec(&file)?).and_then(|()| fs::rename(temporary, path))
     }
 }
 
-impl Known {
+impl KnownPeer {
     pub fn parse(json: &[u8]) -> Option<Self> {
-        let PeerFile { version, id, health, generation, index, node } = serde_json::from_slice(json).ok()?;
-        let node: Node = node;
+        let PeerFile { version, id, health, generation, index, node } =
+            serde_json::from_slice::<PeerFile<Node>>(json).ok()?;
         (version == VERSION).then(|| Self { peer: Arc::new(Peer::new(id, node, health)), generation, index })
     }
 }

@@ -1,4 +1,4 @@
-//! What the daemon shows of its clusters.
+//! The state of the clusters, their nodes and their endpoints, as D-Bus and varlink report it.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -7,36 +7,32 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use tokio::sync::watch;
 
+use crate::shared::peers::Peer;
 use crate::shared::peers::node::Health;
-use crate::shared::peers::table::Peer;
 
-/// What each cluster last showed, by network ID. Clones share it.
+/// The latest report of each cluster, by network ID. Clones share it.
 #[derive(Clone, Default)]
-pub struct ClusterStatus(watch::Sender<BTreeMap<String, Shown>>);
+pub struct ClusterStatus(watch::Sender<BTreeMap<String, Report>>);
 
-pub struct Shown {
+pub struct Report {
     pub membership: MembershipInfo,
-    /// This node first.
+    /// This node is the first.
     pub nodes: Vec<Arc<Peer>>,
 }
 
-/// This node's place in the cluster of one network.
+/// This node's state in the cluster of one network.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MembershipInfo {
     pub network_id: String,
     pub network: String,
-    pub node_id: String,
-    pub node_name: String,
-    pub address: SocketAddr,
-    pub subnets: Vec<IpNet>,
-    /// It holds its lease, and its node port is open. An outage of Consul does not change that.
+    /// The node holds its lease, and its node port is open. An outage of Consul does not change that.
     pub joined: bool,
-    /// Without credentials.
+    /// Consul's URL, without credentials.
     pub consul: String,
     pub consul_reachable: bool,
-    /// What is wrong at the moment, with the cure. It never holds a token.
+    /// What is wrong at the moment, and what to do. It never contains a token.
     pub error: Option<String>,
-    /// On all nodes that are not down.
+    /// The number of endpoints on all nodes that are not down.
     pub endpoints: usize,
 }
 
@@ -47,30 +43,27 @@ pub struct NodeInfo {
     pub id: String,
     /// The host's name, which need not be unique.
     pub name: String,
-    /// Its node port.
+    /// The address of its node port.
     pub address: SocketAddr,
     pub subnets: Vec<IpNet>,
     pub health: Health,
     pub is_self: bool,
-    pub containers: usize,
     pub endpoints: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EndpointInfo {
-    pub network_id: String,
     pub network: String,
-    pub node_id: String,
     pub node_name: String,
-    /// The first 16 digits.
+    /// The first 16 digits of Podman's ID.
     pub container_id: String,
     pub container: String,
     pub aliases: Vec<String>,
     pub address: SocketAddr,
 }
 
-/// Tells of each change in a [`ClusterStatus`].
-pub struct Changes(watch::Receiver<BTreeMap<String, Shown>>);
+/// Waits for changes in a [`ClusterStatus`].
+pub struct Changes(watch::Receiver<BTreeMap<String, Report>>);
 
 impl Changes {
     pub async fn changed(&mut self) {
@@ -80,11 +73,11 @@ impl Changes {
 }
 
 impl ClusterStatus {
-    pub fn show(&self, network_id: &str, shown: Option<Shown>) {
-        self.0.send_if_modified(|all| match shown {
+    pub fn set(&self, network_id: &str, report: Option<Report>) {
+        self.0.send_if_modified(|all| match report {
             Some(new) => {
                 let same = all.get(network_id).is_some_and(|old| {
-                    let [old_nodes, new_nodes] = [old, &new].map(|shown| shown.nodes.iter().map(Arc::as_ptr));
+                    let [old_nodes, new_nodes] = [old, &new].map(|report| report.nodes.iter().map(Arc::as_ptr));
                     old.membership == new.membership && old_nodes.eq(new_nodes)
                 });
                 all.insert(network_id.to_owned(), new);
@@ -99,12 +92,12 @@ impl ClusterStatus {
     }
 
     pub fn memberships(&self) -> Vec<MembershipInfo> {
-        self.0.borrow().values().map(|shown| shown.membership.clone()).collect()
+        self.0.borrow().values().map(|report| report.membership.clone()).collect()
     }
 
-    /// Of all networks. It takes no longer for many endpoints.
+    /// The nodes of all networks. The cost does not grow with their endpoints.
     pub fn nodes(&self) -> Vec<NodeInfo> {
-        let describe = |membership: &MembershipInfo, place, peer: &Peer| NodeInfo {
+        let describe = |membership: &MembershipInfo, index, peer: &Peer| NodeInfo {
             network_id: membership.network_id.clone(),
             network: membership.network.clone(),
             id: peer.id.to_string(),
@@ -112,25 +105,22 @@ impl ClusterStatus {
             address: peer.node.address,
             subnets: peer.node.subnets.clone(),
             health: peer.health,
-            is_self: place == 0,
-            containers: peer.node.containers.len(),
+            is_self: index == 0,
             endpoints: peer.endpoints,
         };
         let all = self.0.borrow();
-        let of_network = all.values().map(|shown| (&shown.membership, shown.nodes.iter().enumerate()));
-        of_network.flat_map(|(own, nodes)| nodes.map(|(place, peer)| describe(own, place, peer))).collect()
+        let of_network = all.values().map(|report| (&report.membership, report.nodes.iter().enumerate()));
+        of_network.flat_map(|(own, nodes)| nodes.map(|(index, peer)| describe(own, index, peer))).collect()
     }
 
-    /// Those of one network or of all, on every node that is not down.
+    /// The endpoints of one network or of all, on every node that is not down.
     pub fn endpoints(&self, network_id: Option<&str>) -> Vec<EndpointInfo> {
         let (all, mut found) = (self.0.borrow(), Vec::new());
-        for (id, shown) in all.iter().filter(|(id, _)| network_id.is_none_or(|wanted| wanted == *id)) {
-            for peer in shown.nodes.iter().filter(|peer| peer.health != Health::Down) {
+        for (_, report) in all.iter().filter(|(id, _)| network_id.is_none_or(|wanted| wanted == *id)) {
+            for peer in report.nodes.iter().filter(|peer| peer.is_live()) {
                 for container in &peer.node.containers {
                     found.extend(container.endpoints().map(|address| EndpointInfo {
-                        network_id: id.clone(),
-                        network: shown.membership.network.clone(),
-                        node_id: peer.id.to_string(),
+                        network: report.membership.network.clone(),
                         node_name: peer.node.name.clone(),
                         container_id: container.id.to_string(),
                         container: container.name().to_owned(),

@@ -1,4 +1,4 @@
-//! Choosing a node's part of the cluster's subnet.
+//! Choosing a lease: the part of a multinode network's address range that one node gives to its containers.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -8,30 +8,31 @@ pub fn overlap(one: IpNet, other: IpNet) -> bool {
     one.contains(&other) || other.contains(&one)
 }
 
+/// Joins subnets with commas, as in the `cluster_subnet` option.
 pub fn list(subnets: &[IpNet]) -> String {
     subnets.iter().map(IpNet::to_string).collect::<Vec<_>>().join(",")
 }
 
-/// The prefix length of a part: the usual one of a subnet, or a sixteenth of a small range, down to eight addresses.
-/// `None` if the range cannot hold two.
+/// The prefix length of one node's part of `range`: /24 or /64, or a sixteenth of a small range, down to eight
+/// addresses. `None` if the range cannot hold two parts.
 pub fn part_length(range: IpNet) -> Option<u8> {
     let usual = if range.addr().is_ipv4() { 24 } else { 64 };
     let length = (range.prefix_len() + 4).max(usual).min(range.max_prefix_len() - 3);
     (length > range.prefix_len()).then_some(length)
 }
 
-fn number(address: IpAddr) -> u128 {
+fn to_bits(address: IpAddr) -> u128 {
     match address {
         IpAddr::V4(address) => address.to_bits().into(),
         IpAddr::V6(address) => address.to_bits(),
     }
 }
 
-/// The first free part from the one that `seed` picks. Nodes that start at different places seldom want the same,
-/// even when one joins a Consul that has lost the others' leases.
+/// The first free part of `range`, searching from the one that `seed` picks. Nodes with different seeds seldom choose
+/// the same part, even when one joins a Consul that has lost the others' leases.
 pub fn free_part(range: IpNet, taken: &[IpNet], seed: u64) -> Option<IpNet> {
     let length = part_length(range)?;
-    let (shift, base) = (range.max_prefix_len() - length, number(range.network()));
+    let (shift, base) = (range.max_prefix_len() - length, to_bits(range.network()));
     let count = 1u128 << (length - range.prefix_len());
     let (start, mut step) = (u128::from(seed) % count, 0);
     while step < count {
@@ -43,7 +44,7 @@ pub fn free_part(range: IpNet, taken: &[IpNet], seed: u64) -> Option<IpNet> {
         };
         let part = IpNet::new(address, length).ok()?;
         let Some(other) = taken.iter().find(|other| overlap(part, **other)) else { return Some(part) };
-        step += ((number(other.broadcast()) - first) >> shift) + 1;
+        step += ((to_bits(other.broadcast()) - first) >> shift) + 1;
     }
     None
 }
@@ -66,7 +67,7 @@ mod tests {
     }
 
     #[test]
-    fn a_large_lease_is_passed_in_one_step() {
+    fn a_large_lease_is_skipped_in_one_step() {
         let found = free_part(net("fd00::/8"), &[net("fd00::/9"), net("10.0.0.0/8")], 7);
         assert_eq!(found, Some(net("fd80::/64")));
         assert_eq!(free_part(net("fd00::/8"), &[net("fd00::/8")], u64::MAX), None);

@@ -1,4 +1,5 @@
-//! Where Consul is and how to get in, from the `consul` option and the variables of Consul's own tools.
+//! Consul's address and credentials, from a network's `consul` option and the environment variables of Consul's own
+//! tools. The plugin collects them, and the daemon saves and uses them.
 
 use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
@@ -7,7 +8,7 @@ use http::Uri;
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
-const MAX_BYTES: u64 = 4 << 20;
+const MAX_FILE_BYTES: u64 = 4 << 20;
 
 /// Text that no log may show.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,22 +20,23 @@ impl fmt::Debug for Secret {
     }
 }
 
-/// A file, or a directory of them, that a variable names. The copy serves when it has gone, as from `/tmp`.
+/// A file or directory that an environment variable names. Its last contents are kept in `copy`, because the file may
+/// disappear, as from `/tmp`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Source {
+pub struct CredentialFile {
     variable: String,
     path: PathBuf,
     copy: Option<Secret>,
 }
 
 fn read_file(path: &Path) -> io::Result<String> {
-    if !fs::metadata(path).map(|found| found.is_file() && found.len() <= MAX_BYTES)? {
+    if !fs::metadata(path).map(|found| found.is_file() && found.len() <= MAX_FILE_BYTES)? {
         return Err(io::Error::other("it is not a plain file of at most 4 MiB"));
     }
     Ok(String::from_utf8_lossy(&fs::read(path)?).into_owned())
 }
 
-impl Source {
+impl CredentialFile {
     fn read(&self) -> io::Result<String> {
         if self.variable != "CONSUL_CAPATH" {
             return read_file(&self.path);
@@ -58,7 +60,7 @@ impl Source {
     }
 }
 
-impl fmt::Display for Source {
+impl fmt::Display for CredentialFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({})", self.variable, self.path.display())
     }
@@ -66,8 +68,8 @@ impl fmt::Display for Source {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Place {
-    /// `path` is what a proxy wants before `/v1`.
+pub enum Address {
+    /// `path` is the prefix that a reverse proxy needs before `/v1`.
     Tcp {
         tls: bool,
         host: String,
@@ -77,7 +79,7 @@ pub enum Place {
     Unix(PathBuf),
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Tcp { tls, host, port, path } => {
@@ -90,16 +92,16 @@ impl fmt::Display for Place {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Access {
-    pub place: Place,
+    pub place: Address,
     token: Option<Secret>,
-    token_file: Option<Source>,
+    token_file: Option<CredentialFile>,
     /// `USER:PASSWORD`, for a proxy.
     pub basic: Option<Secret>,
     pub verify: bool,
     pub server_name: Option<String>,
-    pub authorities: Vec<Source>,
+    pub authorities: Vec<CredentialFile>,
     /// The client's certificate and key.
-    pub identity: Option<[Source; 2]>,
+    pub identity: Option<[CredentialFile; 2]>,
 }
 
 #[derive(Default)]
@@ -108,13 +110,13 @@ struct Credentials {
     basic: Option<Secret>,
 }
 
-/// No error repeats the text, in which a password can hide in any malformed way.
-fn parse_url(text: &str, tls: bool) -> Result<(Place, Credentials), &'static str> {
+/// No error quotes `text`: a malformed URL can have a password anywhere.
+fn parse_url(text: &str, tls: bool) -> Result<(Address, Credentials), &'static str> {
     let (scheme, rest) = text.split_once("://").unwrap_or(("http", text));
     let tls = match scheme.to_ascii_lowercase().as_str() {
         "http" => tls,
         "https" => true,
-        "unix" if rest.starts_with('/') => return Ok((Place::Unix(rest.into()), Credentials::default())),
+        "unix" if rest.starts_with('/') => return Ok((Address::Unix(rest.into()), Credentials::default())),
         _ => return Err("it starts with none of http://, https:// and unix:///"),
     };
     let decoded = |text| Secret(percent_decode_str(text).decode_utf8_lossy().into_owned());
@@ -134,12 +136,12 @@ fn parse_url(text: &str, tls: bool) -> Result<(Place, Credentials), &'static str
     };
     let path = uri.path().trim_end_matches('/');
     let path = path.strip_suffix("/v1").or(path.strip_suffix("/ui")).unwrap_or(path).to_owned();
-    let place = Place::Tcp { tls, host: authority.host().to_ascii_lowercase(), port, path };
+    let place = Address::Tcp { tls, host: authority.host().to_ascii_lowercase(), port, path };
     Ok((place, Credentials { token: token.map(decoded), basic }))
 }
 
 impl Access {
-    /// `option` is the network's `consul`, and `variable` reads the environment. No file is read yet.
+    /// `option` is the network's `consul` option, and `variable` reads the environment. No file is read yet.
     pub fn gather(option: Option<&str>, variable: impl Fn(&str) -> Option<String>) -> Result<Self, String> {
         let variable = |name: &str| variable(name).map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
         let flag = |name, default| match variable(name).map(|text| text.to_ascii_lowercase()).as_deref() {
@@ -150,7 +152,7 @@ impl Access {
         };
         let source = |name: &str| {
             let path = std::path::absolute(variable(name)?).ok()?;
-            Some(Source { variable: name.to_owned(), path, copy: None })
+            Some(CredentialFile { variable: name.to_owned(), path, copy: None })
         };
         let (origin, url) = match option {
             Some(url) => ("the consul option", url.to_owned()),
@@ -163,7 +165,7 @@ impl Access {
             [None, None] => None,
             _ => return Err("CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY go together; set both or neither".into()),
         };
-        let tls = matches!(place, Place::Tcp { tls: true, .. });
+        let tls = matches!(place, Address::Tcp { tls: true, .. });
         Ok(Self {
             place,
             token_file: source("CONSUL_HTTP_TOKEN_FILE").filter(|_| credentials.token.is_none()),
@@ -179,20 +181,20 @@ impl Access {
     /// Reads the files again, so that a renewed token or certificate takes effect.
     pub fn refresh(&mut self) -> Result<(), String> {
         let files = self.token_file.iter_mut().chain(&mut self.authorities).chain(self.identity.iter_mut().flatten());
-        files.into_iter().try_for_each(Source::refresh)
+        files.into_iter().try_for_each(CredentialFile::refresh)
     }
 
-    /// The file wins, as in Consul's own tools.
+    /// The token file takes precedence over the variable, as in Consul's own tools.
     pub fn token(&self) -> Option<&str> {
         self.token_file.as_ref().map(|file| file.text().trim()).or(self.token.as_ref().map(|token| token.0.as_str()))
     }
 
-    /// Makes what a server has said fit for a log.
-    pub fn scrub(&self, said: &[u8]) -> String {
+    /// Prepares a server's answer for the log: removes the token, the password and control characters, and shortens it.
+    pub fn redact(&self, text: &[u8]) -> String {
         let password = self.basic.as_ref().and_then(|basic| basic.0.split_once(':')).map(|(_, password)| password);
         let secrets = [self.token(), password].into_iter().flatten().filter(|secret| !secret.is_empty());
-        let said = secrets.fold(String::from_utf8_lossy(said).into_owned(), |said, secret| said.replace(secret, "…"));
-        said.trim().chars().map(|c| if c.is_control() { ' ' } else { c }).take(300).collect()
+        let text = secrets.fold(String::from_utf8_lossy(text).into_owned(), |text, secret| text.replace(secret, "…"));
+        text.trim().chars().map(|c| if c.is_control() { ' ' } else { c }).take(300).collect()
     }
 }
 
@@ -247,7 +249,7 @@ mod tests {
         }
         fs::remove_file(&path).unwrap();
         access.refresh().unwrap();
-        assert_eq!(access.scrub(b"no token\nsecond here"), "no token … here");
+        assert_eq!(access.redact(b"no token\nsecond here"), "no token … here");
     }
 
     proptest! {

@@ -1,4 +1,4 @@
-//! The files of aardvark-dns, Podman's resolver, and the one that we add there for the names of other hosts' containers.
+//! The file with the names of other hosts' containers that we add to the directory of aardvark-dns, Podman's resolver.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -8,8 +8,8 @@ use nix::unistd::Pid;
 
 pub const PID_FILE: &str = "aardvark.pid";
 
-/// No network's name has a `%`.
-fn file(directory: &Path, network: &str) -> PathBuf {
+/// No network's name has a `%`, so this never collides with a file of netavark's.
+fn names_file(directory: &Path, network: &str) -> PathBuf {
     directory.join(format!("{network}%remote"))
 }
 
@@ -25,21 +25,21 @@ fn reload(directory: &Path) {
     }
 }
 
-/// Removes the names once netavark has removed the network's own file: aardvark-dns must end with the last
+/// Removes our file once netavark has removed the network's own: aardvark-dns must end with the last
 /// container, or it would stay behind in a namespace that Podman replaces. Both the plugin and the daemon call it.
 pub fn tidy(directory: &Path, network: &str) {
-    if !directory.join(network).exists() && fs::remove_file(file(directory, network)).is_ok() {
+    if !directory.join(network).exists() && fs::remove_file(names_file(directory, network)).is_ok() {
         reload(directory);
     }
 }
 
 /// Gives the resolver these names of other hosts' containers, while the network has a container here.
 pub fn write(directory: &Path, network: &str, text: &str) -> io::Result<()> {
-    let path = file(directory, network);
+    let path = names_file(directory, network);
     if directory.join(network).exists() && fs::read(&path).ok().is_none_or(|old| old != text.as_bytes()) {
-        // A draft inside the directory would be read as one more network.
-        let draft = directory.with_file_name(format!("bypassd-{network}.new"));
-        fs::write(&draft, text).and_then(|()| fs::rename(draft, path))?;
+        // A temporary file inside the directory would be read as one more network.
+        let temporary = directory.with_file_name(format!("bypassd-{network}.new"));
+        fs::write(&temporary, text).and_then(|()| fs::rename(temporary, path))?;
         reload(directory);
     }
     // The last container may have gone meanwhile.

@@ -1,6 +1,8 @@
-//! The part of Consul's HTTP API that a node uses.
+//! A client for the part of Consul's HTTP API that a node uses: keys, transactions and the catalog.
 
+mod connector;
 mod http;
+pub mod store;
 mod tls;
 
 use std::net::IpAddr;
@@ -10,23 +12,23 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use bypassd_ipc::consul::Access;
 use hyper::body::Bytes;
 use hyper::{Response, StatusCode};
-use serde::de::{DeserializeOwned, Error};
+use serde::de::{self, DeserializeOwned};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
-use super::fault::{Fault, Result};
+use super::error::{Error, Result};
 use http::Http;
 
 const TIMEOUT: Duration = Duration::from_secs(8);
-/// Of a blocking query. Consul adds up to a sixteenth, and version 1.22.4 cuts off any request after 30 s.
+/// How long a blocking query waits. Consul adds up to a sixteenth, and version 1.22.4 cuts off any request after 30 s.
 const WAIT: Duration = Duration::from_secs(25);
-/// In one transaction. Newer servers take 128.
+/// The most operations in one transaction. Newer servers take 128.
 pub const MAX_OPERATIONS: usize = 64;
 
 /// A key and its value.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-pub struct Pair {
+pub struct Entry {
     pub key: String,
     #[serde(deserialize_with = "decode")]
     pub value: Vec<u8>,
@@ -35,25 +37,25 @@ pub struct Pair {
 }
 
 fn decode<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Vec<u8>, D::Error> {
-    BASE64_STANDARD.decode(Option::<String>::deserialize(deserializer)?.unwrap_or_default()).map_err(Error::custom)
+    BASE64_STANDARD.decode(Option::<String>::deserialize(deserializer)?.unwrap_or_default()).map_err(de::Error::custom)
 }
 
 /// Operations on keys, for [`Consul::transact`].
 pub mod kv {
     use super::{BASE64_STANDARD, Engine, Value, json};
 
-    /// With an index, only if the key was last changed at it. 0 means that it must not exist.
+    /// With an index, writes only if the key was last changed at that index. 0 means that the key must not exist.
     pub fn set(key: &str, value: &[u8], flags: u64, index: Option<u64>) -> Value {
         let (verb, value) = (index.map_or("set", |_| "cas"), BASE64_STANDARD.encode(value));
         json!({"KV": {"Verb": verb, "Key": key, "Value": value, "Flags": flags, "Index": index.unwrap_or(0)}})
     }
 
-    /// `get-tree`, `delete` or `delete-tree`.
-    pub fn act(verb: &str, key: &str) -> Value {
+    /// An operation that takes only a key: `get-tree`, `delete` or `delete-tree`.
+    pub fn on_key(verb: &str, key: &str) -> Value {
         json!({"KV": {"Verb": verb, "Key": key}})
     }
 
-    pub fn check(key: &str, index: u64) -> Value {
+    pub fn check_index(key: &str, index: u64) -> Value {
         json!({"KV": {"Verb": "check-index", "Key": key, "Index": index}})
     }
 }
@@ -68,26 +70,27 @@ pub struct Rollback {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Transacted {
-    results: Option<Vec<Done>>,
+struct TxnResponse {
+    results: Option<Vec<TxnResult>>,
     errors: Option<Vec<Rollback>>,
 }
 
 #[derive(Deserialize)]
-struct Done {
+struct TxnResult {
     #[serde(rename = "KV")]
-    pair: Option<Pair>,
+    entry: Option<Entry>,
 }
 
 pub struct Consul {
+    access: Access,
     http: Http,
-    /// What a token must be allowed, for the error.
-    needs: String,
+    /// The ACL rules that a token needs, for the error message.
+    required_acl: String,
 }
 
 impl Consul {
-    pub fn new(access: Access, needs: String) -> Result<Self> {
-        Ok(Self { http: Http::new(access)?, needs })
+    pub fn new(access: Access, required_acl: String) -> Result<Self> {
+        Ok(Self { http: Http::new(&access)?, access, required_acl })
     }
 
     /// The address from which this host reaches Consul.
@@ -95,39 +98,40 @@ impl Consul {
         self.http.source()
     }
 
-    fn denied(&self, said: &[u8]) -> Fault {
-        let Self { http: Http { access, .. }, needs } = self;
+    fn denied(&self, body: &[u8]) -> Error {
+        let Self { access, required_acl, .. } = self;
         let whom = if access.token().is_some() { "the token" } else { "a request with no token" };
-        Fault::Denied(format!(
+        Error::Denied(format!(
             "Consul at {} refuses {whom} ({}); CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE must give one that may \
-             write {needs}",
+             write {required_acl}",
             access.place,
-            access.scrub(said)
+            access.redact(body)
         ))
     }
 
-    fn unexpected(&self, response: &Response<Bytes>) -> Fault {
-        let (access, status) = (&self.http.access, response.status());
-        let (place, said) = (&access.place, access.scrub(response.body()));
+    fn unexpected(&self, response: &Response<Bytes>) -> Error {
+        let (access, status) = (&self.access, response.status());
+        let (address, body) = (&access.place, access.redact(response.body()));
         match status.as_u16() {
-            401 => Fault::Denied(format!("{place} wants a password; set CONSUL_HTTP_AUTH to USER:PASSWORD")),
+            401 => Error::Denied(format!("{address} wants a password; set CONSUL_HTTP_AUTH to USER:PASSWORD")),
             403 => self.denied(response.body()),
             // An agent passes on its server's refusal as an error of its own.
-            500 if said.contains("ACL not found") || said.contains("Permission denied") => self.denied(response.body()),
-            400 if said.contains("HTTPS") => Fault::Unreachable(format!("Consul at {place} wants TLS; use https://")),
+            500 if body.contains("ACL not found") || body.contains("Permission denied") => self.denied(response.body()),
+            400 if body.contains("HTTPS") => Error::Unreachable(format!("Consul at {address} wants TLS; use https://")),
             400 | 413 | 429 | 500.. => {
-                Fault::Unreachable(format!("Consul at {place} answers {status} ({said}); see its log"))
+                Error::Unreachable(format!("Consul at {address} answers {status} ({body}); see its log"))
             }
-            _ => Fault::Unreachable(format!(
-                "what answers at {place} ({status}) is not Consul's HTTP API; check the URL, whose port is usually 8500"
+            _ => Error::Unreachable(format!(
+                "what answers at {address} ({status}) is not Consul's HTTP API; check the URL, whose port is usually \
+                 8500"
             )),
         }
     }
 
     fn parse<T: DeserializeOwned>(&self, response: &Response<Bytes>) -> Result<T> {
         let parsed = serde_json::from_slice(response.body()).ok();
-        let fine = [StatusCode::OK, StatusCode::CONFLICT].contains(&response.status());
-        parsed.filter(|_| fine).ok_or_else(|| self.unexpected(response))
+        let expected = [StatusCode::OK, StatusCode::CONFLICT].contains(&response.status());
+        parsed.filter(|_| expected).ok_or_else(|| self.unexpected(response))
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
@@ -138,34 +142,34 @@ impl Consul {
         self.parse(&self.http.call(path, Some(body.to_string().into()), TIMEOUT).await?)
     }
 
-    /// The keys that start with `prefix`, and their index. With `after`, it waits a while for a higher index.
-    pub async fn list(&self, prefix: &str, after: Option<u64>) -> Result<(Vec<Pair>, u64)> {
-        let (query, patience) = match after {
+    /// The keys that start with `prefix`, and their index. With `after`, blocks up to [`WAIT`] for a higher index.
+    pub async fn list(&self, prefix: &str, after: Option<u64>) -> Result<(Vec<Entry>, u64)> {
+        let (query, time_limit) = match after {
             Some(index) => (format!("&index={}&wait={}s", index.max(1), WAIT.as_secs()), WAIT + TIMEOUT),
             None => (String::new(), TIMEOUT),
         };
-        let response = self.http.call(&format!("kv/{prefix}?recurse{query}"), None, patience).await?;
+        let response = self.http.call(&format!("kv/{prefix}?recurse{query}"), None, time_limit).await?;
         let index = response.headers().get("x-consul-index").and_then(|index| index.to_str().ok()?.parse().ok());
         let index = index.ok_or_else(|| self.unexpected(&response))?;
         Ok((if response.status() == StatusCode::NOT_FOUND { Vec::new() } else { self.parse(&response)? }, index))
     }
 
-    /// All or nothing. Gives the keys that were read or written.
-    pub async fn transact(&self, operations: Vec<Value>) -> Result<std::result::Result<Vec<Pair>, Rollback>> {
-        let Transacted { results, errors } = self.put("txn", &Value::Array(operations)).await?;
+    /// Runs all of the operations or none. Gives the keys that were read or written, or the operation that failed.
+    pub async fn transact(&self, operations: Vec<Value>) -> Result<std::result::Result<Vec<Entry>, Rollback>> {
+        let TxnResponse { results, errors } = self.put("txn", &Value::Array(operations)).await?;
         let errors = errors.unwrap_or_default();
         if let Some(denial) = errors.iter().find(|error| error.what.contains("Permission denied")) {
             return Err(self.denied(denial.what.as_bytes()));
         }
         Ok(match errors.into_iter().next() {
-            Some(first) => Err(Rollback { what: self.http.access.scrub(first.what.as_bytes()), ..first }),
-            None => Ok(results.into_iter().flatten().filter_map(|done| done.pair).collect()),
+            Some(first) => Err(Rollback { what: self.access.redact(first.what.as_bytes()), ..first }),
+            None => Ok(results.into_iter().flatten().filter_map(|result| result.entry).collect()),
         })
     }
 
-    /// For a transaction that has no conditions.
-    pub async fn apply(&self, operations: Vec<Value>) -> Result<Vec<Pair>> {
-        let refused = |rollback: Rollback| Fault::Other(format!("Consul refuses a change: {}", rollback.what));
+    /// Runs a transaction that has no conditions, so that a rollback is an error.
+    pub async fn apply(&self, operations: Vec<Value>) -> Result<Vec<Entry>> {
+        let refused = |rollback: Rollback| Error::Other(format!("Consul refuses a change: {}", rollback.what));
         self.transact(operations).await?.map_err(refused)
     }
 }

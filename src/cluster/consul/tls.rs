@@ -1,24 +1,26 @@
-//! TLS to Consul.
+//! TLS to Consul, which accepts the same certificates as Consul's own tools.
 
 use std::sync::Arc;
 
-use bypassd_ipc::consul::{Access, Source};
+use bypassd_ipc::consul::{Access, CredentialFile};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use tokio_rustls::rustls::crypto::{self, WebPkiSupportedAlgorithms};
+use tokio_rustls::rustls::client::{self, WebPkiServerVerifier};
+use tokio_rustls::rustls::crypto::{self, CryptoProvider};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use tokio_rustls::rustls::server::ParsedCertificate;
 use tokio_rustls::rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme, client,
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
 };
 
-/// For the two cases in which Consul's own tools differ from rustls's check.
+/// Wraps rustls's verifier where Consul's tools differ from it: they can skip the check, they accept a self-signed
+/// server that is listed as an authority, and they refuse an authority that has expired.
 #[derive(Debug)]
 struct Verifier {
     /// From `CONSUL_CACERT` and `CONSUL_CAPATH`. `None` under `CONSUL_HTTP_SSL_VERIFY=false`.
     trusted: Option<Vec<CertificateDer<'static>>>,
-    algorithms: WebPkiSupportedAlgorithms,
+    provider: Arc<CryptoProvider>,
 }
 
 fn roots(certificates: impl IntoIterator<Item = CertificateDer<'static>>) -> RootCertStore {
@@ -27,7 +29,8 @@ fn roots(certificates: impl IntoIterator<Item = CertificateDer<'static>>) -> Roo
     roots
 }
 
-/// rustls has no call for this alone, but looks at a certificate's dates before anything else about its chain.
+/// rustls has no function for only the dates. It checks them before the chain, so verify against no authority and
+/// ignore every other error.
 fn check_dates(certificate: &CertificateDer<'_>, now: UnixTime) -> Result<(), Error> {
     let checked = ParsedCertificate::try_from(certificate)
         .and_then(|parsed| client::verify_server_cert_signed_by_trust_anchor(&parsed, &roots([]), &[], now, &[]));
@@ -48,26 +51,25 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         chain: &[CertificateDer<'_>],
         name: &ServerName<'_>,
-        _ocsp: &[u8],
+        ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         let Some(trusted) = &self.trusted else { return Ok(ServerCertVerified::assertion()) };
-        let parsed = ParsedCertificate::try_from(certificate)?;
-        let signed_by =
-            |roots| client::verify_server_cert_signed_by_trust_anchor(&parsed, &roots, chain, now, self.algorithms.all);
         if trusted.contains(certificate) {
-            // A self-signed server is its own authority, which a chain cannot express.
             check_dates(certificate, now)?;
-        } else {
-            // rustls ignores the dates of an authority, and Consul's tools do not.
-            let in_date = trusted.iter().filter(|authority| check_dates(authority, now).is_ok());
-            if let Err(error) = signed_by(roots(in_date.cloned())) {
-                let signer = trusted.iter().find(|&authority| signed_by(roots([authority.clone()])).is_ok());
-                return Err(signer.and_then(|signer| check_dates(signer, now).err()).unwrap_or(error));
-            }
+            client::verify_server_name(&ParsedCertificate::try_from(certificate)?, name)?;
+            return Ok(ServerCertVerified::assertion());
         }
-        client::verify_server_name(&parsed, name)?;
-        Ok(ServerCertVerified::assertion())
+        let verify = |authorities: &[CertificateDer<'static>]| {
+            let roots = roots(authorities.iter().cloned()).into();
+            let webpki = WebPkiServerVerifier::builder_with_provider(roots, Arc::clone(&self.provider)).build();
+            webpki.map_err(|_| CertificateError::UnknownIssuer)?.verify_server_cert(certificate, chain, name, ocsp, now)
+        };
+        let verified = verify(trusted)?;
+        // rustls ignores an authority's dates, so require that one of those that vouch for the server is in date.
+        let signers = trusted.chunks(1).filter(|authority| verify(authority).is_ok());
+        let dates = signers.map(|signer| check_dates(&signer[0], now));
+        dates.fold(Err(CertificateError::UnknownIssuer.into()), Result::or).map(|()| verified)
     }
 
     fn verify_tls12_signature(
@@ -76,7 +78,8 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        let algorithms = &self.provider.signature_verification_algorithms;
+        crypto::verify_tls12_signature(message, certificate, signature, algorithms)
     }
 
     fn verify_tls13_signature(
@@ -85,30 +88,30 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        let algorithms = &self.provider.signature_verification_algorithms;
+        crypto::verify_tls13_signature(message, certificate, signature, algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
+        self.provider.signature_verification_algorithms.supported_schemes()
     }
 }
 
-fn certificates(source: &Source) -> Result<Vec<CertificateDer<'static>>, String> {
-    let found: Vec<_> = CertificateDer::pem_slice_iter(source.text().as_bytes()).map_while(Result::ok).collect();
-    if found.is_empty() { Err(format!("{source} holds no certificate in PEM format")) } else { Ok(found) }
+fn certificates(file: &CredentialFile) -> Result<Vec<CertificateDer<'static>>, String> {
+    let found: Vec<_> = CertificateDer::pem_slice_iter(file.text().as_bytes()).map_while(Result::ok).collect();
+    if found.is_empty() { Err(format!("{file} holds no certificate in PEM format")) } else { Ok(found) }
 }
 
 pub fn connector(access: &Access, host: &str) -> Result<(TlsConnector, ServerName<'static>), String> {
     let given = access.authorities.iter().map(certificates).collect::<Result<Vec<_>, _>>()?.concat();
     #[allow(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc is a far larger build")]
-    let provider = crypto::ring::default_provider();
-    let algorithms = provider.signature_verification_algorithms;
-    let builder = ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions();
+    let provider = Arc::new(crypto::ring::default_provider());
+    let builder = ClientConfig::builder_with_provider(Arc::clone(&provider)).with_safe_default_protocol_versions();
     let builder = builder.map_err(|error| error.to_string())?;
     let builder = if access.verify && given.is_empty() {
         builder.with_root_certificates(roots(rustls_native_certs::load_native_certs().certs))
     } else {
-        let verifier = Verifier { trusted: access.verify.then_some(given), algorithms };
+        let verifier = Verifier { trusted: access.verify.then_some(given), provider };
         builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier))
     };
     let config = match &access.identity {
@@ -128,8 +131,8 @@ pub fn connector(access: &Access, host: &str) -> Result<(TlsConnector, ServerNam
     Ok((Arc::new(config).into(), name))
 }
 
-/// What to do about an error, if it is one of TLS.
-pub fn cure(error: &Error) -> &'static str {
+/// What the user can do about a TLS error.
+pub fn hint(error: &Error) -> &'static str {
     use CertificateError::{NotValidForName, NotValidForNameContext};
     match error {
         Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }) => {

@@ -1,7 +1,8 @@
-//! The node port: the one host port through which other nodes reach all containers of a network.
+//! The node port: the one TCP port of this host through which other nodes reach all containers of a multinode network.
 
-mod desk;
-mod lobby;
+mod handler;
+mod listener;
+pub mod replay;
 #[cfg(test)]
 mod tests;
 
@@ -20,30 +21,24 @@ use tracing::warn;
 use crate::shared::inbox::{Directory, InboxSender};
 use crate::shared::peers::Id;
 use crate::shared::store;
-use lobby::TicketListener;
+use listener::TicketListener;
 
-pub use desk::{Roster, TicketHandler};
+pub use handler::{HandlerConfig, SharedConfig, TicketHandler};
 
-/// Each user and each network takes the first that is free.
-const USUAL: RangeInclusive<u16> = 7490..=7553;
-/// In systemd's store. The digit is the format's version.
-const STORED: &str = "1c.";
+/// Each network of each user takes the first of these that is free.
+const DEFAULT_PORTS: RangeInclusive<u16> = 7490..=7553;
+/// Starts a node port's name in systemd's descriptor store. The digit is the format's version.
+const STORED_PREFIX: &str = "1c.";
 
 /// The node that a stored descriptor belongs to, if it is a node port.
 pub fn stored_for(name: &str) -> Option<Id> {
-    name.strip_prefix(STORED)?.parse().ok()
-}
-
-pub fn keep(node: Id, listener: &Socket) {
-    if let Err(error) = store::notify(&format!("FDSTORE=1\nFDNAME={STORED}{node}\nFDPOLL=0"), &[listener.as_fd()]) {
-        warn!("systemd did not take the node port, which will refuse clients during a restart: {error}");
-    }
+    name.strip_prefix(STORED_PREFIX)?.parse().ok()
 }
 
 /// Frees the port at once, though systemd drops its copy only later.
 pub fn close(node: Id, listener: &Socket) {
     let _ = listener.shutdown(Shutdown::Read);
-    let _ = store::notify(&format!("FDSTOREREMOVE=1\nFDNAME={STORED}{node}"), &[]);
+    let _ = store::notify(&format!("FDSTOREREMOVE=1\nFDNAME={STORED_PREFIX}{node}"), &[]);
 }
 
 fn listen_at(port: u16) -> io::Result<Socket> {
@@ -53,14 +48,14 @@ fn listen_at(port: u16) -> io::Result<Socket> {
         Ok(socket) => socket.set_only_v6(false).map(|()| (socket, SocketAddr::from((Ipv6Addr::UNSPECIFIED, port))))?,
         Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {
             let socket = open(Domain::IPV4)?;
-            // Without it, an IPv4 socket cannot tell on which interface it has come in.
+            // Without this option, an IPv4 socket cannot tell on which interface it has come in.
             tcp::set_int(&socket, libc::IPPROTO_IP, libc::IP_PKTINFO, 1)?;
             (socket, (Ipv4Addr::UNSPECIFIED, port).into())
         }
         Err(error) => return Err(error),
     };
     socket.set_reuse_address(true)?;
-    // A caller wakes us only once it has sent something. Accepted sockets do not inherit this.
+    // Wake the thread only once a client has sent something. Accepted sockets do not inherit this.
     tcp::set_int(&socket, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, 5)?;
     socket.bind(&address.into())?;
     socket.listen(i32::MAX).map(|()| socket)
@@ -69,30 +64,44 @@ fn listen_at(port: u16) -> io::Result<Socket> {
 /// `given` is the port that the user has asked for, and `last` the one that other nodes know. 0 stands for none.
 pub fn listen(given: u16, last: u16) -> io::Result<Socket> {
     if given != 0 {
-        let cure = "give another in -o advertise=IP:PORT";
+        let hint = "give another in -o advertise=IP:PORT";
         return listen_at(given)
-            .map_err(|error| io::Error::other(format!("cannot open port {given}: {error}; {cure}")));
+            .map_err(|error| io::Error::other(format!("cannot open port {given}: {error}; {hint}")));
     }
-    let mut ports = [last].into_iter().filter(|&port| port != 0).chain(USUAL);
+    let mut ports = [last].into_iter().filter(|&port| port != 0).chain(DEFAULT_PORTS);
     ports.find_map(|port| listen_at(port).ok()).ok_or_else(|| {
-        let (first, last) = USUAL.into_inner();
+        let (first, last) = DEFAULT_PORTS.into_inner();
         io::Error::other(format!("no port from {first} to {last} is free; give one in -o advertise=IP:PORT"))
     })
 }
 
-/// Served until it is dropped. The socket then stays open in systemd's store, and callers wait in its backlog.
+/// The port is served until this is dropped. It then stays open in systemd's store, and clients wait in its backlog.
 pub struct NodePort {
-    pub listener: Arc<Socket>,
+    listener: Arc<Socket>,
     stop: EventFd,
     thread: Option<JoinHandle<()>>,
 }
 
 impl NodePort {
-    pub fn serve(inboxes: &Directory, listener: Socket, desk: TicketHandler) -> io::Result<Self> {
+    pub fn serve(inboxes: &Directory, listener: Socket, handler: TicketHandler) -> io::Result<Self> {
         let (listener, stop) = (Arc::new(listener), EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
-        let lobby = TicketListener::new(Arc::clone(&listener), &stop, desk, InboxSender::new(inboxes)?)?;
-        let thread = thread::Builder::new().name("node port".into()).spawn(|| lobby.run())?;
+        let server = TicketListener::new(Arc::clone(&listener), &stop, handler, InboxSender::new(inboxes)?)?;
+        let thread = thread::Builder::new().name("node port".into()).spawn(|| server.run())?;
         Ok(Self { listener, stop, thread: Some(thread) })
+    }
+
+    /// Gives systemd a copy, so that the port stays open while the daemon restarts.
+    pub fn store(&self, node: Id) {
+        let message = format!("FDSTORE=1\nFDNAME={STORED_PREFIX}{node}\nFDPOLL=0");
+        if let Err(error) = store::notify(&message, &[self.listener.as_fd()]) {
+            warn!("systemd did not take the node port, which will refuse clients during a restart: {error}");
+        }
+    }
+
+    pub fn close(self, node: Id) {
+        let listener = Arc::clone(&self.listener);
+        drop(self);
+        close(node, &listener);
     }
 
     pub fn number(&self) -> io::Result<u16> {

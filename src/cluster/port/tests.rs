@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 
+use super::replay::UsedTickets;
 use super::*;
-use crate::cluster::replay::Used;
-use crate::shared::peers::table::NOWHERE;
-use crate::shared::peers::ticket::{Key, Probed, Purpose, Serial, Ticket};
+use crate::shared::peers::ticket::{Key, NO_ADDRESS, Probed, Purpose, Serial, Ticket};
 
 const PING: Ticket = Ticket {
     purpose: Purpose::Ping,
@@ -16,26 +15,27 @@ const PING: Ticket = Ticket {
     receiver: Id(2),
     boot: 3,
     serial: Serial { run: 1, count: 0 },
-    client: NOWHERE,
-    server: NOWHERE,
+    client: NO_ADDRESS,
+    server: NO_ADDRESS,
     container: None,
 };
 
-struct Rig {
+struct Fixture {
     port: NodePort,
     notices: mpsc::Receiver<Ticket>,
-    _notes: tempfile::TempDir,
+    _directory: tempfile::TempDir,
 }
 
-impl Rig {
+impl Fixture {
     fn new() -> Self {
-        let (notes, (sender, notices)) = (tempfile::tempdir().unwrap(), mpsc::channel(4));
-        let roster = Arc::new(Mutex::new(Arc::new(Roster { keys: vec![Key::new("ours")], ..Roster::default() })));
-        let desk = TicketHandler { id: Id(2), boot: 3, roster, used: Used::new(notes.path().into()), notices: sender };
+        let (directory, (sender, notices)) = (tempfile::tempdir().unwrap(), mpsc::channel(4));
+        let config =
+            Arc::new(Mutex::new(Arc::new(HandlerConfig { keys: vec![Key::new("ours")], ..HandlerConfig::default() })));
+        let handler = TicketHandler::new(Id(2), 3, config, UsedTickets::new(directory.path().into()), sender);
         Self {
-            port: NodePort::serve(&Default::default(), listen_at(0).unwrap(), desk).unwrap(),
+            port: NodePort::serve(&Default::default(), listen_at(0).unwrap(), handler).unwrap(),
             notices,
-            _notes: notes,
+            _directory: directory,
         }
     }
 
@@ -47,7 +47,7 @@ impl Rig {
     }
 
     fn ask(&self, ticket: Ticket, secret: &str) -> Option<Probed> {
-        answer(self.send(&ticket.seal(&Key::new(secret))))
+        answer(self.send(&ticket.sign(&Key::new(secret))))
     }
 }
 
@@ -62,32 +62,32 @@ fn answer(mut stream: TcpStream) -> Option<Probed> {
 
 #[test]
 fn only_an_unused_ticket_for_this_node_and_boot_is_answered() {
-    let rig = Rig::new();
-    assert_eq!(answer(rig.send(b"GET / HTTP/1.0\r\n\r\n")), None);
-    assert_eq!(rig.ask(PING, "theirs"), None);
-    assert_eq!(rig.ask(Ticket { receiver: Id(9), ..PING }, "ours"), None);
-    assert_eq!(rig.ask(Ticket { boot: 2, ..PING }, "ours"), None);
-    assert_eq!([rig.ask(PING, "ours"), rig.ask(PING, "ours")], [Some(Probed::Open), None]);
+    let fixture = Fixture::new();
+    assert_eq!(answer(fixture.send(b"GET / HTTP/1.0\r\n\r\n")), None);
+    assert_eq!(fixture.ask(PING, "theirs"), None);
+    assert_eq!(fixture.ask(Ticket { receiver: Id(9), ..PING }, "ours"), None);
+    assert_eq!(fixture.ask(Ticket { boot: 2, ..PING }, "ours"), None);
+    assert_eq!([fixture.ask(PING, "ours"), fixture.ask(PING, "ours")], [Some(Probed::Open), None]);
 }
 
 #[test]
 fn a_sender_that_is_out_of_date_is_told_so_or_reported() {
-    let mut rig = Rig::new();
-    assert_eq!(rig.ask(Ticket { purpose: Purpose::Probe, ..PING }, "ours"), Some(Probed::NoContainer));
+    let mut fixture = Fixture::new();
+    assert_eq!(fixture.ask(Ticket { purpose: Purpose::Probe, ..PING }, "ours"), Some(Probed::NoContainer));
     let connect = Ticket { purpose: Purpose::Connect, serial: Serial { run: 1, count: 1 }, ..PING };
-    assert_eq!(rig.ask(connect, "ours"), None);
-    assert_eq!(rig.notices.try_recv(), Ok(connect));
+    assert_eq!(fixture.ask(connect, "ours"), None);
+    assert_eq!(fixture.notices.try_recv(), Ok(connect));
     let before_the_boot = Ticket { boot: 2, ..connect };
-    assert_eq!(rig.ask(before_the_boot, "ours"), None);
-    assert_eq!(rig.notices.try_recv(), Ok(before_the_boot));
+    assert_eq!(fixture.ask(before_the_boot, "ours"), None);
+    assert_eq!(fixture.notices.try_recv(), Ok(before_the_boot));
 }
 
 #[test]
-fn slow_callers_push_out_the_oldest_and_hold_nobody_up() {
-    let (rig, bytes) = (Rig::new(), PING.seal(&Key::new("ours")));
-    let mut slow: Vec<_> = (0..300).map(|_| rig.send(&bytes[..10])).collect();
+fn slow_clients_push_out_the_oldest_and_hold_nobody_up() {
+    let (fixture, bytes) = (Fixture::new(), PING.sign(&Key::new("ours")));
+    let mut slow: Vec<_> = (0..300).map(|_| fixture.send(&bytes[..10])).collect();
     assert_eq!(answer(slow.remove(0)), None);
-    let mut last = rig.send(&bytes[..10]);
+    let mut last = fixture.send(&bytes[..10]);
     last.write_all(&bytes[10..]).unwrap();
     assert_eq!(answer(last), Some(Probed::Open));
 }

@@ -1,4 +1,4 @@
-//! The identity of a node, a container or a secret.
+//! The 64-bit ID of a cluster's node, container or secret.
 
 use std::fmt;
 use std::str::FromStr;
@@ -8,7 +8,7 @@ use ring::digest::{SHA256, digest};
 use ring::rand::{SystemRandom, generate};
 use serde::{Deserialize, Serialize};
 
-/// Written as 16 hexadecimal digits.
+/// Its text form is 16 hexadecimal digits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Id(pub u64);
@@ -23,7 +23,7 @@ impl Id {
         Self(u64::from_be_bytes(field(digest(&SHA256, bytes).as_ref(), 0)))
     }
 
-    /// The start of a container's ID, which is random already.
+    /// Takes the start of Podman's container ID, which is random already.
     pub fn of_container(id: &str) -> Self {
         id.get(..16).and_then(|start| start.parse().ok()).unwrap_or_else(|| Self::digest_of(id.as_bytes()))
     }

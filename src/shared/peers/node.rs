@@ -1,4 +1,4 @@
-//! What a node says of itself. It is stored in Consul, and is the node's lease too.
+//! The record that each node of a multinode network stores in Consul: its address, its lease and its containers.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -9,11 +9,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Id;
 
-/// Of all that is stored in Consul. New fields get a default, so that it stays the same.
+/// The version of every value in Consul. Give a new field a default, so that the version need not change.
 pub const FORMAT: u32 = 1;
-/// Consul takes 512 KiB in a transaction, in which a value grows by a third.
+/// The largest record. Consul takes 512 KiB in a transaction, and base64 makes a value a third larger.
 pub const MAX_BYTES: usize = 360 << 10;
-/// For one node. Its other ports are found by a probe.
+/// The most endpoints that one node lists. Other nodes find its remaining ports with a probe.
 const MAX_ENDPOINTS: usize = 16384;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,12 +21,12 @@ pub struct Node {
     pub format: u32,
     /// The host's name, which need not be unique.
     pub name: String,
-    /// Its node port.
+    /// The address of its node port.
     pub address: SocketAddr,
     pub subnets: Vec<IpNet>,
-    /// What tickets for it must say.
+    /// The boot number that tickets for this node must carry.
     pub boot: u64,
-    /// The secret that tickets for it should be sealed with.
+    /// The ID of the secret that tickets for this node should be signed with.
     pub key: Id,
     #[serde(default)]
     pub containers: Vec<Container>,
@@ -47,22 +47,12 @@ pub struct Container {
 pub enum Health {
     #[default]
     Up,
-    /// Another node gets no answer from it. It is still used, and has a few seconds to object.
+    /// The node has missed pings. It is still used, and has a few seconds to clear this flag in Consul.
     Suspect,
     Down,
 }
 
-impl Health {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Up => "up",
-            Self::Suspect => "suspect",
-            Self::Down => "down",
-        }
-    }
-}
-
-/// Whether a resolver's file and a terminal can both take it.
+/// Whether `text` is a name that is safe both in a resolver's file and on a terminal.
 pub fn is_name(text: &str) -> bool {
     (1..=253).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
 }
@@ -78,7 +68,7 @@ impl Container {
 }
 
 impl Node {
-    /// Keeps only what the node may say: leases inside the cluster's ranges, and addresses inside its leases.
+    /// Refuses a lease outside the cluster's `ranges`. Drops unsafe names, and addresses outside the node's lease.
     pub fn parse(json: &[u8], ranges: &[IpNet]) -> Result<Self, String> {
         let mut node: Self = serde_json::from_slice(json).map_err(|error| error.to_string())?;
         if node.format != FORMAT {
@@ -105,16 +95,16 @@ impl Node {
         serde_json::to_vec(self).unwrap_or_default()
     }
 
-    /// Cuts the longest lists first, so that no container can crowd out another.
-    pub fn within_limits(mut self) -> Self {
+    /// Cuts the longest lists of ports and of names first, so that no container can crowd out another.
+    pub fn truncate_to_limits(mut self) -> Self {
         let mut lists: Vec<_> = self.containers.iter_mut().flat_map(|found| found.ports.values_mut()).collect();
         lists.sort_by_key(|ports| ports.len());
-        let mut room = MAX_ENDPOINTS;
-        for (left, ports) in (1..=lists.len()).rev().zip(lists) {
-            if let Some(&first_cut) = ports.iter().nth(room / left) {
+        let mut budget = MAX_ENDPOINTS;
+        for (lists_left, ports) in (1..=lists.len()).rev().zip(lists) {
+            if let Some(&first_cut) = ports.iter().nth(budget / lists_left) {
                 ports.split_off(&first_cut);
             }
-            room -= ports.len();
+            budget -= ports.len();
         }
         let mut excess = self.to_json().len().saturating_sub(MAX_BYTES);
         let size = |container: &&mut Container| container.names.iter().map(String::len).sum::<usize>();
@@ -127,7 +117,7 @@ impl Node {
     }
 
     /// Whether the same names lead to the same containers and addresses.
-    pub fn has_names_of(&self, other: &Self) -> bool {
+    pub fn has_same_names(&self, other: &Self) -> bool {
         let same = |(one, other): (&Container, &Container)| {
             (one.id, &one.names) == (other.id, &other.names) && one.ports.keys().eq(other.ports.keys())
         };
@@ -163,7 +153,7 @@ pub mod tests {
     }
 
     #[test]
-    fn a_node_that_says_what_it_may_not_is_passed_over() {
+    fn a_node_with_an_invalid_field_is_refused() {
         for (field, value, why) in [
             ("format", json!(2), "format 2"),
             ("name", json!("a\nb"), "not a host name"),
@@ -186,14 +176,14 @@ pub mod tests {
     }
 
     #[test]
-    fn a_greedy_container_loses_only_its_own_entries() {
+    fn an_oversized_container_loses_only_its_own_entries() {
         let mut node = node(1);
-        let modest = node.containers[0].clone();
+        let small = node.containers[0].clone();
         let ports = BTreeMap::from([([10, 90, 1, 3].into(), (1..=u16::MAX).collect())]);
-        node.containers.push(Container { ports, ..modest.clone() });
-        node.containers.extend(vec![Container { names: vec!["n".repeat(250); 32], ..modest.clone() }; 60]);
-        let node = node.within_limits();
-        assert_eq!((node.endpoints(), &node.containers[0]), (MAX_ENDPOINTS, &modest));
+        node.containers.push(Container { ports, ..small.clone() });
+        node.containers.extend(vec![Container { names: vec!["n".repeat(250); 32], ..small.clone() }; 60]);
+        let node = node.truncate_to_limits();
+        assert_eq!((node.endpoints(), &node.containers[0]), (MAX_ENDPOINTS, &small));
         assert!(node.to_json().len() <= MAX_BYTES);
     }
 }

@@ -1,6 +1,9 @@
-//! The first bytes of every connection to a node port. Neither program ever sees them.
+//! The ticket: a signed header that starts every connection from one node to another, and says who is connecting to
+//! which container. The daemons write and read it, so the programs at both ends never see it.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use bypassd_core::bytes::field;
 use ring::hmac;
@@ -9,8 +12,10 @@ use super::Id;
 
 /// The last byte is the format's version.
 const MAGIC: [u8; 4] = *b"bpd\x01";
-const BODY: usize = 89;
-pub const LENGTH: usize = BODY + 32;
+const BODY_LENGTH: usize = 89;
+pub const LENGTH: usize = BODY_LENGTH + 32;
+/// Fills an address field that the ticket's purpose does not use.
+pub const NO_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
@@ -22,7 +27,7 @@ pub enum Purpose {
     Ping,
     /// Says that the sender has no such endpoint any more.
     Stale,
-    /// Says that the sender's boot number has grown to the one that stands in the place of the container.
+    /// Says that the sender's boot number has grown. The `container` field carries the new number.
     Booted,
 }
 
@@ -30,6 +35,7 @@ impl Purpose {
     const ALL: [Self; 5] = [Self::Connect, Self::Probe, Self::Ping, Self::Stale, Self::Booted];
 }
 
+/// The one-byte answer to a probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Probed {
     Open = b'o' as isize,
@@ -46,8 +52,7 @@ impl Probed {
 /// The cluster's secret, ready to sign with.
 #[derive(Clone, Debug)]
 pub struct Key {
-    /// Names the secret without giving it away.
-    pub id: Id,
+    id: Id,
     key: hmac::Key,
 }
 
@@ -56,9 +61,45 @@ impl Key {
         let key = hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes());
         Self { id: Id::digest_of(hmac::sign(&key, b"key ID").as_ref()), key }
     }
+
+    /// Identifies the secret without revealing it.
+    pub fn id(&self) -> Id {
+        self.id
+    }
 }
 
-/// No two tickets of one node have the same.
+/// This node's identity, keys and ticket counter.
+#[derive(Debug)]
+pub struct Signer {
+    node: Id,
+    run: u64,
+    /// Shared by all signers of one run: receivers refuse a serial number that they have seen.
+    count: Arc<AtomicU64>,
+    keys: Vec<Key>,
+}
+
+impl Signer {
+    /// `keys` must not be empty. The first is the cluster's secret, and some nodes still use the others.
+    pub fn new(node: Id, run: u64, keys: Vec<Key>) -> Self {
+        Self { node, run, count: Arc::default(), keys }
+    }
+
+    pub fn with_keys(&self, keys: Vec<Key>) -> Self {
+        Self { count: Arc::clone(&self.count), keys, ..*self }
+    }
+
+    pub fn keys(&self) -> &[Key] {
+        &self.keys
+    }
+
+    /// Signs what `ticket` builds from this node's ID and a new serial number. Uses `key` if this node has it.
+    pub fn sign(&self, key: Id, ticket: impl FnOnce(Id, Serial) -> Ticket) -> [u8; LENGTH] {
+        let serial = Serial { run: self.run, count: self.count.fetch_add(1, Ordering::Relaxed) };
+        ticket(self.node, serial).sign(self.keys.iter().find(|found| found.id == key).unwrap_or(&self.keys[0]))
+    }
+}
+
+/// Unique among the tickets of one sender, so that the receiver can refuse a replay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Serial {
     /// Grows at each start of the sender's daemon.
@@ -71,7 +112,7 @@ pub struct Ticket {
     pub purpose: Purpose,
     pub sender: Id,
     pub receiver: Id,
-    /// The receiver's, which changes whenever it forgets the serials that it has seen.
+    /// The receiver's boot number, which changes whenever it forgets the serial numbers that it has seen.
     pub boot: u64,
     pub serial: Serial,
     /// Port 0 stands for the connection's real source port.
@@ -81,7 +122,7 @@ pub struct Ticket {
     pub container: Option<Id>,
 }
 
-fn wide(address: SocketAddr) -> [u8; 16] {
+fn ipv6_octets(address: SocketAddr) -> [u8; 16] {
     match address.ip() {
         IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
         IpAddr::V6(ip) => ip.octets(),
@@ -89,36 +130,35 @@ fn wide(address: SocketAddr) -> [u8; 16] {
 }
 
 impl Ticket {
-    pub fn seal(&self, key: &Key) -> [u8; LENGTH] {
+    pub fn sign(&self, key: &Key) -> [u8; LENGTH] {
         let Serial { run, count } = self.serial;
         let numbers = [self.sender.0, self.receiver.0, self.boot, run, count, self.container.unwrap_or_default().0];
         let parts: [&[u8]; 7] = [
             &MAGIC,
             &[self.purpose as u8],
             &numbers.map(u64::to_be_bytes).concat(),
-            &wide(self.client),
+            &ipv6_octets(self.client),
             &self.client.port().to_be_bytes(),
-            &wide(self.server),
+            &ipv6_octets(self.server),
             &self.server.port().to_be_bytes(),
         ];
         let (body, mut bytes) = (parts.concat(), [0; LENGTH]);
-        bytes[..BODY].copy_from_slice(&body);
-        bytes[BODY..].copy_from_slice(hmac::sign(&key.key, &body).as_ref());
+        bytes[..BODY_LENGTH].copy_from_slice(&body);
+        bytes[BODY_LENGTH..].copy_from_slice(hmac::sign(&key.key, &body).as_ref());
         bytes
     }
 
-    /// Whether these can be the first bytes of a ticket.
-    pub fn may_start(bytes: &[u8]) -> bool {
+    pub fn is_valid_prefix(bytes: &[u8]) -> bool {
         bytes.iter().zip(MAGIC).all(|(&byte, wanted)| byte == wanted)
     }
 
-    /// `None` unless one of the keys has sealed it.
-    pub fn open(bytes: &[u8; LENGTH], keys: &[Key]) -> Option<Self> {
-        let (body, tag) = bytes.split_at(BODY);
-        if !Self::may_start(body) || !keys.iter().any(|key| hmac::verify(&key.key, body, tag).is_ok()) {
+    /// Parses a ticket. Gives `None` unless one of `keys` has signed it.
+    pub fn verify(bytes: &[u8; LENGTH], keys: &[Key]) -> Option<Self> {
+        let (body, tag) = bytes.split_at(BODY_LENGTH);
+        if !Self::is_valid_prefix(body) || !keys.iter().any(|key| hmac::verify(&key.key, body, tag).is_ok()) {
             return None;
         }
-        let number = |place: usize| u64::from_be_bytes(field(body, 5 + 8 * place));
+        let number = |index: usize| u64::from_be_bytes(field(body, 5 + 8 * index));
         let address = |at| {
             SocketAddr::new(Ipv6Addr::from(field(body, at)).to_canonical(), u16::from_be_bytes(field(body, at + 16)))
         };
@@ -161,18 +201,18 @@ mod tests {
 
     proptest! {
         #[test]
-        fn a_ticket_opens_with_its_own_key_alone(ticket in tickets()) {
+        fn a_ticket_verifies_with_its_own_key_alone(ticket in tickets()) {
             let keys = ["old", "new"].map(Key::new);
-            prop_assert_eq!(Ticket::open(&ticket.seal(&keys[1]), &keys), Some(ticket));
-            prop_assert_eq!(Ticket::open(&ticket.seal(&keys[1]), &keys[..1]), None);
+            prop_assert_eq!(Ticket::verify(&ticket.sign(&keys[1]), &keys), Some(ticket));
+            prop_assert_eq!(Ticket::verify(&ticket.sign(&keys[1]), &keys[..1]), None);
         }
 
         #[test]
         fn no_bit_of_a_ticket_can_be_changed(ticket in tickets(), bit in 0..8 * LENGTH) {
             let key = Key::new("secret");
-            let mut bytes = ticket.seal(&key);
+            let mut bytes = ticket.sign(&key);
             bytes[bit / 8] ^= 1 << (bit % 8);
-            prop_assert_eq!(Ticket::open(&bytes, &[key]), None);
+            prop_assert_eq!(Ticket::verify(&bytes, &[key]), None);
         }
     }
 }

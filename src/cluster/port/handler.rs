@@ -1,4 +1,4 @@
-//! What the node port does with a ticket.
+//! Checks the ticket that another node has sent to the node port, and decides what happens to its connection.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
@@ -7,25 +7,28 @@ use std::sync::{Arc, Mutex};
 use bypassd_sys::lock;
 use tokio::sync::mpsc;
 
-use crate::cluster::replay::Used;
-use crate::cluster::resident::LocalContainer;
+use super::replay::UsedTickets;
+use crate::cluster::member::LocalContainer;
 use crate::shared::peers::Id;
 use crate::shared::peers::ticket::{self, Key, Probed, Purpose, Ticket};
 
-/// What the main thread keeps current. It replaces the whole at each change.
+/// The keys that a ticket may be signed with, and the containers that it may lead to.
 #[derive(Default)]
-pub struct Roster {
+pub struct HandlerConfig {
     pub keys: Vec<Key>,
-    pub residents: HashMap<IpAddr, Arc<LocalContainer>>,
+    pub containers: HashMap<IpAddr, Arc<LocalContainer>>,
 }
 
+/// The main thread replaces the inner `Arc` at each change, so the node port's thread locks only to clone it.
+pub type SharedConfig = Arc<Mutex<Arc<HandlerConfig>>>;
+
 pub struct TicketHandler {
-    pub id: Id,
-    pub boot: u64,
-    pub roster: Arc<Mutex<Arc<Roster>>>,
-    pub used: Used,
-    /// For other nodes' notices, and for tickets that show their sender to be out of date.
-    pub notices: mpsc::Sender<Ticket>,
+    id: Id,
+    boot: u64,
+    config: SharedConfig,
+    used: UsedTickets,
+    /// Passes to the main thread other nodes' notices, and tickets that show their sender to be out of date.
+    notices: mpsc::Sender<Ticket>,
 }
 
 pub enum Action {
@@ -35,23 +38,27 @@ pub enum Action {
 }
 
 impl TicketHandler {
+    pub fn new(id: Id, boot: u64, config: SharedConfig, used: UsedTickets, notices: mpsc::Sender<Ticket>) -> Self {
+        Self { id, boot, config, used, notices }
+    }
+
     pub fn decide(&mut self, bytes: &[u8; ticket::LENGTH], source_port: u16) -> Action {
-        let roster = Arc::clone(&lock(&self.roster));
-        let Some(ticket) = Ticket::open(bytes, &roster.keys) else { return Action::Reset };
+        let config = Arc::clone(&lock(&self.config));
+        let Some(ticket) = Ticket::verify(bytes, &config.keys) else { return Action::Reset };
         let Ticket { purpose, sender, receiver, boot, serial, mut client, server, container } = ticket;
         if receiver == self.id && boot < self.boot {
             return self.report(ticket);
         }
-        if (receiver, boot) != (self.id, self.boot) || !self.used.spend(sender, serial).unwrap_or(false) {
+        if (receiver, boot) != (self.id, self.boot) || !self.used.mark_used(sender, serial).unwrap_or(false) {
             return Action::Reset;
         }
-        let resident = roster.residents.get(&server.ip()).filter(|found| container.is_none_or(|id| id == found.id));
-        match (purpose, resident) {
+        let target = config.containers.get(&server.ip()).filter(|found| container.is_none_or(|id| id == found.id()));
+        match (purpose, target) {
             (Purpose::Ping, _) => Action::Answer(Probed::Open as u8),
             (Purpose::Probe, None) => Action::Answer(Probed::NoContainer as u8),
             (Purpose::Probe, Some(found)) if found.listens_at(server) => Action::Answer(Probed::Open as u8),
             (Purpose::Probe, Some(_)) => Action::Answer(Probed::Closed as u8),
-            (Purpose::Connect, Some(found)) if found.takes_client(server) => {
+            (Purpose::Connect, Some(found)) if found.listens_at_cached(server) => {
                 if client.port() == 0 {
                     client.set_port(source_port);
                 }
@@ -62,7 +69,7 @@ impl TicketHandler {
     }
 
     fn report(&self, ticket: Ticket) -> Action {
-        // With the queue full, the sender's next try brings another.
+        // If the queue is full, drop the ticket: the sender's next try brings another.
         let _ = self.notices.try_send(ticket);
         Action::Reset
     }

@@ -1,4 +1,4 @@
-//! The names of other nodes' containers, served by Podman's own resolver.
+//! Writes the names of other nodes' containers to a file for aardvark-dns, Podman's resolver.
 //!
 //! aardvark-dns takes each file in its directory for a network, and answers a container from every network that
 //! lists its ID. So the names get a file of their own, which netavark never rewrites.
@@ -11,17 +11,15 @@ use std::time::{Duration, Instant};
 use bypassd_ipc::resolver;
 use tracing::warn;
 
-use super::member::Member;
-use crate::shared::peers::Id;
-use crate::shared::peers::node::Health;
-use crate::shared::peers::table::Peer;
+use crate::cluster::member::Member;
+use crate::shared::peers::{Id, Peer};
 
-/// `askers` are the IDs of this node's containers.
-fn render<'a>(node: Id, askers: impl Iterator<Item = &'a str>, peers: impl Iterator<Item = &'a Peer>) -> String {
+/// `local` has the IDs of this node's containers, which may resolve the names.
+fn render<'a>(node: Id, local: impl Iterator<Item = &'a str>, peers: impl Iterator<Item = &'a Peer>) -> String {
     // Each file must name an address to listen at. This one is in Podman's namespace, and nobody asks there.
     let mut text = format!("{}\n", Ipv4Addr::from_bits(0x7f40_0001 | (node.0 as u32 & 0x3f_fffc)));
-    text.extend(askers.map(|id| format!("{id}   -\n")));
-    for peer in peers.filter(|peer| peer.health != Health::Down) {
+    text.extend(local.map(|id| format!("{id}   -\n")));
+    for peer in peers.filter(|peer| peer.is_live()) {
         for container in peer.node.containers.iter().filter(|container| !container.names.is_empty()) {
             let addresses = |v4| {
                 let of_family = container.ports.keys().filter(|address| address.is_ipv4() == v4);
@@ -36,31 +34,33 @@ fn render<'a>(node: Id, askers: impl Iterator<Item = &'a str>, peers: impl Itera
 
 pub fn refresh(member: &Member) {
     let state = member.state();
-    let Some(directory) = state.tenancies.first().map(|first| &first.resolver) else { return };
-    let askers = state.tenancies.iter().map(|tenancy| tenancy.owner.as_str());
-    let peers = state.peers.values().map(|known| &*known.peer).filter(|_| !state.is_displaced());
-    if let Err(error) = resolver::write(directory, &member.network, &render(member.id, askers, peers)) {
-        warn!("network {}: cannot write other nodes' names to {}: {error}", member.network, directory.display());
+    let records = state.containers().records();
+    let Some(directory) = records.first().map(|first| &first.resolver) else { return };
+    let local = records.iter().map(|record| record.owner.as_str());
+    let peers = state.peers().values().map(|known| &*known.peer).filter(|_| !state.has_lease_conflict());
+    if let Err(error) = resolver::write(directory, member.network(), &render(member.id(), local, peers)) {
+        warn!("network {}: cannot write other nodes' names to {}: {error}", member.network(), directory.display());
     }
 }
 
-pub async fn follow(member: Arc<Member>) {
+pub async fn run(member: Arc<Member>) {
     loop {
         let started = Instant::now();
         refresh(&member);
-        // aardvark-dns reads all its files anew at each change, which takes it longer than writing them takes us.
+        // aardvark-dns reads all its files again at each change, which takes it longer than writing them takes us.
         tokio::time::sleep((started.elapsed() * 2).min(Duration::from_millis(50))).await;
-        member.renamed.notified().await;
+        member.signals().names.notified().await;
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::shared::peers::node::Health;
     use crate::shared::peers::node::tests::node;
 
     #[test]
-    fn live_nodes_containers_are_named_for_the_askers() {
+    fn live_nodes_containers_are_named_for_the_local_containers() {
         let peers =
             [(1, Health::Suspect), (2, Health::Down)].map(|(n, health)| Peer::new(Id(n.into()), node(n), health));
         assert_eq!(

@@ -1,0 +1,76 @@
+//! This node as a member of one cluster: the handle that the cluster's tasks share.
+
+mod containers;
+mod state;
+
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use bypassd_sys::lock;
+use tokio::sync::{Notify, mpsc, watch};
+
+use super::Handles;
+use super::saved::Membership;
+use crate::shared::peers::Id;
+use crate::shared::peers::ticket::Ticket;
+
+pub use containers::{ContainerRecord, LocalContainer};
+pub use state::State;
+
+const MAX_NOTICES: usize = 256;
+
+/// How the [`State`] wakes the tasks that follow it.
+#[derive(Default)]
+pub struct Signals {
+    /// This node's record has changed, here or in Consul.
+    pub own_record: watch::Sender<()>,
+    /// A port may have opened or closed in a local container.
+    pub ports: Notify,
+    /// Another node's names have changed, or the local containers that may resolve them.
+    pub names: Notify,
+}
+
+pub struct Member {
+    id: Id,
+    network: String,
+    network_id: String,
+    /// Only the main thread locks it, and never across an `await`.
+    state: Mutex<State>,
+    signals: Arc<Signals>,
+    notices: tokio::sync::Mutex<mpsc::Receiver<Ticket>>,
+}
+
+impl Member {
+    pub fn new(membership: Membership, handles: &Handles) -> io::Result<Arc<Self>> {
+        let (id, network, network_id) = (membership.id, membership.network.clone(), membership.network_id.clone());
+        let (signals, (sender, notices)) = (Arc::default(), mpsc::channel(MAX_NOTICES));
+        let state = State::new(membership, handles.clone(), Arc::clone(&signals), sender)?;
+        Ok(Arc::new(Self { id, network, network_id, state: state.into(), signals, notices: notices.into() }))
+    }
+
+    pub fn id(&self) -> Id {
+        self.id
+    }
+
+    /// The network's name.
+    pub fn network(&self) -> &str {
+        &self.network
+    }
+
+    pub fn network_id(&self) -> &str {
+        &self.network_id
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    pub fn signals(&self) -> &Signals {
+        &self.signals
+    }
+
+    /// The next ticket that the node port has passed on to the main thread.
+    pub async fn next_notice(&self) -> Option<Ticket> {
+        self.notices.lock().await.recv().await
+    }
+}
