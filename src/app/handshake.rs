@@ -1,7 +1,8 @@
-//! Taking a seccomp listener from an OCI runtime.
+//! Receiving a container's seccomp listener from an OCI runtime, which sends it with one JSON message on a connection
+//! to the daemon's `seccomp.sock`.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use bypassd_core::record::is_id;
@@ -15,8 +16,10 @@ use crate::registry::RuntimeHello;
 use crate::shared::store::Stored;
 
 /// Annotations make up most of a message, and Kubernetes allows 256 KiB of those.
-const LONGEST: usize = 1 << 20;
+const MAX_MESSAGE: usize = 1 << 20;
+/// A socket's buffer holds about this much. The rest of a message is read for good.
 const MAX_PEEKED: usize = 128 << 10;
+/// How often to wait 100 ms for a free descriptor.
 const MAX_TRIES: usize = 3000;
 /// runc connects, and sends only once the container has been set up.
 const TIMEOUT: Duration = Duration::from_secs(300);
@@ -33,7 +36,7 @@ struct State {
     id: String,
 }
 
-/// `None` if more is to come.
+/// `None` if the message is not complete yet.
 pub fn parse(bytes: &[u8]) -> io::Result<Option<RuntimeHello>> {
     let ends_in_a_number = bytes.last().is_some_and(|last| b"-+.eE".contains(last));
     match serde_json::Deserializer::from_slice(bytes).into_iter::<ProcessState>().next() {
@@ -47,52 +50,63 @@ pub fn parse(bytes: &[u8]) -> io::Result<Option<RuntimeHello>> {
     }
 }
 
-/// Only peeks, as far as a socket's buffer allows, so that a crash leaves the message for the next daemon.
+/// Reads the message and its descriptor. It only peeks, as far as a socket's buffer allows, so that a crash
+/// leaves the message for the next daemon.
 async fn read(connection: &AsyncFd<OwnedFd>) -> io::Result<(RuntimeHello, OwnedFd)> {
-    let (mut taken, mut listener, mut piece) = (Vec::new(), None, vec![0; 64 << 10]);
+    let (mut message, mut listener, mut chunk) = (Vec::new(), None, vec![0; 64 << 10]);
     let mut tries = 0;
-    while taken.len() < LONGEST {
-        let buffered = taken.len() < MAX_PEEKED;
-        tcp::set_int(connection, libc::SOL_SOCKET, libc::SO_PEEK_OFF, if buffered { taken.len() as i32 } else { -1 })?;
+    while message.len() < MAX_MESSAGE {
+        let buffered = message.len() < MAX_PEEKED;
+        tcp::set_int(
+            connection,
+            libc::SOL_SOCKET,
+            libc::SO_PEEK_OFF,
+            if buffered { message.len() as i32 } else { -1 },
+        )?;
         let flags = libc::MSG_DONTWAIT | if buffered { libc::MSG_PEEK } else { 0 };
         let (size, fds) =
-            connection.async_io(Interest::READABLE, |fd| passing::receive(fd.as_fd(), &mut piece, flags)).await?;
+            connection.async_io(Interest::READABLE, |fd| passing::receive(fd.as_fd(), &mut chunk, flags)).await?;
         listener = listener.or(fds.into_iter().next());
-        // The descriptor comes with the first bytes, unless our table is full.
+        // The descriptor comes with the first bytes, unless the daemon's descriptor table is full.
         if size > 0 && listener.is_none() && tries < MAX_TRIES && connection.get_ref().try_clone().is_err() {
             tries += 1;
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         }
-        taken.extend(&piece[..size]);
-        match (parse(&taken)?, size) {
-            (Some(greeting), _) => {
-                return Ok((greeting, listener.ok_or_else(|| io::Error::other("it came with no descriptor"))?));
+        message.extend(&chunk[..size]);
+        match (parse(&message)?, size) {
+            (Some(hello), _) => {
+                return Ok((hello, listener.ok_or_else(|| io::Error::other("it came with no descriptor"))?));
             }
             (None, 0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            // The sender may be waiting for room.
-            (None, _) if buffered && taken.len() >= MAX_PEEKED => discard(connection, taken.len(), &mut piece)?,
+            // The sender may be blocked on a full buffer, so drop what has been peeked.
+            (None, _) if buffered && message.len() >= MAX_PEEKED => discard(connection, message.len(), &mut chunk)?,
             (None, _) => {}
         }
     }
     Err(io::Error::other("it is too long"))
 }
 
-fn discard(connection: impl AsFd, mut left: usize, piece: &mut [u8]) -> io::Result<()> {
+fn discard(connection: impl AsFd, mut left: usize, chunk: &mut [u8]) -> io::Result<()> {
     while left > 0 {
-        let room = left.min(piece.len());
-        left -= passing::receive(connection.as_fd(), &mut piece[..room], libc::MSG_DONTWAIT)?.0.max(1);
+        let size = left.min(chunk.len());
+        left -= passing::receive(connection.as_fd(), &mut chunk[..size], libc::MSG_DONTWAIT)?.0.max(1);
     }
     Ok(())
 }
 
-/// The connection is in systemd's store, under `serial`, from before this starts until the listener is there too.
+/// Puts a runtime's connection in systemd's store, so that its listener outlives a crash. Gives its serial number.
+pub(super) fn store(connection: BorrowedFd<'_>) -> Option<u64> {
+    tcp::cookie(connection).inspect(|&serial| Stored::Handshake { serial }.keep(connection)).ok()
+}
+
+/// Takes the connection out of systemd's store only once the listener is there.
 pub(super) async fn serve(daemon: Daemon, connection: OwnedFd, serial: u64) {
     let received = async { tokio::time::timeout(TIMEOUT, read(&reactor::register(connection)?)).await? };
-    match received.await.and_then(|(greeting, listener)| daemon.registry().add_listener(&greeting, serial, listener)) {
+    match received.await.and_then(|(hello, listener)| daemon.registry.lock().add_listener(&hello, serial, listener)) {
         Ok(()) => {}
         Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {}
-        Err(error) => daemon.warnings().log(format_args!("refused a seccomp listener: {error}")),
+        Err(error) => daemon.warnings.log(format_args!("refused a seccomp listener: {error}")),
     }
     Stored::Handshake { serial }.forget();
 }

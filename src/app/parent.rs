@@ -23,30 +23,30 @@ use tracing::warn;
 
 /// A killed thread that has not run for this long is stuck.
 const STUCK: Duration = Duration::from_millis(50);
-const LONGEST_WAIT: Duration = Duration::from_secs(5);
+const MAX_WAIT: Duration = Duration::from_secs(5);
 /// Fields of a `stat` file, counted from the one after the name.
 const STATE: usize = 0;
 const EXIT_STATUS: usize = 49;
 
-/// Returns twice: in the daemon with `None`, and in the guardian with the daemon's exit code once it has ended.
+/// Returns twice: in the daemon with `None`, and in the parent with the daemon's exit code once it has ended.
 pub fn start() -> io::Result<Option<ExitCode>> {
     let name = prctl::get_name()?;
     prctl::set_name(c"bypassd-guard")?;
-    // An orphan falls to systemd, which is our parent too.
+    // An earlier daemon that is still ending has become a child of systemd, like this process.
     for process in procfs::children(Tid(getppid().as_raw())) {
         if stat(&format!("/proc/{}", process.0), STATE).is_some_and(|(other, _)| other.as_bytes() == name.as_bytes()) {
-            outwait(process);
+            wait_for_earlier_daemon(process);
         }
     }
-    // Blocked before the fork, so that none is lost on the way.
-    let usual = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    // Blocked before the fork, so that no signal is lost before it can be forwarded.
+    let old_mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
     let Some(daemon) = fork::split()? else {
         prctl::set_name(&name)?;
-        usual.thread_set_mask()?;
+        old_mask.thread_set_mask()?;
         return Ok(None);
     };
-    pass_signals_on(&daemon)?;
-    Ok(Some(end_like(&daemon)))
+    forward_signals(&daemon)?;
+    Ok(Some(exit_like(&daemon)))
 }
 
 /// The name of a process or thread, and one field of its `stat`.
@@ -58,7 +58,7 @@ fn stat(directory: &str, field: usize) -> Option<(String, String)> {
 
 /// Waits until an earlier daemon can do no more: its last system calls may still write to a journal, and its
 /// descriptors hold names and ports. A stuck thread holds only what is its own container's.
-fn outwait(earlier: Tid) {
+fn wait_for_earlier_daemon(earlier: Tid) {
     let (began, mut last_ran) = (Instant::now(), Instant::now());
     loop {
         let tasks = fs::read_dir(format!("/proc/{}/task", earlier.0)).into_iter().flatten().flatten();
@@ -69,7 +69,7 @@ fn outwait(earlier: Tid) {
         } else if states.contains('R') {
             last_ran = Instant::now();
         }
-        if last_ran.elapsed() > STUCK || began.elapsed() > LONGEST_WAIT {
+        if last_ran.elapsed() > STUCK || began.elapsed() > MAX_WAIT {
             let (pid, names) = (earlier.0, names.join(", "));
             return warn!(
                 "going on beside an earlier daemon (pid {pid}), whose thread for {names} waits in the kernel. \
@@ -80,11 +80,11 @@ fn outwait(earlier: Tid) {
     }
 }
 
-/// Until the daemon's main thread has ended.
-fn pass_signals_on(daemon: &Child) -> io::Result<()> {
-    let mut passed = SigSet::all();
-    passed.remove(Signal::SIGCHLD);
-    let signals = SignalFd::new(&passed)?;
+/// Returns when the daemon's main thread has ended.
+fn forward_signals(daemon: &Child) -> io::Result<()> {
+    let mut forwarded = SigSet::all();
+    forwarded.remove(Signal::SIGCHLD);
+    let signals = SignalFd::new(&forwarded)?;
     loop {
         let mut fds = [daemon.lifeline.as_fd(), signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         match poll(&mut fds, PollTimeout::NONE) {
@@ -101,9 +101,9 @@ fn pass_signals_on(daemon: &Child) -> io::Result<()> {
     }
 }
 
-/// `wait` would block on a stuck thread. It would also free the pid, by which systemd tells that the daemon's last
-/// descriptors for the store are this service's.
-fn end_like(daemon: &Child) -> ExitCode {
+/// Ends this process as the daemon has ended, reading its status from `/proc`. `wait` would block on a stuck thread. It
+/// would also free the pid, by which systemd tells that the daemon's last descriptors for the store are this service's.
+fn exit_like(daemon: &Child) -> ExitCode {
     let raw = stat(&format!("/proc/{}", daemon.pid), EXIT_STATUS).and_then(|(_, raw)| raw.parse().ok());
     let Some(status) = raw.map(ExitStatus::from_raw) else { return ExitCode::FAILURE };
     if let Some(signal) = status.signal().and_then(|number| Signal::try_from(number).ok()) {

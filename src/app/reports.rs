@@ -1,6 +1,5 @@
-//! Hearing from supervisors, and writing the log for them.
+//! The main thread's task for each supervisor: it applies the supervisor's reports to the registry, and logs them.
 
-use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -8,61 +7,40 @@ use bypassd_core::policy::Reason;
 use bypassd_sys::heap;
 use tracing::{info, warn};
 
-use super::Daemon;
-use crate::cluster::Clusters;
+use super::{Daemon, seal};
 use crate::registry::{Link, Registry};
 use crate::shared::journal::Outcome;
 use crate::supervisor::Report;
 
-pub(super) async fn follow(daemon: Daemon, clusters: Arc<Clusters>, (owner, link): (String, Arc<Link>)) {
-    let is_current =
-        |registry: &Registry| registry.namespaces.get(&owner).is_some_and(|found| Arc::ptr_eq(&found.link, &link));
+/// Returns when the supervisor has ended: with its namespace's owner, if the registry still has that namespace.
+pub(super) async fn follow(daemon: Daemon, link: Arc<Link>) -> Option<String> {
+    let owner = link.owner();
+    // A container that is started again has a new supervisor under the same owner.
+    let is_current = |registry: &Registry| registry.get(owner).is_some_and(|found| Arc::ptr_eq(found.link(), &link));
     while let Some((report, fds)) = link.report().await {
-        if let (Report::SealPort { port }, Some(holder)) = (&report, fds.first()) {
-            info!("net.ipv4.ip_local_port_range has changed, so the seal moves to port {port}");
-            super::seal::keep(*port, holder.as_fd());
+        let mut registry = daemon.registry.lock();
+        match report {
+            Report::SealPort { port } => fds.iter().take(1).for_each(|holder| seal::moved(port, holder.as_fd())),
+            _ if !is_current(&registry) => {}
+            Report::Closed { serial } => registry.remove_listener(owner, serial),
+            Report::Trouble(text) => warn!("container {owner:.12}: {text}"),
+            Report::Listening => daemon.clusters.stir(owner),
+            Report::Counted => registry.counted().notify_one(),
+            Report::Ports => registry.note_ports_changed(owner),
+            Report::First { row, outcome } => log_first(registry.get(owner)?.state().name(row), outcome),
         }
-        let mut registry = daemon.registry();
-        if is_current(&registry)
-            && let Err(error) = act(&mut registry, &clusters, &owner, report)
-        {
-            warn!("container {owner:.12}: {error}");
-        }
-    }
-    if is_current(&daemon.registry()) {
-        daemon.lost_supervisor(&owner);
     }
     heap::trim();
+    is_current(&daemon.registry.lock()).then(|| owner.to_owned())
 }
 
-fn act(registry: &mut Registry, clusters: &Clusters, owner: &str, report: Report) -> io::Result<()> {
-    match report {
-        Report::Closed { serial } => registry.remove_listener(owner, serial),
-        Report::Trouble(text) => return Err(io::Error::other(text)),
-        Report::SealPort { .. } => {}
-        Report::Listening => clusters.stir(owner),
-        Report::Counted => registry.counted.notify_one(),
-        Report::Ports => {
-            registry.changed.send_replace(());
-            registry.remove_if_unused(owner);
-        }
-        Report::First { row, outcome } => {
-            let name = registry.namespaces[owner].label(row);
-            match outcome {
-                Outcome::SwitchedOut
-                | Outcome::SwitchedIn
-                | Outcome::RemoteOut
-                | Outcome::RemoteIn
-                | Outcome::Paired
-                | Outcome::Joined
-                | Outcome::PairedIn
-                | Outcome::JoinedIn
-                | Outcome::Left(Reason::Loopback | Reason::PodmanNetwork) => {}
-                Outcome::Left(why) => info!("{name}: a connection stays on the bridge: {}", why.text()),
-                Outcome::Relayed(why) => info!("{name}: a client is relayed: {}", why.text()),
-                Outcome::Refused(why) => info!("{name}: a connection is refused: {}", why.text()),
-            }
-        }
+/// Logs a container's first connection with this outcome, if a user might have expected it to be switched.
+fn log_first(name: &str, outcome: Outcome) {
+    match outcome {
+        Outcome::Left(Reason::Loopback | Reason::PodmanNetwork) => {}
+        Outcome::Left(why) => info!("{name}: a connection stays on the bridge: {}", why.text()),
+        Outcome::Relayed(why) => info!("{name}: a client is relayed: {}", why.text()),
+        Outcome::Refused(why) => info!("{name}: a connection is refused: {}", why.text()),
+        _ => {}
     }
-    Ok(())
 }

@@ -40,7 +40,7 @@ fn main() -> ExitCode {
 }
 
 fn run() -> anyhow::Result<ExitCode> {
-    match app::parent::start().context("cannot run the daemon under its guardian")? {
+    match app::parent::start().context("cannot fork the daemon from its parent process")? {
         Some(code) => Ok(code),
         None => app::run().map(|()| ExitCode::SUCCESS),
     }

@@ -1,4 +1,4 @@
-//! The events that lead from one status to the next.
+//! Comparing two statuses, to give varlink's `Monitor` the networks, containers and nodes that came, changed or went.
 
 use std::collections::HashMap;
 
@@ -17,19 +17,19 @@ pub fn between(old: &Status, new: &Status) -> Vec<Event> {
         .collect()
 }
 
-/// Each item that differs, with an event that is yet to hold it.
+/// Each item that differs, with its event. The caller puts the item into the event's field for that type.
 fn differences<T: Clone + PartialEq + Serialize>(old: &[T], new: &[T], id: fn(&T) -> [&str; 2]) -> Vec<(T, Event)> {
     let [before, after] = [old, new].map(|items| items.iter().map(|item| (id(item), item)).collect::<HashMap<_, _>>());
     let event = |kind, item: &T, changed| (item.clone(), Event { kind, changed, ..Event::default() });
     let removed = old.iter().filter(|item| !after.contains_key(&id(item)));
     let others = new.iter().filter_map(|item| match before.get(&id(item)) {
         None => Some(event(EventKind::Added, item, Vec::new())),
-        Some(&before) => (before != item).then(|| event(EventKind::Changed, item, fields(before, item))),
+        Some(&before) => (before != item).then(|| event(EventKind::Changed, item, changed_fields(before, item))),
     });
     removed.map(|item| event(EventKind::Removed, item, Vec::new())).chain(others).collect()
 }
 
-fn fields(before: &impl Serialize, after: &impl Serialize) -> Vec<String> {
+fn changed_fields(before: &impl Serialize, after: &impl Serialize) -> Vec<String> {
     let (before, after) = (json!(before), json!(after));
     let all = after.as_object().into_iter().flatten();
     all.filter(|(name, value)| before[name] != **value).map(|(name, _)| name.clone()).collect()

@@ -1,24 +1,25 @@
-//! The nodes and endpoints of multinode networks, in the public form.
+//! Listing the nodes and endpoints of multinode networks, as the API's types.
 
 use std::io;
 
 use bypassd_core::policy::Mode;
 use bypassd_dbus::{Cluster, Endpoint, Endpoints, Error, Node, Nodes, Status};
 
-use super::connections::aside;
 use super::model::Model;
+use super::run_blocking;
 use crate::cluster::{ClusterStatus, EndpointInfo, NodeInfo};
 use crate::shared::peers::node::Health;
 
 const NO_MEMBERSHIP: &str = "the daemon has no lease for it; if that lasts, remove the network and create it again";
 
+/// Adds the nodes to `status`, and each multinode network's state in its cluster.
 pub fn describe(status: &mut Status, clusters: &ClusterStatus, revision: u64) {
     let memberships = clusters.memberships();
     for network in status.networks.iter_mut().filter(|network| network.configured_mode == Mode::Multinode.name()) {
         network.cluster = Some(match memberships.iter().find(|membership| membership.network_id == network.id) {
             None => Cluster { problem: Some(NO_MEMBERSHIP.into()), ..Cluster::default() },
             Some(found) => {
-                // It may have come from CONSUL_HTTP_ADDR.
+                // Consul's address is not among the options if it came from CONSUL_HTTP_ADDR.
                 network.options.insert("consul".into(), found.consul.clone());
                 Cluster {
                     joined: found.joined,
@@ -51,7 +52,7 @@ fn node(found: NodeInfo) -> Node {
     }
 }
 
-/// Those with `filter` in some field, in any case, sorted by network, container and address.
+/// The endpoints with `filter` in some field, in any case, sorted by network, container and address.
 fn select(mut all: Vec<EndpointInfo>, filter: &str) -> Endpoints {
     let filter = filter.trim().to_lowercase();
     let fits = |found: &Endpoint| {
@@ -73,24 +74,22 @@ fn select(mut all: Vec<EndpointInfo>, filter: &str) -> Endpoints {
     Endpoints { total: endpoints.len() as u32, endpoints }
 }
 
-impl Model {
-    /// The ID of a multinode network.
-    fn cluster_id(&self, name: &str) -> Result<String, Error> {
-        let network = self.network(name)?;
-        network.cluster.map(|_| network.id).ok_or_else(|| {
-            Error::InvalidArgument(format!("{} was not created with mode=multinode, so it has no nodes", network.name))
-        })
-    }
+/// The ID of a multinode network.
+fn cluster_id(model: &Model, name: &str) -> Result<String, Error> {
+    let network = model.network(name)?;
+    network.cluster.map(|_| network.id).ok_or_else(|| {
+        Error::InvalidArgument(format!("{} was not created with mode=multinode, so it has no nodes", network.name))
+    })
+}
 
-    pub fn nodes(&self, network: Option<&str>) -> Result<Nodes, Error> {
-        let (only, mut nodes) = (network.map(|name| self.cluster_id(name)).transpose()?, self.status().nodes);
-        nodes.retain(|node| only.as_ref().is_none_or(|only| *only == node.network_id));
-        Ok(Nodes { nodes })
-    }
+pub fn list_nodes(model: &Model, network: Option<&str>) -> Result<Nodes, Error> {
+    let (only, mut nodes) = (network.map(|name| cluster_id(model, name)).transpose()?, model.status().nodes);
+    nodes.retain(|node| only.as_ref().is_none_or(|only| *only == node.network_id));
+    Ok(Nodes { nodes })
+}
 
-    pub async fn endpoints(&self, network: Option<&str>, filter: &str) -> Result<Endpoints, Error> {
-        let (only, filter) = (network.map(|name| self.cluster_id(name)).transpose()?, filter.to_owned());
-        let clusters = self.clusters.clone();
-        aside("list endpoints", move || io::Result::Ok(select(clusters.endpoints(only.as_deref()), &filter))).await
-    }
+pub async fn list_endpoints(model: &Model, network: Option<&str>, filter: &str) -> Result<Endpoints, Error> {
+    let (only, filter) = (network.map(|name| cluster_id(model, name)).transpose()?, filter.to_owned());
+    let clusters = model.clusters().clone();
+    run_blocking("list endpoints", move || io::Result::Ok(select(clusters.endpoints(only.as_deref()), &filter))).await
 }

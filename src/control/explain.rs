@@ -1,4 +1,5 @@
-//! What a `connect` would meet. The same view and policy decide as for a real one, but no packet is sent.
+//! `bypassctl explain`: the path that a container's `connect` would take, and why. The function that plans a real
+//! `connect` decides, but no packet is sent.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -11,9 +12,10 @@ use bypassd_dbus::{Error, Explanation, Status};
 use bypassd_sys::sockaddr::canonical;
 use nix::net::if_::if_indextoname;
 
-use super::connections::aside;
 use super::model::{Model, no_such_container};
+use super::run_blocking;
 use crate::net::switched::PathKind;
+use crate::registry::Namespace;
 use crate::shared::peers::table::NodeRoute;
 use crate::supervisor::Context;
 
@@ -25,22 +27,22 @@ fn destination(text: &str) -> Result<SocketAddr, Error> {
     })
 }
 
-fn left(why: Reason) -> Explanation {
+fn unswitched(why: Reason) -> Explanation {
     Explanation { reason: Some(why.name().into()), text: why.text().into(), ..Explanation::default() }
 }
 
-/// One container's question, with all that a blocking task needs to answer it.
-struct Question {
+/// One container's `connect`, with all that a blocking task needs to explain it.
+struct Query {
     supervisors: Arc<Context>,
     record: Record,
     max_mode: Mode,
     to: SocketAddr,
     status: Status,
-    /// What guards its host sockets, in words.
+    /// What guards the container's host sockets, in words.
     guard: String,
 }
 
-impl Question {
+impl Query {
     fn answer(&self, [own, podman]: &[OwnedFd; 2]) -> io::Result<Explanation> {
         let mut view = self.supervisors.view([own.try_clone()?, podman.try_clone()?])?;
         view.configure(&self.record, self.status.seal_lack.is_none());
@@ -50,16 +52,16 @@ impl Question {
         match self.supervisors.plan(&mut view, connect) {
             Plan::Host(route) => self.through_host(PathKind::Host, route),
             Plan::Remote(route, node) => self.remote(route, &node, remote.map_or("", |network| &network.id)),
-            Plan::Pair { source, .. } => Ok(self.pair(source).unwrap_or_else(|| left(Reason::Unreadable))),
+            Plan::Pair { source, .. } => Ok(self.pair(source).unwrap_or_else(|| unswitched(Reason::Unreadable))),
             Plan::Bridge(why) | Plan::Refuse(_, why) if remote.is_some() => {
                 let text = format!("{}; no bridge leads to other nodes, so the connect fails", why.text());
-                Ok(Explanation { text, ..left(why) })
+                Ok(Explanation { text, ..unswitched(why) })
             }
-            Plan::Bridge(why) | Plan::Refuse(_, why) => Ok(left(why)),
+            Plan::Bridge(why) | Plan::Refuse(_, why) => Ok(unswitched(why)),
         }
     }
 
-    fn switched(&self, way: &str, source: IpAddr, text: String) -> Explanation {
+    fn switched(&self, path: &str, source: IpAddr, text: String) -> Explanation {
         let mut attachments = self.record.attachments.iter();
         let through = attachments.find(|found| found.addresses.iter().any(|own| own.addr() == source));
         Explanation {
@@ -67,25 +69,25 @@ impl Question {
             text,
             network: through.map(|attachment| attachment.network.name.clone()),
             source: Some(source.to_string()),
-            way: Some(way.into()),
+            way: Some(path.into()),
             ..Explanation::default()
         }
     }
 
-    fn through_host(&self, way: PathKind, route: Route) -> io::Result<Explanation> {
+    fn through_host(&self, path: PathKind, route: Route) -> io::Result<Explanation> {
         let interface = if_indextoname(route.interface)?.to_string_lossy().into_owned();
         let by = if route.pinned { "pinned to" } else { "which now leaves by" };
         let text = format!("it gets a socket of the host's ({}), {by} {interface}", self.guard);
-        Ok(Explanation { host_interface: Some(interface), ..self.switched(way.name(), route.source, text) })
+        Ok(Explanation { host_interface: Some(interface), ..self.switched(path.name(), route.source, text) })
     }
 
-    fn remote(&self, route: Route, way: &NodeRoute, network: &str) -> io::Result<Explanation> {
+    fn remote(&self, route: Route, node_route: &NodeRoute, network: &str) -> io::Result<Explanation> {
         let found = self.through_host(PathKind::Remote(self.to), route)?;
-        let port = way.node.to_string();
+        let port = node_route.node.to_string();
         let node = self.status.nodes.iter().find(|node| node.network_id == network && node.address == port);
         let node = node.map_or("?", |node| &node.name).to_owned();
-        let doubt = if way.listed { "" } else { "; no such endpoint is listed, so that node is asked first" };
-        Ok(Explanation { text: format!("{}, to node {node} at {port}{doubt}", found.text), node: Some(node), ..found })
+        let caveat = if node_route.listed { "" } else { "; no such endpoint is listed, so that node is asked first" };
+        Ok(Explanation { text: format!("{}, to node {node} at {port}{caveat}", found.text), node: Some(node), ..found })
     }
 
     fn pair(&self, source: IpAddr) -> Option<Explanation> {
@@ -98,28 +100,22 @@ impl Question {
     }
 }
 
-impl Model {
-    pub async fn explain(&self, name: &str, to: &str) -> Result<Explanation, Error> {
-        let (to, container) = (destination(to)?, self.container(name)?);
-        if let Some(why) = container.reason_text {
-            let text = format!("the container is not supervised: {why}");
-            return Ok(Explanation { reason: container.reason, text, ..Explanation::default() });
-        }
-        let found = self
-            .registry
-            .lock()
-            .namespaces
-            .get(&container.owner)
-            .and_then(|namespace| Some((namespace.record.clone(), namespace.descriptors.clone()?)));
-        let (record, descriptors) = found.ok_or_else(|| no_such_container(name))?;
-        let max_mode = record.container(&container.id).and_then(|container| container.mode).unwrap_or(Mode::HIGHEST);
-        self.ask_sockmap_helper().await;
-        let guard = match (container.guard.as_deref(), container.guard_text) {
-            (Some("pin"), Some(why)) => format!("not sealed: {why}"),
-            _ => "sealed".into(),
-        };
-        let question =
-            Question { supervisors: Arc::clone(&self.supervisors), record, max_mode, to, status: self.status(), guard };
-        aside("read the container's network", move || question.answer(&descriptors)).await
+pub async fn explain(model: &Model, name: &str, to: &str) -> Result<Explanation, Error> {
+    let (to, container) = (destination(to)?, model.container(name)?);
+    if let Some(why) = container.reason_text {
+        let text = format!("the container is not supervised: {why}");
+        return Ok(Explanation { reason: container.reason, text, ..Explanation::default() });
     }
+    let copy = |found: &Namespace| Some((found.record().clone(), Arc::clone(found.netns_fds()?)));
+    let found = model.registry().get(&container.owner).and_then(copy);
+    let (record, netns_fds) = found.ok_or_else(|| no_such_container(name))?;
+    let max_mode = record.container(&container.id).and_then(|container| container.mode).unwrap_or(Mode::HIGHEST);
+    model.check_sockmap_helper().await;
+    let guard = match (container.guard.as_deref(), container.guard_text) {
+        (Some("pin"), Some(why)) => format!("not sealed: {why}"),
+        _ => "sealed".into(),
+    };
+    let supervisors = Arc::clone(model.registry().supervisors());
+    let query = Query { supervisors, record, max_mode, to, status: model.status(), guard };
+    run_blocking("read the container's network", move || query.answer(&netns_fds)).await
 }

@@ -1,6 +1,7 @@
-//! Showing and steering the daemon: one [`Model`], and a D-Bus and a varlink server over it.
+//! The daemon's API for `bypassctl` and other clients. `dbus` and `varlink` are two servers for the same calls. Both
+//! take the status from one [`Model`], and leave each other call to the module of its name.
 //!
-//! All of it runs on the main thread or in blocking tasks, and none of it talks to a supervisor.
+//! All of it runs on the main thread or in blocking tasks. It changes state only through the registry's methods.
 
 mod changes;
 mod cluster;
@@ -10,13 +11,15 @@ mod explain;
 mod model;
 mod modes;
 mod names;
-mod sockmap;
+mod phases;
 mod status;
 mod traffic;
 mod varlink;
 
+use std::io;
 use std::sync::Arc;
 
+use bypassd_dbus::Error;
 use socket2::Socket;
 use tokio::io::unix::AsyncFd;
 
@@ -34,6 +37,16 @@ pub fn start(registry: SharedRegistry, clusters: ClusterStatus, warnings: Warnin
     });
 }
 
+/// Only the user who runs the daemon may call it.
 fn is_owner(uid: u32) -> bool {
     uid == nix::unistd::geteuid().as_raw()
+}
+
+/// Runs work that reads `/proc` or netlink, off the main thread. `what` names the work for an error.
+async fn run_blocking<T: Send + 'static>(
+    what: &str,
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> Result<T, Error> {
+    let done = tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(error.into()));
+    done.map_err(|error| Error::Failed(format!("cannot {what}: {error}")))
 }

@@ -1,83 +1,96 @@
-//! The state that both servers show, and the tasks that keep it current. None wakes while nothing happens.
+//! The status that the D-Bus and varlink servers show, and the tasks that keep it current. None of the tasks wakes
+//! while nothing happens.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use bypassd_core::policy::Local;
 use bypassd_dbus::{Container, Error, Network, Status};
 use bypassd_ipc::files::usual_network_directory;
+use bypassd_ipc::sockmap;
 use bypassd_sys::lock;
 use tokio::sync::{Notify, watch};
 
-use super::status::{self, Memory};
+use super::phases::Phases;
 use super::traffic::Meter;
-use super::{cluster, names, sockmap};
+use super::{cluster, names, status};
 use crate::cluster::ClusterStatus;
-use crate::registry::SharedRegistry;
 use crate::registry::definitions::{Definitions, Watcher};
-use crate::supervisor;
+use crate::registry::{Registry, SharedRegistry};
 
-/// How often counts that keep moving are published.
-const PACE: Duration = Duration::from_secs(1);
-/// Describing takes time for each container, so changes are gathered for this long for each.
-const CONTAINER_PACE: Duration = Duration::from_millis(2);
-/// How often a cluster that keeps changing is.
-const CLUSTER_PACE: Duration = Duration::from_millis(250);
+/// How often counters that keep moving are published, and the longest that a change waits.
+const INTERVAL: Duration = Duration::from_secs(1);
+/// Building the status takes time for each container, so changes are gathered for this long for each.
+const INTERVAL_PER_CONTAINER: Duration = Duration::from_millis(2);
+/// How often a cluster that keeps changing is published.
+const CLUSTER_INTERVAL: Duration = Duration::from_millis(250);
+const SOCKMAP_INTERVAL: Duration = Duration::from_secs(2);
 
+/// What the status needs besides the registry and the clusters.
 #[derive(Default)]
-pub struct Known {
-    pub definitions: Definitions,
+struct Cache {
+    definitions: Definitions,
     /// Why the sockmap helper would join nothing, when it was last asked.
-    pub sockmap_lack: Option<String>,
+    sockmap_problem: Option<String>,
     /// By container ID.
     names: HashMap<String, String>,
     /// Counts the changes of all clusters.
     revision: u64,
-    memory: Memory,
+    phases: Phases,
 }
 
 pub struct Model {
-    pub registry: SharedRegistry,
-    pub clusters: ClusterStatus,
-    pub supervisors: Arc<supervisor::Context>,
-    pub meter: tokio::sync::Mutex<Meter>,
-    /// There is news, or somebody is watching.
-    pub stirred: Notify,
-    known: Mutex<Known>,
+    registry: SharedRegistry,
+    clusters: ClusterStatus,
+    meter: tokio::sync::Mutex<Meter>,
+    activity: Notify,
+    cache: Mutex<Cache>,
     published: watch::Sender<Arc<Status>>,
 }
 
 impl Model {
     pub fn start(registry: SharedRegistry, clusters: ClusterStatus) -> Arc<Self> {
-        let (meter, stirred, known, published) = Default::default();
-        let supervisors = Arc::clone(&registry.lock().supervisors);
-        let model = Arc::new(Self { registry, clusters, supervisors, meter, stirred, known, published });
-        let mut watcher = Watcher::new();
-        model.read_definitions(&mut watcher);
-        let mut lists = Watcher::new();
-        model.read_names(&mut lists);
-        model.restore_modes();
+        let (meter, activity, cache, published) = Default::default();
+        let model = Arc::new(Self { registry, clusters, meter, activity, cache, published });
+        let (mut network_watcher, mut name_watcher) = (Watcher::new(), Watcher::new());
+        model.read_definitions(&mut network_watcher);
+        model.read_names(&mut name_watcher);
+        model.registry().restore_modes(&model.cache().definitions);
         model.publish();
-        tokio::spawn(Arc::clone(&model).follow_changes(watcher, lists));
+        tokio::spawn(Arc::clone(&model).follow_changes(network_watcher, name_watcher));
         tokio::spawn(Arc::clone(&model).follow_counts());
         tokio::spawn(Arc::clone(&model).follow_clusters());
         tokio::spawn(Arc::clone(&model).follow_sockmap_helper());
         model
     }
 
-    /// Taken after the registry's lock, if both are needed.
-    pub fn known(&self) -> MutexGuard<'_, Known> {
-        lock(&self.known)
+    /// Drop the guard before calling another method: most of them take this lock.
+    pub fn registry(&self) -> MutexGuard<'_, Registry> {
+        self.registry.lock()
     }
 
-    /// As of this moment, and so perhaps ahead of what subscribers have been told.
+    pub fn clusters(&self) -> &ClusterStatus {
+        &self.clusters
+    }
+
+    /// All clients share one meter, so that they see the same totals.
+    pub fn meter(&self) -> &tokio::sync::Mutex<Meter> {
+        &self.meter
+    }
+
+    /// The status has changed, or a client is watching traffic. Only then is the sockmap helper asked.
+    pub fn note_activity(&self) {
+        self.activity.notify_one();
+    }
+
+    /// The status at this moment, which may be ahead of what subscribers have been told.
     pub fn status(&self) -> Status {
-        let registry = self.registry.lock();
-        let known = &mut *self.known();
-        let mut status = status::describe(&registry, &known.definitions, &known.names, &mut known.memory);
+        let (registry, cache) = (self.registry(), &mut *self.cache());
+        let mut status = status::describe(&registry, &cache.definitions, &cache.names, &mut cache.phases);
         drop(registry);
-        cluster::describe(&mut status, &self.clusters, known.revision);
-        sockmap::describe(&mut status, known.sockmap_lack.as_deref());
+        cluster::describe(&mut status, &self.clusters, cache.revision);
+        cache.sockmap_problem.as_ref().inspect(|why| status::describe_sockmap_fallback(&mut status, why));
         status
     }
 
@@ -85,14 +98,14 @@ impl Model {
         self.published.subscribe()
     }
 
-    /// Gives whether there was news.
+    /// Sends the status to subscribers if it has changed, and gives whether it has.
     pub fn publish(&self) -> bool {
         let status = Arc::new(self.status());
-        let news = self.published.send_if_modified(|old| std::mem::replace(old, Arc::clone(&status)) != status);
-        if news {
-            self.stirred.notify_one();
+        let changed = self.published.send_if_modified(|old| std::mem::replace(old, Arc::clone(&status)) != status);
+        if changed {
+            self.note_activity();
         }
-        news
+        changed
     }
 
     pub fn network(&self, name: &str) -> Result<Network, Error> {
@@ -106,38 +119,56 @@ impl Model {
             .ok_or_else(|| no_such_container(name))
     }
 
-    fn read_definitions(&self, watcher: &mut Watcher) {
-        let directories = self.registry.lock().settings.values().network_directories.clone();
-        let definitions = watcher.read(directories);
-        self.known().definitions = definitions;
-        self.forget_removed_networks();
+    /// Finds out whether `local=sockmap` is in effect. Nothing announces that the helper has come or gone.
+    pub async fn check_sockmap_helper(&self) {
+        if !self.cache().definitions.networks.iter().any(|found| found.network.options.local == Local::Sockmap) {
+            return;
+        }
+        let Ok(answer) = tokio::task::spawn_blocking(sockmap::check).await else { return };
+        let problem = answer.err().map(|error| error.to_string());
+        let before = std::mem::replace(&mut self.cache().sockmap_problem, problem.clone());
+        if before != problem {
+            self.publish();
+        }
     }
 
-    fn read_names(&self, lists: &mut Watcher) {
-        let networks = self.registry.lock().settings.values().network_directories.clone();
+    /// Locked after the registry, if both are needed.
+    fn cache(&self) -> MutexGuard<'_, Cache> {
+        lock(&self.cache)
+    }
+
+    fn read_definitions(&self, network_watcher: &mut Watcher) {
+        let directories = self.registry().settings().network_directories.clone();
+        let definitions = network_watcher.read(directories);
+        self.registry().forget_removed_networks(&definitions);
+        self.cache().definitions = definitions;
+    }
+
+    fn read_names(&self, name_watcher: &mut Watcher) {
+        let networks = self.registry().settings().network_directories.clone();
         let networks = networks.into_iter().chain(usual_network_directory()).collect::<Vec<_>>();
         let directories = networks.iter().flat_map(|directory| names::directories(directory));
-        lists.watch_only(directories.clone().collect());
-        self.known().names = names::read(directories);
+        name_watcher.watch_only(directories.clone().collect());
+        self.cache().names = names::read(directories);
     }
 
-    async fn follow_changes(self: Arc<Self>, mut watcher: Watcher, mut lists: Watcher) {
-        let mut changes = self.registry.lock().changed.subscribe();
+    async fn follow_changes(self: Arc<Self>, mut network_watcher: Watcher, mut name_watcher: Watcher) {
+        let mut changes = self.registry().subscribe();
         loop {
-            if !watcher.covers(&self.registry.lock().settings.values().network_directories) {
-                self.read_definitions(&mut watcher);
-                self.read_names(&mut lists);
+            if !network_watcher.covers(&self.registry().settings().network_directories) {
+                self.read_definitions(&mut network_watcher);
+                self.read_names(&mut name_watcher);
             }
-            // The last report may have been lost with its supervisor.
-            self.supervisors.report_next_count();
+            // Ask again, since the supervisor that took the last request may have ended without its report.
+            self.registry().supervisors().report_next_count();
             self.publish();
             let containers = self.published.borrow().containers.len() as u32;
-            tokio::time::sleep((CONTAINER_PACE * containers).min(PACE)).await;
-            let due = self.known().memory.next_verdict();
+            tokio::time::sleep((INTERVAL_PER_CONTAINER * containers).min(INTERVAL)).await;
+            let due = self.cache().phases.deadline();
             tokio::select! {
                 _ = changes.changed() => {}
-                () = watcher.changed() => self.read_definitions(&mut watcher),
-                () = lists.changed() => self.read_names(&mut lists),
+                () = network_watcher.changed() => self.read_definitions(&mut network_watcher),
+                () = name_watcher.changed() => self.read_names(&mut name_watcher),
                 () = tokio::time::sleep_until(due.unwrap_or_else(Instant::now).into()), if due.is_some() => {}
             }
         }
@@ -146,25 +177,34 @@ impl Model {
     async fn follow_clusters(self: Arc<Self>) {
         let mut changes = self.clusters.changes();
         loop {
-            self.known().revision += 1;
+            self.cache().revision += 1;
             self.publish();
-            tokio::time::sleep(CLUSTER_PACE).await;
+            tokio::time::sleep(CLUSTER_INTERVAL).await;
             changes.changed().await;
         }
     }
 
     async fn follow_counts(self: Arc<Self>) {
-        let counted = Arc::clone(&self.registry.lock().counted);
+        let counted = Arc::clone(self.registry().counted());
         loop {
             counted.notified().await;
-            // A count that races with the request for a report is caught by the look that follows it.
+            // A counter that moves just before the request for a report is seen by the `publish` after it.
             let mut moving = true;
             while moving {
-                self.supervisors.report_next_count();
+                self.registry().supervisors().report_next_count();
                 self.publish();
-                tokio::time::sleep(PACE).await;
+                tokio::time::sleep(INTERVAL).await;
                 moving = self.publish();
             }
+        }
+    }
+
+    /// An idle daemon asks nothing, so that the helper can sleep.
+    async fn follow_sockmap_helper(self: Arc<Self>) {
+        loop {
+            self.activity.notified().await;
+            self.check_sockmap_helper().await;
+            tokio::time::sleep(SOCKMAP_INTERVAL).await;
         }
     }
 }

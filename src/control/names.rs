@@ -1,4 +1,4 @@
-//! The names that containers have now. `podman rename` runs no hook, but it rewrites a list in Podman's storage.
+//! Reading containers' current names. `podman rename` runs no hook, but it rewrites a list in Podman's storage.
 
 use std::collections::HashMap;
 use std::fs;
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-/// The second is for those run with `--rm`.
+/// The second lists the containers that are run with `--rm`.
 const LISTS: [&str; 2] = ["containers.json", "volatile-containers.json"];
 
 #[derive(Deserialize)]
@@ -21,7 +21,7 @@ pub fn directories(networks: &Path) -> impl Iterator<Item = PathBuf> + Clone {
     ["overlay-containers", "vfs-containers", "btrfs-containers"].map(|name| networks.with_file_name(name)).into_iter()
 }
 
-/// By ID. The format is Podman's own, so a list that does not fit tells nothing.
+/// The names by container ID. The format is private to Podman, so a list that cannot be parsed is skipped.
 pub fn read(directories: impl Iterator<Item = PathBuf>) -> HashMap<String, String> {
     let files = directories.flat_map(|directory| LISTS.map(|list| directory.join(list))).flat_map(fs::read);
     let entries = files.flat_map(|json| serde_json::from_slice::<Vec<Entry>>(&json)).flatten();

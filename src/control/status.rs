@@ -1,88 +1,54 @@
-//! Putting the registry into the public form.
+//! Building the API's [`Status`] from the registry and from Podman's network definitions.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use bypassd_core::policy::{self, Mode, Options, STARTING, Unsealed, Unsupervised};
+use bypassd_core::policy::{self, Local, Mode, Options, STARTING, Unsealed, Unsupervised};
 use bypassd_core::record;
 use bypassd_dbus::{Container, Counts, Network, Port, Status};
 
+use super::phases::{Phase, Phases};
 use crate::registry::definitions::{Definition, Definitions};
-use crate::registry::{Namespace, Registry};
+use crate::registry::{Namespace, Registry, processes};
 use crate::shared::journal::Outcome;
 
 const RELAYED: &str = "it started without traps for accept, so clients are relayed until it is restarted";
-/// How long a container may lack a seccomp listener before that counts as a fault.
-const START: Duration = Duration::from_secs(3);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
-    /// With the time at which it is overdue.
-    Starting(Instant),
-    Overdue,
-    Supervised,
-    Ended,
-}
-
-/// The registry alone cannot tell a container that is starting or stopping from one that the hook has missed.
-#[derive(Default)]
-pub struct Memory {
-    phases: HashMap<String, Phase>,
-    /// Those that were there before the daemon are not starting.
-    has_looked: bool,
-}
-
-impl Memory {
-    /// When the status changes by itself.
-    pub fn next_verdict(&self) -> Option<Instant> {
-        self.phases.values().filter_map(|phase| if let Phase::Starting(due) = phase { Some(*due) } else { None }).min()
-    }
-
-    fn phase(&self, id: &str, listening: bool) -> Phase {
-        match self.phases.get(id) {
-            _ if listening => Phase::Supervised,
-            Some(Phase::Supervised | Phase::Ended) => Phase::Ended,
-            Some(&Phase::Starting(due)) if Instant::now() < due => Phase::Starting(due),
-            None if self.has_looked => Phase::Starting(Instant::now() + START),
-            _ => Phase::Overdue,
-        }
-    }
-}
-
+/// `names` are the containers' current names, by ID.
 pub fn describe(
     registry: &Registry,
     definitions: &Definitions,
     names: &HashMap<String, String>,
-    memory: &mut Memory,
+    phases: &mut Phases,
 ) -> Status {
-    let (mut containers, mut phases) = (Vec::new(), HashMap::new());
+    let (mut containers, mut next_phases, now) = (Vec::new(), HashMap::new(), Instant::now());
+    let seal_lack = registry.supervisors().seal().lack();
     let mut networks: BTreeMap<_, _> =
         definitions.networks.iter().map(|found| (&found.network.id, network(registry, found))).collect();
-    for namespace in registry.namespaces.values() {
-        let record = &namespace.record;
+    for namespace in registry.namespaces() {
+        let record = namespace.record();
         let first = containers.len();
         let members = record.containers.iter().map(|entry| &entry.id).filter(|id| **id != record.owner);
         for id in members.chain([&record.owner]) {
-            let (entry, listening) = (record.container(id), namespace.is_supervising(id));
-            let phase = memory.phase(id, listening);
-            phases.insert(id.clone(), phase);
+            let (entry, phase) = (record.container(id), phases.next(id, namespace.state().is_supervising(id), now));
+            next_phases.insert(id.clone(), phase);
             let named = |why: Unsupervised| Some((why.name(), why.text()));
             let reason = match (entry.and_then(|entry| entry.unsupervised), phase) {
                 // A `podman exec` brings a listener of its own, which is no help to the container's other processes.
-                (Some(why @ Unsupervised::LostListener), _) if namespace.runs(id) => named(why),
+                (Some(why @ Unsupervised::LostListener), _) if processes::is_running(record, id) => named(why),
                 (Some(Unsupervised::LostListener), _) => continue,
                 (_, Phase::Supervised) => None,
                 _ if record.attachments.is_empty() => continue,
                 (Some(why), _) => named(why),
                 (None, Phase::Starting(_)) => Some(STARTING),
                 (None, Phase::Overdue) if entry.is_none() => named(Unsupervised::NoHook),
-                (None, Phase::Overdue) if namespace.runs_filtered(id) => named(Unsupervised::LostListener),
+                (None, Phase::Overdue) if processes::is_filtered(record, id) => named(Unsupervised::LostListener),
                 (None, Phase::Overdue) if *id == record.owner => Some(STARTING),
                 (None, _) => continue,
             };
             let mut found = container(namespace, id, entry, reason);
             if found.supervised {
-                describe_guard(&mut found, record, registry.supervisors.seal().lack());
+                describe_guard(&mut found, record, seal_lack);
             }
             names.get(id).inspect(|name| found.name.clone_from(name));
             containers.push(found);
@@ -96,23 +62,31 @@ pub fn describe(
             networks.entry(&attachment.network.id).or_insert_with(unlisted).containers.extend(ids);
         }
     }
-    *memory = Memory { phases, has_looked: true };
+    phases.replace(next_phases);
     let mut networks: Vec<_> = networks.into_values().collect();
     networks.sort_by(|one, other| one.name.cmp(&other.name));
     containers.sort_by(|one, other| one.name.cmp(&other.name));
     let version = env!("CARGO_PKG_VERSION").into();
     Status {
         version,
-        kernel_lack: registry.lack.clone(),
-        seal_lack: registry.supervisors.seal().lack().map(String::from),
+        kernel_lack: registry.missing_feature().map(String::from),
+        seal_lack: seal_lack.map(String::from),
         networks,
         containers,
         nodes: Vec::new(),
     }
 }
 
+/// Shows networks with `local=sockmap` as the pairs that they are while the sockmap helper joins nothing, and why.
+pub fn describe_sockmap_fallback(status: &mut Status, why: &str) {
+    for network in status.networks.iter_mut().filter(|network| network.local == Local::Sockmap.name()) {
+        network.local = Local::Pair.name().into();
+        network.notice = Some(format!("local=sockmap falls back to pair: {why}"));
+    }
+}
+
 fn network(registry: &Registry, Definition { network, subnets }: &Definition) -> Network {
-    let set = registry.settings.values().modes.get(&network.id);
+    let set = registry.settings().modes.get(&network.id);
     let others = Options::NAMES.into_iter().filter(|&name| name != "mode");
     let options = others.filter_map(|name| Some((name.to_owned(), network.options.get(name)?)));
     Network {
@@ -134,7 +108,7 @@ fn container(
     entry: Option<&record::Container>,
     reason: Option<(&str, &str)>,
 ) -> Container {
-    let record = &namespace.record;
+    let record = namespace.record();
     let is_owner = id == record.owner;
     let names = [entry.map_or("", |entry| &entry.name), if is_owner { &record.name } else { "" }];
     let limit = entry.and_then(|entry| entry.mode).unwrap_or(Mode::HIGHEST);
@@ -161,7 +135,7 @@ fn container(
 /// Says what keeps a supervised container from using a host socket a second time, and why.
 fn describe_guard(container: &mut Container, record: &record::Record, seal_lack: Option<&str>) {
     let (guard, reason, text) = match (seal_lack, record.unsealed(&container.id)) {
-        (Some(lack), _) => ("pin", Some(Unsealed::Host.name()), format!("{}: {lack}", Unsealed::Host.text())),
+        (Some(why), _) => ("pin", Some(Unsealed::Host.name()), format!("{}: {why}", Unsealed::Host.text())),
         (_, Some(Unsealed::Host)) => ("pin", Some(Unsealed::OldFilter.name()), Unsealed::OldFilter.text().into()),
         (_, Some(why)) => ("pin", Some(why.name()), why.text().into()),
         (_, None) if record.always_pins() => ("seal+pin", Some("option"), "its network has pin=always".into()),
@@ -171,15 +145,16 @@ fn describe_guard(container: &mut Container, record: &record::Record, seal_lack:
     container.guard_text = Some(text);
 }
 
-/// With a notice if that is less than is asked for: a seccomp filter cannot be added to a running container.
+/// A container's mode in effect, with a notice if that is less than is asked for: a seccomp filter cannot be added to
+/// a running container.
 fn effective_mode(
     record: &record::Record,
     entry: Option<&record::Container>,
     supervised: bool,
 ) -> (Mode, Option<&'static str>) {
     let Some(entry) = entry else { return (Mode::Off, None) };
-    let ways_out = record.attachments.iter().map(|found| (found.network.options.mode, found.network.is_closed()));
-    match (policy::supervision(ways_out, entry.mode), entry.unsupervised) {
+    let modes = record.attachments.iter().map(|found| (found.network.options.mode, found.network.is_closed()));
+    match (policy::supervision(modes, entry.mode), entry.unsupervised) {
         (Ok(_), Some(Unsupervised::ModeOff | Unsupervised::Internal)) => {
             (Mode::Off, Some("it started without traps, so nothing is switched until it is restarted"))
         }
@@ -193,9 +168,7 @@ fn effective_mode(
 }
 
 fn ports(namespace: &Namespace) -> Vec<Port> {
-    // The supervisor takes this lock only when the port helper comes or goes.
-    let published = namespace.published.list();
-    let ports = published.into_iter().map(|port| Port {
+    let ports = namespace.ports().into_iter().map(|port| Port {
         protocol: if port.udp { "udp" } else { "tcp" }.into(),
         host_address: port.mapping.host.ip().to_string(),
         host_port: port.mapping.host.port(),
@@ -204,25 +177,25 @@ fn ports(namespace: &Namespace) -> Vec<Port> {
     ports.collect()
 }
 
-fn switched(counts: &mut Counts, way: &str, [outward, inward]: [u64; 2]) {
+fn add_switched(counts: &mut Counts, path: &str, [outward, inward]: [u64; 2]) {
     counts.switched_out += outward;
     counts.switched_in += inward;
-    *counts.ways.entry(way.into()).or_default() += outward + inward;
+    *counts.ways.entry(path.into()).or_default() += outward + inward;
 }
 
 fn counts(namespace: &Namespace, row: usize) -> Counts {
     let mut counts = Counts::default();
     for outcome in Outcome::all() {
-        match (outcome, namespace.journal.count(row, outcome)) {
+        match (outcome, namespace.journal().count(row, outcome)) {
             (_, 0) => {}
-            (Outcome::SwitchedOut, count) => switched(&mut counts, "host", [count, 0]),
-            (Outcome::SwitchedIn, count) => switched(&mut counts, "host", [0, count]),
-            (Outcome::RemoteOut, count) => switched(&mut counts, "remote", [count, 0]),
-            (Outcome::RemoteIn, count) => switched(&mut counts, "remote", [0, count]),
-            (Outcome::Paired, count) => switched(&mut counts, "pair", [count, 0]),
-            (Outcome::Joined, count) => switched(&mut counts, "sockmap", [count, 0]),
-            (Outcome::PairedIn, count) => switched(&mut counts, "pair", [0, count]),
-            (Outcome::JoinedIn, count) => switched(&mut counts, "sockmap", [0, count]),
+            (Outcome::SwitchedOut, count) => add_switched(&mut counts, "host", [count, 0]),
+            (Outcome::SwitchedIn, count) => add_switched(&mut counts, "host", [0, count]),
+            (Outcome::RemoteOut, count) => add_switched(&mut counts, "remote", [count, 0]),
+            (Outcome::RemoteIn, count) => add_switched(&mut counts, "remote", [0, count]),
+            (Outcome::Paired, count) => add_switched(&mut counts, "pair", [count, 0]),
+            (Outcome::Joined, count) => add_switched(&mut counts, "sockmap", [count, 0]),
+            (Outcome::PairedIn, count) => add_switched(&mut counts, "pair", [0, count]),
+            (Outcome::JoinedIn, count) => add_switched(&mut counts, "sockmap", [0, count]),
             (Outcome::Left(why), count) => counts.left.extend([(why.name().into(), count)]),
             (Outcome::Relayed(why), count) => counts.relayed.extend([(why.name().into(), count)]),
             (Outcome::Refused(why), count) => counts.refused.extend([(why.name().into(), count)]),

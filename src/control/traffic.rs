@@ -1,15 +1,18 @@
-//! Byte totals. The daemon never sees the data, nor a `close`, so they are sums of samples.
+//! Each container's bytes, over switched sockets and over the bridge. The daemon sees neither the data nor a `close`,
+//! so it samples the open connections at each call, and sums the differences.
 
 use std::collections::HashMap;
 use std::time::Duration;
 use std::{fs, io};
 
 use bypassd_dbus::{Connection, Error, Totals, Traffic};
+use bypassd_sys::process::Tid;
 use bypassd_sys::procfs;
 use nix::time::{ClockId, clock_gettime};
 
-use super::connections::{Group, aside};
+use super::connections::{Snapshot, snapshots};
 use super::model::Model;
+use super::run_blocking;
 
 /// Bytes sent, and received.
 type Bytes = [u64; 2];
@@ -31,7 +34,7 @@ impl Meter {
             for connection in connections.iter().filter(|connection| connection.container_id == container.id) {
                 let now = [connection.bytes_sent, connection.bytes_received];
                 let before = seen.get(&connection.id).copied().unwrap_or_default();
-                total = [0, 1].map(|way| total[way] + now[way].saturating_sub(before[way]));
+                total = [0, 1].map(|index| total[index] + now[index].saturating_sub(before[index]));
                 self.seen.insert(connection.id, now);
                 container.open_connections += 1;
             }
@@ -53,19 +56,18 @@ fn interface_bytes(table: &str, interfaces: &[String]) -> Bytes {
     )
 }
 
-fn survey(groups: &[Group]) -> io::Result<(Vec<Connection>, Vec<Totals>)> {
-    let mut eldest = HashMap::new();
+/// Gives all open switched connections, and each container's totals with only the bridge's side filled in.
+fn scan(snapshots: &[Snapshot]) -> io::Result<(Vec<Connection>, Vec<Totals>)> {
+    let mut first_process = HashMap::new();
     for process in procfs::processes() {
-        eldest.entry(procfs::network_of(process)).or_insert(process);
+        first_process.entry(procfs::network_of(process)).or_insert(process);
     }
     let (mut connections, mut containers) = (Vec::new(), Vec::new());
-    for group in groups {
-        connections.extend(group.connections()?);
-        let read =
-            |process: &bypassd_sys::process::Tid| fs::read_to_string(format!("/proc/{}/net/dev", process.0)).ok();
-        let table = eldest.get(&Some(group.netns_inode)).and_then(read).unwrap_or_default();
-        containers.extend(group.containers.iter().map(|container| {
-            let interfaces = if container.id == container.owner { &group.interfaces[..] } else { &[] };
+    for snapshot in snapshots {
+        connections.extend(snapshot.connections()?);
+        let read = |process: &Tid| fs::read_to_string(format!("/proc/{}/net/dev", process.0)).ok();
+        let table = first_process.get(&Some(snapshot.netns_inode())).and_then(read).unwrap_or_default();
+        containers.extend(snapshot.containers().map(|(container, interfaces)| {
             let [bridge_sent, bridge_received] = interface_bytes(&table, interfaces);
             let (id, name) = (container.id.clone(), container.name.clone());
             Totals { id, name, bridge_sent, bridge_received, ..Totals::default() }
@@ -75,17 +77,15 @@ fn survey(groups: &[Group]) -> io::Result<(Vec<Connection>, Vec<Totals>)> {
     Ok((connections, containers))
 }
 
-impl Model {
-    pub async fn traffic(&self) -> Result<Traffic, Error> {
-        self.stirred.notify_one();
-        // Held throughout, so that samples reach the meter in order.
-        let mut meter = self.meter.lock().await;
-        let groups = self.groups();
-        let (connections, mut containers) = aside("measure traffic", move || survey(&groups)).await?;
-        meter.sample(&connections, &mut containers);
-        let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default();
-        Ok(Traffic { monotonic_usec: now.as_micros() as u64, containers })
-    }
+pub async fn measure(model: &Model) -> Result<Traffic, Error> {
+    model.note_activity();
+    // The lock is held throughout, so that samples reach the meter in order.
+    let mut meter = model.meter().lock().await;
+    let snapshots = snapshots(model);
+    let (connections, mut containers) = run_blocking("measure traffic", move || scan(&snapshots)).await?;
+    meter.sample(&connections, &mut containers);
+    let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default();
+    Ok(Traffic { monotonic_usec: now.as_micros() as u64, containers })
 }
 
 #[cfg(test)]

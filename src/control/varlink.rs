@@ -15,34 +15,35 @@ use tokio::net::UnixStream;
 use tokio::sync::Semaphore;
 
 use super::model::Model;
-use super::{changes, is_owner};
+use super::{changes, cluster, connections, explain, is_owner, modes, traffic};
+use crate::shared::sockets::accept;
 use crate::shared::warnings::Warnings;
 
 const SERVICE: &str = "org.varlink.service";
 const SERVICE_DESCRIPTION: &str = include_str!("../../dbus/org.varlink.service.varlink");
 const MONITOR: &str = "io.bypassd.Bypass.Monitor";
-const LONGEST_CALL: u64 = 64 << 10;
+const MAX_CALL: u64 = 64 << 10;
 /// More clients wait in the socket's queue.
 const MAX_CLIENTS: usize = 256;
 
 pub async fn serve(model: Arc<Model>, warnings: Warnings, listener: AsyncFd<Socket>) {
-    let seats = Arc::new(Semaphore::new(MAX_CLIENTS));
-    while let Ok(seat) = Arc::clone(&seats).acquire_owned().await {
-        let (model, connection) = (Arc::clone(&model), crate::shared::sockets::accept(&warnings, &listener).await);
-        tokio::spawn(async move { drop((converse(&model, connection).await, seat)) });
+    let permits = Arc::new(Semaphore::new(MAX_CLIENTS));
+    while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
+        let (model, connection) = (Arc::clone(&model), accept(&warnings, &listener).await);
+        tokio::spawn(async move { drop((serve_client(&model, connection).await, permit)) });
     }
 }
 
-async fn converse(model: &Model, connection: OwnedFd) -> io::Result<()> {
+async fn serve_client(model: &Model, connection: OwnedFd) -> io::Result<()> {
     let mut stream = BufReader::new(UnixStream::from_std(connection.into())?);
     let admitted = is_owner(stream.get_ref().peer_cred()?.uid());
     loop {
         let mut bytes = Vec::new();
-        (&mut stream).take(LONGEST_CALL).read_until(0, &mut bytes).await?;
+        (&mut stream).take(MAX_CALL).read_until(0, &mut bytes).await?;
         let Some(json) = bytes.strip_suffix(&[0]) else { return Ok(()) };
         let call: Call = serde_json::from_slice(json)?;
         if !admitted {
-            return stream.write_all(&frame(&refusal("PermissionDenied", json!({})))?).await;
+            return stream.write_all(&frame(&standard_error("PermissionDenied", json!({})))?).await;
         }
         if call.method == MONITOR && call.more && !call.oneway && arguments(&call, []).is_ok() {
             return monitor(model, stream.get_mut()).await;
@@ -54,20 +55,20 @@ async fn converse(model: &Model, connection: OwnedFd) -> io::Result<()> {
     }
 }
 
-/// A slow client skips states, and never makes a queue grow.
+/// Streams the changes of the status. A slow client skips states, and never makes a queue grow.
 async fn monitor(model: &Model, stream: &mut UnixStream) -> io::Result<()> {
     model.publish();
-    let (mut statuses, mut told) = (model.subscribe(), Arc::new(Status::default()));
+    let (mut statuses, mut sent) = (model.subscribe(), Arc::new(Status::default()));
     let mut ready = Some(Event { kind: EventKind::Ready, ..Event::default() });
     loop {
         let status = Arc::clone(&statuses.borrow_and_update());
-        for event in changes::between(&told, &status).into_iter().chain(ready.take()) {
+        for event in changes::between(&sent, &status).into_iter().chain(ready.take()) {
             stream.write_all(&frame(&Reply { continues: true, ..success(event) })?).await?;
         }
-        told = status;
+        sent = status;
         tokio::select! {
             _ = statuses.changed() => {}
-            // The client has hung up, or makes a call whose turn would never come.
+            // The client has hung up, or makes another call, which could never be answered.
             _ = stream.read_u8() => return Ok(()),
         }
     }
@@ -77,16 +78,16 @@ fn success(parameters: impl Serialize) -> Reply {
     Reply { parameters: json!(parameters), ..Reply::default() }
 }
 
-/// An error of the varlink standard's.
-fn refusal(name: &str, parameters: Value) -> Reply {
+/// An error that varlink itself defines.
+fn standard_error(name: &str, parameters: Value) -> Reply {
     Reply { error: Some(format!("{SERVICE}.{name}")), ..success(parameters) }
 }
 
 fn invalid(parameter: &str) -> Reply {
-    refusal("InvalidParameter", json!({"parameter": parameter}))
+    standard_error("InvalidParameter", json!({"parameter": parameter}))
 }
 
-fn outcome(result: Result<impl Serialize, Error>) -> Reply {
+fn reply_with(result: Result<impl Serialize, Error>) -> Reply {
     let (name, message) = match result {
         Ok(parameters) => return success(parameters),
         Err(Error::NoSuchNetwork(message)) => ("NoSuchNetwork", message),
@@ -119,36 +120,38 @@ fn arguments<'a, const N: usize>(call: &'a Call, names: [&str; N]) -> Result<[&'
 }
 
 async fn answer(model: &Model, call: &Call) -> Result<Reply, Reply> {
-    let no_interface = |name: &str| refusal("InterfaceNotFound", json!({"interface": name}));
+    let no_interface = |name: &str| standard_error("InterfaceNotFound", json!({"interface": name}));
     Ok(match call.method.rsplit_once('.').unwrap_or((INTERFACE, "")) {
         (INTERFACE, "GetStatus") => {
             arguments(call, [])?;
-            model.ask_sockmap_helper().await;
+            model.check_sockmap_helper().await;
             success(model.status())
         }
-        (INTERFACE, "ListNodes") => outcome(model.nodes(optional_arguments(call, ["network"])?[0])),
+        (INTERFACE, "ListNodes") => reply_with(cluster::list_nodes(model, optional_arguments(call, ["network"])?[0])),
         (INTERFACE, "ListEndpoints") => {
             let [network, filter] = optional_arguments(call, ["network", "filter"])?;
-            outcome(model.endpoints(network, filter.unwrap_or_default()).await)
+            reply_with(cluster::list_endpoints(model, network, filter.unwrap_or_default()).await)
         }
-        (INTERFACE, "ListConnections") => outcome(model.connections(optional_arguments(call, ["container"])?[0]).await),
+        (INTERFACE, "ListConnections") => {
+            reply_with(connections::list(model, optional_arguments(call, ["container"])?[0]).await)
+        }
         (INTERFACE, "GetTraffic") => {
             arguments(call, [])?;
-            outcome(model.traffic().await)
+            reply_with(traffic::measure(model).await)
         }
         (INTERFACE, "Explain") => {
             let [container, destination] = arguments(call, ["container", "destination"])?;
-            outcome(model.explain(container, destination).await)
+            reply_with(explain::explain(model, container, destination).await)
         }
         (INTERFACE, "SetNetworkMode") => {
             let [network, mode] = arguments(call, ["network", "mode"])?;
-            outcome(model.set_network_mode(network, mode))
+            reply_with(modes::set_network_mode(model, network, mode))
         }
         (INTERFACE, "SetContainerMode") => {
             let [container, mode] = arguments(call, ["container", "mode"])?;
-            outcome(model.set_container_mode(container, mode))
+            reply_with(modes::set_container_mode(model, container, mode))
         }
-        (INTERFACE, "Monitor") => arguments(call, []).map(|[]| refusal("ExpectedMore", json!({})))?,
+        (INTERFACE, "Monitor") => arguments(call, []).map(|[]| standard_error("ExpectedMore", json!({})))?,
         (SERVICE, "GetInfo") => success(json!({
             "vendor": "bypassd",
             "product": "bypassd",
@@ -161,7 +164,7 @@ async fn answer(model: &Model, call: &Call) -> Result<Reply, Reply> {
             [SERVICE] => success(json!({"description": SERVICE_DESCRIPTION})),
             [other] => no_interface(other),
         },
-        (INTERFACE | SERVICE, _) => refusal("MethodNotFound", json!({"method": call.method})),
+        (INTERFACE | SERVICE, _) => standard_error("MethodNotFound", json!({"method": call.method})),
         (other, _) => no_interface(other),
     })
 }

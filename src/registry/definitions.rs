@@ -1,6 +1,8 @@
-//! The bypass networks that Podman has stored, whether or not a container uses them.
+//! Reading and watching the JSON files in which Podman defines its networks. They list every bypass network, whether
+//! or not a container uses it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -27,10 +29,10 @@ pub struct Definitions {
     pub complete: bool,
 }
 
-/// Podman leaves out what is empty.
+/// A network's file. Podman leaves out what is empty.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Stored {
+struct NetworkFile {
     id: String,
     name: String,
     driver: String,
@@ -47,10 +49,10 @@ struct Subnet {
 
 /// `None` for a network of another driver.
 fn parse(json: &[u8]) -> io::Result<Option<Definition>> {
-    let Stored { id, name, driver, network_interface: bridge, internal, subnets, options: stored } =
+    let NetworkFile { id, name, driver, network_interface: bridge, internal, subnets, options: stored } =
         serde_json::from_slice(json)?;
     let mut options = Options::default();
-    // The plugin has checked them all. `mode` may be the bridge driver's option of that name.
+    // Errors are ignored: the plugin has checked each option, and `mode` may be the bridge driver's of that name.
     stored.iter().for_each(|(name, value)| drop(options.set(name, value)));
     let unmanaged = stored.get("mode").is_some_and(|mode| mode == "unmanaged");
     let internal = internal || unmanaged || stored.contains_key("vlan") || stored.contains_key("vrf");
@@ -64,7 +66,7 @@ fn is_definition(path: &Path) -> bool {
 
 /// Reads the definitions, and says when to read them again.
 pub struct Watcher {
-    inotify: Option<(Inotify, AsyncFd<std::os::fd::OwnedFd>)>,
+    inotify: Option<(Inotify, AsyncFd<OwnedFd>)>,
     watches: BTreeSet<WatchDescriptor>,
     directories: BTreeSet<PathBuf>,
     /// What each file held when it could last be read: Podman rewrites them in place.
@@ -75,7 +77,7 @@ impl Watcher {
     pub fn new() -> Self {
         let open = || -> io::Result<_> {
             let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?;
-            let readiness = reactor::register(std::os::fd::AsFd::as_fd(&inotify).try_clone_to_owned()?)?;
+            let readiness = reactor::register(inotify.as_fd().try_clone_to_owned()?)?;
             Ok((inotify, readiness))
         };
         let inotify = open().inspect_err(|error| {
@@ -92,8 +94,7 @@ impl Watcher {
     /// Reads Podman's usual directory and these.
     pub fn read(&mut self, mut directories: BTreeSet<PathBuf>) -> Definitions {
         directories.extend(usual_network_directory());
-        self.directories = directories;
-        self.watch();
+        self.watch_only(directories);
         let (mut earlier, mut complete) = (std::mem::take(&mut self.files), true);
         for directory in &self.directories {
             let listing =
@@ -109,14 +110,10 @@ impl Watcher {
         Definitions { networks: self.files.values().flatten().cloned().collect(), complete }
     }
 
-    /// For JSON files that are not definitions: [`Self::changed`] tells of those in these directories.
+    /// Has [`Self::changed`] tell of any JSON file in these directories, without reading them as definitions.
+    /// For a directory that is yet to be made, the nearest one above it is watched.
     pub fn watch_only(&mut self, directories: BTreeSet<PathBuf>) {
         self.directories = directories;
-        self.watch();
-    }
-
-    /// For a directory that is yet to be made, the nearest one above it is watched.
-    fn watch(&mut self) {
         let Some((inotify, _)) = &self.inotify else { return };
         let events = AddWatchFlags::IN_CREATE
             | AddWatchFlags::IN_MODIFY
@@ -126,7 +123,7 @@ impl Watcher {
             | AddWatchFlags::IN_MOVE_SELF;
         let mut watches = BTreeSet::new();
         for directory in &self.directories {
-            // From the top down, so that none can be made unseen between two steps.
+            // From the top down, so that no directory can be made unseen between two steps.
             let above: Vec<_> = directory.ancestors().collect();
             let mut nearest = None;
             for path in above.into_iter().rev() {

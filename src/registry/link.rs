@@ -1,4 +1,4 @@
-//! The main thread's end of the channel to one supervisor.
+//! The main thread's end of the channel to one supervisor thread: orders go out, and reports come in.
 
 use std::collections::VecDeque;
 use std::io;
@@ -19,22 +19,28 @@ const MAX_WAITING: usize = 4096;
 type Backlog = VecDeque<(Order, Vec<OwnedFd>)>;
 
 pub struct Link {
+    owner: String,
     channel: AsyncFd<Channel>,
-    /// What the channel had no room for. The main thread never waits for a supervisor.
+    /// Orders that found the channel full. The main thread never waits for a supervisor.
     backlog: Mutex<Backlog>,
     backed_up: Notify,
 }
 
 impl Link {
-    pub fn new(channel: Channel) -> io::Result<Self> {
-        Ok(Self { channel: reactor::register(channel)?, backlog: Mutex::default(), backed_up: Notify::new() })
+    pub fn new(channel: Channel, owner: String) -> io::Result<Self> {
+        Ok(Self { owner, channel: reactor::register(channel)?, backlog: Mutex::default(), backed_up: Notify::new() })
+    }
+
+    /// The ID by which the registry knows the supervisor's namespace.
+    pub fn owner(&self) -> &str {
+        &self.owner
     }
 
     fn backlog(&self) -> MutexGuard<'_, Backlog> {
         lock(&self.backlog)
     }
 
-    pub fn order(&self, order: Order, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+    pub(super) fn order(&self, order: Order, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
         let mut backlog = self.backlog();
         match backlog.is_empty().then(|| self.channel.get_ref().send(&order, fds)) {
             Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {}
@@ -60,16 +66,17 @@ impl Link {
     pub async fn report(&self) -> Option<(Report, Vec<OwnedFd>)> {
         loop {
             let waiting = !self.backlog().is_empty();
+            let flushing = self.channel.async_io(Interest::WRITABLE, |channel| self.flush(channel));
             tokio::select! {
                 received = self.channel.async_io(Interest::READABLE, Channel::receive) => return received.ok(),
-                sent = self.channel.async_io(Interest::WRITABLE, |channel| self.flush(channel)), if waiting => sent.ok()?,
+                sent = flushing, if waiting => sent.ok()?,
                 () = self.backed_up.notified() => {}
             }
         }
     }
 
     /// The supervisor ends when it sees this.
-    pub fn close(&self) {
+    pub(super) fn close(&self) {
         let _ = self.channel.get_ref().socket().shutdown(std::net::Shutdown::Both);
     }
 }

@@ -1,41 +1,49 @@
-//! All namespaces, and the changes that Podman's programs make to them.
-
-use std::collections::BTreeMap;
-use std::io;
-use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
-
-use bypassd_core::record::{Container, Record, is_id};
-use bypassd_ipc::protocol::{Answer, Attach, Channel};
-use bypassd_ipc::{Paths, records};
-use bypassd_sys::lock;
-use ipnet::IpNet;
-use tokio::sync::{Notify, mpsc, watch};
-use tracing::warn;
-
-use crate::registry::settings::Settings;
-use crate::shared::peers::Id;
-use crate::shared::store::{MAX_LISTENERS, MAX_NAMESPACES};
-use crate::supervisor::{Context, Order};
+//! The main thread's table of containers' network namespaces. Every change to a namespace goes through [`Registry`],
+//! which saves the record, sends it to the namespace's supervisor, and tells subscribers.
+//!
+//! The decisions are made without I/O, in `state` and `admission`. `namespace` holds the descriptors and the
+//! supervisor, and `recovery` fills the table again after a restart.
 
 mod admission;
 pub(crate) mod definitions;
 mod link;
 mod namespace;
+pub mod processes;
 pub mod recovery;
 pub mod settings;
+mod state;
+pub mod sweeper;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
+
+use bypassd_core::policy::{Mode, Unsupervised};
+use bypassd_core::record::Record;
+use bypassd_ipc::protocol::{Announce, Answer, Attach, Channel};
+use bypassd_ipc::{Paths, records};
+use bypassd_sys::{lock, selinux};
+use nix::sys::stat::fstat;
+use tokio::sync::{Notify, mpsc, watch};
+use tracing::{info, warn};
+
+use crate::shared::peers::Id;
+use crate::supervisor::{Context, Order};
+use admission::Host;
+use definitions::Definitions;
+use namespace::StoredFds;
+use settings::{SetMode, Settings, Values};
+use state::{State, Sweep};
 
 pub use link::Link;
 pub use namespace::Namespace;
 
-/// For one namespace. Each running `podman exec` and health check has a listener.
-const MAX_OWN_LISTENERS: usize = 512;
-const MAX_ADDRESSES: usize = 1024;
-/// How long Podman may take from one step of a start to the next.
-pub const GRACE: Duration = Duration::from_secs(30);
-
-/// Whose seccomp listener an OCI runtime has brought.
+/// An OCI runtime's first message, which says whose seccomp listener it brings.
 #[derive(Debug, PartialEq, Eq)]
 pub struct RuntimeHello {
     pub owner: String,
@@ -56,140 +64,90 @@ impl SharedRegistry {
     }
 }
 
-/// A record for a namespace that has none.
 fn new_record(owner: &str) -> Record {
     Record::new(owner, [Id::random().0, Id::random().0])
 }
 
 pub struct Registry {
-    pub paths: Paths,
-    /// What the kernel lacks, if it does.
-    pub lack: Option<String>,
-    pub supervisors: Arc<Context>,
-    /// By owner.
-    pub namespaces: BTreeMap<String, Namespace>,
-    /// Marked at every change but that of a counter.
-    pub changed: watch::Sender<()>,
-    /// See [`Context::report_next_count`].
-    pub counted: Arc<Notify>,
-    pub settings: Settings,
-    new_links: mpsc::UnboundedSender<(String, Arc<Link>)>,
+    paths: Paths,
+    missing_feature: Option<String>,
+    supervisors: Arc<Context>,
+    /// By owner: the ID of the container for which Podman made the namespace.
+    namespaces: BTreeMap<String, Namespace>,
+    changed: watch::Sender<()>,
+    counted: Arc<Notify>,
+    settings: Settings,
+    /// Gets the link to each new supervisor, so that its reports are read.
+    new_links: mpsc::UnboundedSender<Arc<Link>>,
 }
 
 impl Registry {
     pub fn new(
         paths: Paths,
-        lack: Option<String>,
+        missing_feature: Option<String>,
         supervisors: Arc<Context>,
-        new_links: mpsc::UnboundedSender<(String, Arc<Link>)>,
+        new_links: mpsc::UnboundedSender<Arc<Link>>,
     ) -> Self {
         let (namespaces, changed, counted) = Default::default();
-        Self { paths, lack, supervisors, namespaces, changed, counted, settings: Settings::load(), new_links }
+        let settings = Settings::load();
+        Self { paths, missing_feature, supervisors, namespaces, changed, counted, settings, new_links }
     }
 
-    /// Is marked at every change but that of a counter.
-    pub fn subscribe(&self) -> watch::Receiver<()> {
-        self.changed.subscribe()
+    /// The kernel feature for want of which no new container is supervised.
+    pub fn missing_feature(&self) -> Option<&str> {
+        self.missing_feature.as_deref()
+    }
+
+    pub fn supervisors(&self) -> &Arc<Context> {
+        &self.supervisors
+    }
+
+    pub fn settings(&self) -> &Values {
+        self.settings.values()
+    }
+
+    pub fn get(&self, owner: &str) -> Option<&Namespace> {
+        self.namespaces.get(owner)
+    }
+
+    pub fn namespaces(&self) -> impl ExactSizeIterator<Item = &Namespace> {
+        self.namespaces.values()
     }
 
     /// Each record for which the plugin has run, with the container's network namespace.
     pub fn attached(&self) -> impl Iterator<Item = (&Record, &OwnedFd)> {
-        self.namespaces.values().filter_map(|found| Some((&found.record, &found.descriptors.as_ref()?[0])))
+        self.namespaces().filter_map(|found| Some((found.record(), &found.netns_fds()?[0])))
     }
 
-    pub fn insert(&mut self, namespace: Namespace) -> &mut Namespace {
-        let owner = namespace.record.owner.clone();
-        let _ = self.new_links.send((owner.clone(), Arc::clone(&namespace.link)));
-        self.namespaces.entry(owner).or_insert(namespace)
+    /// The receiver is marked at every change but that of a counter.
+    pub fn subscribe(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
     }
 
-    pub fn namespace(&mut self, owner: &str) -> io::Result<&mut Namespace> {
-        if !is_id(owner) {
-            return Err(io::Error::other(format!("{owner:?} is not a container ID")));
-        }
-        if !self.namespaces.contains_key(owner) {
-            if self.namespaces.len() >= MAX_NAMESPACES {
-                return Err(io::Error::other(format!("the daemon holds {MAX_NAMESPACES} containers already")));
-            }
-            self.insert(Namespace::start(new_record(owner), None, None, &self.supervisors)?)
-                .order(Order::Start { recovering: false }, &[])?;
-        }
-        let namespace = self.namespaces.get_mut(owner).ok_or(io::ErrorKind::NotFound)?;
-        namespace.touched = Instant::now();
-        Ok(namespace)
+    /// Is notified when a counter has moved since [`Context::report_next_count`].
+    pub fn counted(&self) -> &Arc<Notify> {
+        &self.counted
     }
 
-    /// Saves a changed record, and tells its supervisor and whoever watches. The change holds even if it is not saved.
-    pub fn commit(&mut self, owner: &str) -> io::Result<()> {
-        self.changed.send_replace(());
-        let Some(namespace) = self.namespaces.get_mut(owner) else { return Ok(()) };
-        let saved = records::save(&self.paths, &namespace.record);
-        namespace.unsaved = saved.is_err();
-        namespace.brief().and(saved)
-    }
-
-    /// For a change that has happened whether we like it or not, and after which more is to be done.
-    pub fn commit_or_warn(&mut self, owner: &str) {
-        if let Err(error) = self.commit(owner) {
-            warn!("container {owner:.12}: {error}");
-        }
-    }
-
-    /// A last try, so that the next daemon does not undo what this one could not save.
-    pub fn save_unsaved(&self) {
-        for namespace in self.namespaces.values().filter(|namespace| namespace.unsaved) {
-            if let Err(error) = records::save(&self.paths, &namespace.record) {
-                warn!("the next daemon gets an old record of {}: {error}", namespace.label(0));
-            }
-        }
-    }
-
-    pub fn attach(&mut self, mut request: Attach, descriptors: [OwnedFd; 2]) -> io::Result<()> {
+    /// Adds a network, for the plugin. `netns_fds` are the container's network namespace and Podman's.
+    pub fn attach(&mut self, mut request: Attach, netns_fds: [OwnedFd; 2]) -> io::Result<()> {
         self.settings.apply(&mut request.attachment.network);
-        let inode_of = |fd: &OwnedFd| nix::sys::stat::fstat(fd).map(|found| found.st_ino);
-        let inode = inode_of(&descriptors[0])?;
-        // The container has been started anew. Only while we hold the old namespace open is its inode not used again.
-        let is_earlier = |old: &Namespace| match old.descriptors {
-            Some(_) => old.record.netns_inode != inode,
-            None => old.record.netns_inode != 0 && old.record.netns_path != request.netns_path,
-        };
-        if self.namespaces.get(&request.owner).is_some_and(is_earlier) {
-            self.remove(&request.owner);
+        let (owner, inode) = (request.owner.clone(), fstat(&netns_fds[0])?.st_ino);
+        if self.get(&owner).is_some_and(|old| old.state().is_earlier_run(&request, inode, old.netns_fds().is_some())) {
+            self.remove(&owner);
         }
-        let namespace = self.namespace(&request.owner)?;
-        for (index, name) in namespace.stored_namespaces().iter().enumerate() {
-            let old = namespace.descriptors.as_ref().map(|old| inode_of(&old[index])).transpose()?;
-            if old != Some(inode_of(&descriptors[index])?) {
-                old.inspect(|_| name.forget());
-                name.keep(descriptors[index].as_fd());
-            }
-        }
-        namespace.descriptors = Some(Arc::new(descriptors));
-        let record = &mut namespace.record;
-        (record.name, record.netns_path, record.netns_inode) = (request.name, request.netns_path, inode);
-        record.publishes_tcp |= request.publishes_tcp;
-        record.attachments.retain(|old| old.network.id != request.attachment.network.id);
-        for address in request.attachment.addresses.iter().map(IpNet::addr) {
-            if !record.addresses.contains(&address) && record.addresses.len() < MAX_ADDRESSES {
-                record.addresses.push(address);
-            }
-        }
-        record.attachments.push(request.attachment);
-        if let Some(owner) = record.containers.iter_mut().find(|container| container.id == record.owner) {
-            owner.name.clone_from(&record.name);
-        }
-        self.commit(&request.owner)
+        let namespace = self.get_or_start(&owner)?;
+        namespace.set_netns_fds(netns_fds)?;
+        namespace.state_mut().attach(request, inode);
+        self.commit(&owner)
     }
 
-    pub fn listeners(&self) -> usize {
-        self.namespaces.values().map(|namespace| namespace.listeners.len()).sum()
-    }
-
-    /// Answers on `plugin`, once the connections to be cut are.
+    /// Removes a network, and answers on `plugin`. With `cut`, the supervisor answers, once it has reset the
+    /// connections that were switched through that network.
     pub fn detach(&mut self, owner: &str, network_id: String, cut: bool, plugin: &Channel) -> io::Result<()> {
         let Some(namespace) = self.namespaces.get_mut(owner) else { return plugin.send(&Answer::Done, &[]) };
-        namespace.record.attachments.retain(|attachment| attachment.network.id != network_id);
-        if namespace.record.attachments.is_empty() && namespace.listeners.is_empty() && !namespace.is_publishing() {
+        namespace.state_mut().detach(&network_id);
+        if namespace.state().is_torn_down(namespace.has_ports()) {
             self.remove(owner);
             return plugin.send(&Answer::Done, &[]);
         }
@@ -197,75 +155,244 @@ impl Registry {
             namespace.order(Order::Away { network_id }, &[])?;
         }
         self.commit_or_warn(owner);
-        match self.namespaces.get(owner).filter(|_| cut) {
+        match self.get(owner).filter(|_| cut) {
             Some(namespace) => namespace.order(Order::Cut, &[plugin.as_fd()]),
             None => plugin.send(&Answer::Done, &[]),
         }
     }
 
-    pub fn add_listener(&mut self, greeting: &RuntimeHello, serial: u64, listener: OwnedFd) -> io::Result<()> {
-        let crowded = self.listeners() >= MAX_LISTENERS;
-        // Even with no record, the calls have to be answered.
-        let namespace = self.namespace(&greeting.owner)?;
-        if namespace.listeners.contains_key(&serial) {
+    /// Records a container that is about to start, and tells the hook whether to add traps.
+    pub fn announce(&mut self, mut request: Announce) -> io::Result<Answer> {
+        admission::check_id(&request.id)?;
+        let owner = request.owner.clone();
+        if let Some(expected) = &mut request.expected {
+            expected.networks.iter_mut().for_each(|network| self.settings.apply(network));
+            // The plugin is yet to run, so a namespace that it has attached under this ID is an earlier run's.
+            if self.get(&owner).is_some_and(|old| old.record().netns_inode != 0) {
+                self.remove(&owner);
+            }
+        }
+        let missing_feature = self.missing_feature.clone();
+        let host = Host {
+            has_features: missing_feature.is_none(),
+            can_seal: self.supervisors.seal().lack().is_none(),
+            listeners: self.listener_count(),
+            rights: request.selinux_label.as_deref().map_or(selinux::Rights::ALL, selinux::rights_to),
+        };
+        let namespace = self.get_or_start(&owner)?;
+        let Some((container, is_new_row)) = namespace.state_mut().admit(request, &host) else {
+            return Ok(Answer::Leave(Unsupervised::Limit));
+        };
+        if is_new_row {
+            namespace.journal().clear_row(container.row);
+        }
+        let name = namespace.state().name(container.row);
+        match (container.unsupervised, missing_feature) {
+            (Some(Unsupervised::Kernel), Some(feature)) => warn!("{name} runs unswitched: the kernel lacks {feature}"),
+            (Some(why), _) => info!("{name} runs unswitched: {}", why.text()),
+            (None, _) => {}
+        }
+        self.commit(&owner)?;
+        Ok(container.unsupervised.map_or(Answer::Supervise(container.traps), Answer::Leave))
+    }
+
+    /// Call it once the plugin has its answer to [`Self::attach`], or has missed it.
+    pub fn finish_attach(&mut self, owner: &str, answered: bool) {
+        let unannounced = self.namespaces.get_mut(owner).filter(|found| found.record().containers.is_empty());
+        let Some(namespace) = unannounced else { return };
+        let why = if !answered {
+            // The hook will find no record, unless this one is just in time. Then its announcement replaces the
+            // entry, so nothing is logged here.
+            Unsupervised::NoAnswer
+        } else if processes::is_running(namespace.record(), owner) {
+            // It ran before it had a bypass network, so it has no filter, and cannot be given one.
+            info!("{} runs unswitched: {}", namespace.state().name(0), Unsupervised::NoHook.text());
+            Unsupervised::NoHook
+        } else {
+            return;
+        };
+        namespace.state_mut().add_unsupervised_owner(why);
+        self.commit_or_warn(owner);
+    }
+
+    /// The hook has missed the answer to [`Self::announce`], so it adds no traps.
+    pub fn note_unanswered_hook(&mut self, owner: &str, id: &str) {
+        let Some(state) = self.state_mut(owner) else { return };
+        let Some(row) = state.mark_unanswered(id) else { return };
+        info!("{} runs unswitched: {}", state.name(row), Unsupervised::NoAnswer.text());
+        self.commit_or_warn(owner);
+    }
+
+    /// Gives the port helper's connection to the supervisor. If there is none to take the ports, the helper relays
+    /// their clients, and asks again later.
+    pub fn publish_ports(&self, owner: &str, helper: &Channel) -> io::Result<()> {
+        let attached = self.get(owner).filter(|found| found.netns_fds().is_some());
+        attached.map_or(Ok(()), |found| found.order(Order::Helper, &[helper.as_fd()]))
+    }
+
+    pub fn note_ports_changed(&mut self, owner: &str) {
+        self.changed.send_replace(());
+        self.remove_if_torn_down(owner);
+    }
+
+    /// Takes a seccomp listener, even of a namespace that has no record: its calls have to be answered.
+    pub fn add_listener(&mut self, hello: &RuntimeHello, serial: u64, listener: OwnedFd) -> io::Result<()> {
+        let total = self.listener_count();
+        let namespace = self.get_or_start(&hello.owner)?;
+        if namespace.state().listeners().contains_key(&serial) {
             return Ok(());
         }
-        if crowded || namespace.listeners.len() >= MAX_OWN_LISTENERS {
-            return Err(io::Error::other(format!(
-                "too many `podman exec` sessions run; one in {} has no network",
-                namespace.label(0)
-            )));
-        }
-        let first = !namespace.is_supervising(&greeting.container);
-        namespace.order(Order::Listener { serial, container: greeting.container.clone() }, &[listener.as_fd()])?;
-        namespace.stored_listener(serial, &greeting.container).keep(listener.as_fd());
-        namespace.listeners.insert(serial, greeting.container.clone());
-        if first {
-            self.commit_or_warn(&greeting.owner);
+        admission::check_listener(namespace.state(), total)?;
+        let is_first = !namespace.state().is_supervising(&hello.container);
+        namespace.add_listener(serial, &hello.container, listener.as_fd())?;
+        if is_first {
+            self.commit_or_warn(&hello.owner);
         }
         Ok(())
     }
 
     pub fn remove_listener(&mut self, owner: &str, serial: u64) {
-        let Some(namespace) = self.namespaces.get_mut(owner) else { return };
-        let Some(id) = namespace.listeners.remove(&serial) else { return };
-        namespace.stored_listener(serial, &id).forget();
-        // Of a container that has lost its own listener, this was only a `podman exec`.
-        let is_lost = namespace.record.container(&id).is_some_and(Container::has_lost_listener);
-        if !namespace.is_supervising(&id) && !is_lost {
-            namespace.record.containers.retain(|container| container.id != id || container.id == owner);
+        let removed = self.namespaces.get_mut(owner).and_then(|found| found.remove_listener(serial));
+        let Some(container_ended) = removed else { return };
+        if container_ended {
             self.commit_or_warn(owner);
         }
-        self.remove_if_unused(owner);
+        self.remove_if_torn_down(owner);
     }
 
-    pub fn remove_if_unused(&mut self, owner: &str) {
-        let torn_down = |found: &Namespace| found.descriptors.is_some() && found.record.attachments.is_empty();
+    /// Saves a network's mode, and gives it to the containers that run on the network.
+    pub fn set_network_mode(&mut self, network_id: &str, set: SetMode) -> io::Result<()> {
+        self.settings.change(|values| values.set_mode(network_id, set))?;
+        self.apply_mode(network_id, set.mode)
+    }
+
+    /// Gives whether there is such a container.
+    pub fn set_container_mode(&mut self, owner: &str, id: &str, max_mode: Mode) -> io::Result<bool> {
+        let found = self.state_mut(owner).is_some_and(|state| state.set_container_mode(id, max_mode));
+        if found { self.commit(owner).map(|()| true) } else { Ok(false) }
+    }
+
+    /// Applies the saved modes again: an earlier daemon may have died before it had given one to every container.
+    pub fn restore_modes(&mut self, definitions: &Definitions) {
+        for mut network in definitions.networks.iter().map(|found| found.network.clone()) {
+            self.settings.apply(&mut network);
+            if let Err(error) = self.apply_mode(&network.id, network.options.mode) {
+                warn!("a container on network {} may keep its old mode: {error}", network.name);
+            }
+        }
+    }
+
+    /// Notes a directory other than the usual one in which Podman stores networks.
+    pub fn add_network_directory(&mut self, directory: PathBuf) -> io::Result<()> {
+        self.settings.change(|values| values.network_directories.extend([directory]))?;
+        self.changed.send_replace(());
+        Ok(())
+    }
+
+    /// Drops the settings of networks and directories that no longer exist.
+    pub fn forget_removed_networks(&mut self, definitions: &Definitions) {
+        let attached = self.namespaces.values().flat_map(|namespace| &namespace.record().attachments);
+        let networks = definitions.networks.iter().map(|found| &found.network).chain(attached.map(|to| &to.network));
+        let ids: Vec<_> = networks.map(|network| &network.id).collect();
+        let forgotten = self.settings.change(|values| {
+            values.modes.retain(|id, _| !definitions.complete || ids.contains(&id));
+            values.network_directories.retain(|directory| !matches!(directory.try_exists(), Ok(false)));
+        });
+        if let Err(error) = forgotten {
+            warn!("the settings of a removed network stay: {error}");
+        }
+    }
+
+    pub fn stop_supervisors(&self) {
+        self.namespaces().for_each(|namespace| drop(namespace.order(Order::Stop, &[])));
+    }
+
+    /// A last try at shutdown, so that the next daemon does not undo what this one could not save.
+    pub fn save_unsaved(&self) {
+        for state in self.namespaces().map(Namespace::state).filter(|state| state.is_unsaved()) {
+            if let Err(error) = records::save(&self.paths, state.record()) {
+                warn!("the next daemon gets an old record of {}: {error}", state.name(0));
+            }
+        }
+    }
+
+    /// Serves a namespace of an earlier daemon. After a failure, another call goes on from where this one stopped.
+    fn resume(&mut self, record: &Record, stored: &mut StoredFds) -> io::Result<()> {
+        if !self.namespaces.contains_key(&record.owner) {
+            self.start(record.clone(), stored)?;
+        }
+        self.namespaces.get_mut(&record.owner).ok_or(io::ErrorKind::NotFound)?.resume(record, stored)
+    }
+
+    /// Removes namespaces whose teardown never came. Gives whether there are unused ones that it is too early to judge.
+    fn sweep(&mut self, now: Instant) -> bool {
+        let judge = |found: &Namespace| found.state().sweep(found.has_ports(), now, processes::namespace_exists);
+        let verdicts: Vec<_> = self.namespaces.iter().map(|(owner, found)| (owner.clone(), judge(found))).collect();
+        verdicts.iter().filter(|(_, verdict)| *verdict == Sweep::Remove).for_each(|(owner, _)| self.remove(owner));
+        verdicts.iter().any(|(_, verdict)| *verdict == Sweep::TooEarly)
+    }
+
+    fn state_mut(&mut self, owner: &str) -> Option<&mut State> {
+        self.namespaces.get_mut(owner).map(Namespace::state_mut)
+    }
+
+    fn listener_count(&self) -> usize {
+        self.namespaces().map(|namespace| namespace.state().listeners().len()).sum()
+    }
+
+    fn start(&mut self, record: Record, stored: &StoredFds) -> io::Result<&Namespace> {
+        let owner = record.owner.clone();
+        let namespace = Namespace::start(State::new(record, Instant::now()), stored, &self.supervisors)?;
+        let _ = self.new_links.send(Arc::clone(namespace.link()));
+        Ok(self.namespaces.entry(owner).or_insert(namespace))
+    }
+
+    /// For each step of a container's start, whichever comes first. It also puts the namespace's sweep off.
+    fn get_or_start(&mut self, owner: &str) -> io::Result<&mut Namespace> {
+        admission::check_id(owner)?;
+        if !self.namespaces.contains_key(owner) {
+            admission::check_namespace(self.namespaces.len())?;
+            self.start(new_record(owner), &StoredFds::default())?.order(Order::Start { recovering: false }, &[])?;
+        }
+        let namespace = self.namespaces.get_mut(owner).ok_or(io::ErrorKind::NotFound)?;
+        namespace.state_mut().touch(Instant::now());
+        Ok(namespace)
+    }
+
+    /// Gives the mode to every namespace on the network, even if one of them fails.
+    fn apply_mode(&mut self, network_id: &str, mode: Mode) -> io::Result<()> {
+        let mut owners: Vec<_> = self.namespaces.keys().cloned().collect();
+        owners.retain(|owner| self.state_mut(owner).is_some_and(|state| state.set_network_mode(network_id, mode)));
+        owners.iter().map(|owner| self.commit(owner)).fold(Ok(()), Result::and)
+    }
+
+    /// Saves a changed record, and tells its supervisor and the subscribers. The change holds even if it is not saved.
+    fn commit(&mut self, owner: &str) -> io::Result<()> {
+        self.changed.send_replace(());
+        let Some(namespace) = self.namespaces.get_mut(owner) else { return Ok(()) };
+        let saved = records::save(&self.paths, namespace.record());
+        namespace.state_mut().set_unsaved(saved.is_err());
+        namespace.send_record().and(saved)
+    }
+
+    /// For a change that cannot be refused, and whose caller has to go on.
+    fn commit_or_warn(&mut self, owner: &str) {
+        if let Err(error) = self.commit(owner) {
+            warn!("container {owner:.12}: {error}");
+        }
+    }
+
+    /// A namespace that the plugin has not attached yet is still starting, and is left to the sweep.
+    fn remove_if_torn_down(&mut self, owner: &str) {
         if self
-            .namespaces
             .get(owner)
-            .is_some_and(|found| torn_down(found) && found.listeners.is_empty() && !found.is_publishing())
+            .is_some_and(|found| found.netns_fds().is_some() && found.state().is_torn_down(found.has_ports()))
         {
             self.remove(owner);
         }
     }
 
-    pub fn unused(&self) -> impl Iterator<Item = &Namespace> {
-        self.namespaces.values().filter(|found| found.listeners.is_empty() && !found.is_publishing())
-    }
-
-    /// Drops namespaces whose teardown never came, as when Podman was killed. Gives whether others may be next.
-    pub fn sweep(&mut self) -> bool {
-        let (stale, young): (Vec<_>, Vec<_>) = self.unused().partition(|found| found.touched.elapsed() >= GRACE);
-        let again = !young.is_empty();
-        let gone = stale.into_iter().filter(|found| found.record.attachments.is_empty() || !found.is_in_use());
-        for owner in gone.map(|found| found.record.owner.clone()).collect::<Vec<_>>() {
-            self.remove(&owner);
-        }
-        again
-    }
-
-    pub fn remove(&mut self, owner: &str) {
+    fn remove(&mut self, owner: &str) {
         if let Some(namespace) = self.namespaces.remove(owner) {
             let _ = std::fs::remove_file(self.paths.record(owner));
             namespace.end();

@@ -1,161 +1,178 @@
-//! The main thread's handle on one network namespace and its supervisor.
+//! What the main thread holds for one network namespace: its supervisor, and its descriptors, whose copies in
+//! systemd's store it keeps up to date.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Instant;
 
 use bypassd_core::record::Record;
-use bypassd_sys::process::Tid;
-use bypassd_sys::procfs;
+use nix::sys::stat::fstat;
 
 use super::link::Link;
+use super::state::State;
 use crate::shared::inbox::InboxOwner;
 use crate::shared::journal::Journal;
 use crate::shared::store::{Stored, short};
-use crate::supervisor::{self, Context, Order, Published};
+use crate::supervisor::{self, Context, Order, Published, PublishedPort};
 
-/// Podman's helpers and our own children enter a network namespace too. Only the container's own processes have files
-/// such as `/etc/hostname` mounted from its bundle, `…/ID/userdata`.
-pub fn processes_of(record: &Record, container: &str) -> impl Iterator<Item = Tid> + use<> {
-    let bundle = format!("/{container}/userdata/");
-    procfs::processes_in(record.netns_inode).filter(move |process| {
-        let mounts = std::fs::read(format!("/proc/{}/mountinfo", process.0)).unwrap_or_default();
-        String::from_utf8_lossy(&mounts)
-            .lines()
-            .filter_map(|mount| mount.split(' ').nth(3))
-            .any(|root| root.contains(&bundle))
-    })
+/// What an earlier daemon has left of a namespace in systemd's store.
+#[derive(Default)]
+pub(super) struct StoredFds {
+    pub journal: Option<OwnedFd>,
+    pub crash_store: Option<OwnedFd>,
+    /// The container's network namespace, and Podman's.
+    pub netns: [Option<OwnedFd>; 2],
+    /// Each with its serial number, and the short ID of its container.
+    pub listeners: Vec<(u64, String, OwnedFd)>,
 }
 
 pub struct Namespace {
-    pub record: Record,
-    pub journal: Arc<Journal>,
-    pub published: Arc<Published>,
-    /// The container's and Podman's network namespaces, once the plugin has run.
-    pub descriptors: Option<Arc<[OwnedFd; 2]>>,
-    /// The container of each seccomp listener, by serial number.
-    pub listeners: BTreeMap<u64, String>,
-    /// The record's file is behind, because it could not be written.
-    pub unsaved: bool,
-    pub link: Arc<Link>,
+    state: State,
+    journal: Arc<Journal>,
+    published: Arc<Published>,
+    netns_fds: Option<Arc<[OwnedFd; 2]>>,
+    link: Arc<Link>,
     _inbox_owner: InboxOwner,
-    pub touched: Instant,
 }
 
 impl Namespace {
-    /// `journal` and `crash_store` are those that an earlier daemon stored, if it did.
-    pub fn start(
-        record: Record,
-        journal: Option<OwnedFd>,
-        crash_store: Option<OwnedFd>,
-        context: &Arc<Context>,
-    ) -> io::Result<Self> {
-        let complain =
-            |error: &io::Error| tracing::error!("calls in flight in {:.12} hang until a signal: {error}", record.owner);
-        let journal = Arc::new(match journal.and_then(|file| Journal::open(file.as_fd()).inspect_err(complain).ok()) {
+    /// Starts the supervisor, with the `stored` journal and crash store if there are any.
+    pub(super) fn start(state: State, stored: &StoredFds, context: &Arc<Context>) -> io::Result<Self> {
+        let owner = state.record().owner.clone();
+        let copy = |fd: &Option<OwnedFd>| fd.as_ref().map(OwnedFd::try_clone).transpose();
+        let (journal, crash_store) = (copy(&stored.journal)?, copy(&stored.crash_store)?);
+        let log = |error: &io::Error| tracing::error!("calls in flight in {owner:.12} hang until a signal: {error}");
+        let journal = Arc::new(match journal.and_then(|file| Journal::open(file.as_fd()).inspect_err(log).ok()) {
             Some(journal) => journal,
             None => {
                 let (journal, file) = Journal::create()?;
-                let name = Stored::Journal { owner: record.owner.clone() };
-                name.forget();
-                name.keep(file.as_fd());
+                Stored::Journal { owner: owner.clone() }.replace(file.as_fd());
                 journal
             }
         });
-        let (fresh, inbox_owner) =
-            (crash_store.is_none(), InboxOwner::new(context.inboxes(), &record.owner, crash_store)?);
-        if fresh {
-            let name = Stored::CrashStore { owner: record.owner.clone() };
-            name.forget();
-            name.keep(inbox_owner.crash_store());
+        let inbox_owner = InboxOwner::new(context.inboxes(), &owner, crash_store)?;
+        if stored.crash_store.is_none() {
+            Stored::CrashStore { owner: owner.clone() }.replace(inbox_owner.crash_store());
         }
         let published = Arc::<Published>::default();
-        let name = short(&record.owner).to_owned();
         let handles = supervisor::Handles {
             context: Arc::clone(context),
             journal: Arc::clone(&journal),
             published: Arc::clone(&published),
             inbox: inbox_owner.inbox_handle(),
         };
-        let link = Arc::new(Link::new(supervisor::spawn(name, handles)?)?);
-        Ok(Self {
-            record,
-            journal,
-            published,
-            descriptors: None,
-            listeners: BTreeMap::new(),
-            unsaved: false,
-            link,
-            _inbox_owner: inbox_owner,
-            touched: Instant::now(),
-        })
+        let link = Arc::new(Link::new(supervisor::spawn(short(&owner).to_owned(), handles)?, owner)?);
+        Ok(Self { state, journal, published, netns_fds: None, link, _inbox_owner: inbox_owner })
     }
 
-    pub fn order(&self, order: Order, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
-        self.link.order(order, fds)
+    pub fn state(&self) -> &State {
+        &self.state
     }
 
-    /// Tells the supervisor what the record now says.
-    pub fn brief(&self) -> io::Result<()> {
-        let fds: Vec<_> = self.descriptors.iter().flat_map(|both| both.iter().map(AsFd::as_fd)).collect();
-        self.order(Order::Record(Box::new(self.record.clone())), &fds)
+    pub(super) fn state_mut(&mut self) -> &mut State {
+        &mut self.state
     }
 
-    pub fn stored_namespaces(&self) -> [Stored; 2] {
-        let owner = || self.record.owner.clone();
-        [Stored::OwnNamespace { owner: owner() }, Stored::PodmanNamespace { owner: owner() }]
+    pub fn record(&self) -> &Record {
+        self.state.record()
     }
 
-    pub fn stored_listener(&self, serial: u64, container: &str) -> Stored {
-        Stored::Listener { owner: self.record.owner.clone(), container: container.to_owned(), serial }
+    pub fn journal(&self) -> &Journal {
+        &self.journal
     }
 
-    pub fn is_supervising(&self, container: &str) -> bool {
-        self.listeners.values().any(|id| id == container)
+    pub fn link(&self) -> &Arc<Link> {
+        &self.link
     }
 
-    pub fn is_publishing(&self) -> bool {
+    /// The container's network namespace and Podman's, once the plugin has run.
+    pub fn netns_fds(&self) -> Option<&Arc<[OwnedFd; 2]>> {
+        self.netns_fds.as_ref()
+    }
+
+    /// The published ports that the port helper has handed over.
+    pub fn ports(&self) -> Vec<PublishedPort> {
+        self.published.list()
+    }
+
+    pub(super) fn has_ports(&self) -> bool {
         !self.published.is_empty()
     }
 
-    /// Whether Podman still has its file for the namespace, or a process is in it.
-    pub fn is_in_use(&self) -> bool {
-        self.record.netns_path.exists() || self.has_processes()
+    pub(super) fn order(&self, order: Order, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+        self.link.order(order, fds)
     }
 
-    fn has_processes(&self) -> bool {
-        // Our own children step in for a moment, to make sockets there.
-        let is_foreign = |process| procfs::status(process, "PPid", 0).is_ok_and(|parent| parent != std::process::id());
-        procfs::processes_in(self.record.netns_inode).any(is_foreign)
+    pub(super) fn send_record(&self) -> io::Result<()> {
+        let fds: Vec<_> = self.netns_fds.iter().flat_map(|both| both.iter().map(AsFd::as_fd)).collect();
+        self.order(Order::Record(Box::new(self.record().clone())), &fds)
     }
 
-    /// Whether this container has a process in the namespace.
-    pub fn runs(&self, container: &str) -> bool {
-        processes_of(&self.record, container).next().is_some()
+    pub(super) fn set_netns_fds(&mut self, fds: [OwnedFd; 2]) -> io::Result<()> {
+        for (index, (name, new)) in self.netns_names().iter().zip(&fds).enumerate() {
+            match &self.netns_fds {
+                None => name.keep(new.as_fd()),
+                Some(old) if fstat(&old[index])?.st_ino != fstat(new)?.st_ino => name.replace(new.as_fd()),
+                Some(_) => {}
+            }
+        }
+        self.netns_fds = Some(Arc::new(fds));
+        Ok(())
     }
 
-    /// Whether it has one under a seccomp filter, which the runtime installs shortly before the program starts.
-    pub fn runs_filtered(&self, container: &str) -> bool {
-        let is_filtered =
-            |process| procfs::status(process, "Seccomp", 0).is_ok_and(|mode| mode == libc::SECCOMP_MODE_FILTER);
-        processes_of(&self.record, container).any(is_filtered)
+    pub(super) fn add_listener(&mut self, serial: u64, container: &str, listener: BorrowedFd<'_>) -> io::Result<()> {
+        self.send_listener(serial, container.to_owned(), listener)?;
+        self.listener_name(serial, container).keep(listener);
+        Ok(())
     }
 
-    /// A container's name for the log, or the start of its ID.
-    pub fn label(&self, row: usize) -> &str {
-        let container = self.record.containers.iter().find(|container| container.row == row);
-        let (name, id) = container.map_or((&self.record.name, &self.record.owner), |found| (&found.name, &found.id));
-        if name.is_empty() { short(id) } else { name }
+    /// Gives whether the listener's container has ended, or `None` if there is no such listener.
+    pub(super) fn remove_listener(&mut self, serial: u64) -> Option<bool> {
+        let (container, ended) = self.state.remove_listener(serial)?;
+        self.listener_name(serial, &container).forget();
+        Some(ended)
     }
 
-    /// Lets the supervisor end, and takes all that is the namespace's out of systemd's store.
-    pub fn end(self) {
+    /// Gives the supervisor what an earlier daemon left, and lets it start. What has been given leaves `stored`.
+    pub(super) fn resume(&mut self, record: &Record, stored: &mut StoredFds) -> io::Result<()> {
+        if self.netns_fds.is_none() {
+            // Between two tries, a `podman exec` may have started the namespace with an empty record.
+            self.state.restore(record);
+            match std::mem::take(&mut stored.netns) {
+                [Some(own), Some(podman)] => self.netns_fds = Some(Arc::new([own, podman])),
+                _ => self.netns_names().iter().for_each(Stored::forget),
+            }
+        }
+        self.send_record()?;
+        while let Some((serial, short_id, listener)) = stored.listeners.last() {
+            let known = self.record().containers.iter().find(|known| short(&known.id) == short_id);
+            self.send_listener(*serial, known.map_or(short_id, |known| &known.id).clone(), listener.as_fd())?;
+            stored.listeners.pop();
+        }
+        self.order(Order::Start { recovering: true }, &[])
+    }
+
+    /// Lets the supervisor end, and takes the namespace's descriptors out of systemd's store.
+    pub(super) fn end(self) {
         self.link.close();
-        let listeners = self.listeners.iter().map(|(&serial, container)| self.stored_listener(serial, container));
-        let journal = Stored::Journal { owner: self.record.owner.clone() };
-        let crash_store = Stored::CrashStore { owner: self.record.owner.clone() };
-        listeners.chain(self.stored_namespaces()).chain([journal, crash_store]).for_each(|name| name.forget());
+        let listeners = self.state.listeners().iter().map(|(&serial, container)| self.listener_name(serial, container));
+        let owner = || self.record().owner.clone();
+        let others = [Stored::Journal { owner: owner() }, Stored::CrashStore { owner: owner() }];
+        listeners.chain(self.netns_names()).chain(others).for_each(|name| name.forget());
+    }
+
+    fn send_listener(&mut self, serial: u64, container: String, listener: BorrowedFd<'_>) -> io::Result<()> {
+        self.order(Order::Listener { serial, container: container.clone() }, &[listener])?;
+        self.state.add_listener(serial, container);
+        Ok(())
+    }
+
+    fn netns_names(&self) -> [Stored; 2] {
+        let owner = || self.record().owner.clone();
+        [Stored::OwnNamespace { owner: owner() }, Stored::PodmanNamespace { owner: owner() }]
+    }
+
+    fn listener_name(&self, serial: u64, container: &str) -> Stored {
+        Stored::Listener { owner: self.record().owner.clone(), container: container.to_owned(), serial }
     }
 }

@@ -1,4 +1,4 @@
-//! What outlives a reboot: the modes that the user has set, and where Podman keeps networks.
+//! `settings.json`, which outlives a reboot: the network modes that the user has set, and where Podman stores networks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 const VERSION: u32 = 1;
 
+/// A mode that the user has set, with the one that the network was created with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SetMode {
     pub mode: Mode,
@@ -27,9 +28,17 @@ pub struct Values {
     pub network_directories: BTreeSet<PathBuf>,
 }
 
+impl Values {
+    /// A network that is back at its configured mode needs no entry.
+    pub fn set_mode(&mut self, network_id: &str, set: SetMode) {
+        self.modes.remove(network_id);
+        self.modes.extend((set.mode != set.configured).then(|| (network_id.to_owned(), set)));
+    }
+}
+
 #[derive(Debug)]
 pub struct Settings {
-    /// Or why there is no file to write. One that cannot be read is never overwritten.
+    /// The path, or why there is none to write to. A file that cannot be read is never overwritten.
     file: Result<PathBuf, String>,
     values: Values,
 }
@@ -100,7 +109,16 @@ mod tests {
     }
 
     #[test]
-    fn a_damaged_or_newer_file_is_named_with_the_cure() {
+    fn the_configured_mode_leaves_no_entry() {
+        let mut values = Values::default();
+        values.set_mode("n1", SetMode { mode: Mode::Off, configured: Mode::Full });
+        assert_eq!(values.modes["n1"].mode, Mode::Off);
+        values.set_mode("n1", SetMode { mode: Mode::Full, configured: Mode::Full });
+        assert_eq!(values, Values::default());
+    }
+
+    #[test]
+    fn a_damaged_or_newer_file_is_named_with_a_hint() {
         let file = tempfile::NamedTempFile::new().unwrap();
         for (text, fault) in [("{", "EOF"), (r#"{"version": 2}"#, "format 2")] {
             fs::write(&file, text).unwrap();

@@ -1,6 +1,7 @@
-//! One namespace's calls in flight and its counters, in memory that systemd keeps through a crash.
+//! The journal: one namespace's trapped calls in flight and its connection counters, in shared memory that systemd's
+//! store keeps through a crash of the daemon.
 //!
-//! The kernel delivers a notification only once, so it is received straight into this memory.
+//! The kernel delivers a seccomp notification only once, so it is received straight into this memory.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -17,17 +18,18 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 const VERSION: u64 = 1;
 /// Containers of a namespace beyond this many share the last row.
 pub const ROWS: usize = 64;
-const WAYS: usize = 8;
-/// Room for reasons that are yet to be added.
+/// A row has a column for each [`Outcome`] without a reason, and then three for each reason.
+const PATHS: usize = 8;
+/// More than there are, so that a new reason does not change the layout.
 const REASONS: usize = 40;
-const ROW: usize = WAYS + 3 * REASONS;
+const ROW_WORDS: usize = PATHS + 3 * REASONS;
 const _: () = assert!(Reason::ALL.len() <= REASONS);
 /// Slot 0 holds the call being handled, and the others hold parked calls.
 pub const SLOTS: usize = 4097;
-const SLOT: usize = 12;
-const FIRST_SLOT: usize = 1 + ROWS * ROW;
+const SLOT_WORDS: usize = 12;
+const FIRST_SLOT: usize = 1 + ROWS * ROW_WORDS;
 /// This word is 1 once a program in the namespace has used Landlock.
-const LANDLOCK: usize = FIRST_SLOT + (SLOTS + 1) * SLOT;
+const LANDLOCK: usize = FIRST_SLOT + (SLOTS + 1) * SLOT_WORDS;
 
 /// What became of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -37,11 +39,11 @@ pub enum Outcome {
     /// To a container on another host.
     RemoteOut,
     RemoteIn,
-    /// To a neighbour.
+    /// To a container on the same host and network, over a loopback pair.
     Paired,
     /// A pair that the sockmap helper has joined.
     Joined,
-    /// The server's side of those two.
+    /// The server's side of `Paired`, and next that of `Joined`.
     PairedIn,
     JoinedIn,
     /// An outbound connection that stays on the bridge.
@@ -54,11 +56,11 @@ pub enum Outcome {
 impl Outcome {
     pub fn all() -> impl Iterator<Item = Self> {
         let kinds = [Self::Left, Self::Relayed, Self::Refused];
-        let reasoned = kinds.into_iter().flat_map(|kind| Reason::ALL.iter().copied().map(kind));
+        let with_reason = kinds.into_iter().flat_map(|kind| Reason::ALL.iter().copied().map(kind));
         [Self::SwitchedOut, Self::SwitchedIn, Self::RemoteOut, Self::RemoteIn, Self::Paired, Self::Joined]
             .into_iter()
             .chain([Self::PairedIn, Self::JoinedIn])
-            .chain(reasoned)
+            .chain(with_reason)
     }
 
     fn column(self) -> usize {
@@ -71,19 +73,20 @@ impl Outcome {
             Self::Joined => 5,
             Self::PairedIn => 6,
             Self::JoinedIn => 7,
-            Self::Left(reason) => WAYS + reason as usize,
-            Self::Relayed(reason) => WAYS + REASONS + reason as usize,
-            Self::Refused(reason) => WAYS + 2 * REASONS + reason as usize,
+            Self::Left(reason) => PATHS + reason as usize,
+            Self::Relayed(reason) => PATHS + REASONS + reason as usize,
+            Self::Refused(reason) => PATHS + 2 * REASONS + reason as usize,
         }
     }
 }
 
+/// The words that hold one trapped call.
 #[derive(Clone, Copy)]
 pub struct Slot<'a> {
     pub notification: &'a RawNotification,
-    /// The serial number of the listener that it came from. 0 marks a free slot.
+    /// The serial number of the seccomp listener that the call came from. 0 marks a free slot.
     pub source: &'a AtomicU64,
-    /// What a handler has to undo if it dies halfway.
+    /// What the next daemon has to undo, if this one dies halfway through the call.
     pub note: &'a AtomicU64,
 }
 
@@ -123,13 +126,13 @@ impl Journal {
         }
     }
 
-    /// The same counters, with a slot 0 of its own, which lies behind the others.
+    /// A handle for the second connect thread. It has the same counters, but its slot 0 lies behind all other slots.
     pub fn for_worker(&self) -> Self {
         Self { memory: Arc::clone(&self.memory), first: SLOTS }
     }
 
     pub fn slot(&self, index: usize) -> Slot<'_> {
-        let words = &self.memory.words()[FIRST_SLOT + (self.first + index) * SLOT..][..SLOT];
+        let words = &self.memory.words()[FIRST_SLOT + (self.first + index) * SLOT_WORDS..][..SLOT_WORDS];
         let (notification, rest) = words.split_first_chunk().expect("a slot is longer than a notification");
         Slot { notification, source: &rest[0], note: &rest[1] }
     }
@@ -151,10 +154,10 @@ impl Journal {
     }
 
     fn counter(&self, row: usize, outcome: Outcome) -> &AtomicU64 {
-        &self.memory.words()[1 + row.min(ROWS - 1) * ROW + outcome.column()]
+        &self.memory.words()[1 + row.min(ROWS - 1) * ROW_WORDS + outcome.column()]
     }
 
-    /// Gives the count before.
+    /// Gives the count from before the addition.
     pub fn add(&self, row: usize, outcome: Outcome, amount: u64) -> u64 {
         self.counter(row, outcome).fetch_add(amount, Relaxed)
     }

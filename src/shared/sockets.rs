@@ -1,4 +1,4 @@
-//! The daemon's listening sockets.
+//! Opening and accepting on the Unix sockets at which the daemon and the keeper listen.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::os::fd::OwnedFd;
@@ -16,10 +16,11 @@ use tracing::warn;
 use super::warnings::Warnings;
 
 /// Takes the listening socket with this path out of those that systemd has passed. A socket unit whose file was
-/// removed and put back passes none, and running containers still need us, so then we listen by ourselves.
-pub fn listening(passed: &mut Vec<OwnedFd>, path: &Path, kind: Type) -> Result<AsyncFd<Socket>> {
-    let is_it = |fd: &OwnedFd| SockRef::from(fd).local_addr().is_ok_and(|address| address.as_pathname() == Some(path));
-    let socket = match passed.iter().position(is_it) {
+/// removed and put back passes none, and running containers still need the daemon, so then it listens by itself.
+pub fn take_listener(passed: &mut Vec<OwnedFd>, path: &Path, kind: Type) -> Result<AsyncFd<Socket>> {
+    let has_path =
+        |fd: &OwnedFd| SockRef::from(fd).local_addr().is_ok_and(|address| address.as_pathname() == Some(path));
+    let socket = match passed.iter().position(has_path) {
         Some(index) => passed.swap_remove(index).into(),
         None => {
             warn!("systemd did not pass {}; run `systemctl --user restart bypassd.socket`", path.display());
@@ -38,6 +39,7 @@ pub fn listen_at(path: &Path, kind: Type) -> std::io::Result<Socket> {
     socket.listen(libc::SOMAXCONN).map(|()| socket)
 }
 
+/// Tries again after an error, such as a full descriptor table.
 pub async fn accept(warnings: &Warnings, listener: &AsyncFd<Socket>) -> OwnedFd {
     loop {
         match listener

@@ -1,4 +1,5 @@
-//! Starting the daemon again once its units are unmasked. systemd would not, and containers' calls are waiting.
+//! The keeper starts the daemon again once the user has unmasked its units. systemd would not, though containers'
+//! trapped calls are waiting.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -8,7 +9,7 @@ use bypassd_ipc::files::user_directory;
 use tracing::{info, warn};
 
 const UNITS: [&str; 2] = ["bypassd.socket", "bypassd.service"];
-/// systemd goes on refusing the units until it has reloaded them.
+/// Starting takes several tries, because systemd refuses the units until it has reloaded them.
 const MAX_TRIES: u32 = 30;
 
 pub struct Mask {
@@ -23,16 +24,16 @@ impl Mask {
         let roots = [paths.runtime().into(), "/etc".into(), "/run".into()];
         let roots = roots.into_iter().chain(user_directory("XDG_CONFIG_HOME", ".config"));
         let links = roots.flat_map(|root: PathBuf| UNITS.map(|unit| root.join("systemd/user").join(unit))).collect();
-        Some(Self { links, tries: 0 }).filter(Self::holds)
+        Some(Self { links, tries: 0 }).filter(Self::is_masked)
     }
 
-    fn holds(&self) -> bool {
+    fn is_masked(&self) -> bool {
         self.links.iter().any(|link| link.read_link().is_ok_and(|target| target == Path::new("/dev/null")))
     }
 
-    /// Gives whether there is no more to do.
-    pub fn start_daemon_once_lifted(&mut self) -> bool {
-        if self.holds() {
+    /// Gives whether to stop trying.
+    pub fn start_daemon_if_unmasked(&mut self) -> bool {
+        if self.is_masked() {
             return false;
         }
         self.tries += 1;

@@ -3,7 +3,7 @@
 //! systemd empties the store of a unit that is masked, and before version 254 of one that is stopped. Without the
 //! keeper, that would close containers' seccomp listeners for good, and free the port that keeps sockets sealed.
 //!
-//! It outlives an upgrade, so what it says never changes. To a daemon that connects it sends each descriptor with its
+//! It outlives an upgrade, so its protocol never changes. To a daemon that connects it sends each descriptor with its
 //! name, and then a message without one. From then on it takes the `FDSTORE` messages that systemd gets too.
 
 mod mask;
@@ -35,7 +35,7 @@ struct Keeper {
 }
 
 impl Keeper {
-    fn hand_over(&self, daemon: &Socket) -> io::Result<()> {
+    fn send_all(&self, daemon: &Socket) -> io::Result<()> {
         daemon.set_write_timeout(Some(mirror::TIMEOUT))?;
         for (name, fd) in &self.held {
             passing::send(daemon.as_fd(), name.as_bytes(), &[fd.as_fd()])?;
@@ -43,14 +43,14 @@ impl Keeper {
         passing::send(daemon.as_fd(), mirror::END_OF_LIST.as_bytes(), &[]).map(drop)
     }
 
-    /// Takes all that the daemon has sent. Gives whether it is still there.
-    fn follow(&mut self, daemon: &Socket) -> bool {
-        let mut bytes = [0; mirror::LONGEST_MESSAGE];
+    /// Applies all messages that the daemon has sent. Gives whether the daemon is still connected.
+    fn receive_all(&mut self, daemon: &Socket) -> bool {
+        let mut bytes = [0; mirror::MAX_MESSAGE];
         loop {
             match passing::receive(daemon.as_fd(), &mut bytes, libc::MSG_DONTWAIT) {
                 Ok((0, _)) => return false,
                 Ok((size, fds)) => self.apply(&String::from_utf8_lossy(&bytes[..size]), fds),
-                // A daemon that died before it had read our list. What it has sent follows.
+                // The daemon died before it had read the keeper's list. Its messages can still be read.
                 Err(error) if error.kind() == io::ErrorKind::ConnectionReset => {}
                 Err(error) => return error.kind() == io::ErrorKind::WouldBlock,
             }
@@ -62,7 +62,9 @@ impl Keeper {
         match fds.pop() {
             _ if message.starts_with(store::REMOVE) => drop(self.held.remove(name)),
             Some(fd) => drop(self.held.insert(name.to_owned(), fd)),
-            None => warn!("no room for {name}; raise the hard limit on open files of this user's systemd"),
+            None => {
+                warn!("no descriptor is free for {name}; raise the hard limit on open files of this user's systemd")
+            }
         }
     }
 
@@ -90,22 +92,22 @@ pub fn run() -> Result<()> {
     while program.is_installed() {
         let sources = [Some(listener.as_fd()), daemon.as_ref().map(AsFd::as_fd), program.changes()];
         let mut fds: Vec<_> = sources.into_iter().flatten().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        let ticking = mask.is_some() || program.changes().is_none();
-        match poll(&mut fds, if ticking { INTERVAL.try_into()? } else { PollTimeout::NONE }) {
+        let must_poll = mask.is_some() || program.changes().is_none();
+        match poll(&mut fds, if must_poll { INTERVAL.try_into()? } else { PollTimeout::NONE }) {
             Ok(_) | Err(Errno::EINTR) => {}
             Err(error) => return Err(error.into()),
         }
-        // Accepted first, so that the last daemon's last messages are all there by the time that they are read.
-        let newcomer = listener.accept().ok();
-        if daemon.take_if(|daemon| !keeper.follow(daemon)).is_some() {
+        // A new daemon is accepted first: by then the old one has sent its last messages, which are read next.
+        let accepted = listener.accept().ok();
+        if daemon.take_if(|daemon| !keeper.receive_all(daemon)).is_some() {
             mask = Mask::find(&paths);
         }
-        if let Some((connection, _)) = newcomer {
-            let handed = keeper.hand_over(&connection);
-            let handed = handed.inspect_err(|error| warn!("a daemon did not take the descriptors: {error}"));
-            (daemon, mask) = (handed.ok().map(|()| connection), None);
+        if let Some((connection, _)) = accepted {
+            let sent = keeper.send_all(&connection);
+            let sent = sent.inspect_err(|error| warn!("a daemon did not take the descriptors: {error}"));
+            (daemon, mask) = (sent.ok().map(|()| connection), None);
         }
-        mask.take_if(|mask| !keeper.has_containers() || mask.start_daemon_once_lifted());
+        mask.take_if(|mask| !keeper.has_containers() || mask.start_daemon_if_unmasked());
     }
     info!("bypassd has been uninstalled");
     Ok(())

@@ -1,4 +1,5 @@
-//! Noticing an uninstall. No daemon can come after it, so a call on a listener that stayed open would hang for ever.
+//! The keeper watches its own program, and ends when bypassd is uninstalled. No daemon can come after that, so trapped
+//! calls would hang for ever on a seccomp listener that the keeper held open.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -22,7 +23,7 @@ impl Program {
         Ok(Self { path, inotify })
     }
 
-    /// Turns readable when the program may have gone. Without it, ask now and then.
+    /// Turns readable when the program may have gone. If `None`, poll [`Self::is_installed`].
     pub fn changes(&self) -> Option<BorrowedFd<'_>> {
         self.inotify.as_ref().map(AsFd::as_fd)
     }

@@ -1,4 +1,4 @@
-//! The root object, as `dbus/io.bypassd.Bypass1.xml` describes it.
+//! The daemon's root object on D-Bus, as `dbus/io.bypassd.Bypass1.xml` describes it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,15 +9,22 @@ use zbus::interface;
 use zbus::message::Header;
 use zbus::zvariant::OwnedObjectPath;
 
-use super::objects::admit;
+use super::objects::authorize;
 use super::{container_path, network_path};
 use crate::control::model::Model;
+use crate::control::{cluster, connections, traffic};
 
 fn object_path(path: String) -> Result<OwnedObjectPath, Error> {
     Ok(path.try_into().map_err(zbus::Error::from)?)
 }
 
-pub struct Manager(pub Arc<Model>);
+pub struct Manager(Arc<Model>);
+
+impl Manager {
+    pub fn new(model: Arc<Model>) -> Self {
+        Self(model)
+    }
+}
 
 #[interface(name = "io.bypassd.Bypass1.Manager", introspection_docs = false)]
 impl Manager {
@@ -28,7 +35,7 @@ impl Manager {
         #[zbus(connection)] bus: &zbus::Connection,
         #[zbus(header)] call: Header<'_>,
     ) -> Result<(OwnedObjectPath,), Error> {
-        admit(bus, &call).await?;
+        authorize(bus, &call).await?;
         self.0.publish();
         Ok((object_path(network_path(&self.0.status(), &self.0.network(name)?))?,))
     }
@@ -40,7 +47,7 @@ impl Manager {
         #[zbus(connection)] bus: &zbus::Connection,
         #[zbus(header)] call: Header<'_>,
     ) -> Result<(OwnedObjectPath,), Error> {
-        admit(bus, &call).await?;
+        authorize(bus, &call).await?;
         self.0.publish();
         Ok((object_path(container_path(&self.0.container(name)?))?,))
     }
@@ -51,8 +58,8 @@ impl Manager {
         #[zbus(connection)] bus: &zbus::Connection,
         #[zbus(header)] call: Header<'_>,
     ) -> Result<(Vec<Connection>,), Error> {
-        admit(bus, &call).await?;
-        Ok((self.0.connections(None).await?.connections,))
+        authorize(bus, &call).await?;
+        Ok((connections::list(&self.0, None).await?.connections,))
     }
 
     #[zbus(out_args("endpoints", "total"))]
@@ -63,8 +70,8 @@ impl Manager {
         #[zbus(connection)] bus: &zbus::Connection,
         #[zbus(header)] call: Header<'_>,
     ) -> Result<(Vec<Endpoint>, u32), Error> {
-        admit(bus, &call).await?;
-        let mut found = self.0.endpoints(None, filter).await?;
+        authorize(bus, &call).await?;
+        let mut found = cluster::list_endpoints(&self.0, None, filter).await?;
         found.endpoints.truncate(if limit == 0 { usize::MAX } else { limit as usize });
         Ok((found.endpoints, found.total))
     }
@@ -75,13 +82,13 @@ impl Manager {
         #[zbus(connection)] bus: &zbus::Connection,
         #[zbus(header)] call: Header<'_>,
     ) -> Result<(u64, Vec<Totals>), Error> {
-        admit(bus, &call).await?;
-        self.0.traffic().await.map(|traffic| (traffic.monotonic_usec, traffic.containers))
+        authorize(bus, &call).await?;
+        traffic::measure(&self.0).await.map(|traffic| (traffic.monotonic_usec, traffic.containers))
     }
 
     #[zbus(property(emits_changed_signal = "const"))]
     fn kernel_lack(&self) -> String {
-        self.0.registry.lock().lack.clone().unwrap_or_default()
+        self.0.registry().missing_feature().unwrap_or_default().into()
     }
 
     #[zbus(property(emits_changed_signal = "const"))]
@@ -91,7 +98,7 @@ impl Manager {
 
     #[zbus(property(emits_changed_signal = "const"))]
     fn seal_lack(&self) -> String {
-        self.0.registry.lock().supervisors.seal().lack().unwrap_or_default().into()
+        self.0.registry().supervisors().seal().lack().unwrap_or_default().into()
     }
 
     #[zbus(property(emits_changed_signal = "const"))]

@@ -3,22 +3,19 @@
 mod manager;
 mod objects;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bypassd_dbus::{BUS_NAME, Container, Network, Node, ROOT_PATH, Status};
-use zbus::fdo::{ObjectManager, Properties};
-use zbus::object_server::Interface;
-use zbus::zvariant::Value;
-use zbus::{Connection, connection};
+use zbus::connection;
+use zbus::fdo::ObjectManager;
 
 use super::model::Model;
 use manager::Manager;
-use objects::Object;
+use objects::export;
 
 /// The pauses between tries to reach the bus. After the last, only a change of the status brings another try.
-const PAUSES: [Duration; 3] = [Duration::from_millis(100), Duration::from_secs(1), Duration::from_secs(5)];
+const RETRY_DELAYS: [Duration; 3] = [Duration::from_millis(100), Duration::from_secs(1), Duration::from_secs(5)];
 
 pub async fn serve(model: Arc<Model>) {
     let (mut statuses, mut failures) = (model.subscribe(), 0);
@@ -27,7 +24,7 @@ pub async fn serve(model: Arc<Model>) {
         if failures == 0 {
             tracing::info!("not on the session bus, which only D-Bus clients need: {error}");
         }
-        match PAUSES.get(failures) {
+        match RETRY_DELAYS.get(failures) {
             Some(&pause) => tokio::time::sleep(pause).await,
             None => drop(statuses.changed().await),
         }
@@ -36,7 +33,7 @@ pub async fn serve(model: Arc<Model>) {
 }
 
 async fn session(model: &Arc<Model>, failures: &mut usize) -> zbus::Result<()> {
-    let builder = connection::Builder::session()?.serve_at(ROOT_PATH, Manager(Arc::clone(model)))?;
+    let builder = connection::Builder::session()?.serve_at(ROOT_PATH, Manager::new(Arc::clone(model)))?;
     let bus = builder.serve_at(ROOT_PATH, ObjectManager)?.build().await?;
     let (mut statuses, [mut networks, mut containers, mut nodes]) = (model.subscribe(), Default::default());
     let mut named = false;
@@ -47,7 +44,7 @@ async fn session(model: &Arc<Model>, failures: &mut usize) -> zbus::Result<()> {
         let by_path = status.containers.iter().map(|container| (container_path(container), container));
         export(&bus, model, &mut containers, by_path.collect()).await?;
         export(&bus, model, &mut nodes, status.nodes.iter().map(|node| (node_path(node), node)).collect()).await?;
-        // Not before the objects are there: a call that has activated the daemon is delivered at once.
+        // The name is taken only once the objects are there: a call that has activated the daemon is delivered at once.
         if !std::mem::replace(&mut named, true) {
             bus.request_name_with_flags(BUS_NAME, zbus::fdo::RequestNameFlags::DoNotQueue.into()).await?;
             *failures = 0;
@@ -59,59 +56,25 @@ async fn session(model: &Arc<Model>, failures: &mut usize) -> zbus::Result<()> {
     }
 }
 
-/// Makes the objects of one kind those in `wanted`. `exported` holds their paths.
-async fn export<T: Clone + PartialEq>(
-    bus: &Connection,
-    model: &Arc<Model>,
-    exported: &mut BTreeSet<String>,
-    wanted: BTreeMap<String, &T>,
-) -> zbus::Result<()>
-where
-    Object<T>: Interface,
-{
-    let server = bus.object_server();
-    for path in exported.iter().filter(|path| !wanted.contains_key(*path)) {
-        server.remove::<Object<T>, _>(path.as_str()).await?;
-    }
-    for (path, &now) in &wanted {
-        if !exported.contains(path) {
-            server.at(path.as_str(), Object { model: Arc::clone(model), shown: now.clone() }).await?;
-            continue;
-        }
-        let object = server.interface::<_, Object<T>>(path.as_str()).await?;
-        if object.get().await.shown != *now {
-            let emitter = object.signal_emitter();
-            let before = object.get().await.get_all(server, bus, None, emitter).await?;
-            object.get_mut().await.shown = now.clone();
-            let after = object.get().await.get_all(server, bus, None, emitter).await?;
-            let changed = after.iter().filter(|(name, value)| before.get(*name) != Some(value));
-            let changed: HashMap<_, _> = changed.map(|(name, value)| (name.as_str(), Value::clone(value))).collect();
-            Properties::properties_changed(emitter, Object::<T>::name(), changed, (&[]).into()).await?;
-        }
-    }
-    *exported = wanted.into_keys().collect();
-    Ok(())
-}
-
-/// Escaped as systemd does, but for a digit at the start.
-fn element(label: &str) -> String {
+/// Escapes one element of an object path as systemd does, except that a leading digit stays.
+fn escape_element(label: &str) -> String {
     let escape = |byte: u8| if byte.is_ascii_alphanumeric() { char::from(byte).into() } else { format!("_{byte:02x}") };
     if label.is_empty() { "_".into() } else { label.bytes().map(escape).collect() }
 }
 
 fn path(kind: &str, label: &str) -> String {
-    format!("{ROOT_PATH}/{kind}/{}", element(label))
+    format!("{ROOT_PATH}/{kind}/{}", escape_element(label))
 }
 
-/// Networks in two of Podman's storage roots can share a name.
+/// By name, or by ID if networks in two of Podman's storage roots share the name.
 fn network_path(status: &Status, network: &Network) -> String {
     let shared = status.networks.iter().any(|other| other.name == network.name && other.id != network.id);
     path("network", if shared { &network.id } else { &network.name })
 }
 
-/// Hosts can share a name, and one host can be on several networks.
+/// By both IDs, because hosts can share a name, and one host can be on several networks.
 fn node_path(node: &Node) -> String {
-    format!("{}_{}", path("node", node.network_id.get(..12).unwrap_or(&node.network_id)), element(&node.id))
+    format!("{}_{}", path("node", node.network_id.get(..12).unwrap_or(&node.network_id)), escape_element(&node.id))
 }
 
 fn container_path(container: &Container) -> String {

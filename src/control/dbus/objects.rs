@@ -1,19 +1,21 @@
-//! The objects of networks, nodes and containers, as `dbus/io.bypassd.Bypass1.xml` describes them.
+//! The D-Bus objects of networks, nodes and containers, as `dbus/io.bypassd.Bypass1.xml` describes them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use bypassd_dbus::{Connection, Container, Error, Network, Node, Port};
-use zbus::fdo::DBusProxy;
+use zbus::fdo::{DBusProxy, Properties};
 use zbus::interface;
 use zbus::message::Header;
+use zbus::object_server::Interface;
 use zbus::proxy::CacheProperties;
+use zbus::zvariant::Value;
 
-use crate::control::is_owner;
 use crate::control::model::Model;
+use crate::control::{connections, explain, is_owner, modes};
 
-/// A session bus admits only its user, but it can be configured to admit more.
-pub async fn admit(bus: &zbus::Connection, call: &Header<'_>) -> Result<(), Error> {
+/// Refuses a caller that is another user. A session bus admits only its own, but it can be configured to admit more.
+pub async fn authorize(bus: &zbus::Connection, call: &Header<'_>) -> Result<(), Error> {
     let sender = call.sender().ok_or(zbus::Error::MissingField)?.as_ref();
     let broker = DBusProxy::builder(bus).cache_properties(CacheProperties::No).build().await?;
     match broker.get_connection_unix_user(sender.into()).await {
@@ -23,288 +25,162 @@ pub async fn admit(bus: &zbus::Connection, call: &Header<'_>) -> Result<(), Erro
 }
 
 pub struct Object<T> {
-    pub model: Arc<Model>,
-    /// What the last signal has told.
-    pub shown: T,
+    model: Arc<Model>,
+    /// The properties as of the last `PropertiesChanged` signal.
+    shown: T,
 }
 
-#[interface(name = "io.bypassd.Bypass1.Network", introspection_docs = false)]
-impl Object<Network> {
-    #[zbus(out_args("notices"))]
-    async fn set_mode(
-        &self,
-        mode: &str,
-        #[zbus(connection)] bus: &zbus::Connection,
-        #[zbus(header)] call: Header<'_>,
-    ) -> Result<(Vec<String>,), Error> {
-        admit(bus, &call).await?;
-        Ok((self.model.set_network_mode(&self.shown.id, mode)?.notices,))
+/// Adds, updates and removes objects of one kind, to match `wanted`. `exported` holds the paths of those on the bus.
+pub async fn export<T: Clone + PartialEq>(
+    bus: &zbus::Connection,
+    model: &Arc<Model>,
+    exported: &mut BTreeSet<String>,
+    wanted: BTreeMap<String, &T>,
+) -> zbus::Result<()>
+where
+    Object<T>: Interface,
+{
+    let server = bus.object_server();
+    for path in exported.iter().filter(|path| !wanted.contains_key(*path)) {
+        server.remove::<Object<T>, _>(path.as_str()).await?;
     }
-
-    #[zbus(property)]
-    fn id(&self) -> &str {
-        &self.shown.id
+    for (path, &now) in &wanted {
+        if !exported.contains(path) {
+            server.at(path.as_str(), Object { model: Arc::clone(model), shown: now.clone() }).await?;
+            continue;
+        }
+        let object = server.interface::<_, Object<T>>(path.as_str()).await?;
+        if object.get().await.shown != *now {
+            let emitter = object.signal_emitter();
+            let before = object.get().await.get_all(server, bus, None, emitter).await?;
+            object.get_mut().await.shown = now.clone();
+            let after = object.get().await.get_all(server, bus, None, emitter).await?;
+            let changed = after.iter().filter(|(name, value)| before.get(*name) != Some(value));
+            let changed: HashMap<_, _> = changed.map(|(name, value)| (name.as_str(), Value::clone(value))).collect();
+            Properties::properties_changed(emitter, Object::<T>::name(), changed, (&[]).into()).await?;
+        }
     }
-
-    #[zbus(property)]
-    fn name(&self) -> &str {
-        &self.shown.name
-    }
-
-    #[zbus(property)]
-    fn mode(&self) -> &str {
-        &self.shown.mode
-    }
-
-    #[zbus(property)]
-    fn configured_mode(&self) -> &str {
-        &self.shown.configured_mode
-    }
-
-    #[zbus(property)]
-    fn internal(&self) -> bool {
-        self.shown.internal
-    }
-
-    #[zbus(property)]
-    fn subnets(&self) -> Vec<String> {
-        self.shown.subnets.clone()
-    }
-
-    #[zbus(property)]
-    fn options(&self) -> HashMap<String, String> {
-        self.shown.options.clone().into_iter().collect()
-    }
-
-    #[zbus(property)]
-    fn containers(&self) -> Vec<String> {
-        self.shown.containers.clone()
-    }
-
-    #[zbus(property)]
-    fn local(&self) -> &str {
-        &self.shown.local
-    }
-
-    #[zbus(property)]
-    fn notice(&self) -> &str {
-        self.shown.notice.as_deref().unwrap_or_default()
-    }
-
-    #[zbus(property)]
-    fn joined(&self) -> bool {
-        self.shown.cluster.as_ref().is_some_and(|cluster| cluster.joined)
-    }
-
-    #[zbus(property)]
-    fn consul_reachable(&self) -> bool {
-        self.shown.cluster.as_ref().is_some_and(|cluster| cluster.consul_reachable)
-    }
-
-    #[zbus(property)]
-    fn cluster_problem(&self) -> &str {
-        self.shown.cluster.as_ref().and_then(|cluster| cluster.problem.as_deref()).unwrap_or_default()
-    }
-
-    #[zbus(property)]
-    fn endpoints(&self) -> u32 {
-        self.shown.cluster.as_ref().map_or(0, |cluster| cluster.endpoints)
-    }
-
-    #[zbus(property)]
-    fn revision(&self) -> u64 {
-        self.shown.cluster.as_ref().map_or(0, |cluster| cluster.revision)
-    }
+    *exported = wanted.into_keys().collect();
+    Ok(())
 }
 
-#[interface(name = "io.bypassd.Bypass1.Node", introspection_docs = false)]
-impl Object<Node> {
-    #[zbus(property)]
-    fn address(&self) -> &str {
-        &self.shown.address
-    }
-
-    #[zbus(property)]
-    fn id(&self) -> &str {
-        &self.shown.id
-    }
-
-    #[zbus(property)]
-    fn network(&self) -> &str {
-        &self.shown.network
-    }
-
-    #[zbus(property)]
-    fn network_id(&self) -> &str {
-        &self.shown.network_id
-    }
-
-    #[zbus(property)]
-    fn name(&self) -> &str {
-        &self.shown.name
-    }
-
-    #[zbus(property)]
-    fn this_host(&self) -> bool {
-        self.shown.this_host
-    }
-
-    #[zbus(property)]
-    fn alive(&self) -> bool {
-        self.shown.alive
-    }
-
-    #[zbus(property)]
-    fn subnets(&self) -> Vec<String> {
-        self.shown.subnets.clone()
-    }
-
-    #[zbus(property)]
-    fn endpoints(&self) -> u32 {
-        self.shown.endpoints
-    }
+/// Implements an interface for `Object<T>`: its methods, and then one line for each property, read from the `T`.
+macro_rules! object {
+    ($interface:tt, $item:ident: $kind:ident, { $($methods:tt)* } $($name:ident: $type:ty = $value:expr;)*) => {
+        #[interface(name = $interface, introspection_docs = false)]
+        impl Object<$kind> {
+            $($methods)*
+            $(
+                #[zbus(property)]
+                fn $name(&self) -> $type {
+                    let $item = &self.shown;
+                    $value
+                }
+            )*
+        }
+    };
 }
 
-#[interface(name = "io.bypassd.Bypass1.Container", introspection_docs = false)]
-impl Object<Container> {
-    #[zbus(out_args("notices"))]
-    async fn set_mode(
-        &self,
-        mode: &str,
-        #[zbus(connection)] bus: &zbus::Connection,
-        #[zbus(header)] call: Header<'_>,
-    ) -> Result<(Vec<String>,), Error> {
-        admit(bus, &call).await?;
-        Ok((self.model.set_container_mode(&self.shown.id, mode)?.notices,))
+object! {
+    "io.bypassd.Bypass1.Network", network: Network, {
+        #[zbus(out_args("notices"))]
+        async fn set_mode(
+            &self,
+            mode: &str,
+            #[zbus(connection)] bus: &zbus::Connection,
+            #[zbus(header)] call: Header<'_>,
+        ) -> Result<(Vec<String>,), Error> {
+            authorize(bus, &call).await?;
+            Ok((modes::set_network_mode(&self.model, &self.shown.id, mode)?.notices,))
+        }
     }
+    id: &str = &network.id;
+    name: &str = &network.name;
+    mode: &str = &network.mode;
+    configured_mode: &str = &network.configured_mode;
+    internal: bool = network.internal;
+    subnets: Vec<String> = network.subnets.clone();
+    options: HashMap<String, String> = network.options.clone().into_iter().collect();
+    containers: Vec<String> = network.containers.clone();
+    local: &str = &network.local;
+    notice: &str = network.notice.as_deref().unwrap_or_default();
+    joined: bool = network.cluster.as_ref().is_some_and(|cluster| cluster.joined);
+    consul_reachable: bool = network.cluster.as_ref().is_some_and(|cluster| cluster.consul_reachable);
+    cluster_problem: &str = network.cluster.as_ref().and_then(|cluster| cluster.problem.as_deref()).unwrap_or_default();
+    endpoints: u32 = network.cluster.as_ref().map_or(0, |cluster| cluster.endpoints);
+    revision: u64 = network.cluster.as_ref().map_or(0, |cluster| cluster.revision);
+}
 
-    #[zbus(out_args("switched", "reason", "text", "network", "source", "host_interface", "way", "node"))]
-    async fn explain(
-        &self,
-        destination: &str,
-        #[zbus(connection)] bus: &zbus::Connection,
-        #[zbus(header)] call: Header<'_>,
-    ) -> Result<(bool, String, String, String, String, String, String, String), Error> {
-        admit(bus, &call).await?;
-        let found = self.model.explain(&self.shown.id, destination).await?;
-        let [reason, network, source, interface, way, node] =
-            [found.reason, found.network, found.source, found.host_interface, found.way, found.node]
-                .map(Option::unwrap_or_default);
-        Ok((found.switched, reason, found.text, network, source, interface, way, node))
-    }
+object! {
+    "io.bypassd.Bypass1.Node", node: Node, {}
+    address: &str = &node.address;
+    id: &str = &node.id;
+    network: &str = &node.network;
+    network_id: &str = &node.network_id;
+    name: &str = &node.name;
+    this_host: bool = node.this_host;
+    alive: bool = node.alive;
+    subnets: Vec<String> = node.subnets.clone();
+    endpoints: u32 = node.endpoints;
+}
 
-    #[zbus(out_args("connections"))]
-    async fn list_connections(
-        &self,
-        #[zbus(connection)] bus: &zbus::Connection,
-        #[zbus(header)] call: Header<'_>,
-    ) -> Result<(Vec<Connection>,), Error> {
-        admit(bus, &call).await?;
-        Ok((self.model.connections(Some(&self.shown.id)).await?.connections,))
-    }
+object! {
+    "io.bypassd.Bypass1.Container", container: Container, {
+        #[zbus(out_args("notices"))]
+        async fn set_mode(
+            &self,
+            mode: &str,
+            #[zbus(connection)] bus: &zbus::Connection,
+            #[zbus(header)] call: Header<'_>,
+        ) -> Result<(Vec<String>,), Error> {
+            authorize(bus, &call).await?;
+            Ok((modes::set_container_mode(&self.model, &self.shown.id, mode)?.notices,))
+        }
 
-    #[zbus(property)]
-    fn id(&self) -> &str {
-        &self.shown.id
-    }
+        #[zbus(out_args("switched", "reason", "text", "network", "source", "host_interface", "way", "node"))]
+        async fn explain(
+            &self,
+            destination: &str,
+            #[zbus(connection)] bus: &zbus::Connection,
+            #[zbus(header)] call: Header<'_>,
+        ) -> Result<(bool, String, String, String, String, String, String, String), Error> {
+            authorize(bus, &call).await?;
+            let found = explain::explain(&self.model, &self.shown.id, destination).await?;
+            let [reason, network, source, interface, path, node] =
+                [found.reason, found.network, found.source, found.host_interface, found.way, found.node]
+                    .map(Option::unwrap_or_default);
+            Ok((found.switched, reason, found.text, network, source, interface, path, node))
+        }
 
-    #[zbus(property)]
-    fn name(&self) -> &str {
-        &self.shown.name
+        #[zbus(out_args("connections"))]
+        async fn list_connections(
+            &self,
+            #[zbus(connection)] bus: &zbus::Connection,
+            #[zbus(header)] call: Header<'_>,
+        ) -> Result<(Vec<Connection>,), Error> {
+            authorize(bus, &call).await?;
+            Ok((connections::list(&self.model, Some(&self.shown.id)).await?.connections,))
+        }
     }
-
-    #[zbus(property)]
-    fn owner(&self) -> &str {
-        &self.shown.owner
-    }
-
-    #[zbus(property)]
-    fn networks(&self) -> Vec<String> {
-        self.shown.networks.clone()
-    }
-
-    #[zbus(property)]
-    fn addresses(&self) -> Vec<String> {
-        self.shown.addresses.clone()
-    }
-
-    #[zbus(property)]
-    fn ports(&self) -> Vec<Port> {
-        self.shown.ports.clone()
-    }
-
-    #[zbus(property)]
-    fn mode(&self) -> &str {
-        &self.shown.mode
-    }
-
-    #[zbus(property)]
-    fn mode_limit(&self) -> &str {
-        &self.shown.mode_limit
-    }
-
-    #[zbus(property)]
-    fn supervised(&self) -> bool {
-        self.shown.supervised
-    }
-
-    #[zbus(property)]
-    fn reason(&self) -> &str {
-        self.shown.reason.as_deref().unwrap_or_default()
-    }
-
-    #[zbus(property)]
-    fn reason_text(&self) -> &str {
-        self.shown.reason_text.as_deref().unwrap_or_default()
-    }
-
-    #[zbus(property)]
-    fn notice(&self) -> &str {
-        self.shown.notice.as_deref().unwrap_or_default()
-    }
-
-    #[zbus(property)]
-    fn guard(&self) -> &str {
-        self.shown.guard.as_deref().unwrap_or_default()
-    }
-
-    #[zbus(property)]
-    fn guard_reason(&self) -> &str {
-        self.shown.guard_reason.as_deref().unwrap_or_default()
-    }
-
-    #[zbus(property)]
-    fn guard_text(&self) -> &str {
-        self.shown.guard_text.as_deref().unwrap_or_default()
-    }
-
-    #[zbus(property)]
-    fn switched_out(&self) -> u64 {
-        self.shown.counts.switched_out
-    }
-
-    #[zbus(property)]
-    fn switched_in(&self) -> u64 {
-        self.shown.counts.switched_in
-    }
-
-    #[zbus(property)]
-    fn ways(&self) -> HashMap<String, u64> {
-        self.shown.counts.ways.clone().into_iter().collect()
-    }
-
-    #[zbus(property)]
-    fn left(&self) -> HashMap<String, u64> {
-        self.shown.counts.left.clone().into_iter().collect()
-    }
-
-    #[zbus(property)]
-    fn relayed(&self) -> HashMap<String, u64> {
-        self.shown.counts.relayed.clone().into_iter().collect()
-    }
-
-    #[zbus(property)]
-    fn refused(&self) -> HashMap<String, u64> {
-        self.shown.counts.refused.clone().into_iter().collect()
-    }
+    id: &str = &container.id;
+    name: &str = &container.name;
+    owner: &str = &container.owner;
+    networks: Vec<String> = container.networks.clone();
+    addresses: Vec<String> = container.addresses.clone();
+    ports: Vec<Port> = container.ports.clone();
+    mode: &str = &container.mode;
+    mode_limit: &str = &container.mode_limit;
+    supervised: bool = container.supervised;
+    reason: &str = container.reason.as_deref().unwrap_or_default();
+    reason_text: &str = container.reason_text.as_deref().unwrap_or_default();
+    notice: &str = container.notice.as_deref().unwrap_or_default();
+    guard: &str = container.guard.as_deref().unwrap_or_default();
+    guard_reason: &str = container.guard_reason.as_deref().unwrap_or_default();
+    guard_text: &str = container.guard_text.as_deref().unwrap_or_default();
+    switched_out: u64 = container.counts.switched_out;
+    switched_in: u64 = container.counts.switched_in;
+    ways: HashMap<String, u64> = container.counts.ways.clone().into_iter().collect();
+    left: HashMap<String, u64> = container.counts.left.clone().into_iter().collect();
+    relayed: HashMap<String, u64> = container.counts.relayed.clone().into_iter().collect();
+    refused: HashMap<String, u64> = container.counts.refused.clone().into_iter().collect();
 }

@@ -1,4 +1,5 @@
-//! The daemon's end of its connection to [`crate::app::keeper`], which mirrors systemd's store.
+//! The daemon's end of its connection to `bypassd-keeper`. That process holds a copy of each descriptor in systemd's
+//! store, because systemd empties the store when the daemon's unit is masked.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -15,17 +16,18 @@ use tracing::{info, warn};
 /// How long the daemon and the keeper wait for each other.
 pub const TIMEOUT: Duration = Duration::from_secs(2);
 /// systemd takes names of up to 255 bytes.
-pub const LONGEST_MESSAGE: usize = 512;
-/// Follows the last descriptor that the keeper hands over.
+pub const MAX_MESSAGE: usize = 512;
+/// Follows the last descriptor that the keeper sends to a new daemon.
 pub const END_OF_LIST: &str = "END=1";
 
+/// `None` while no keeper answers. The parent module says why this is process-wide.
 static KEEPER: Mutex<Option<Socket>> = Mutex::new(None);
 
 pub fn socket_path(paths: &Paths) -> PathBuf {
     paths.root().join("keeper.sock")
 }
 
-fn complain(error: &io::Error) {
+fn warn_of_no_keeper(error: &io::Error) {
     warn!(
         "bypassd-keeper.service does not answer ({error}), so masking the daemon would cost running containers \
          their network; run `systemctl --user restart bypassd`"
@@ -37,7 +39,7 @@ fn fetch(paths: &Paths) -> io::Result<(Socket, BTreeMap<String, OwnedFd>)> {
     socket.set_read_timeout(Some(TIMEOUT))?;
     socket.set_write_timeout(Some(TIMEOUT))?;
     socket.connect(&SockAddr::unix(socket_path(paths))?)?;
-    let (mut held, mut bytes) = (BTreeMap::new(), [0; LONGEST_MESSAGE]);
+    let (mut held, mut bytes) = (BTreeMap::new(), [0; MAX_MESSAGE]);
     loop {
         let (size, mut fds) = match passing::receive(socket.as_fd(), &mut bytes, 0) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
@@ -46,36 +48,36 @@ fn fetch(paths: &Paths) -> io::Result<(Socket, BTreeMap<String, OwnedFd>)> {
         match (String::from_utf8_lossy(&bytes[..size]), fds.pop()) {
             (name, Some(fd)) => drop(held.insert(name.into_owned(), fd)),
             (end, None) if end == END_OF_LIST => return Ok((socket, held)),
-            // Half of them would be worse than none: a listener must not come back without the seal's port.
+            // Half of the descriptors would be worse than none: a listener must not come back without the seal's port.
             _ => return Err(io::Error::other("its list is cut short")),
         }
     }
 }
 
-/// Adds to what systemd has `passed` all that only the keeper still has, and gives each of them what it lacks.
+/// Adds to what systemd has `passed` all that only the keeper still has, and brings both stores up to date.
 pub fn reconcile(paths: &Paths, passed: &mut Vec<(String, OwnedFd)>) {
     let (socket, mut held) = match fetch(paths) {
         Ok(fetched) => fetched,
-        Err(error) => return complain(&error),
+        Err(error) => return warn_of_no_keeper(&error),
     };
     *lock(&KEEPER) = Some(socket);
     for (name, fd) in passed.iter().filter(|(name, _)| super::is_stored(name)) {
         if held.remove(name).is_none() {
-            send(&super::keeping(name), &[fd.as_fd()]);
+            send(&super::add_message(name), &[fd.as_fd()]);
         }
     }
     if !held.is_empty() {
         info!("systemd had dropped {} descriptors, which the keeper has given back", held.len());
     }
     for (name, fd) in held {
-        if let Err(error) = super::tell_systemd(&super::keeping(&name), &[fd.as_fd()]) {
+        if let Err(error) = super::notify_systemd(&super::add_message(&name), &[fd.as_fd()]) {
             warn!("systemd did not take {name} back: {error}");
         }
         passed.push((name, fd));
     }
 }
 
-/// Passes on a message that is meant for systemd's store.
+/// Sends the keeper a copy of a message to systemd's store. A failure ends the connection.
 pub(super) fn send(message: &str, fds: &[BorrowedFd<'_>]) {
     let deliver = |socket: &mut Socket| loop {
         match passing::send(socket.as_fd(), message.as_bytes(), fds) {
@@ -83,5 +85,5 @@ pub(super) fn send(message: &str, fds: &[BorrowedFd<'_>]) {
             sent => return sent,
         }
     };
-    lock(&KEEPER).take_if(|socket| deliver(socket).inspect_err(complain).is_err());
+    lock(&KEEPER).take_if(|socket| deliver(socket).inspect_err(warn_of_no_keeper).is_err());
 }

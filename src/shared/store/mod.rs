@@ -1,4 +1,7 @@
-//! systemd's descriptor store, which keeps containers' descriptors while the daemon is away.
+//! systemd's descriptor store, which keeps containers' descriptors open while no daemon runs.
+//!
+//! The sockets to systemd and to the keeper are process-wide, not handles. A service has one store, systemd names its
+//! socket in the process's environment, and the keeper's copy is right only if every change goes over one connection.
 
 pub mod mirror;
 
@@ -16,7 +19,7 @@ pub const MAX_NAMESPACES: usize = 1000;
 pub const MAX_LISTENERS: usize = 1450;
 pub const MAX_HANDSHAKES: usize = 128;
 
-/// How the messages begin that add to the store, and that take from it.
+/// The first lines of the messages that add to the store, and that remove from it.
 const ADD: &str = "FDSTORE=1";
 pub const REMOVE: &str = "FDSTOREREMOVE=1";
 
@@ -25,12 +28,12 @@ pub fn is_stored(name: &str) -> bool {
     name.starts_with(|first: char| first.is_ascii_digit())
 }
 
-fn keeping(name: &str) -> String {
+fn add_message(name: &str) -> String {
     // Without FDPOLL=0, systemd would join the wait queue that every trapped call wakes.
     format!("{ADD}\nFDNAME={name}\nFDPOLL=0")
 }
 
-/// The start of an ID, as names hold it.
+/// The first 12 characters of a container's ID, which are all that a stored name has space for.
 pub fn short(id: &str) -> &str {
     id.get(..12).unwrap_or(id)
 }
@@ -100,9 +103,15 @@ impl Stored {
     }
 
     pub fn keep(&self, fd: BorrowedFd<'_>) {
-        if let Err(error) = notify(&keeping(&self.to_string()), &[fd]) {
+        if let Err(error) = notify(&add_message(&self.to_string()), &[fd]) {
             tracing::warn!("systemd did not take {self}, which will not outlive a restart: {error}");
         }
+    }
+
+    /// systemd allows several descriptors of one name, so an old one has to go first.
+    pub fn replace(&self, fd: BorrowedFd<'_>) {
+        self.forget();
+        self.keep(fd);
     }
 
     pub fn forget(&self) {
@@ -118,15 +127,15 @@ pub fn notify(message: &str, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     if message.starts_with(REMOVE) {
         mirror::send(message, fds);
     }
-    let told = tell_systemd(message, fds);
+    let sent = notify_systemd(message, fds);
     if message.starts_with(ADD) {
         mirror::send(message, fds);
     }
-    told
+    sent
 }
 
-/// Its socket stays open, so that it works even with a full descriptor table.
-fn tell_systemd(message: &str, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+/// The socket stays open, so that notifying works even with a full descriptor table.
+fn notify_systemd(message: &str, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     static SOCKET: OnceLock<io::Result<UnixDatagram>> = OnceLock::new();
     let address = || {
         let name = std::env::var("NOTIFY_SOCKET").map_err(io::Error::other)?;
@@ -135,7 +144,7 @@ fn tell_systemd(message: &str, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     let socket = SOCKET.get_or_init(UnixDatagram::unbound);
     let socket = socket.as_ref().map_err(|error| io::Error::from(error.kind()))?;
     match passing::send(socket.as_fd(), message.as_bytes(), fds) {
-        // The first time, and after `systemctl --user daemon-reexec` has bound the name anew.
+        // Connect at the first message, and again after `systemctl --user daemon-reexec` has bound the name anew.
         Err(error) if matches!(error.raw_os_error(), Some(libc::ECONNREFUSED | libc::ENOTCONN)) => {
             socket.connect_addr(&address()?)?;
             passing::send(socket.as_fd(), message.as_bytes(), fds)
@@ -145,7 +154,7 @@ fn tell_systemd(message: &str, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     .map(drop)
 }
 
-/// All that systemd has passed us, with names: the sockets of the socket unit, and what an earlier daemon stored.
+/// The descriptors that systemd has passed, with names: the socket unit's, and those that an earlier daemon stored.
 pub fn inherited() -> io::Result<Vec<(String, OwnedFd)>> {
     let names = std::env::var("LISTEN_FDNAMES").unwrap_or_default();
     if std::env::var("LISTEN_PID").ok() != Some(std::process::id().to_string()) {
