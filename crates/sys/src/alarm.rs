@@ -1,4 +1,4 @@
-//! A time limit for a call on a descriptor whose blocking mode is not ours to change.
+//! A timeout for a blocking call on a descriptor that a program shares, and that we so must not make non-blocking.
 
 use std::io;
 use std::time::Duration;
@@ -11,7 +11,7 @@ const SIGNAL: Signal = Signal::SIGALRM;
 
 extern "C" fn ignore(_: libc::c_int) {}
 
-/// Belongs to the thread that made it.
+/// A timer that signals the thread that made it.
 pub struct Alarm(Timer);
 
 impl Alarm {

@@ -21,7 +21,7 @@ fn ptrace_allowed() -> io::Result<()> {
     }
 }
 
-/// What is missing, in words for the log.
+/// The first feature that this kernel lacks, in words for the log.
 pub fn missing_feature() -> Option<String> {
     let socket = match tcp_socket(false) {
         Ok(socket) => socket,

@@ -1,4 +1,4 @@
-//! Forking: the daemon from its parent, and short-lived children that give up rights.
+//! Forks the daemon from the parent process that watches it, and short-lived children that drop privileges.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -16,11 +16,11 @@ use crate::procfs;
 
 pub struct Child {
     pub pid: Pid,
-    /// Hangs up when the descriptor table of the child's main thread closes, whatever its other threads do.
+    /// A pipe that hangs up when the descriptor table of the child's main thread closes, whatever its other threads do.
     pub lifeline: OwnedFd,
 }
 
-/// Forks, and gives the parent its child. All that systemd has passed becomes the child's alone, and the child is
+/// Forks, and returns `Some` in the parent. Only the child keeps the descriptors from systemd, and it is
 /// killed when the parent ends. Call it before anything opens a descriptor or starts a thread.
 pub fn split() -> io::Result<Option<Child>> {
     let parent = getpid();

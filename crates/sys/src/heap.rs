@@ -1,4 +1,4 @@
-//! The C library's allocator.
+//! Shrinking the C library's heap.
 
 /// Gives free pages back to the kernel. glibc keeps those that lie below a page in use, and musl keeps none.
 pub fn trim() {

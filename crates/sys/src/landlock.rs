@@ -1,4 +1,4 @@
-//! Landlock rule sets, and a mark by which to know the processes that have entered one.
+//! Landlock rule sets, and a mark for the processes that are under one, since the kernel does not tell which are.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -22,8 +22,8 @@ pub fn restrict(rule_sets: &[BorrowedFd<'_>]) -> io::Result<()> {
     })
 }
 
-/// The process's hard `RLIMIT_LOCKS`. Linux has ignored that limit since 2.4.25, but children inherit it and no
-/// container can raise it, just as with a Landlock domain. It is `u64::MAX` unless somebody has lowered it.
+/// A process's mark is its hard `RLIMIT_LOCKS`. Linux has ignored that limit since 2.4.25, but children inherit it
+/// and no container can raise it, just as with a Landlock domain. It is `u64::MAX` unless somebody has lowered it.
 pub fn mark_of(process: Tid) -> io::Result<u64> {
     let mut limit = libc::rlimit64 { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: the kernel writes one `struct rlimit64`.

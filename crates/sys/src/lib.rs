@@ -1,4 +1,4 @@
-//! Kernel interfaces, one thin function for each call. The only place with `unsafe`.
+//! Kernel interfaces, one thin function for each call. No other crate of bypassd has `unsafe` code.
 #![allow(unsafe_code)]
 
 pub mod alarm;
@@ -33,7 +33,7 @@ fn check<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {
     if result == T::from(-1) { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-/// A supervisor outlives its own panic, so a poisoned lock has to go on working.
+/// Locks a mutex even if it is poisoned, because the daemon goes on after a panic in one of its threads.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,4 +1,4 @@
-//! The listening TCP sockets of a namespace.
+//! Lists the listening TCP sockets of a network namespace, over `sock_diag` netlink.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -6,13 +6,13 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use bypassd_core::bytes::field;
 use bypassd_core::netlink::Attributes;
 
-use crate::diag::{SOCK_DIAG_BY_FAMILY, wide};
+use crate::diag::{self, SOCK_DIAG_BY_FAMILY};
 use crate::netlink::Netlink;
 use crate::tcp;
 
 const INET_DIAG_SKV6ONLY: u16 = 11;
 /// The size of `struct inet_diag_msg`.
-const MESSAGE: usize = 72;
+const MESSAGE_SIZE: usize = 72;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Listening {
@@ -23,6 +23,7 @@ pub struct Listening {
 }
 
 impl Listening {
+    /// `message` is a `struct inet_diag_msg`, followed by attributes.
     fn parse(message: &[u8]) -> Self {
         let ip = match i32::from(field::<1>(message, 0)[0]) {
             libc::AF_INET => Ipv4Addr::from(field(message, 8)).into(),
@@ -30,12 +31,12 @@ impl Listening {
         };
         Self {
             address: SocketAddr::new(ip, u16::from_be_bytes(field(message, 4))),
-            only_v6: Attributes::after(message, MESSAGE).get(INET_DIAG_SKV6ONLY) == Some(&[1]),
+            only_v6: Attributes::after(message, MESSAGE_SIZE).get(INET_DIAG_SKV6ONLY) == Some(&[1]),
             interface: u32::from_ne_bytes(field(message, 40)),
         }
     }
 
-    /// Whether it takes connections that come in on `interface` for this address.
+    /// Whether this listener takes connections that come in on `interface` for this address.
     pub fn serves(&self, address: IpAddr, interface: u32) -> bool {
         let fits = match self.address.ip() {
             IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.is_ipv4(),
@@ -46,24 +47,12 @@ impl Listening {
     }
 }
 
-/// Of the namespace in which it was opened.
+/// Answers for the namespace in which it was opened.
 #[derive(Debug)]
 pub struct ListenerTable(Netlink);
 
 fn request(local: SocketAddr, interface: u32) -> Vec<u8> {
-    let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
-    let (no_peer_port, no_peer, any_cookie) = ([0; 2], [0; 16], [0xff; 8]);
-    let parts: [&[u8]; 8] = [
-        &[family as u8, libc::IPPROTO_TCP as u8, 0, 0],
-        &(1u32 << tcp::LISTEN).to_ne_bytes(),
-        &local.port().to_be_bytes(),
-        &no_peer_port,
-        &wide(local.ip()),
-        &no_peer,
-        &interface.to_ne_bytes(),
-        &any_cookie,
-    ];
-    parts.concat()
+    diag::request(local, (Ipv6Addr::UNSPECIFIED, 0).into(), interface, 1 << tcp::LISTEN)
 }
 
 impl ListenerTable {
@@ -80,7 +69,7 @@ impl ListenerTable {
         Ok(found)
     }
 
-    /// The kernel's own lookup for a connection that comes in on `interface`. IPv4 must not be mapped.
+    /// Whether the kernel finds a listener for a connection that comes in on `interface`. IPv4 must not be mapped.
     pub fn takes(&mut self, address: SocketAddr, interface: u32) -> bool {
         self.0.get(SOCK_DIAG_BY_FAMILY, &request(address, interface)).is_ok()
     }

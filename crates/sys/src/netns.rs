@@ -1,4 +1,4 @@
-//! Making sockets inside other network namespaces, from outside Podman's user namespace.
+//! Runs code, such as opening a socket, in another network namespace and in the user namespace that owns it.
 
 use std::fs::File;
 use std::io;
@@ -12,19 +12,17 @@ use nix::sys::wait::{WaitPidFlag, waitpid};
 
 use crate::check;
 
-const NS_GET_USERNS: libc::Ioctl = 0xb701;
-const NS_GET_PARENT: libc::Ioctl = 0xb702;
 const SIOCGSKNS: libc::Ioctl = 0x894c;
-const STACK: usize = 128 << 10;
+const STACK_SIZE: usize = 128 << 10;
 
-/// The namespace that one of the three requests above leads to.
+/// Opens the namespace that `NS_GET_USERNS`, `NS_GET_PARENT` or `SIOCGSKNS` leads to.
 fn related(fd: impl AsFd, request: libc::Ioctl) -> io::Result<OwnedFd> {
     // SAFETY: these requests take no argument, and return a new descriptor.
     Ok(unsafe { OwnedFd::from_raw_fd(check(libc::ioctl(fd.as_fd().as_raw_fd(), request))?) })
 }
 
-/// Runs `work` in a child that shares our memory and descriptors while this thread stands still, as after `vfork`.
-/// A process with threads cannot enter a user namespace, and none can come back.
+/// Runs `work` in a child that shares our memory and descriptors while this thread is suspended, as after `vfork`.
+/// It takes a child because a process with threads cannot enter a user namespace, and no process can leave one.
 fn in_child<T>(new: CloneFlags, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     let (mut work, mut result) = (Some(work), None);
     let child = Box::new(|| {
@@ -32,7 +30,7 @@ fn in_child<T>(new: CloneFlags, work: impl FnOnce() -> io::Result<T>) -> io::Res
         0
     });
     let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_FILES | CloneFlags::CLONE_VFORK | new;
-    let mut stack = super::shared::Stack::new(STACK)?;
+    let mut stack = super::shared::Stack::new(STACK_SIZE)?;
     // SAFETY: this thread sleeps until the child has exited, so the child has sole use of the borrowed values
     // and of this thread's local storage. Its stack has a guard page, and no panic unwinds out of it.
     let pid = unsafe { clone(child, stack.bytes(), flags, None) }?;
@@ -48,16 +46,16 @@ pub struct NetNs {
 
 impl NetNs {
     pub fn new(net: OwnedFd) -> io::Result<Self> {
-        Ok(Self { user: related(&net, NS_GET_USERNS)?, net })
+        Ok(Self { user: related(&net, libc::NS_GET_USERNS)?, net })
     }
 
     pub fn try_clone(&self) -> io::Result<Self> {
         Ok(Self { net: self.net.try_clone()?, user: self.user.try_clone()? })
     }
 
-    /// An empty namespace, which `furnish` runs in. Its user namespace is new too, so no container has a say in it.
-    pub fn create(furnish: impl FnOnce() -> io::Result<()>) -> io::Result<Self> {
-        let made = || furnish().and_then(|()| File::open("/proc/self/ns/net"));
+    /// Creates a namespace and runs `configure` in it. Its user namespace is new too, so no container can change it.
+    pub fn create(configure: impl FnOnce() -> io::Result<()>) -> io::Result<Self> {
+        let made = || configure().and_then(|()| File::open("/proc/self/ns/net"));
         Self::new(in_child(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNET, made)?.into())
     }
 
@@ -75,7 +73,7 @@ impl NetNs {
 pub(super) fn outermost_user(mut user: OwnedFd) -> io::Result<OwnedFd> {
     let ours = stat("/proc/self/ns/user")?.st_ino;
     loop {
-        let parent = related(&user, NS_GET_PARENT)?;
+        let parent = related(&user, libc::NS_GET_PARENT)?;
         if fstat(&parent)?.st_ino == ours {
             return Ok(user);
         }
@@ -83,11 +81,11 @@ pub(super) fn outermost_user(mut user: OwnedFd) -> io::Result<OwnedFd> {
     }
 }
 
-/// Whether the socket is in a namespace like those of [`NetNs::create`]: one whose user namespace lies next to
-/// Podman's. All that a container can make lies below Podman's.
+/// Whether the socket is in a namespace like those of [`NetNs::create`]: one whose user namespace is a sibling
+/// of Podman's. Any that a container can create is a descendant of Podman's.
 pub fn is_beside(socket: impl AsFd, podman: &NetNs) -> io::Result<bool> {
-    let user = related(related(socket, SIOCGSKNS)?, NS_GET_USERNS)?;
-    let (parent, ours) = (related(&user, NS_GET_PARENT)?, stat("/proc/self/ns/user")?);
+    let user = related(related(socket, SIOCGSKNS)?, libc::NS_GET_USERNS)?;
+    let (parent, ours) = (related(&user, libc::NS_GET_PARENT)?, stat("/proc/self/ns/user")?);
     Ok(fstat(parent)?.st_ino == ours.st_ino && fstat(user)?.st_ino != fstat(&podman.user)?.st_ino)
 }
 

@@ -1,4 +1,4 @@
-//! Descriptors between processes: over Unix sockets, and by inheritance.
+//! Passing descriptors between processes: over Unix sockets, and by inheritance.
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -7,8 +7,8 @@ use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 
 use crate::check;
 
-/// Words of room for descriptors. No message of ours has more than two, and the kernel closes those that do not fit.
-const MAX: usize = 16;
+/// No message of ours has more than two descriptors, and the kernel closes those that do not fit in this buffer.
+const CONTROL_WORDS: usize = 16;
 
 pub fn send(socket: BorrowedFd<'_>, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<usize> {
     let numbers: Vec<RawFd> = fds.iter().map(AsRawFd::as_raw_fd).collect();
@@ -17,9 +17,9 @@ pub fn send(socket: BorrowedFd<'_>, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> io:
     Ok(sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(bytes)], control, MsgFlags::MSG_NOSIGNAL, None)?)
 }
 
-/// With a full descriptor table, the message arrives without some of its descriptors. nix would then hide the others.
+/// With a full descriptor table, only some of a message's descriptors arrive. nix would leak those, so this uses libc.
 pub fn receive(socket: BorrowedFd<'_>, bytes: &mut [u8], flags: i32) -> io::Result<(usize, Vec<OwnedFd>)> {
-    let mut space = [0usize; MAX];
+    let mut space = [0usize; CONTROL_WORDS];
     let mut part = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
     let mut fds = Vec::new();
     // SAFETY: the header points to buffers that outlive the call, and is read only within the lengths that the kernel

@@ -1,4 +1,4 @@
-//! Looking into another process: its descriptors and its memory.
+//! Access to another process's descriptors and memory, through `pidfd_getfd`, `kcmp` and `process_vm_readv`.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -8,7 +8,6 @@ use nix::unistd::Pid;
 
 use crate::check;
 
-const PIDFD_THREAD: i32 = libc::O_EXCL;
 const KCMP_FILE: i32 = 0;
 const KCMP_FILES: i32 = 2;
 const KCMP_EPOLL_TFD: i32 = 7;
@@ -32,7 +31,7 @@ unsafe fn owned(result: libc::c_long) -> io::Result<OwnedFd> {
 pub struct PidFd(OwnedFd);
 
 impl PidFd {
-    fn open(tid: Tid, flags: i32) -> io::Result<Self> {
+    fn open(tid: Tid, flags: u32) -> io::Result<Self> {
         // SAFETY: the call takes no pointer, and returns a new descriptor.
         unsafe { owned(libc::syscall(libc::SYS_pidfd_open, tid.0, flags)) }.map(Self)
     }
@@ -43,7 +42,7 @@ impl PidFd {
 
     /// Fails with `EINVAL` before Linux 6.9.
     pub fn of_thread(tid: Tid) -> io::Result<Self> {
-        Self::open(tid, PIDFD_THREAD)
+        Self::open(tid, libc::PIDFD_THREAD)
     }
 
     /// A descriptor of ours for the same open file.
@@ -63,7 +62,7 @@ impl AsFd for PidFd {
     }
 }
 
-fn whole(done: nix::Result<usize>, wanted: usize) -> io::Result<()> {
+fn require_all(done: nix::Result<usize>, wanted: usize) -> io::Result<()> {
     if done? == wanted { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::EFAULT)) }
 }
 
@@ -83,14 +82,14 @@ impl Tid {
 
     pub fn read(self, address: u64, into: &mut [u8]) -> io::Result<()> {
         let remote = [RemoteIoVec { base: address as usize, len: into.len() }];
-        whole(process_vm_readv(Pid::from_raw(self.0), &mut [IoSliceMut::new(into)], &remote), remote[0].len)
+        require_all(process_vm_readv(Pid::from_raw(self.0), &mut [IoSliceMut::new(into)], &remote), remote[0].len)
     }
 
-    /// Writes two pieces, in order.
+    /// Writes two byte strings, in order, each at its address in this thread's memory.
     pub fn write(self, pieces: [(u64, &[u8]); 2]) -> io::Result<()> {
         let local = pieces.map(|(_, bytes)| IoSlice::new(bytes));
         let remote = pieces.map(|(address, bytes)| RemoteIoVec { base: address as usize, len: bytes.len() });
-        whole(process_vm_writev(Pid::from_raw(self.0), &local, &remote), remote[0].len + remote[1].len)
+        require_all(process_vm_writev(Pid::from_raw(self.0), &local, &remote), remote[0].len + remote[1].len)
     }
 
     pub fn shares_descriptors_with(self, other: Tid) -> io::Result<bool> {

@@ -1,4 +1,4 @@
-//! Descriptors in tokio's reactor.
+//! Registers a descriptor with tokio's reactor, which is an `unsafe` call.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};

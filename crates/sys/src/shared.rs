@@ -1,4 +1,4 @@
-//! Memory mappings.
+//! Memory mappings: a file that threads and processes share as atomic words, and a stack for `clone`.
 
 use std::io;
 use std::num::NonZeroUsize;
@@ -9,8 +9,8 @@ use std::sync::atomic::AtomicU64;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, mprotect, munmap};
 
 const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
-/// A whole number of pages on every architecture.
-const GUARD: usize = 64 << 10;
+/// The size of the inaccessible area below a stack. It is a whole number of pages on every architecture.
+const GUARD_SIZE: usize = 64 << 10;
 
 #[derive(Debug)]
 struct Mapping {
@@ -56,22 +56,23 @@ impl SharedWords {
     }
 }
 
-/// A stack for `clone`, above a guard.
+/// A stack for `clone`, above an inaccessible guard area that catches an overflow.
 pub(super) struct Stack(Mapping);
 
 impl Stack {
     pub(super) fn new(size: usize) -> io::Result<Self> {
-        let (length, flags) = (GUARD + size, MapFlags::MAP_PRIVATE | MapFlags::MAP_STACK);
+        let (length, flags) = (GUARD_SIZE + size, MapFlags::MAP_PRIVATE | MapFlags::MAP_STACK);
         // SAFETY: the kernel picks an unused address, and the guard lies within the new mapping.
         unsafe {
             let mapping = Mapping { start: mmap_anonymous(None, non_zero(length)?, READ_WRITE, flags)?, length };
-            mprotect(mapping.start, GUARD, ProtFlags::PROT_NONE)?;
+            mprotect(mapping.start, GUARD_SIZE, ProtFlags::PROT_NONE)?;
             Ok(Self(mapping))
         }
     }
 
     pub(super) fn bytes(&mut self) -> &mut [u8] {
+        let Mapping { start, length } = self.0;
         // SAFETY: this is the writable part of the mapping, which `self` owns.
-        unsafe { std::slice::from_raw_parts_mut(self.0.start.as_ptr().cast::<u8>().add(GUARD), self.0.length - GUARD) }
+        unsafe { std::slice::from_raw_parts_mut(start.as_ptr().cast::<u8>().add(GUARD_SIZE), length - GUARD_SIZE) }
     }
 }

@@ -32,7 +32,7 @@ pub fn encode(address: SocketAddr) -> Vec<u8> {
     }
 }
 
-/// With a mapped IPv4 address in its plain form.
+/// Turns an IPv4-mapped address into a plain IPv4 one.
 pub fn canonical(address: SocketAddr) -> SocketAddr {
     match address.ip().to_canonical() {
         IpAddr::V4(ip) => (ip, address.port()).into(),
@@ -40,7 +40,7 @@ pub fn canonical(address: SocketAddr) -> SocketAddr {
     }
 }
 
-/// As a socket of the given family shows it.
+/// The address as a socket of the given family shows it: IPv4 is mapped on an IPv6 socket.
 pub fn for_family(address: SocketAddr, ipv6: bool) -> SocketAddr {
     match canonical(address) {
         SocketAddr::V4(v4) if ipv6 => (v4.ip().to_ipv6_mapped(), v4.port()).into(),

@@ -11,7 +11,7 @@ use std::{io, thread};
 use crate::check;
 use crate::process::TargetFd;
 
-/// Proof that this thread's table is its own. It cannot leave the thread.
+/// A token that only a thread with its own descriptor table has. It cannot leave that thread.
 pub struct OwnTable(PhantomData<*const ()>);
 
 /// # Safety

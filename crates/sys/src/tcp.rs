@@ -1,4 +1,4 @@
-//! Socket calls in the raw form that copying one socket's state to another needs.
+//! Calls on TCP sockets that `socket2` lacks, and raw socket options, for copying them from one socket to another.
 
 use std::io;
 use std::net::SocketAddr;
@@ -11,10 +11,6 @@ use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::check;
 
-const SO_PEERNAME: i32 = 28;
-const SO_COOKIE: i32 = 57;
-const SO_BINDTOIFINDEX: i32 = 62;
-const SO_NETNS_COOKIE: i32 = 71;
 pub const SO_BUF_LOCK: i32 = 72;
 
 pub const ESTABLISHED: u8 = 1;
@@ -23,7 +19,7 @@ pub const SYN_RECV: u8 = 3;
 pub const CLOSE: u8 = 7;
 pub const LISTEN: u8 = 10;
 
-/// Gives the number of bytes that the kernel filled.
+/// `getsockopt`. Returns the number of bytes that the kernel filled.
 pub fn get(socket: impl AsFd, level: i32, name: i32, into: &mut [u8]) -> io::Result<usize> {
     let mut length = into.len() as libc::socklen_t;
     let fd = socket.as_fd().as_raw_fd();
@@ -51,38 +47,38 @@ pub fn set_int(socket: impl AsFd, level: i32, name: i32, value: i32) -> io::Resu
     set(socket, level, name, &value.to_ne_bytes())
 }
 
-/// Unlike `getpeername`, this also answers while the handshake is under way, and after a reset.
+/// The peer's address. Unlike `getpeername`, this also answers while the handshake is under way, and after a reset.
 pub fn peer(socket: impl AsFd, ipv6: bool) -> Option<SocketAddr> {
     let bytes = &mut [0; 28][..if ipv6 { 28 } else { 16 }];
-    get(socket, libc::SOL_SOCKET, SO_PEERNAME, bytes).ok().and_then(|_| super::sockaddr::parse(bytes))
+    get(socket, libc::SOL_SOCKET, libc::SO_PEERNAME, bytes).ok().and_then(|_| super::sockaddr::parse(bytes))
 }
 
-/// Names one socket until the next boot.
+/// The socket's cookie, a number that no other socket gets until the next boot.
 pub fn cookie(socket: impl AsFd) -> io::Result<u64> {
-    get_bytes(socket, libc::SOL_SOCKET, SO_COOKIE).map(u64::from_ne_bytes)
+    get_bytes(socket, libc::SOL_SOCKET, libc::SO_COOKIE).map(u64::from_ne_bytes)
 }
 
-/// Names the socket's network namespace until the next boot.
+/// The cookie of the socket's network namespace, a number that no other namespace gets until the next boot.
 pub fn namespace(socket: impl AsFd) -> io::Result<u64> {
-    get_bytes(socket, libc::SOL_SOCKET, SO_NETNS_COOKIE).map(u64::from_ne_bytes)
+    get_bytes(socket, libc::SOL_SOCKET, libc::SO_NETNS_COOKIE).map(u64::from_ne_bytes)
 }
 
 /// The interface that the socket is bound to, or 0.
 pub fn interface(socket: impl AsFd) -> io::Result<u32> {
-    get_int(socket, libc::SOL_SOCKET, SO_BINDTOIFINDEX).map(|index| index as u32)
+    get_int(socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX).map(|index| index as u32)
 }
 
 /// Only a process with `CAP_NET_RAW` over the socket's namespace can undo or change this.
 pub fn bind_to_interface(socket: impl AsFd, index: u32) -> io::Result<()> {
-    set_int(socket, libc::SOL_SOCKET, SO_BINDTOIFINDEX, index as i32)
+    set_int(socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, index as i32)
 }
 
 /// The interface on which an accepted socket's handshake came in. An IPv4 socket needs `IP_PKTINFO` to tell.
 pub fn arrival_interface(socket: impl AsFd, ipv6: bool) -> Option<u32> {
-    const IP_PKTOPTIONS: i32 = 9;
+    const HEADER: usize = size_of::<libc::cmsghdr>();
     let index = match ipv6 {
         true => get_bytes(socket, libc::IPPROTO_IPV6, libc::IPV6_MULTICAST_IF).ok()?,
-        false => field(&get_bytes::<32>(socket, libc::IPPROTO_IP, IP_PKTOPTIONS).ok()?, size_of::<libc::cmsghdr>()),
+        false => field(&get_bytes::<32>(socket, libc::IPPROTO_IP, libc::IP_PKTOPTIONS).ok()?, HEADER),
     };
     Some(u32::from_ne_bytes(index)).filter(|&index| index != 0)
 }
@@ -120,7 +116,7 @@ pub fn await_handshake(socket: impl AsFd, limit: Duration) -> bool {
     await_event(socket, libc::POLLOUT, limit)
 }
 
-/// Has its last `close` send a reset, and leave no `TIME_WAIT` behind.
+/// Makes the socket's last `close` send a reset, and leave no `TIME_WAIT` behind.
 pub fn reset_on_close(socket: impl AsFd) -> io::Result<()> {
     SockRef::from(&socket).set_linger(Some(Duration::ZERO))
 }

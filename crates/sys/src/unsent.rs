@@ -1,4 +1,4 @@
-//! What a TCP socket has taken from us but not yet put on the wire.
+//! Counts the bytes that were written to a TCP socket and are not sent yet.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
