@@ -1,10 +1,10 @@
-//! The address that a switched socket has in its program's eyes.
+//! A switched socket's label: its kind of path, and the container's address, which `getsockname` must report.
 //!
-//! We never learn of a `close`, so a table of these would need sweeping, and saving across restarts. Instead each
+//! We never learn of a `close`, so a table of labels would need sweeping, and saving across restarts. Instead each
 //! socket carries its own, in its inode's timestamps, which the kernel never touches.
 //!
 //! A program can overwrite them, and the kernel may pass them on to a later socket of anyone's. So a label is signed
-//! together with the socket's cookie, and it never decides whether a socket is ours: the guard does.
+//! together with the socket's cookie, and it never decides whether a socket is ours. Its seal or pin does.
 
 use std::hash::Hasher;
 use std::io;
@@ -18,24 +18,24 @@ use socket2::Socket;
 
 use super::guard::{is_guarded, is_pinned};
 
-/// The top of the access time's nanoseconds. Its low four bits are the format's version. In both versions the seconds
-/// hold how a peer on another host differs from the container's address. Version 2 leaves out the top 32 bits of
-/// that, and has the signature in their place.
+// The access time's nanoseconds hold, from the bottom: the port, three flags, and a magic number whose low four bits
+// are the format's version. The seconds of both times hold the address of a peer on another host, XORed with the
+// container's. Version 2 leaves out the top 32 bits of that, to make room for the signature.
 const UNSIGNED: u32 = 0x3a1 << 20;
 const SIGNED: u32 = 0x3a2 << 20;
 const BOUND: u32 = 1 << 16;
 const INBOUND: u32 = 1 << 17;
 const AS_IPV4: u32 = 1 << 18;
 
-/// The modification time's nanoseconds hold, from the bottom: the address's place, the peer's port, and the way.
-const PLACE_BITS: u32 = 10;
-const WAY_SHIFT: u32 = PLACE_BITS + 16;
+// The modification time's nanoseconds hold, from the bottom: the address's index, the peer's port, and the `PathKind`.
+const INDEX_BITS: u32 = 10;
+const KIND_SHIFT: u32 = INDEX_BITS + 16;
 
 /// How a switched connection travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PathKind {
     Host,
-    /// Through the host, to or from this address on another one. It is never mapped.
+    /// Through the host, to or from a container of another host. Its address is never IPv4-mapped.
     Remote(SocketAddr),
     Pair,
     Sockmap,
@@ -65,12 +65,12 @@ fn bits(address: IpAddr) -> u128 {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Label {
-    /// Never mapped. Port 0 stands for the host socket's own port.
+    /// The container's address, never IPv4-mapped. Port 0 stands for the host socket's own port.
     pub address: SocketAddr,
     /// The program chose the address, so it stays after a disconnect.
     pub bound: bool,
     pub inbound: bool,
-    /// An IPv6 socket stands in for an IPv4 one.
+    /// The host socket is IPv6, but the program expects an IPv4 one.
     pub as_ipv4: bool,
     pub way: PathKind,
 }
@@ -102,21 +102,21 @@ impl Label {
 /// Writes and reads the labels of one namespace.
 #[derive(Clone, Debug, Default)]
 pub struct Labels {
-    /// A label gives the container's address by its place in this list.
+    /// A label gives the container's address by its index in this list.
     addresses: Vec<IpAddr>,
     key: Option<[u64; 2]>,
-    /// Peers can differ from the container's address in more bits than a signed label has room for.
-    wide: bool,
+    /// The cluster's subnet is so wide that a peer's address may leave no room for a signature.
+    accepts_unsigned: bool,
 }
 
 impl Labels {
     pub fn of(record: &Record) -> Self {
         let mut ranges = record.attachments.iter().flat_map(|attachment| &attachment.network.options.cluster_subnet);
-        let wide = ranges.any(|range| range.addr().is_ipv6() && range.prefix_len() < 32);
-        Self { addresses: record.addresses.clone(), key: record.label_key, wide }
+        let accepts_unsigned = ranges.any(|range| range.addr().is_ipv6() && range.prefix_len() < 32);
+        Self { addresses: record.addresses.clone(), key: record.label_key, accepts_unsigned }
     }
 
-    /// 31 bits, which pass for a date with any program.
+    /// A signature has only 31 bits, so that it is a valid date to any program that calls `fstat`.
     #[allow(deprecated, reason = "the one keyed hash of the standard library that is the same in every release")]
     fn signature(key: [u64; 2], socket: &Socket, nanoseconds: [u32; 2], difference: u128) -> io::Result<u64> {
         let mut hasher = std::hash::SipHasher::new_with_keys(key[0], key[1]);
@@ -128,8 +128,8 @@ impl Labels {
 
     pub fn write(&self, socket: &Socket, label: Label) -> io::Result<()> {
         let own = label.address.ip();
-        let place = self.addresses.iter().position(|&known| known == own).ok_or(io::ErrorKind::AddrNotAvailable)?;
-        let (way, peer) = match label.way {
+        let index = self.addresses.iter().position(|&known| known == own).ok_or(io::ErrorKind::AddrNotAvailable)?;
+        let (kind, peer) = match label.way {
             PathKind::Host => (0, (own, 0).into()),
             PathKind::Remote(peer) => (1, peer),
             PathKind::Pair => (2, (own, 0).into()),
@@ -137,47 +137,44 @@ impl Labels {
         };
         let difference = bits(peer.ip()) ^ bits(own);
         let key = self.key.filter(|_| difference >> 96 == 0);
-        let marks = [(label.bound, BOUND), (label.inbound, INBOUND), (label.as_ipv4, AS_IPV4)];
+        let flags = [(label.bound, BOUND), (label.inbound, INBOUND), (label.as_ipv4, AS_IPV4)];
         let start = key.map_or(UNSIGNED, |_| SIGNED) | u32::from(label.address.port());
-        let rest = marks.into_iter().filter(|mark| mark.0).fold(start, |all, mark| all | mark.1);
-        let more = way << WAY_SHIFT | u32::from(peer.port()) << PLACE_BITS | place as u32;
+        let atime_ns = flags.into_iter().filter(|flag| flag.0).fold(start, |all, flag| all | flag.1);
+        let mtime_ns = kind << KIND_SHIFT | u32::from(peer.port()) << INDEX_BITS | index as u32;
         let high = match (key, (difference >> 64) as u64) {
-            (Some(key), high) => high << 32 | Self::signature(key, socket, [rest, more], difference)?,
+            (Some(key), high) => high << 32 | Self::signature(key, socket, [atime_ns, mtime_ns], difference)?,
             (None, high) => high,
         };
-        Ok(futimens(socket, &TimeSpec::new(difference as _, rest as _), &TimeSpec::new(high as _, more as _))?)
+        Ok(futimens(socket, &TimeSpec::new(difference as _, atime_ns as _), &TimeSpec::new(high as _, mtime_ns as _))?)
     }
 
-    /// `None` if it has no label that we wrote.
+    /// `None` if the socket has no label that we wrote.
     pub fn read(&self, socket: &Socket) -> Option<Label> {
         let times = fstat(socket).ok()?;
-        let (rest, more, high) = (times.st_atime_nsec as u32, times.st_mtime_nsec as u32, times.st_mtime as u64);
+        let (atime_ns, mtime_ns, high) =
+            (times.st_atime_nsec as u32, times.st_mtime_nsec as u32, times.st_mtime as u64);
         let with = |high: u64| u128::from(high) << 64 | u128::from(times.st_atime as u64);
-        let difference = match (rest >> 20 << 20, self.key) {
+        let difference = match (atime_ns >> 20 << 20, self.key) {
             (SIGNED, Some(key)) => {
-                let signature = Self::signature(key, socket, [rest, more], with(high >> 32)).ok()?;
+                let signature = Self::signature(key, socket, [atime_ns, mtime_ns], with(high >> 32)).ok()?;
                 (signature == high & u64::from(u32::MAX)).then(|| with(high >> 32))?
             }
-            (UNSIGNED, key) if key.is_none() || self.wide => with(high),
+            (UNSIGNED, key) if key.is_none() || self.accepts_unsigned => with(high),
             _ => return None,
         };
-        let ip = *self.addresses.get(more as usize % (1 << PLACE_BITS))?;
+        let ip = *self.addresses.get(mtime_ns as usize % (1 << INDEX_BITS))?;
         let peer = bits(ip) ^ difference;
         let peer: IpAddr =
             if ip.is_ipv4() { Ipv4Addr::from_bits(peer as u32).into() } else { Ipv6Addr::from_bits(peer).into() };
-        let ways = [
-            PathKind::Host,
-            PathKind::Remote((peer, (more >> PLACE_BITS) as u16).into()),
-            PathKind::Pair,
-            PathKind::Sockmap,
-        ];
-        let way = *ways.get((more >> WAY_SHIFT) as usize)?;
-        let [bound, inbound, as_ipv4] = [BOUND, INBOUND, AS_IPV4].map(|mark| rest & mark != 0);
-        Some(Label { address: (ip, rest as u16).into(), bound, inbound, as_ipv4, way })
+        let remote = PathKind::Remote((peer, (mtime_ns >> INDEX_BITS) as u16).into());
+        let way =
+            *[PathKind::Host, remote, PathKind::Pair, PathKind::Sockmap].get((mtime_ns >> KIND_SHIFT) as usize)?;
+        let [bound, inbound, as_ipv4] = [BOUND, INBOUND, AS_IPV4].map(|flag| atime_ns & flag != 0);
+        Some(Label { address: (ip, atime_ns as u16).into(), bound, inbound, as_ipv4, way })
     }
 
-    /// What the kernel alone tells of a socket of ours whose label the program has overwritten. A pair has the
-    /// containers' real addresses. `published` gives the container's port for one of the host's.
+    /// Rebuilds a label that the program has overwritten, from the socket's real address. For a pair, that is the
+    /// container's already. `published` maps a port of the host to the container's.
     pub fn infer(&self, socket: &Socket, paired: bool, published: impl Fn(u16) -> Option<u16>) -> Option<Label> {
         let real = local_address(socket).ok()?;
         let ip = real.ip().to_canonical();
@@ -203,7 +200,11 @@ mod tests {
     use bypassd_sys::tcp::tcp_socket;
 
     fn labels(key: Option<[u64; 2]>) -> Labels {
-        Labels { addresses: ["10.89.0.2", "fd00::2"].map(|text| text.parse().unwrap()).into(), key, wide: false }
+        Labels {
+            addresses: ["10.89.0.2", "fd00::2"].map(|text| text.parse().unwrap()).into(),
+            key,
+            accepts_unsigned: false,
+        }
     }
 
     #[test]
@@ -212,10 +213,10 @@ mod tests {
         let addresses: [SocketAddr; 2] = ["10.89.0.2:0", "[fd00::2]:65535"].map(|text| text.parse().unwrap());
         let peers =
             ["10.90.7.3:65535", "[fd00:0:0:ffff:8000::9]:1"].map(|text| PathKind::Remote(text.parse().unwrap()));
-        let ways = [(0, PathKind::Host), (0, peers[0]), (0, PathKind::Pair), (1, PathKind::Sockmap), (1, peers[1])];
+        let kinds = [(0, PathKind::Host), (0, peers[0]), (0, PathKind::Pair), (1, PathKind::Sockmap), (1, peers[1])];
         for mut labels in [None, Some([1, 2])].map(labels) {
-            for (place, way) in ways {
-                let (address, bound) = (addresses[place], place == 1);
+            for (index, way) in kinds {
+                let (address, bound) = (addresses[index], index == 1);
                 let label = Label { address, bound, inbound: !bound, as_ipv4: !bound, way };
                 labels.write(&socket, label).unwrap();
                 assert_eq!(labels.read(&socket), Some(label));
@@ -228,7 +229,7 @@ mod tests {
     #[test]
     fn a_signed_label_fits_no_other_socket_and_cannot_be_changed() {
         let label = Label::new("10.89.0.2:80".parse().unwrap(), true, PathKind::Host);
-        let believed = |labels: Labels| {
+        let accepted = |labels: Labels| {
             let [ours, other] = [(); 2].map(|()| tcp_socket(false).unwrap());
             labels.write(&ours, label).unwrap();
             let times = fstat(&ours).unwrap();
@@ -238,7 +239,7 @@ mod tests {
                 labels.read(socket).is_some()
             })
         };
-        assert_eq!([None, Some([1, 2])].map(labels).map(believed), [[true; 2], [false; 2]]);
+        assert_eq!([None, Some([1, 2])].map(labels).map(accepted), [[true; 2], [false; 2]]);
     }
 
     #[test]

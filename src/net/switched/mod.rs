@@ -1,4 +1,4 @@
-//! Host sockets that stand in for a container's: making, marking and finding them.
+//! Switched sockets, which replace a container's own: their options, guards and labels, and finding them again.
 
 mod guard;
 mod label;

@@ -1,4 +1,4 @@
-//! Finding the switched sockets that a namespace's processes hold.
+//! Finds the switched sockets of a container's processes in `/proc`. We keep no list, as we never see a `close`.
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
@@ -17,11 +17,11 @@ use super::{Label, Labels, PathKind};
 pub struct SwitchedSocket {
     pub process: Tid,
     pub socket: Socket,
-    /// It is not in the host's namespace.
+    /// The socket is an end of a pair, and so not in the host's namespace.
     pub paired: bool,
 }
 
-/// No address here is mapped.
+/// An open, switched connection. No address in it is IPv4-mapped.
 pub struct Connection {
     /// The two ends as the program sees them.
     pub local: SocketAddr,
@@ -33,7 +33,7 @@ pub struct Connection {
 }
 
 impl SwitchedSocket {
-    /// `None` once it has closed.
+    /// `None` once the connection has closed.
     pub fn connection(&self, label: Option<Label>) -> Option<Connection> {
         let own = local_address(&self.socket).ok()?;
         let real = [own, tcp::peer(&self.socket, own.is_ipv6())?].map(canonical);
@@ -45,7 +45,7 @@ impl SwitchedSocket {
     }
 }
 
-/// Processes and descriptors come and go during a search. Only a want of our own resources spoils it.
+/// Processes and descriptors may go away during a scan, so it fails only if we run out of descriptors or memory.
 fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)) => Err(error),
@@ -53,13 +53,13 @@ fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-fn mount_of(process: Tid, fd: TargetFd) -> io::Result<Option<u64>> {
+fn mount_id(process: Tid, fd: TargetFd) -> io::Result<Option<u64>> {
     let text = unless_gone(fs::read(procfs::fdinfo_path(process, fd)))?;
     Ok(text.and_then(|text| procfs::words(&text, "mnt_id").next()?.parse().ok()))
 }
 
-/// The processes in the namespace, and their descendants, which may have left it with sockets in hand.
-fn members(netns_inode: u64) -> Vec<Tid> {
+/// The processes in the namespace, and their descendants, which may have left it and kept their sockets.
+fn processes_of(netns_inode: u64) -> Vec<Tid> {
     let mut found: Vec<_> = procfs::processes_in(netns_inode).collect();
     let mut known: HashSet<_> = found.iter().copied().collect();
     let mut next = 0;
@@ -70,8 +70,8 @@ fn members(netns_inode: u64) -> Vec<Tid> {
     found
 }
 
-/// Shows `each` every switched socket once. This reads `/proc`, so it is not for the trap path. `is_paired` tells
-/// the end of a pair from a socket that a program has dressed up in a namespace of its own.
+/// Calls `each` once for every switched socket. This is too slow to run during a trapped call. `is_paired` tells an
+/// end of a pair from an imitation that a program has made in a namespace of its own.
 pub fn scan_sockets(
     netns_inode: u64,
     labels: &Labels,
@@ -79,11 +79,11 @@ pub fn scan_sockets(
     mut each: impl FnMut(SwitchedSocket),
 ) -> io::Result<()> {
     let sample = tcp_socket(false)?;
-    let (host, sockets) = (tcp::namespace(&sample)?, mount_of(Tid::current(), TargetFd(sample.as_raw_fd()))?);
-    // Listing processes cannot tell of a failure, so see first that there is room for its two descriptors.
+    let (host, sockfs) = (tcp::namespace(&sample)?, mount_id(Tid::current(), TargetFd(sample.as_raw_fd()))?);
+    // Listing processes reports no errors, so check first that the two descriptors that it needs are free.
     drop([sample.try_clone()?, sample.try_clone()?]);
     let mut seen = HashSet::new();
-    for process in members(netns_inode) {
+    for process in processes_of(netns_inode) {
         let (Some(handle), Some(descriptors)) =
             (unless_gone(PidFd::of_process(process))?, unless_gone(procfs::descriptors(process))?)
         else {
@@ -91,7 +91,7 @@ pub fn scan_sockets(
         };
         for fd in descriptors {
             // Other files are not even copied: closing one can wait for a file server.
-            if mount_of(process, fd)? != sockets {
+            if mount_id(process, fd)? != sockfs {
                 continue;
             }
             let Some(socket) = unless_gone(handle.copy(fd))?.map(Socket::from) else { continue };

@@ -1,105 +1,87 @@
-//! Carrying a socket's options over to another socket.
+//! Copies the options that a program has set on its socket to the host socket that replaces it.
 //!
 //! `setsockopt` is not trapped, so each option is read back and compared with what a new host socket has.
 
 use std::io;
 use std::time::{Duration, Instant};
 
-use Role::{Bars, BeforeConnect, Carry};
+use Role::{Inherited, NotInherited, PreventsSwitch};
 use bypassd_sys::tcp::{self, tcp_socket};
 use libc::{IPPROTO_IP as IP, IPPROTO_IPV6 as IPV6, IPPROTO_TCP as TCP, SOL_SOCKET as SOCKET};
 use socket2::Socket;
 
-const SO_MEMINFO: i32 = 55;
-const SO_ZEROCOPY: i32 = 60;
-const SO_MAX_PACING_RATE: i32 = 47;
-const TCP_INQ: i32 = 36;
-/// The host's defaults follow its sysctls.
-const FRESH_FOR: Duration = Duration::from_secs(1);
+/// How long the host's defaults are cached. They change with its sysctls.
+const MAX_AGE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Role {
-    /// Carried over, and passed on from a listener to its connections.
-    Carry,
-    /// Carried over, but not passed on by a listener.
-    BeforeConnect,
-    /// Its effect lies in the container's namespace, so the socket stays there.
-    Bars,
+    /// Copied, and also inherited from a listener by its connections.
+    Inherited,
+    /// Copied for a `connect`, but not inherited from a listener.
+    NotInherited,
+    /// The option has its effect in the container's namespace, so a socket with it is not switched.
+    PreventsSwitch,
 }
 
-/// In the order in which they are set: `IP_TOS` overwrites the priority.
-const OPTIONS: &[(i32, i32, Role)] = &[
-    (SOCKET, libc::SO_BINDTOIFINDEX, Bars),
-    (SOCKET, libc::SO_MARK, Bars),
-    (SOCKET, libc::SO_DONTROUTE, Bars),
-    (IP, libc::IP_TRANSPARENT, Bars),
-    (IP, libc::IP_OPTIONS, Bars),
-    (TCP, libc::TCP_FASTOPEN_CONNECT, Bars),
-    (TCP, libc::TCP_REPAIR, Bars),
-    (IP, libc::IP_TOS, Carry),
-    (IP, libc::IP_TTL, Carry),
-    (IP, libc::IP_MTU_DISCOVER, Carry),
-    (IP, libc::IP_RECVERR, Carry),
-    (IP, libc::IP_MINTTL, Carry),
-    (IP, libc::IP_FREEBIND, Carry),
-    (IP, libc::IP_BIND_ADDRESS_NO_PORT, Carry),
-    (IPV6, libc::IPV6_V6ONLY, BeforeConnect),
-    (IPV6, libc::IPV6_TCLASS, Carry),
-    (IPV6, libc::IPV6_UNICAST_HOPS, Carry),
-    (IPV6, libc::IPV6_MTU_DISCOVER, Carry),
-    (IPV6, libc::IPV6_RECVERR, Carry),
-    (IPV6, libc::IPV6_MINHOPCOUNT, Carry),
-    (SOCKET, libc::SO_REUSEADDR, Carry),
-    (SOCKET, libc::SO_REUSEPORT, Carry),
-    (SOCKET, libc::SO_KEEPALIVE, Carry),
-    (SOCKET, libc::SO_BROADCAST, Carry),
-    (SOCKET, libc::SO_LINGER, Carry),
-    (SOCKET, libc::SO_OOBINLINE, Carry),
-    (SOCKET, libc::SO_RCVLOWAT, Carry),
-    (SOCKET, libc::SO_RCVTIMEO, Carry),
-    (SOCKET, libc::SO_SNDTIMEO, Carry),
-    (SOCKET, libc::SO_PRIORITY, BeforeConnect),
-    (SOCKET, libc::SO_TIMESTAMP, Carry),
-    (SOCKET, libc::SO_TIMESTAMPNS, Carry),
-    (SOCKET, libc::SO_TIMESTAMPING, Carry),
-    (SOCKET, libc::SO_PEEK_OFF, Carry),
-    (SOCKET, libc::SO_BUSY_POLL, Carry),
-    (SOCKET, SO_ZEROCOPY, Carry),
-    (SOCKET, SO_MAX_PACING_RATE, Carry),
-    (TCP, libc::TCP_NODELAY, Carry),
-    (TCP, libc::TCP_CORK, Carry),
-    (TCP, libc::TCP_MAXSEG, Carry),
-    (TCP, libc::TCP_KEEPIDLE, Carry),
-    (TCP, libc::TCP_KEEPINTVL, Carry),
-    (TCP, libc::TCP_KEEPCNT, Carry),
-    (TCP, libc::TCP_SYNCNT, Carry),
-    (TCP, libc::TCP_LINGER2, Carry),
-    (TCP, libc::TCP_DEFER_ACCEPT, BeforeConnect),
-    (TCP, libc::TCP_QUICKACK, BeforeConnect),
-    (TCP, libc::TCP_WINDOW_CLAMP, Carry),
-    (TCP, libc::TCP_USER_TIMEOUT, Carry),
-    (TCP, libc::TCP_NOTSENT_LOWAT, Carry),
-    (TCP, libc::TCP_THIN_LINEAR_TIMEOUTS, Carry),
-    (TCP, libc::TCP_CONGESTION, Carry),
-    (TCP, TCP_INQ, Carry),
-];
+/// Even [`Purpose::HighRateConnect`] reads this option: routes and firewalls match on it, or many programs set it.
+const COMMON: bool = true;
+const RARE: bool = false;
 
-/// What even a hurried read takes in: what routes and firewalls go by, and what programs commonly set.
-const ALWAYS: &[(i32, i32)] = &[
-    (SOCKET, libc::SO_BINDTOIFINDEX),
-    (SOCKET, libc::SO_MARK),
-    (SOCKET, libc::SO_REUSEADDR),
-    (SOCKET, libc::SO_KEEPALIVE),
-    (SOCKET, libc::SO_LINGER),
-    (SOCKET, libc::SO_RCVTIMEO),
-    (SOCKET, libc::SO_SNDTIMEO),
-    (IP, libc::IP_TOS),
-    (IPV6, libc::IPV6_V6ONLY),
-    (IPV6, libc::IPV6_TCLASS),
-    (TCP, libc::TCP_FASTOPEN_CONNECT),
-    (TCP, libc::TCP_NODELAY),
-    (TCP, libc::TCP_KEEPIDLE),
-    (TCP, libc::TCP_USER_TIMEOUT),
+/// Options are set in this order, because `IP_TOS` overwrites `SO_PRIORITY`.
+const OPTIONS: &[(i32, i32, Role, bool)] = &[
+    (SOCKET, libc::SO_BINDTOIFINDEX, PreventsSwitch, COMMON),
+    (SOCKET, libc::SO_MARK, PreventsSwitch, COMMON),
+    (SOCKET, libc::SO_DONTROUTE, PreventsSwitch, RARE),
+    (IP, libc::IP_TRANSPARENT, PreventsSwitch, RARE),
+    (IP, libc::IP_OPTIONS, PreventsSwitch, RARE),
+    (TCP, libc::TCP_FASTOPEN_CONNECT, PreventsSwitch, COMMON),
+    (TCP, libc::TCP_REPAIR, PreventsSwitch, RARE),
+    (IP, libc::IP_TOS, Inherited, COMMON),
+    (IP, libc::IP_TTL, Inherited, RARE),
+    (IP, libc::IP_MTU_DISCOVER, Inherited, RARE),
+    (IP, libc::IP_RECVERR, Inherited, RARE),
+    (IP, libc::IP_MINTTL, Inherited, RARE),
+    (IP, libc::IP_FREEBIND, Inherited, RARE),
+    (IP, libc::IP_BIND_ADDRESS_NO_PORT, Inherited, RARE),
+    (IPV6, libc::IPV6_V6ONLY, NotInherited, COMMON),
+    (IPV6, libc::IPV6_TCLASS, Inherited, COMMON),
+    (IPV6, libc::IPV6_UNICAST_HOPS, Inherited, RARE),
+    (IPV6, libc::IPV6_MTU_DISCOVER, Inherited, RARE),
+    (IPV6, libc::IPV6_RECVERR, Inherited, RARE),
+    (IPV6, libc::IPV6_MINHOPCOUNT, Inherited, RARE),
+    (SOCKET, libc::SO_REUSEADDR, Inherited, COMMON),
+    (SOCKET, libc::SO_REUSEPORT, Inherited, RARE),
+    (SOCKET, libc::SO_KEEPALIVE, Inherited, COMMON),
+    (SOCKET, libc::SO_BROADCAST, Inherited, RARE),
+    (SOCKET, libc::SO_LINGER, Inherited, COMMON),
+    (SOCKET, libc::SO_OOBINLINE, Inherited, RARE),
+    (SOCKET, libc::SO_RCVLOWAT, Inherited, RARE),
+    (SOCKET, libc::SO_RCVTIMEO, Inherited, COMMON),
+    (SOCKET, libc::SO_SNDTIMEO, Inherited, COMMON),
+    (SOCKET, libc::SO_PRIORITY, NotInherited, RARE),
+    (SOCKET, libc::SO_TIMESTAMP, Inherited, RARE),
+    (SOCKET, libc::SO_TIMESTAMPNS, Inherited, RARE),
+    (SOCKET, libc::SO_TIMESTAMPING, Inherited, RARE),
+    (SOCKET, libc::SO_PEEK_OFF, Inherited, RARE),
+    (SOCKET, libc::SO_BUSY_POLL, Inherited, RARE),
+    (SOCKET, libc::SO_ZEROCOPY, Inherited, RARE),
+    (SOCKET, libc::SO_MAX_PACING_RATE, Inherited, RARE),
+    (TCP, libc::TCP_NODELAY, Inherited, COMMON),
+    (TCP, libc::TCP_CORK, Inherited, RARE),
+    (TCP, libc::TCP_MAXSEG, Inherited, RARE),
+    (TCP, libc::TCP_KEEPIDLE, Inherited, COMMON),
+    (TCP, libc::TCP_KEEPINTVL, Inherited, RARE),
+    (TCP, libc::TCP_KEEPCNT, Inherited, RARE),
+    (TCP, libc::TCP_SYNCNT, Inherited, RARE),
+    (TCP, libc::TCP_LINGER2, Inherited, RARE),
+    (TCP, libc::TCP_DEFER_ACCEPT, NotInherited, RARE),
+    (TCP, libc::TCP_QUICKACK, NotInherited, RARE),
+    (TCP, libc::TCP_WINDOW_CLAMP, Inherited, RARE),
+    (TCP, libc::TCP_USER_TIMEOUT, Inherited, COMMON),
+    (TCP, libc::TCP_NOTSENT_LOWAT, Inherited, RARE),
+    (TCP, libc::TCP_THIN_LINEAR_TIMEOUTS, Inherited, RARE),
+    (TCP, libc::TCP_CONGESTION, Inherited, RARE),
+    (TCP, libc::TCP_INQ, Inherited, RARE),
 ];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -121,13 +103,13 @@ impl Value {
     }
 }
 
-/// Memory that options hold. It gives away what cannot be read back: signature keys, and filters.
+/// The kernel memory that a socket's options hold. It reveals those that cannot be read: signature keys and filters.
 fn option_memory(socket: &Socket) -> Option<[u8; 4]> {
-    tcp::get_bytes::<28>(socket, SOCKET, SO_MEMINFO).ok()?.last_chunk().copied()
+    tcp::get_bytes::<28>(socket, SOCKET, libc::SO_MEMINFO).ok()?.last_chunk().copied()
 }
 
 #[derive(Debug)]
-struct Pristine {
+struct FamilyDefaults {
     values: Vec<Option<Value>>,
     option_memory: Option<[u8; 4]>,
     read_at: Instant,
@@ -136,7 +118,7 @@ struct Pristine {
 /// The options of new sockets, for each address family.
 #[derive(Debug)]
 pub struct Defaults {
-    families: [Option<Pristine>; 2],
+    families: [Option<FamilyDefaults>; 2],
     /// Unless the program picks another, congestion control is the host's choice, as it is for unswitched traffic.
     own_congestion: Option<Value>,
     /// A bit for each of [`OPTIONS`] that the container has ever set.
@@ -151,17 +133,17 @@ impl Defaults {
         Self { families: [None, None], used: 0, own_congestion: Value::of(own, TCP, libc::TCP_CONGESTION) }
     }
 
-    fn of(&mut self, ipv6: bool) -> io::Result<&Pristine> {
+    fn of(&mut self, ipv6: bool) -> io::Result<&FamilyDefaults> {
         let slot = &mut self.families[usize::from(ipv6)];
-        if let Some(fresh) = slot.take().filter(|known| known.read_at.elapsed() < FRESH_FOR) {
+        if let Some(fresh) = slot.take().filter(|known| known.read_at.elapsed() < MAX_AGE) {
             return Ok(slot.insert(fresh));
         }
         let socket = tcp_socket(ipv6)?;
-        let values = OPTIONS.iter().map(|&(level, name, _)| match (level, name) {
+        let values = OPTIONS.iter().map(|&(level, name, ..)| match (level, name) {
             (TCP, libc::TCP_CONGESTION) => self.own_congestion,
             _ => Value::of(&socket, level, name),
         });
-        Ok(slot.insert(Pristine {
+        Ok(slot.insert(FamilyDefaults {
             values: values.collect(),
             option_memory: option_memory(&socket),
             read_at: Instant::now(),
@@ -181,32 +163,32 @@ pub enum Purpose {
 #[derive(Debug, Default)]
 pub struct Settings {
     changes: Vec<(i32, i32, Value)>,
-    /// It has an option that a host socket cannot honour.
+    /// The socket has an option that a host socket cannot honour, so it must not be switched.
     pub barred: bool,
 }
 
 impl Settings {
     pub fn read(socket: &Socket, ipv6: bool, purpose: Purpose, defaults: &mut Defaults) -> io::Result<Self> {
         let (used, mut found) = (defaults.used, 0);
-        let pristine = defaults.of(ipv6)?;
-        let mut settings = Self { changes: Vec::new(), barred: option_memory(socket) != pristine.option_memory };
-        for (index, (&(level, name, role), default)) in OPTIONS.iter().zip(&pristine.values).enumerate() {
+        let expected = defaults.of(ipv6)?;
+        let mut settings = Self { changes: Vec::new(), barred: option_memory(socket) != expected.option_memory };
+        for (index, (&(level, name, role, common), default)) in OPTIONS.iter().zip(&expected.values).enumerate() {
             let wanted = match purpose {
                 Purpose::Connect => true,
-                Purpose::HighRateConnect => used & 1 << index != 0 || ALWAYS.contains(&(level, name)),
-                Purpose::Accept => role != BeforeConnect,
+                Purpose::HighRateConnect => common || used & 1 << index != 0,
+                Purpose::Accept => role != NotInherited,
             };
             if default.is_none() || !wanted {
                 continue;
             }
             if let Some(value) = Value::of(socket, level, name).filter(|value| Some(value) != default.as_ref()) {
-                settings.barred |= role == Bars;
+                settings.barred |= role == PreventsSwitch;
                 found |= 1 << index;
                 settings.changes.push((level, name, value));
             }
         }
         defaults.used |= found;
-        // One new option is a sign of others.
+        // A program that sets one new option may have set rare ones too, so read them all.
         if purpose == Purpose::HighRateConnect && found & !used != 0 {
             return Self::read(socket, ipv6, Purpose::Connect, defaults);
         }
@@ -224,13 +206,11 @@ impl Settings {
         self.changes.iter().any(|change| (change.0, change.1) == (level, name))
     }
 
-    /// Sets all that it can, apart from the interface, and gives whether that was all.
+    /// Sets the options on `socket`, apart from the bound interface. Returns whether the kernel accepted them all.
     pub fn apply(&self, socket: &Socket) -> bool {
         let wanted = self.changes.iter().filter(|change| (change.0, change.1) != (SOCKET, libc::SO_BINDTOIFINDEX));
-        wanted
-            .filter(|(level, name, value)| tcp::set(socket, *level, *name, &value.bytes[..value.length]).is_err())
-            .count()
-            == 0
+        let results = wanted.map(|(level, name, value)| tcp::set(socket, *level, *name, &value.bytes[..value.length]));
+        results.filter(Result::is_err).count() == 0
     }
 }
 
@@ -243,7 +223,7 @@ mod tests {
     }
 
     #[test]
-    fn only_what_the_program_set_is_carried() {
+    fn only_what_the_program_set_is_copied() {
         let (old, new) = (tcp_socket(false).unwrap(), tcp_socket(false).unwrap());
         assert_eq!(read(&old).changes, []);
         old.set_tcp_nodelay(true).unwrap();
@@ -256,7 +236,7 @@ mod tests {
     }
 
     #[test]
-    fn a_hurried_read_takes_in_each_option_that_was_ever_seen() {
+    fn a_high_rate_read_includes_each_option_that_was_ever_seen() {
         let mut defaults = Defaults::new(&tcp_socket(false).unwrap());
         let mut changes = |purpose, options: &[i32]| {
             let socket = tcp_socket(false).unwrap();
@@ -265,13 +245,13 @@ mod tests {
         };
         assert_eq!(changes(Purpose::HighRateConnect, &[libc::TCP_NODELAY, libc::TCP_CORK]), 2);
         assert_eq!(changes(Purpose::HighRateConnect, &[libc::TCP_CORK]), 1);
-        assert_eq!(changes(Purpose::HighRateConnect, &[TCP_INQ]), 0);
-        assert_eq!(changes(Purpose::Connect, &[TCP_INQ]), 1);
-        assert_eq!(changes(Purpose::HighRateConnect, &[TCP_INQ]), 1);
+        assert_eq!(changes(Purpose::HighRateConnect, &[libc::TCP_INQ]), 0);
+        assert_eq!(changes(Purpose::Connect, &[libc::TCP_INQ]), 1);
+        assert_eq!(changes(Purpose::HighRateConnect, &[libc::TCP_INQ]), 1);
     }
 
     #[test]
-    fn an_interface_bars_the_switch() {
+    fn a_bound_interface_prevents_the_switch() {
         let socket = tcp_socket(false).unwrap();
         tcp::bind_to_interface(&socket, 1).unwrap();
         assert!(read(&socket).barred);

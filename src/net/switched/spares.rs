@@ -1,4 +1,4 @@
-//! Sockets of another namespace. Making one takes a child process, which may as well make several.
+//! A pool of new TCP sockets of another network namespace, made in batches because entering it takes a child process.
 
 use std::io;
 
@@ -6,7 +6,7 @@ use bypassd_sys::netns::NetNs;
 use bypassd_sys::tcp::tcp_socket;
 use socket2::Socket;
 
-const BATCH: usize = 32;
+const MAX_BATCH: usize = 32;
 
 /// For each address family: the sockets, and how many were made last time.
 #[derive(Default)]
@@ -17,7 +17,7 @@ impl Spares {
     pub fn take(&mut self, namespace: &NetNs, ipv6: bool) -> io::Result<Socket> {
         let (sockets, made) = &mut self.0[usize::from(ipv6)];
         if sockets.is_empty() {
-            *made = (2 * *made).clamp(2, BATCH);
+            *made = (2 * *made).clamp(2, MAX_BATCH);
             *sockets = namespace.enter(|| (0..*made).map(|_| tcp_socket(ipv6)).collect())?;
         }
         sockets.pop().ok_or_else(|| io::ErrorKind::NotFound.into())
