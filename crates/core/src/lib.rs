@@ -1,5 +1,6 @@
 //! What bypassd decides, and the values that it decides on. Nothing here does I/O or reads a clock, so all of it is
-//! tested without a kernel.
+//! tested without a kernel. `clippy.toml` holds the crate to that.
+#![forbid(unsafe_code)]
 
 pub mod bytes;
 pub mod lease;

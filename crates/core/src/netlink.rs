@@ -1,17 +1,13 @@
-//! Netlink attributes, for the nftables reader and the socket diagnostics.
+//! Netlink attributes, for the nftables reader and for `sock_diag`. A malformed attribute reads as a missing one.
 
 use crate::bytes::field;
 
-fn padded(length: usize) -> usize {
-    length.next_multiple_of(4)
-}
-
-/// A run of attributes.
+/// A sequence of attributes. It iterates over the type and the value of each.
 #[derive(Clone, Copy, Default)]
 pub struct Attributes<'a>(pub &'a [u8]);
 
 impl<'a> Attributes<'a> {
-    /// Those that follow a fixed header of `length` bytes.
+    /// The attributes that follow a fixed header of `length` bytes.
     pub fn after(body: &'a [u8], length: usize) -> Self {
         Self(body.get(length..).unwrap_or_default())
     }
@@ -39,7 +35,7 @@ impl<'a> Iterator for Attributes<'a> {
     fn next(&mut self) -> Option<Self::Item> {
         let length = usize::from(u16::from_ne_bytes(field(self.0, 0)));
         let item = (u16::from_ne_bytes(field(self.0, 2)) & libc::NLA_TYPE_MASK as u16, self.0.get(4..length)?);
-        self.0 = self.0.get(padded(length)..).unwrap_or_default();
+        self.0 = self.0.get(length.next_multiple_of(4)..).unwrap_or_default();
         Some(item)
     }
 }
@@ -48,5 +44,5 @@ pub fn push_attribute(body: &mut Vec<u8>, kind: u16, value: &[u8]) {
     body.extend((4 + value.len() as u16).to_ne_bytes());
     body.extend(kind.to_ne_bytes());
     body.extend(value);
-    body.resize(padded(body.len()), 0);
+    body.resize(body.len().next_multiple_of(4), 0);
 }

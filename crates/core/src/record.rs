@@ -1,4 +1,4 @@
-//! What is known of one network namespace. The daemon writes it; the hook and the port helper read it.
+//! The stored record of a container's network namespace. The daemon writes it; the hook and the port helper read it.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -18,14 +18,14 @@ pub struct Network {
     pub id: String,
     pub name: String,
     pub options: Options,
-    /// The bridge leads nowhere: `--internal`, a VLAN, or a bridge that netavark does not manage.
+    /// The bridge has no route to the outside: `--internal`, a VLAN, or a bridge that netavark does not manage.
     pub internal: bool,
     /// The bridge's name in Podman's rootless namespace.
     pub bridge: String,
 }
 
 impl Network {
-    /// Whether nothing on it can be switched, whatever its mode.
+    /// Whether nothing on this network can be switched, whatever its mode.
     pub fn is_closed(&self) -> bool {
         self.internal && self.options.local == Local::Bridge
     }
@@ -35,7 +35,7 @@ impl Network {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attachment {
     pub network: Network,
-    /// Its name inside the container.
+    /// The interface's name inside the container.
     pub interface: String,
     pub addresses: Vec<IpNet>,
     pub gateways: Vec<IpAddr>,
@@ -53,12 +53,12 @@ impl Attachment {
     }
 }
 
-/// How a container's filter goes beyond that of every supervised container.
+/// What a container's seccomp filter traps, beyond the calls that every supervised container's does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Traps {
     /// `accept`, `accept4` and `getpeername`, for clients that the daemon hands over.
     pub accept: bool,
-    /// Once the daemon has a call, no signal but a fatal one takes it back. A parked `accept` could not bear that.
+    /// Only a fatal signal interrupts a call that the daemon has received. Never set with `accept`, which may block.
     #[serde(default)]
     pub killable: bool,
     /// `splice`, `shutdown` and reads with `MSG_WAITALL`, without which no connection is joined by sockmap.
@@ -76,17 +76,17 @@ pub struct Container {
     pub name: String,
     pub unsupervised: Option<Unsupervised>,
     pub traps: Traps,
-    /// Why it lacks [`Traps::seal`].
+    /// Why its filter lacks [`Traps::seal`].
     #[serde(default)]
     pub unsealed: Option<Unsealed>,
-    /// That of its processes, and so of its sockets.
+    /// The SELinux label of its processes, and so of its sockets.
     #[serde(default)]
     pub selinux_label: Option<String>,
     /// Whether it may change its own network.
     pub net_admin: bool,
-    /// Its own mode, which caps that of its networks.
+    /// Its own mode, which limits that of its networks.
     pub mode: Option<Mode>,
-    /// Its row of counters in the daemon's journal. The owner's is 0.
+    /// Its row of counters in the daemon's journal. That of [`Record::owner`] is 0.
     #[serde(default)]
     pub row: usize,
 }
@@ -109,7 +109,7 @@ pub struct Record {
     pub netns_inode: u64,
     pub publishes_tcp: bool,
     pub attachments: Vec<Attachment>,
-    /// Every address that it has had. Switched sockets refer to these by position, so the list only grows.
+    /// Every address that the namespace has had. The labels of switched sockets index this list, so it only grows.
     pub addresses: Vec<IpAddr>,
     /// Signs the labels of switched sockets. Namespaces from before labels were signed have none.
     pub label_key: Option<[u64; 2]>,
@@ -129,8 +129,8 @@ impl Record {
         self.containers.iter().find(|container| container.id == id)
     }
 
-    /// Why the filters of its containers cannot keep a seal, as seen from the one with this ID. One process that
-    /// escapes them is enough, since it can be passed any other's socket.
+    /// Why the sockets of the container with this ID cannot be sealed, if they cannot. Every container in the
+    /// namespace needs [`Traps::seal`], since one without it could be passed another's socket and undo the seal.
     pub fn unsealed(&self, id: &str) -> Option<Unsealed> {
         let keeps = |container: &Container| container.unsupervised.is_none() && container.traps.seal;
         match self.container(id).filter(|own| !keeps(own)) {
@@ -140,7 +140,7 @@ impl Record {
         }
     }
 
-    /// Whether one of its networks adds the pin to the seal.
+    /// Whether one of its networks has `pin=always`, which pins even sealed sockets.
     pub fn always_pins(&self) -> bool {
         self.attachments.iter().any(|attachment| attachment.network.options.pin == Pin::Always)
     }

@@ -1,4 +1,4 @@
-//! The options of a bypass network (`podman network create -o`), taken as people type them.
+//! The options of a bypass network (`podman network create -o`), parsed leniently, as people type them.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -18,7 +18,7 @@ pub enum Mode {
     Multinode,
 }
 
-/// The way between two containers of one network.
+/// How two containers of one network on this host are connected.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Local {
@@ -32,7 +32,7 @@ pub enum Local {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Loopback {
-    /// Handed over wherever the seal alone guards the container's host sockets.
+    /// They are handed over if the container's host sockets are sealed and not pinned, and relayed otherwise.
     #[default]
     Auto,
     Relay,
@@ -43,7 +43,7 @@ pub enum Loopback {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Pin {
-    /// Only where no seal can hold.
+    /// Only if they cannot be sealed.
     #[default]
     Auto,
     Always,
@@ -79,87 +79,38 @@ impl fmt::Display for BadOption {
 
 impl std::error::Error for BadOption {}
 
-fn choose<T: Copy>(option: &str, text: &str, choices: &[T], name: fn(T) -> &'static str) -> Result<T, BadOption> {
-    choices.iter().copied().find(|&choice| name(choice).eq_ignore_ascii_case(text.trim())).ok_or_else(|| {
-        let names: Vec<_> = choices.iter().map(|&choice| name(choice)).collect();
-        BadOption(format!("{option} {text:?} is not one of {}", names.join(", ")))
-    })
+/// Implements `name` and `FromStr` for an option whose value is one of a few words.
+macro_rules! choices {
+    ($type:ident, $option:literal, $($variant:ident = $name:literal),+) => {
+        impl $type {
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name),+
+                }
+            }
+        }
+
+        impl FromStr for $type {
+            type Err = BadOption;
+
+            fn from_str(text: &str) -> Result<Self, BadOption> {
+                let mut choices = [$(Self::$variant),+].into_iter();
+                let wrong = || BadOption(format!("{} {text:?} is not one of {}", $option, [$($name),+].join(", ")));
+                choices.find(|choice| choice.name().eq_ignore_ascii_case(text.trim())).ok_or_else(wrong)
+            }
+        }
+    };
 }
+
+choices!(Mode, "mode", Off = "off", Egress = "egress", Full = "full", Multinode = "multinode");
+choices!(Local, "local", Bridge = "bridge", Pair = "pair", Sockmap = "sockmap");
+choices!(Loopback, "loopback", Auto = "auto", Relay = "relay", Switch = "switch");
+choices!(Pin, "pin", Auto = "auto", Always = "always");
 
 impl Mode {
     pub const ALL: [Self; 4] = [Self::Off, Self::Egress, Self::Full, Self::Multinode];
     /// The limit of a container that has none of its own.
     pub const HIGHEST: Self = Self::Multinode;
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Off => "off",
-            Self::Egress => "egress",
-            Self::Full => "full",
-            Self::Multinode => "multinode",
-        }
-    }
-}
-
-impl FromStr for Mode {
-    type Err = BadOption;
-
-    fn from_str(text: &str) -> Result<Self, BadOption> {
-        choose("mode", text, &Self::ALL, Self::name)
-    }
-}
-
-impl Loopback {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Auto => "auto",
-            Self::Relay => "relay",
-            Self::Switch => "switch",
-        }
-    }
-}
-
-impl FromStr for Loopback {
-    type Err = BadOption;
-
-    fn from_str(text: &str) -> Result<Self, BadOption> {
-        choose("loopback", text, &[Self::Auto, Self::Relay, Self::Switch], Self::name)
-    }
-}
-
-impl Pin {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Auto => "auto",
-            Self::Always => "always",
-        }
-    }
-}
-
-impl FromStr for Pin {
-    type Err = BadOption;
-
-    fn from_str(text: &str) -> Result<Self, BadOption> {
-        choose("pin", text, &[Self::Auto, Self::Always], Self::name)
-    }
-}
-
-impl Local {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Bridge => "bridge",
-            Self::Pair => "pair",
-            Self::Sockmap => "sockmap",
-        }
-    }
-}
-
-impl FromStr for Local {
-    type Err = BadOption;
-
-    fn from_str(text: &str) -> Result<Self, BadOption> {
-        choose("local", text, &[Self::Bridge, Self::Pair, Self::Sockmap], Self::name)
-    }
 }
 
 fn words(list: &str) -> impl Iterator<Item = &str> {
@@ -170,7 +121,7 @@ fn joined(ranges: &[IpNet]) -> String {
     ranges.iter().map(IpNet::to_string).collect::<Vec<_>>().join(",")
 }
 
-fn cluster_subnet(text: &str) -> Result<Vec<IpNet>, BadOption> {
+fn parse_cluster_subnet(text: &str) -> Result<Vec<IpNet>, BadOption> {
     let parse = |word: &str| {
         let wrong = |_| BadOption(format!("cluster_subnet {word:?} is not a range such as 10.90.0.0/16 or fd90::/48"));
         word.replace(['[', ']'], "").parse().map(|range: IpNet| range.trunc()).map_err(wrong)
@@ -183,7 +134,7 @@ fn cluster_subnet(text: &str) -> Result<Vec<IpNet>, BadOption> {
     Ok(ranges)
 }
 
-fn advertise(text: &str) -> Result<Option<SocketAddr>, BadOption> {
+fn parse_advertise(text: &str) -> Result<Option<SocketAddr>, BadOption> {
     let text = text.trim();
     if text.is_empty() {
         return Ok(None);
@@ -199,7 +150,7 @@ fn advertise(text: &str) -> Result<Option<SocketAddr>, BadOption> {
     })
 }
 
-fn range(word: &str) -> Result<IpNet, BadOption> {
+fn parse_exclude(word: &str) -> Result<IpNet, BadOption> {
     let bare = word.replace(['[', ']'], "");
     let net = bare.parse::<IpNet>().or_else(|_| bare.parse::<IpAddr>().map(IpNet::from)).map_err(|_| {
         BadOption(format!("exclude {word:?} is not an address or a range such as 192.0.2.7, 10.0.0.0/8 or fd00::/8"))
@@ -213,7 +164,7 @@ fn range(word: &str) -> Result<IpNet, BadOption> {
     })
 }
 
-fn interface(text: &str) -> Result<Option<String>, BadOption> {
+fn parse_interface(text: &str) -> Result<Option<String>, BadOption> {
     let name = text.trim();
     if name.len() > 15 || name.contains(|c: char| c.is_whitespace() || c.is_control() || "/:,".contains(c)) {
         return Err(BadOption(format!("outbound_interface {text:?} is not one interface name; `ip link` lists them")));
@@ -228,28 +179,29 @@ impl Options {
     pub const NAMES: [&str; 9] =
         ["mode", "exclude", "outbound_interface", "loopback", "local", "consul", "cluster_subnet", "advertise", "pin"];
 
-    /// Sets one option. Gives `false` if the name is not one of [`Self::NAMES`].
+    /// Sets one option. Returns `false` if the name is not one of [`Self::NAMES`].
     pub fn set(&mut self, name: &str, value: &str) -> Result<bool, BadOption> {
         match name {
             "mode" => self.mode = value.parse()?,
             "loopback" => self.loopback = value.parse()?,
             "pin" => self.pin = value.parse()?,
-            "outbound_interface" => self.outbound_interface = interface(value)?,
-            "exclude" => self.exclude = words(value).map(range).collect::<Result<_, _>>()?,
+            "outbound_interface" => self.outbound_interface = parse_interface(value)?,
+            "exclude" => self.exclude = words(value).map(parse_exclude).collect::<Result<_, _>>()?,
             "local" => self.local = value.parse()?,
             "consul" => self.consul = Some(value.trim().to_owned()).filter(|url| !url.is_empty()),
-            "cluster_subnet" => self.cluster_subnet = cluster_subnet(value)?,
-            "advertise" => self.advertise = advertise(value)?,
+            "cluster_subnet" => self.cluster_subnet = parse_cluster_subnet(value)?,
+            "advertise" => self.advertise = parse_advertise(value)?,
             _ => return Ok(false),
         }
         Ok(true)
     }
 
-    /// Whether its containers get clients that come by no published port: from other hosts, or as pairs.
+    /// Whether the network's containers get clients that use no published port: from other hosts, or as pairs.
     pub fn has_unpublished_clients(&self) -> bool {
         self.mode == Mode::Multinode || self.local != Local::Bridge
     }
 
+    /// Whether `address` is in the cluster's subnet.
     pub fn spans(&self, address: IpAddr) -> bool {
         self.cluster_subnet.iter().any(|range| range.contains(&address))
     }

@@ -5,8 +5,8 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET};
 
 pub const IP_LOCAL_PORT_RANGE: i32 = 51;
 
-/// By level and name. All but the first would steer an open connection's packets past the host's routing: to another
-/// interface, or through a source route to another machine.
+/// The level and name of each option. The first holds the seal itself. The others would steer an open connection's
+/// packets past the host's routing: to another interface, or through a source route to another machine.
 pub const GUARDED_OPTIONS: [(i32, i32); 6] = [
     (IPPROTO_IP, IP_LOCAL_PORT_RANGE),
     (SOL_SOCKET, libc::SO_BINDTODEVICE),

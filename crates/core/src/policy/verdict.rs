@@ -1,4 +1,5 @@
-//! Which connections are switched.
+//! The conditions under which a connection is switched, for each kind of connection, and under which an open one is
+//! reset. A host socket must reach only what the container could have reached over its bridge.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -16,38 +17,38 @@ pub enum Hop<T> {
 }
 
 impl<T> Hop<T> {
-    /// A way out of which `describe` makes nothing leads nowhere.
+    /// Maps the details of [`Hop::Out`]. If `describe` returns `None`, the hop leads nowhere.
     pub fn and_then<U>(self, describe: impl FnOnce(T) -> Option<U>) -> Hop<U> {
         match self {
             Self::Nowhere => Hop::Nowhere,
             Self::Local => Hop::Local,
-            Self::Out(way) => describe(way).map_or(Hop::Nowhere, Hop::Out),
+            Self::Out(hop) => describe(hop).map_or(Hop::Nowhere, Hop::Out),
         }
     }
 }
 
-/// The way out of the container.
+/// The route out of the container. In each kind of hop, `direct` says that the route has no gateway.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OwnHop {
     pub source: IpAddr,
     pub direct: bool,
-    /// The bypass network whose interface, address and gateway it uses, if it uses all three.
+    /// The index of the attachment whose interface, address and gateway the route uses, if it uses all three.
     pub attachment: Option<usize>,
-    /// It goes to the gateway of another of Podman's networks.
+    /// The route goes to the gateway of another of Podman's networks.
     pub other_network: bool,
 }
 
-/// The way out of Podman's rootless namespace.
+/// The route out of Podman's rootless namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PodmanHop {
     /// Through pasta or slirp4netns, rather than a bridge.
     pub uplink: bool,
     pub direct: bool,
-    /// pasta would send it somewhere else than to this address, or nowhere.
+    /// pasta would drop the connection, or send it to another address.
     pub translated: bool,
 }
 
-/// The way out of the host.
+/// The route out of the host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct HostHop {
     pub interface: u32,
@@ -56,7 +57,7 @@ pub struct HostHop {
     pub chosen: bool,
     /// The source address that the user has named to pasta.
     pub from: Option<IpAddr>,
-    /// Packets may take another interface than this: by firewall marks, a multipath route, or a second adapter.
+    /// Packets may leave by another interface: by firewall marks, a multipath route, or a second one on the subnet.
     pub ambiguous: bool,
 }
 
@@ -68,11 +69,12 @@ pub struct Path {
     pub host: Hop<HostHop>,
 }
 
+/// How to set up the socket of a switched connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
     /// The container's address, as the program is to see it.
     pub source: IpAddr,
-    /// The host's interface that leads there now.
+    /// The host's interface that leads to the peer now.
     pub interface: u32,
     /// The socket is bound to that interface.
     pub pinned: bool,
@@ -82,7 +84,7 @@ pub struct Route {
 }
 
 impl Route {
-    /// Within a pair's own namespace.
+    /// The route of a pair, over the loopback of its own namespace.
     pub fn of_pair(source: IpAddr) -> Self {
         Self { source, interface: LOOPBACK_INTERFACE, pinned: true, from: None, mtu: None }
     }
@@ -100,7 +102,7 @@ impl From<Result<Route, Reason>> for Verdict {
     }
 }
 
-/// Everything that a verdict rests on. Addresses here are never mapped.
+/// Everything that a verdict rests on. No address in it is IPv4-mapped.
 #[derive(Clone, Copy)]
 pub struct Facts<'a> {
     pub path: Path,
@@ -108,11 +110,11 @@ pub struct Facts<'a> {
     pub podman_rules: &'a Rules,
     /// The options of the network in [`OwnHop::attachment`], and whether it is internal.
     pub network: Option<(&'a Options, bool)>,
-    /// The seal holds in this namespace.
+    /// The container's host sockets are sealed.
     pub sealed: bool,
 }
 
-/// What can be told from the address alone, before any lookup.
+/// Why connections with this address are never switched, whatever the routes. `None` for an ordinary unicast address.
 pub fn by_address(address: IpAddr) -> Option<Reason> {
     let (link_local, special) = match address {
         IpAddr::V4(v4) => (v4.is_link_local(), v4.is_broadcast() || v4.octets()[0] == 0),
@@ -128,7 +130,7 @@ pub fn by_address(address: IpAddr) -> Option<Reason> {
 }
 
 impl<'a> Facts<'a> {
-    /// Whether the container's routes lead to a bypass network's gateway.
+    /// The source address and the network's options, if the container's routes lead to a bypass network's gateway.
     fn gateway(&self) -> Result<(IpAddr, &'a Options), Reason> {
         match (self.path.own, self.network) {
             (Hop::Local, _) => Err(Reason::Loopback),
@@ -139,7 +141,7 @@ impl<'a> Facts<'a> {
         }
     }
 
-    /// Whether the container's routes lead onto a bypass network, and its mode is at least `needed`.
+    /// The hop and the network's options, if the container's routes lead onto a bypass network of at least this mode.
     fn onto_network(&self, max_mode: Mode, needed: Mode) -> Result<(OwnHop, &'a Options), Reason> {
         match (self.path.own, self.network) {
             (Hop::Local, _) => Err(Reason::Loopback),
@@ -149,8 +151,8 @@ impl<'a> Facts<'a> {
         }
     }
 
-    /// The first namespace with a rule that may stop this connection.
-    fn block_rule(&self, ends: [SocketAddr; 2]) -> Option<Reason> {
+    /// Names the first of the two namespaces that has a rule that may stop this connection.
+    fn blocking_firewall(&self, ends: [SocketAddr; 2]) -> Option<Reason> {
         let found = [(self.own_rules, Reason::OwnFirewall), (self.podman_rules, Reason::PodmanFirewall)];
         found.into_iter().find(|(rules, _)| rules.may_stop(ends)).map(|(_, reason)| reason)
     }
@@ -165,7 +167,7 @@ impl<'a> Facts<'a> {
         }
     }
 
-    fn no_rules(&self) -> Result<(), Reason> {
+    fn require_no_rules(&self) -> Result<(), Reason> {
         let found = [
             (self.own_rules.filters, Reason::OwnFirewall),
             (self.own_rules.selective_routing, Reason::OwnRoute),
@@ -193,36 +195,37 @@ impl<'a> Facts<'a> {
         Route { source, interface: host.interface, pinned, from: host.from, mtu: options.mtu }
     }
 
-    /// The way back to a client whose connection came in on `arrived`. A pinned socket would neither hear nor answer
+    /// The route back to a client whose connection came in on `arrived`. A pinned socket would neither hear nor answer
     /// a client whose packets take another interface.
     fn route_back(&self, source: IpAddr, options: &Options, arrived: Option<u32>) -> Result<Route, Reason> {
         let route = self.route(source, options, self.host()?);
-        let strays = route.pinned && arrived.is_some_and(|arrived| arrived != route.interface);
-        if strays { Err(Reason::HostRoute) } else { Ok(route) }
+        let asymmetric = route.pinned && arrived.is_some_and(|arrived| arrived != route.interface);
+        if asymmetric { Err(Reason::HostRoute) } else { Ok(route) }
     }
 
-    /// Leaves a connection to the bridge if the pin could keep it from the way that the host would choose.
-    fn unless_pin_matters(&self, route: Route) -> Result<Route, Reason> {
+    /// Leaves a connection to the bridge if the pin could hold it on another interface than the host would choose.
+    fn unless_pin_misroutes(&self, route: Route) -> Result<Route, Reason> {
         match self.path.host {
             Hop::Out(host) if route.pinned && host.ambiguous && !host.chosen => Err(Reason::Pin),
             _ => Ok(route),
         }
     }
 
-    fn way_out(&self, max_mode: Mode, needed: Mode) -> Result<(IpAddr, &'a Options), Reason> {
+    /// Like [`Self::gateway`], if also the mode is at least `needed` and no rule expects to see the packets.
+    fn outside_source(&self, max_mode: Mode, needed: Mode) -> Result<(IpAddr, &'a Options), Reason> {
         let (source, options) = self.gateway()?;
         if options.mode.min(max_mode) < needed {
             return Err(Reason::Mode);
         }
-        self.no_rules().map(|()| (source, options))
+        self.require_no_rules().map(|()| (source, options))
     }
 }
 
-/// A `connect`. `max_mode` is the container's own mode.
+/// Decides on a `connect` to the outside. `max_mode` is the container's own limit on the mode of its networks.
 pub(super) fn outbound(facts: &Facts<'_>, max_mode: Mode, to: IpAddr) -> Verdict {
     let decide = || {
         by_address(to).map_or(Ok(()), Err)?;
-        let (source, options) = facts.way_out(max_mode, Mode::Egress)?;
+        let (source, options) = facts.outside_source(max_mode, Mode::Egress)?;
         if options.exclude.iter().any(|range| range.contains(&to)) {
             return Err(Reason::Excluded);
         }
@@ -231,45 +234,45 @@ pub(super) fn outbound(facts: &Facts<'_>, max_mode: Mode, to: IpAddr) -> Verdict
             return Err(Reason::Pasta);
         }
         let host = facts.host()?;
-        // A neighbour in Podman's namespace that is none of the host's is an address that slirp4netns made up.
+        // An address that is on the link in Podman's namespace, but not on the host, is one that slirp4netns emulates.
         if uplink.direct && !host.direct && !host.chosen {
             return Err(Reason::PodmanRoute);
         }
-        facts.unless_pin_matters(facts.route(source, options, host))
+        facts.unless_pin_misroutes(facts.route(source, options, host))
     };
     decide().into()
 }
 
-/// A client from another machine, whose connection came in on the host's interface `arrived`.
+/// Decides on a client from another machine, whose connection came in on the host's interface `arrived`.
 ///
-/// A host socket is handed only to a container that could have dialled the client itself.
+/// A host socket is handed only to a container that could have connected to the client itself.
 pub fn inbound(facts: &Facts<'_>, max_mode: Mode, client: IpAddr, arrived: Option<u32>) -> Verdict {
     let decide = || {
         by_address(client).map_or(Ok(()), Err)?;
-        let (source, options) = facts.way_out(max_mode, Mode::Full)?;
+        let (source, options) = facts.outside_source(max_mode, Mode::Full)?;
         facts.uplink()?;
-        facts.unless_pin_matters(facts.route_back(source, options, arrived)?)
+        facts.unless_pin_misroutes(facts.route_back(source, options, arrived)?)
     };
     decide().into()
 }
 
-/// A client on the host itself. `facts` are those of any address beyond the gateway.
+/// Decides on a client on the host itself. `facts` are those of any address beyond the gateway.
 pub fn inbound_local(facts: &Facts<'_>, max_mode: Mode, arrived: Option<u32>) -> Verdict {
     let decide = || {
         let ((options, _), interface) = facts.network.zip(arrived).ok_or(Reason::LocalClient)?;
-        // A pin to the loopback guards nothing, so only `switch` accepts one.
+        // A socket pinned to `lo` could still reach the host's local services, so that takes `loopback=switch`.
         match options.loopback {
             Loopback::Auto if !facts.needs_pin(options) => {}
             Loopback::Switch => {}
             _ => return Err(Reason::LocalClient),
         }
-        let (source, _) = facts.way_out(max_mode, Mode::Full)?;
+        let (source, _) = facts.outside_source(max_mode, Mode::Full)?;
         Ok(facts.route(source, options, HostHop { interface, ..HostHop::default() }))
     };
     decide().into()
 }
 
-/// A connection with a container on another host, either way. The host's hop is the one to that host.
+/// Decides on a connection with a container on another host, in either direction. [`Path::host`] leads to that host.
 ///
 /// No bridge leads there, so only a rule that may concern this very connection is an obstacle. `port` is the
 /// container's, and `arrived` the interface on which a client came in.
@@ -283,13 +286,13 @@ pub fn remote(facts: &Facts<'_>, max_mode: Mode, port: u16, peer: SocketAddr, ar
             (facts.podman_rules.diverts, Reason::PodmanFirewall),
         ];
         let obstacle = obstacles.into_iter().find(|&(present, _)| present).map(|(_, reason)| reason);
-        obstacle.or_else(|| facts.block_rule([(source, port).into(), peer])).map_or(Ok(()), Err)?;
+        obstacle.or_else(|| facts.blocking_firewall([(source, port).into(), peer])).map_or(Ok(()), Err)?;
         facts.route_back(source, options, arrived)
     };
     decide().into()
 }
 
-/// A `connect` to a container of the same network: the source address and the way, if it is to be a pair.
+/// Decides on a `connect` to a container of the same network. For a pair, returns its source address and its kind.
 ///
 /// Rules of the container's or of the user's expect to see packets, so they keep every connection on the bridge.
 pub(super) fn neighbour(facts: &Facts<'_>, max_mode: Mode, to: IpAddr) -> Result<(IpAddr, Local), Reason> {
@@ -299,7 +302,7 @@ pub(super) fn neighbour(facts: &Facts<'_>, max_mode: Mode, to: IpAddr) -> Result
             if options.exclude.iter().any(|range| range.contains(&to)) {
                 return Err(Reason::Excluded);
             }
-            facts.no_rules().map(|()| (hop.source, options.local))
+            facts.require_no_rules().map(|()| (hop.source, options.local))
         }
         (Hop::Local, _) => Err(Reason::Loopback),
         _ => Err(Reason::PodmanNetwork),
@@ -308,18 +311,18 @@ pub(super) fn neighbour(facts: &Facts<'_>, max_mode: Mode, to: IpAddr) -> Result
 
 /// Whether a pair, or a connection with another host's container, has to end.
 pub fn must_reset_between_containers(facts: &Facts<'_>, ends: [SocketAddr; 2]) -> bool {
-    facts.onto_network(Mode::Off, Mode::Off).is_err() || facts.block_rule(ends).is_some()
+    facts.onto_network(Mode::Off, Mode::Off).is_err() || facts.blocking_firewall(ends).is_some()
 }
 
 /// Whether a connection that was switched earlier has to end, because it would not get through unswitched.
 pub fn must_reset(facts: &Facts<'_>, ends: [SocketAddr; 2], local_client: bool) -> bool {
-    // `podman network connect` can move the default route, and on stock that ends no connection.
+    // `podman network connect` can move the default route, and on a stock bridge that ends no connection.
     let moved = matches!(facts.path.own, Hop::Out(OwnHop { other_network: true, .. }));
     (!moved && (facts.gateway().is_err() || (!local_client && facts.uplink().is_err())))
-        || facts.block_rule(ends).is_some()
+        || facts.blocking_firewall(ends).is_some()
 }
 
-/// The most that a new container's networks could switch, each with its mode and whether it leads nowhere.
+/// A new container's highest usable mode, or why it needs no supervisor. Each network is `(mode, is_internal)`.
 pub fn supervision(networks: impl Iterator<Item = (Mode, bool)>, max_mode: Option<Mode>) -> Result<Mode, Unsupervised> {
     let highest =
         networks.filter(|(_, internal)| !internal).map(|(mode, _)| mode).max().ok_or(Unsupervised::Internal)?;
