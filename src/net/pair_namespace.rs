@@ -1,61 +1,63 @@
-//! A private network namespace, in which one container's connections to one neighbour are loopback pairs.
+//! A private network namespace for the connections from one container to another on the same network. Each connection
+//! is a pair: two sockets connected over this namespace's loopback, with the containers' own addresses.
 //!
-//! Each couple has its own, so a program that aims its end elsewhere can meet no third party.
+//! No third container shares the namespace, so a program that reconnects its socket can reach nobody else.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use bypassd_core::bytes::octets;
-use bypassd_core::netlink::push_attribute;
 use bypassd_core::policy::LOOPBACK_INTERFACE;
-use bypassd_sys::netlink::Netlink;
+use bypassd_sys::netlink::{Netlink, encode};
 use bypassd_sys::netns::NetNs;
 use bypassd_sys::selinux;
 use bypassd_sys::sockaddr::{canonical, for_family};
 use bypassd_sys::tcp::{self, local_address, tcp_socket};
+use ipnet::IpNet;
+use netlink_packet_route::address::{AddressAttribute, AddressHeader, AddressHeaderFlags, AddressMessage};
+use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkHeader, LinkMessage};
+use netlink_packet_route::route::{RouteAttribute, RouteProtocol, RouteScope, RouteType};
 use socket2::Socket;
 
+use super::rtnetlink::{family, route_to};
 use super::switched::{Spares, seal};
 
 const MAX_LISTENERS: usize = 32;
-const IFLA_GSO_IPV4_MAX_SIZE: u16 = 63;
 /// The kernel's limit with BIG TCP. Without, it is 64 KiB.
-const LARGEST_PACKET: u32 = 8 * 65535;
+const MAX_GSO_SIZE: u32 = 8 * 65535;
 const BACKLOG: i32 = 8;
 /// A handshake within the host is over when `connect` returns, unless the kernel is too busy.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_millis(2);
 
 /// Brings `lo` up with the client's address, and routes the server's address to it.
-fn furnish(client: IpAddr, server: IpAddr) -> io::Result<()> {
-    let (family, bits) = if client.is_ipv4() { (libc::AF_INET as u8, 32) } else { (libc::AF_INET6 as u8, 128) };
-    let (lo, up) = (LOOPBACK_INTERFACE.to_ne_bytes(), (libc::IFF_UP as u32).to_ne_bytes());
-    let mut netlink = Netlink::open(libc::NETLINK_ROUTE)?;
-    netlink.set(libc::RTM_SETLINK, &[[0; 4], lo, up, up].concat())?;
-    let mut address = [[family, bits, libc::IFA_F_NODAD as u8, 0], lo].concat();
-    push_attribute(&mut address, libc::IFA_LOCAL, &octets(client));
-    netlink.set(libc::RTM_NEWADDR, &address)?;
-    // IPv6 adds the route to an address of its own only some time later.
+fn configure_loopback(client: IpAddr, server: IpAddr) -> io::Result<()> {
+    let (mut netlink, index) = (Netlink::open(libc::NETLINK_ROUTE)?, LOOPBACK_INTERFACE);
+    let up = LinkHeader { index, flags: LinkFlags::Up, change_mask: LinkFlags::Up, ..LinkHeader::default() };
+    netlink.set(libc::RTM_SETLINK, &encode(&up))?;
+    let mut address = AddressMessage::default();
+    let (family, prefix_len, flags) = (family(client), IpNet::from(client).prefix_len(), AddressHeaderFlags::Nodad);
+    address.header = AddressHeader { family, prefix_len, flags, index, ..AddressHeader::default() };
+    address.attributes.push(AddressAttribute::Local(client));
+    netlink.set(libc::RTM_NEWADDR, &encode(&address))?;
+    // IPv6 adds the local route for a new address only some time later, so the client's is added here too.
     for end in [server, client].into_iter().filter(|&end| end == server || end.is_ipv6()) {
-        let (table, origin, scope) = (libc::RT_TABLE_LOCAL, libc::RTPROT_STATIC, libc::RT_SCOPE_HOST);
-        let mut route = vec![family, bits, 0, 0, table, origin, scope, libc::RTN_LOCAL, 0, 0, 0, 0];
-        push_attribute(&mut route, libc::RTA_DST, &octets(end));
-        push_attribute(&mut route, libc::RTA_PREFSRC, &octets(client));
-        push_attribute(&mut route, libc::RTA_OIF, &lo);
-        netlink.set(libc::RTM_NEWROUTE, &route)?;
+        let mut route = route_to(end);
+        (route.header.table, route.header.kind) = (libc::RT_TABLE_LOCAL, RouteType::Local);
+        (route.header.protocol, route.header.scope) = (RouteProtocol::Static, RouteScope::Host);
+        route.attributes.extend([RouteAttribute::PrefSource(client.into()), RouteAttribute::Oif(index)]);
+        netlink.set(libc::RTM_NEWROUTE, &encode(&route))?;
     }
     Ok(())
 }
 
-/// Each of these only adds speed, so a kernel may refuse it.
-fn tune() -> io::Result<()> {
+/// Lets `lo` carry large packets. That only adds speed, so a kernel may refuse it.
+fn tune_loopback() -> io::Result<()> {
     // Nothing congests here, and the pacing of an algorithm such as BBR would cut the large packets up again.
     let _ = std::fs::write("/proc/sys/net/ipv4/tcp_congestion_control", "reno");
-    let mut link = [[0; 4], LOOPBACK_INTERFACE.to_ne_bytes(), [0; 4], [0; 4]].concat();
-    for kind in [libc::IFLA_GSO_MAX_SIZE, IFLA_GSO_IPV4_MAX_SIZE] {
-        push_attribute(&mut link, kind, &LARGEST_PACKET.to_ne_bytes());
-    }
-    Netlink::open(libc::NETLINK_ROUTE)?.set(libc::RTM_SETLINK, &link)
+    let mut link = LinkMessage::default();
+    link.header.index = LOOPBACK_INTERFACE;
+    link.attributes = vec![LinkAttribute::GsoMaxSize(MAX_GSO_SIZE), LinkAttribute::GsoIpv4MaxSize(MAX_GSO_SIZE)];
+    Netlink::open(libc::NETLINK_ROUTE)?.set(libc::RTM_SETLINK, &encode(&link))
 }
 
 pub struct PairNamespace {
@@ -63,7 +65,7 @@ pub struct PairNamespace {
     /// The port that its sockets are sealed with, if the kernel can do that.
     seal_port: Option<u16>,
     spares: Spares,
-    /// With the port and the family of each. The most recent comes last.
+    /// Each with its port and whether it is IPv6. The most recently used comes last.
     listeners: Vec<((u16, bool), Socket)>,
 }
 
@@ -74,7 +76,7 @@ impl PairNamespace {
             seal_port = seal::reserve_port()
                 .ok()
                 .filter(|&port| tcp_socket(false).and_then(|sample| seal::seal(sample, port)).is_ok());
-            furnish(client, server).map(|()| drop(tune()))
+            configure_loopback(client, server).map(|()| drop(tune_loopback()))
         })?;
         Ok(Self { namespace, seal_port, spares: Spares::default(), listeners: Vec::new() })
     }
@@ -83,13 +85,13 @@ impl PairNamespace {
         self.seal_port
     }
 
-    /// A new, non-blocking socket in here.
+    /// A new, non-blocking socket in this namespace.
     pub fn socket(&mut self, ipv6: bool) -> io::Result<Socket> {
         self.spares.take(&self.namespace, ipv6)
     }
 
-    /// Fails with `AddrInUse` if connections of an earlier listener still hold the port. The server's ends get their
-    /// seal and their SELinux label from the listener.
+    /// Listens on `port` for the next [`Self::pair`]. The server's sockets inherit the listener's seal and SELinux
+    /// label. Fails with `AddrInUse` if connections of an earlier listener still hold the port.
     pub fn listen(&mut self, port: u16, ipv6: bool, selinux_label: Option<&str>) -> io::Result<()> {
         if let Some(index) = self.listeners.iter().rposition(|listener| listener.0 == (port, ipv6)) {
             self.listeners[index..].rotate_left(1);
@@ -114,17 +116,17 @@ impl PairNamespace {
         Ok(())
     }
 
-    /// That of the last port of [`Self::listen`].
+    /// The listener of the last [`Self::listen`].
     pub fn listener(&self) -> Option<&Socket> {
         self.listeners.last().map(|listener| &listener.1)
     }
 
-    /// Connects one of our sockets to the last port of [`Self::listen`]. Gives its address, and the server's end.
+    /// Connects a [`Self::socket`] to the last listener. Returns the client's address, and the server's socket.
     pub fn pair(&self, client: &Socket, ipv6: bool, to: SocketAddr) -> io::Result<(SocketAddr, Socket)> {
         let listener = self.listener().ok_or(io::ErrorKind::NotConnected)?;
         tcp::start(client, for_family(to, ipv6))?;
         let from = canonical(local_address(client)?);
-        // Anything else in the queue comes from one of the two programs, which has aimed an earlier end here.
+        // Any other connection in the queue comes from a program that has reconnected the socket of an earlier pair.
         for _ in 0..=2 * BACKLOG {
             match listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
                 Ok((server, peer)) if peer.as_socket().map(canonical) == Some(from) => return Ok((from, server)),
@@ -151,10 +153,10 @@ mod tests {
             ("fd00::2", "[fd00::3]:80", true),
         ] {
             let (own, to): (IpAddr, SocketAddr) = (client.parse().unwrap(), server.parse().unwrap());
-            let mut room = PairNamespace::open(own, to.ip()).unwrap();
-            room.listen(to.port(), listener_ipv6, None).unwrap();
-            let mut client = room.socket(own.is_ipv6()).unwrap();
-            let (from, mut server) = room.pair(&client, own.is_ipv6(), to).unwrap();
+            let mut namespace = PairNamespace::open(own, to.ip()).unwrap();
+            namespace.listen(to.port(), listener_ipv6, None).unwrap();
+            let mut client = namespace.socket(own.is_ipv6()).unwrap();
+            let (from, mut server) = namespace.pair(&client, own.is_ipv6(), to).unwrap();
             assert_eq!((from.ip(), local_address(&server).unwrap()), (own, for_family(to, listener_ipv6)));
             client.write_all(b"x").unwrap();
             server.set_nonblocking(false).unwrap();

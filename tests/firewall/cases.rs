@@ -1,4 +1,4 @@
-//! What random rule sets do not reach: rules that we must not trust ourselves with, and the bounds.
+//! Firewall cases that the random rule sets do not reach: rules that we cannot evaluate, and the reader's size limits.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
@@ -21,7 +21,7 @@ fn table(declarations: &str, hook: &str, rules: &str) -> Namespace {
 }
 
 fn read(declarations: &str, hook: &str, rules: &str) -> Rules {
-    table(declarations, hook, rules).as_containers()
+    table(declarations, hook, rules).container_rules()
 }
 
 #[test]
@@ -80,12 +80,10 @@ fn a_ban_ends_when_its_element_expires() {
         let read = || namespace.open().read(Owner::Container).unwrap();
         namespace.nft("add element inet t banned { 198.18.0.2 timeout 1h }");
         let long = read();
-        assert!(long.is_current(std::time::Instant::now()) && long.rules.may_stop(ends(80)));
+        assert!(long.is_current(Instant::now()) && long.rules.may_stop(ends(80)));
         namespace.nft("flush set inet t banned; add element inet t banned { 198.18.0.2 timeout 200ms }");
         let (short, deadline) = (read(), Instant::now() + Duration::from_secs(20));
-        while (short.is_current(std::time::Instant::now()) && short.rules.may_stop(ends(80)))
-            || read().rules.may_stop(ends(80))
-        {
+        while (short.is_current(Instant::now()) && short.rules.may_stop(ends(80))) || read().rules.may_stop(ends(80)) {
             assert!(Instant::now() < deadline, "the ban stays");
             std::thread::sleep(Duration::from_millis(20));
         }
@@ -94,8 +92,8 @@ fn a_ban_ends_when_its_element_expires() {
 
 /// Outside the first user namespace, `nft` can send only some 200 KiB at once.
 fn in_batches(namespace: &Namespace, items: std::ops::Range<u32>, size: usize, batch: impl Fn(&[Ipv4Addr]) -> String) {
-    let strangers: Vec<_> = items.map(|number| Ipv4Addr::from(0x6440_0000 + number)).collect();
-    strangers.chunks(size).for_each(|chunk| namespace.nft(&batch(chunk)));
+    let addresses: Vec<_> = items.map(|number| Ipv4Addr::from(0x6440_0000 + number)).collect();
+    addresses.chunks(size).for_each(|chunk| namespace.nft(&batch(chunk)));
 }
 
 #[test]
@@ -107,11 +105,11 @@ fn a_huge_set_is_not_read_and_may_hold_anybody() {
             format!("add element inet t banned {{ {elements} }}")
         };
         in_batches(&namespace, 0..32_000, 4000, add);
-        assert!(!namespace.as_containers().may_stop_open(ends(80)));
+        assert!(!namespace.container_rules().may_stop_open(ends(80)));
         in_batches(&namespace, 32_000..40_000, 4000, add);
         let mut nftables = namespace.open();
         let rules = nftables.read(Owner::Container).unwrap().rules;
-        assert!(nftables.is_spent() && rules.may_stop_open(ends(80)) && !rules.may_stop_open(ends(22)));
+        assert!(nftables.needs_reopening() && rules.may_stop_open(ends(80)) && !rules.may_stop_open(ends(22)));
     });
 }
 
@@ -124,9 +122,9 @@ fn too_many_rules_stop_everything() {
             addresses.iter().map(rule).collect()
         };
         in_batches(&namespace, 0..1000, 100, add);
-        assert!(!namespace.as_containers().may_stop_open(ends(80)));
+        assert!(!namespace.container_rules().may_stop_open(ends(80)));
         in_batches(&namespace, 1000..1100, 100, add);
-        assert!(namespace.as_containers().may_stop_open(ends(80)));
+        assert!(namespace.container_rules().may_stop_open(ends(80)));
     });
 }
 

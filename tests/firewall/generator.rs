@@ -11,13 +11,13 @@ const SPANS: [[&str; 2]; 2] = [
     ["198.18.0.3-198.18.0.130", "198.18.0.131-198.19.7.1"],
     ["2001:db8::3-2001:db8::8002", "2001:db8::8003-2001:db8:7::1"],
 ];
-const STRANGERS: [&str; 2] = ["203.0.113.9", "2001:db8:9::9"];
+const UNUSED_ADDRESSES: [&str; 2] = ["203.0.113.9", "2001:db8:9::9"];
 /// The addresses that Podman's namespace masquerades with.
 const UPLINK: [&str; 2] = ["192.0.2.1", "2001:db8:ffff::1"];
 const STATES: [&str; 6] = ["new", "established", "established,related", "invalid", "new,invalid", "untracked"];
 const REGULAR_CHAINS: usize = 2;
 
-/// What loads a rule set, and its text.
+/// A rule set's text, and the command that loads it.
 pub struct Script {
     pub command: &'static str,
     pub text: String,
@@ -27,7 +27,7 @@ pub struct Generator {
     state: u64,
     /// The rules are for Podman's namespace.
     forwarding: bool,
-    /// Of the table in hand: the families that its rules can name, and its named sets.
+    /// The families that the current table's rules can name. `sets` has that table's named sets.
     families: &'static [usize],
     sets: Vec<String>,
 }
@@ -67,7 +67,7 @@ impl Generator {
 
     fn address(&mut self, family: usize) -> String {
         let [first, second, third] = PEERS[family];
-        self.pick(&[first, second, third, OWN[family], STRANGERS[family], UPLINK[family]]).into()
+        self.pick(&[first, second, third, OWN[family], UNUSED_ADDRESSES[family], UPLINK[family]]).into()
     }
 
     fn addresses(&mut self, family: usize) -> String {
@@ -156,7 +156,7 @@ impl Generator {
                     };
                     format!("{ip} {address_side} . {protocol} {port_side} {{ {pairs} }}")
                 }
-                // We know none of these.
+                // The reader cannot evaluate any of these.
                 5 => self.pick(&["iifname \"lo\"", "oifname != \"lo\"", "meta mark 7", "meta length > 10"]).into(),
                 _ => continue,
             });

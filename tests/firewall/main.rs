@@ -1,4 +1,4 @@
-//! Our reading of firewall rules, held against the kernel's. Needs `nft`, `iptables-nft`, `ip` and `unshare`.
+//! Compares our predictions for firewall rules with the kernel. Needs `nft`, `iptables-nft`, `ip` and `unshare`.
 
 mod cases;
 mod generator;

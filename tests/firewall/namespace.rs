@@ -38,27 +38,27 @@ fn current() -> File {
 
 impl Namespace {
     pub fn new() -> Self {
-        let home = current();
+        let original = current();
         unshare(CloneFlags::CLONE_NEWNET).unwrap();
         let made = Self(current());
-        setns(home, CloneFlags::CLONE_NEWNET).unwrap();
+        setns(original, CloneFlags::CLONE_NEWNET).unwrap();
         made
     }
 
-    /// How `ip` can name it.
+    /// A path by which `ip` can name this namespace.
     pub fn path(&self) -> String {
         format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
     }
 
     pub fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
-        let home = current();
+        let original = current();
         setns(&self.0, CloneFlags::CLONE_NEWNET).unwrap();
         let result = work();
-        setns(home, CloneFlags::CLONE_NEWNET).unwrap();
+        setns(original, CloneFlags::CLONE_NEWNET).unwrap();
         result
     }
 
-    /// Gives the command's complaint if it fails.
+    /// Runs a command in this namespace. Returns its standard error if it fails.
     pub fn try_run(&self, command: &str, input: &str) -> Result<(), String> {
         let words: Vec<_> = command.split(' ').collect();
         let start = || Command::new(words[0]).args(&words[1..]).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn();
@@ -82,12 +82,12 @@ impl Namespace {
         self.enter(Nftables::open).unwrap()
     }
 
-    pub fn as_containers(&self) -> Rules {
+    pub fn container_rules(&self) -> Rules {
         self.open().read(Owner::Container).unwrap().rules
     }
 
-    /// With bridges whose names start with `podman`.
-    pub fn as_podmans(&self) -> Rules {
+    /// Reads the rules as those of Podman's namespace, whose bridges have names that start with `podman`.
+    pub fn podman_rules(&self) -> Rules {
         self.open().read(Owner::Podman(&mut |name| name.starts_with("podman"))).unwrap().rules
     }
 }

@@ -127,15 +127,15 @@ fn its_own_rules_do_not_count() {
         let newer = with_nftables();
         newer.nft(NFTABLES_2);
         for namespace in [with_nftables(), newer, with_iptables()] {
-            assert_eq!(namespace.as_podmans(), Rules::default());
-            assert!(namespace.as_containers().filters, "in a container they are rules like any other");
+            assert_eq!(namespace.podman_rules(), Rules::default());
+            assert!(namespace.container_rules().filters, "in a container they are rules like any other");
         }
     });
 }
 
 /// Whether new connections stay on the bridge, whether the kernel may stop them, and whether it may stop open ones.
 fn effect(namespace: &Namespace) -> [bool; 3] {
-    let rules = namespace.as_podmans();
+    let rules = namespace.podman_rules();
     [rules.filters, rules.may_stop_new(ends(), false), rules.may_stop_open(ends())]
 }
 

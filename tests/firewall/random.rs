@@ -1,4 +1,4 @@
-//! On random rule sets we pass nothing that the kernel stops, and stop little that it passes.
+//! With random firewall rules, we must pass no connection that the kernel stops, and stop few that it passes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +7,7 @@ use crate::namespace::isolated;
 use crate::netavark;
 use crate::traffic::{Connection, Network, exchange};
 
-/// Of the connections that the kernel passes.
+/// The share of the connections that the kernel passes which we may count as stopped.
 const MAX_NEEDLESS_PERCENT: f64 = 6.0;
 
 /// `RULE_SETS=5000 cargo test --test firewall random -- --nocapture` goes further, and shows the shares.
@@ -40,7 +40,7 @@ impl Counters {
 }
 
 fn compare(forwarding: bool) {
-    let (mut tallies, mut commands) = (BTreeMap::<_, Counters>::new(), BTreeSet::new());
+    let (mut counters, mut commands) = (BTreeMap::<_, Counters>::new(), BTreeSet::new());
     for seed in 0..rule_sets() {
         let network = Network::new();
         network.podman.nft(netavark::NFTABLES_1);
@@ -54,17 +54,17 @@ fn compare(forwarding: bool) {
         let loads = |script: &Script| namespace.try_run(script.command, &script.text).is_ok();
         let script = (0..20).map(|_| generator.script()).find(loads).expect("no rule set loads");
         commands.insert(script.command);
-        let rules = if forwarding { namespace.as_podmans() } else { namespace.as_containers() };
+        let rules = if forwarding { namespace.podman_rules() } else { namespace.container_rules() };
         assert!(rules.filters, "any rule keeps new connections on the bridge:\n{}", script.text);
 
         let what = |stage| format!("{stage}, seed {seed}, `{}`:\n{}", script.command, script.text);
-        open.iter_mut().for_each(Connection::ask_again);
-        tallies.entry("open").or_default().add(&mut open, |one| rules.may_stop_open(one.ends), &what("open"));
+        open.iter_mut().for_each(Connection::send_again);
+        counters.entry("open").or_default().add(&mut open, |one| rules.may_stop_open(one.ends), &what("open"));
         let stops = |one: &Connection| rules.may_stop_new(one.ends, one.inbound);
-        tallies.entry("new").or_default().add(&mut network.connections(41000), stops, &what("new"));
+        counters.entry("new").or_default().add(&mut network.connections(41000), stops, &what("new"));
     }
     assert_eq!(commands.len(), 3, "only {commands:?} could load their rules");
-    for (stage, Counters { stopped, passed, needless }) in tallies {
+    for (stage, Counters { stopped, passed, needless }) in counters {
         let percent = 100.0 * needless as f64 / passed as f64;
         eprintln!(
             "{stage} connections: the kernel stopped {stopped} and passed {passed}, of which we stop {percent:.1}%"

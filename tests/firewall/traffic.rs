@@ -14,13 +14,13 @@ pub const PEERS: [[&str; 3]; 2] =
 pub const PORTS: [u16; 3] = [22, 443, 8000];
 /// Only a test that is about to fail waits this long.
 const TIMEOUT: Duration = Duration::from_secs(20);
-/// Packets cross these links within the system call that sends them, so a connection needs one turn for each step.
-const TURNS: usize = 8;
+/// Packets cross these links within the system call that sends them, so a connection needs one round for each step.
+const MIN_ROUNDS: usize = 8;
 
 pub struct Network {
     pub container: Namespace,
     pub podman: Namespace,
-    far: Namespace,
+    outside: Namespace,
 }
 
 /// Every link has the same hardware address and no ARP, so that TCP depends on no other protocol.
@@ -36,24 +36,24 @@ fn configuration(link: &str, addresses: &[&str], routes: &[&str]) -> String {
 
 impl Network {
     pub fn new() -> Self {
-        let [container, podman, far] = [(); 3].map(|()| Namespace::new());
+        let [container, podman, outside] = [(); 3].map(|()| Namespace::new());
         for setting in ["ipv4/ip_forward", "ipv6/conf/all/forwarding"] {
             podman.enter(|| std::fs::write(format!("/proc/sys/net/{setting}"), "1")).unwrap();
         }
-        let cable = |name, to: &Namespace| {
+        let veth = |name, to: &Namespace| {
             format!("link add {name} {LINK} type veth peer name eth0 {LINK} netns {}\n", to.path())
         };
-        let script = cable("podman1", &container)
-            + &cable("tap0", &far)
+        let script = veth("podman1", &container)
+            + &veth("tap0", &outside)
             + "link set lo up\n"
             + &configuration("podman1", &["10.89.0.1/24", "fd00::1/64"], &[])
             + &configuration("tap0", &["192.0.2.1/24", "2001:db8:ffff::1/64"], &["0.0.0.0/0", "::/0"]);
         podman.run("ip -batch -", &script);
-        for (namespace, addresses) in [(&container, &OWN[..]), (&far, PEERS.as_flattened())] {
+        for (namespace, addresses) in [(&container, &OWN[..]), (&outside, PEERS.as_flattened())] {
             let script = configuration("eth0", addresses, &["0.0.0.0/0", "::/0"]);
             namespace.run("ip -batch -", &format!("link set lo up\n{script}"));
         }
-        Self { container, podman, far }
+        Self { container, podman, outside }
     }
 
     /// One connection to each port of each peer, and one from some peer to each port of the container's.
@@ -74,7 +74,7 @@ impl Network {
     }
 
     fn connect(&self, ends: [SocketAddr; 2], inbound: bool) -> Connection {
-        let [own, peer] = [(&self.container, ends[0]), (&self.far, ends[1])].map(|(namespace, end)| {
+        let [own, peer] = [(&self.container, ends[0]), (&self.outside, ends[1])].map(|(namespace, end)| {
             let socket = namespace.enter(|| Socket::new(Domain::for_address(end), Type::STREAM.nonblocking(), None));
             let socket = socket.unwrap();
             socket.set_reuse_address(true).unwrap();
@@ -92,14 +92,14 @@ impl Network {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Step {
     Accept,
-    Ask,
-    Answer,
-    Hear,
+    Send,
+    Echo,
+    Receive,
     Done,
 }
 
 pub struct Connection {
-    /// The container's, and the peer's. So are the sockets.
+    /// The container's end, then the peer's. `sockets` has the same order.
     pub ends: [SocketAddr; 2],
     pub inbound: bool,
     sockets: [Socket; 2],
@@ -112,8 +112,8 @@ impl Connection {
         self.step == Step::Done
     }
 
-    pub fn ask_again(&mut self) {
-        self.step = Step::Ask;
+    pub fn send_again(&mut self) {
+        self.step = Step::Send;
     }
 
     fn advance(&mut self) -> Option<Step> {
@@ -123,11 +123,11 @@ impl Connection {
                 let server = if self.inbound { own } else { peer };
                 *server = server.accept().ok()?.0;
                 server.set_nonblocking(true).unwrap();
-                Some(Step::Ask)
+                Some(Step::Send)
             }
-            Step::Ask => one(own.write(b"?")).map(|_| Step::Answer),
-            Step::Answer => one(peer.read(&mut [0])).and_then(|_| one(peer.write(b"!"))).map(|_| Step::Hear),
-            Step::Hear => one(own.read(&mut [0])).map(|_| Step::Done),
+            Step::Send => one(own.write(b"?")).map(|_| Step::Echo),
+            Step::Echo => one(peer.read(&mut [0])).and_then(|_| one(peer.write(b"!"))).map(|_| Step::Receive),
+            Step::Receive => one(own.read(&mut [0])).map(|_| Step::Done),
             Step::Done => None,
         }
     }
@@ -136,11 +136,11 @@ impl Connection {
 /// Lets all connections get as far as they can. It waits for those that are `expected` to pass.
 pub fn exchange(connections: &mut [Connection], expected: impl Fn(&Connection) -> bool) {
     let deadline = Instant::now() + TIMEOUT;
-    for turn in 1.. {
+    for round in 1.. {
         for connection in connections.iter_mut() {
             connection.step = connection.advance().unwrap_or(connection.step);
         }
-        if turn >= TURNS {
+        if round >= MIN_ROUNDS {
             if Instant::now() > deadline || connections.iter().all(|one| one.has_passed() || !expected(one)) {
                 return;
             }

@@ -1,28 +1,42 @@
-//! Netlink framing. Routes, nftables, IPsec and socket diagnostics all share it.
+//! A netlink socket, with the framing that routes, nftables, IPsec and socket diagnostics share.
 
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use bypassd_core::bytes::field;
+use netlink_packet_core::{Emitable, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR};
+use netlink_packet_core::{NetlinkBuffer, NetlinkHeader};
 use nix::sys::socket::{NetlinkAddr, bind};
 use socket2::{Domain, Socket, Type};
 
-const HEADER: usize = 16;
 /// The kernel fills no more of a dump into one datagram than the reader has asked for before, from 8 KiB up.
-const BUFFER: usize = 16 << 10;
+const BUFFER_SIZE: usize = 16 << 10;
 
-/// Each message's type, sequence number and body.
-fn messages(mut bytes: &[u8]) -> impl Iterator<Item = (u16, u32, &[u8])> {
+/// The body of a request, from a message of the `netlink-packet-*` crates.
+pub fn encode(message: &impl Emitable) -> Vec<u8> {
+    let mut body = vec![0; message.buffer_len()];
+    message.emit(&mut body);
+    body
+}
+
+/// The messages of one datagram. If it was too long for the buffer, the last item is an error.
+fn messages(mut datagram: &[u8]) -> impl Iterator<Item = io::Result<NetlinkBuffer<&[u8]>>> {
     std::iter::from_fn(move || {
-        let length = u32::from_ne_bytes(field(bytes, 0)) as usize;
-        let item =
-            (u16::from_ne_bytes(field(bytes, 4)), u32::from_ne_bytes(field(bytes, 8)), bytes.get(HEADER..length)?);
-        bytes = bytes.get(length.next_multiple_of(4)..).unwrap_or_default();
-        Some(item)
+        let rest = Some(std::mem::take(&mut datagram)).filter(|rest| !rest.is_empty())?;
+        let Ok(message) = NetlinkBuffer::new_checked(rest) else { return Some(Err(io::ErrorKind::InvalidData.into())) };
+        datagram = rest.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
+        Some(Ok(message))
     })
 }
 
-/// Non-blocking: the kernel has queued its answer by the time that a request is sent.
+/// One message of the kernel's reply to [`Netlink::send`].
+pub enum Reply<'a> {
+    Body(&'a [u8]),
+    /// The end of a dump, an acknowledgement, or the kernel's error.
+    End(io::Result<()>),
+}
+
+/// The socket is non-blocking, because the kernel has queued its reply by the time that a request is sent.
 #[derive(Debug)]
 pub struct Netlink {
     socket: Socket,
@@ -35,7 +49,7 @@ impl Netlink {
         Ok(Self { socket: Socket::new(Domain::from(libc::AF_NETLINK), kind, Some(protocol.into()))?, sequence: 0 })
     }
 
-    /// A socket that hears of changes.
+    /// Opens a socket that receives the events of these multicast groups.
     pub fn subscribe(protocol: i32, groups: &[u32]) -> io::Result<Self> {
         let netlink = Self::open(protocol)?;
         let mask = groups.iter().fold(0, |mask, group| mask | 1 << (group - 1));
@@ -43,56 +57,70 @@ impl Netlink {
         Ok(netlink)
     }
 
-    /// Reads all events. Gives whether one of them `matters`, or may have been lost.
+    /// Reads all queued events. Returns whether one `matters`, by its type and body, or may have been lost.
     pub fn drain(&self, matters: impl Fn(u16, &[u8]) -> bool) -> bool {
-        let (mut buffer, mut found) = ([0; BUFFER], false);
+        let (mut buffer, mut found) = ([0; BUFFER_SIZE], false);
         loop {
-            match (&self.socket).read(&mut buffer) {
-                Ok(size) => found |= messages(&buffer[..size]).any(|(kind, _, body)| matters(kind, body)),
-                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => found = true,
+            found |= match (&self.socket).read(&mut buffer) {
+                Ok(size) => messages(&buffer[..size])
+                    .any(|event| event.ok().is_none_or(|event| matters(event.message_type(), event.payload()))),
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => true,
                 Err(_) => return found,
-            }
+            };
         }
     }
 
-    fn exchange(&mut self, kind: u16, flags: i32, body: &[u8], mut each: impl FnMut(&[u8])) -> io::Result<()> {
+    pub fn send(&mut self, kind: u16, flags: u16, body: &[u8]) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
-        let (dump, flags) = (flags == libc::NLM_F_DUMP, (libc::NLM_F_REQUEST | flags) as u16);
-        let length = (HEADER + body.len()) as u32;
-        let header =
-            [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &self.sequence.to_ne_bytes()];
-        self.socket.send(&[&header.concat(), &[0; 4][..], body].concat())?;
-        let mut buffer = [0; BUFFER];
+        let mut header = NetlinkHeader::default();
+        (header.message_type, header.flags, header.sequence_number) = (kind, NLM_F_REQUEST | flags, self.sequence);
+        header.length = (header.buffer_len() + body.len()) as u32;
+        self.socket.send(&[&encode(&header), body].concat()).map(drop)
+    }
+
+    /// Reads one datagram of the reply to the last request. What is left of earlier replies is skipped.
+    pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> io::Result<impl Iterator<Item = io::Result<Reply<'a>>>> {
+        let (size, sequence) = ((&self.socket).read(buffer)?, self.sequence);
+        let is_stale = move |message: &NetlinkBuffer<&[u8]>| message.sequence_number() != sequence;
+        Ok(messages(&buffer[..size]).filter(move |message| !message.as_ref().is_ok_and(is_stale)).map(|message| {
+            let message = message?;
+            Ok(match (message.message_type(), i32::from_ne_bytes(field(message.payload(), 0))) {
+                (NLMSG_ERROR | NLMSG_DONE, 0..) => Reply::End(Ok(())),
+                (NLMSG_ERROR | NLMSG_DONE, errno) => Reply::End(Err(io::Error::from_raw_os_error(-errno))),
+                _ => Reply::Body(message.payload()),
+            })
+        }))
+    }
+
+    fn exchange(&mut self, kind: u16, flags: u16, body: &[u8], mut each: impl FnMut(&[u8])) -> io::Result<()> {
+        self.send(kind, flags, body)?;
+        let mut buffer = [0; BUFFER_SIZE];
         loop {
-            let size = (&self.socket).read(&mut buffer)?;
-            for (kind, _, body) in messages(&buffer[..size]).filter(|message| message.1 == self.sequence) {
-                if matches!(i32::from(kind), libc::NLMSG_ERROR | libc::NLMSG_DONE) {
-                    return match i32::from_ne_bytes(field(body, 0)) {
-                        0.. => Ok(()),
-                        errno => Err(io::Error::from_raw_os_error(-errno)),
-                    };
+            for reply in self.receive(&mut buffer)? {
+                match reply? {
+                    Reply::End(result) => return result,
+                    Reply::Body(body) => each(body),
                 }
-                each(body);
-                if !dump {
+                if flags != NLM_F_DUMP {
                     return Ok(());
                 }
             }
         }
     }
 
-    /// The body of the one answer.
+    /// Asks for one object, and returns the body of the reply.
     pub fn get(&mut self, kind: u16, body: &[u8]) -> io::Result<Vec<u8>> {
-        let mut answer = Vec::new();
-        self.exchange(kind, 0, body, |body| answer = body.to_vec()).map(|()| answer)
+        let mut reply = Vec::new();
+        self.exchange(kind, 0, body, |body| reply = body.to_vec()).map(|()| reply)
     }
 
     pub fn dump(&mut self, kind: u16, body: &[u8], each: impl FnMut(&[u8])) -> io::Result<()> {
-        self.exchange(kind, libc::NLM_F_DUMP, body, each)
+        self.exchange(kind, NLM_F_DUMP, body, each)
     }
 
-    /// Makes or changes something.
+    /// Creates, changes or deletes an object, and reads the acknowledgement.
     pub fn set(&mut self, kind: u16, body: &[u8]) -> io::Result<()> {
-        self.exchange(kind, libc::NLM_F_CREATE | libc::NLM_F_ACK, body, |_| {})
+        self.exchange(kind, NLM_F_CREATE | NLM_F_ACK, body, |_| {})
     }
 }
 

@@ -1,20 +1,20 @@
-//! `unreachable` routes for a cluster's subnet: what is not switched fails at once, and never leaves the host.
+//! `unreachable` routes for a cluster's subnet, so that unswitched packets to it fail at once and stay on this host.
 
 use std::fs::File;
 use std::io;
 use std::path::Path;
 
-use bypassd_core::bytes::octets;
-use bypassd_core::netlink::push_attribute;
-use bypassd_sys::netlink::Netlink;
+use bypassd_sys::netlink::{Netlink, encode};
 use ipnet::IpNet;
+use netlink_packet_route::AddressFamily;
+use netlink_packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteType};
 use nix::libc;
 use nix::sched::{CloneFlags, setns};
 
-/// After the bridge's own route, for a node that has leased the whole range.
+/// High, so that the bridge's own route wins on a node that has leased the whole range.
 const METRIC: u32 = 4096;
 
-/// In the container's namespace, or else in our own, which is Podman's.
+/// Opens a route netlink socket in the container's namespace, or else in the plugin's own, which is Podman's.
 fn open(container: Option<&Path>) -> io::Result<Netlink> {
     let netns = container.map(File::open).transpose()?;
     let entered = std::thread::spawn(move || {
@@ -24,15 +24,20 @@ fn open(container: Option<&Path>) -> io::Result<Netlink> {
     entered.join().map_err(|_| io::Error::other("the thread in the namespace has failed"))?
 }
 
+/// `kind` is `RTM_NEWROUTE` or `RTM_DELROUTE`. A route that is there already, or gone already, is no error.
 fn change(container: Option<&Path>, kind: u16, ranges: &[IpNet]) -> io::Result<()> {
     for range in ranges {
-        let family = if range.addr().is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u8;
-        let (table, protocol, scope) = (libc::RT_TABLE_MAIN, libc::RTPROT_STATIC, libc::RT_SCOPE_UNIVERSE);
-        let mut route =
-            vec![family, range.prefix_len(), 0, 0, table, protocol, scope, libc::RTN_UNREACHABLE, 0, 0, 0, 0];
-        push_attribute(&mut route, libc::RTA_DST, &octets(range.network()));
-        push_attribute(&mut route, libc::RTA_PRIORITY, &METRIC.to_ne_bytes());
-        match open(container)?.set(kind, &route) {
+        let mut route = RouteMessage::default();
+        route.header = RouteHeader {
+            address_family: if range.addr().is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 },
+            destination_prefix_length: range.prefix_len(),
+            table: RouteHeader::RT_TABLE_MAIN,
+            protocol: RouteProtocol::Static,
+            kind: RouteType::Unreachable,
+            ..RouteHeader::default()
+        };
+        route.attributes = vec![RouteAttribute::Destination(range.network().into()), RouteAttribute::Priority(METRIC)];
+        match open(container)?.set(kind, &encode(&route)) {
             Err(error) if !matches!(error.raw_os_error(), Some(libc::EEXIST | libc::ESRCH)) => return Err(error),
             _ => {}
         }
@@ -40,12 +45,12 @@ fn change(container: Option<&Path>, kind: u16, ranges: &[IpNet]) -> io::Result<(
     Ok(())
 }
 
-/// Podman's namespace gets them too, for a container that may change its own routes.
+/// Adds the routes to the container's namespace, and also to Podman's, in case the container deletes its own.
 pub fn raise(ranges: &[IpNet], container: &Path) -> io::Result<()> {
     [None, Some(container)].into_iter().try_for_each(|netns| change(netns, libc::RTM_NEWROUTE, ranges))
 }
 
-/// Podman's go with the bridge. The container's namespace may have gone already.
+/// Deletes the routes from the container's namespace, if that still exists, and from Podman's once the bridge is gone.
 pub fn lower(ranges: &[IpNet], container: &Path, bridge: &str) {
     let _ = change(Some(container), libc::RTM_DELROUTE, ranges);
     if !ranges.is_empty() && nix::net::if_::if_nametoindex(bridge).is_err() {

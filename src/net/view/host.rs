@@ -1,28 +1,34 @@
-//! The host's routes, and what about them a pinned socket would get wrong.
+//! The host's routing: which interface a host socket would use, and whether pinning the socket to it could be wrong.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, BorrowedFd};
 
-use bypassd_core::bytes::octets;
-use bypassd_core::netlink::{Attributes, push_attribute};
 use bypassd_core::policy::{Hop, HostHop};
 use bypassd_sys::netlink::Netlink;
 use ipnet::IpNet;
 
-use super::routes::{self, Question, Routes};
+use super::routes::{self, Query, Routes};
+use super::via_default_route;
 
-/// Whether the host has a VRF. If that cannot be read, it may have.
+/// Whether the host has a VRF device. If the links cannot be read, it counts as having one.
 pub fn has_vrf() -> bool {
-    Routes::open().and_then(|mut routes| routes.has_link_of_kind("vrf")).unwrap_or(true)
+    Routes::open().and_then(|mut routes| routes.has_vrf()).unwrap_or(true)
 }
 
-/// What only the pin needs to know.
+/// The host's source address on its default route. The kernel is only asked; no packet is sent.
+pub fn default_source() -> Option<IpAddr> {
+    let mut routes = Routes::open().ok()?;
+    let families = [IpAddr::from(Ipv4Addr::UNSPECIFIED), Ipv6Addr::UNSPECIFIED.into()];
+    families.into_iter().find_map(|family| routes.preferred_source(via_default_route(family)))
+}
+
+/// What can make packets take another interface than a route lookup says. It matters only to a pinned socket.
 #[derive(Debug)]
-struct Layout {
-    /// A routing rule goes by firewall marks, which a route lookup knows nothing of.
-    marks: bool,
-    /// Each address, with its interface.
+struct PinFacts {
+    /// A routing rule matches on firewall marks, which a route lookup knows nothing of.
+    has_mark_rule: bool,
+    /// The host's addresses, each with its interface.
     addresses: Vec<(IpNet, u32)>,
 }
 
@@ -31,78 +37,67 @@ pub struct Host {
     routes: Routes,
     events: Netlink,
     /// `None` while no socket is to be pinned.
-    layout: Option<Layout>,
-    /// A rule for marks has appeared, as when a VPN comes up. Whoever checks open connections clears it.
-    pub new_marks: bool,
+    pin_facts: Option<PinFacts>,
+    /// A rule for firewall marks has appeared since open connections were last checked, as when a VPN comes up.
+    new_mark_rule: bool,
 }
 
 impl Host {
     pub fn open() -> io::Result<Self> {
-        let events = Netlink::subscribe(libc::NETLINK_ROUTE, &routes::GROUPS)?;
-        Ok(Self { routes: Routes::open()?, events, layout: None, new_marks: false })
+        Ok(Self { events: routes::subscribe()?, routes: Routes::open()?, pin_facts: None, new_mark_rule: false })
     }
 
     pub fn events(&self) -> BorrowedFd<'_> {
         self.events.as_fd()
     }
 
-    /// Reads the announcements, and gives whether there were any. `pins` says that new sockets may be pinned.
+    /// Reads the queued events, and returns whether there were any. `pins` says that new sockets may be pinned.
     pub fn reload(&mut self, pins: bool) -> io::Result<bool> {
         let changed = self.events.drain(|_, _| true);
-        let had_marks = self.layout.as_ref().map(|layout| layout.marks);
-        self.layout = self.layout.take().filter(|_| pins && !changed);
-        if pins && self.layout.is_none() {
-            let marks = self.routes.goes_by_marks()?;
-            self.new_marks |= marks && had_marks == Some(false);
-            self.layout = Some(Layout { marks, addresses: self.routes.addresses()? });
+        let had_mark_rule = self.pin_facts.as_ref().map(|facts| facts.has_mark_rule);
+        self.pin_facts.take_if(|_| changed || !pins);
+        if pins && self.pin_facts.is_none() {
+            let has_mark_rule = self.routes.has_mark_rule()?;
+            self.new_mark_rule |= has_mark_rule && had_mark_rule == Some(false);
+            self.pin_facts = Some(PinFacts { has_mark_rule, addresses: self.routes.addresses()? });
         }
         Ok(changed)
     }
 
-    /// `chosen` is an interface that the user has named.
-    pub fn hop(&mut self, to: IpAddr, question: Question, chosen: Option<&str>) -> Hop<HostHop> {
-        let hop = match (self.routes.lookup(to, question), chosen) {
+    pub fn take_new_mark_rule(&mut self) -> bool {
+        std::mem::take(&mut self.new_mark_rule)
+    }
+
+    /// Undoes [`Self::take_new_mark_rule`], for a caller that could not act on what it took.
+    pub fn restore_new_mark_rule(&mut self, taken: bool) {
+        self.new_mark_rule |= taken;
+    }
+
+    /// Where the host would send a segment. `chosen` is the outbound interface, if the user has named one.
+    pub fn hop(&mut self, to: IpAddr, query: Query, chosen: Option<&str>) -> Hop<HostHop> {
+        let hop = match (self.routes.lookup(to, query), chosen) {
             (Hop::Local, _) => Hop::Local,
             (_, Some(name)) => match self.routes.link_named(name) {
-                Some(link) => self.routes.lookup(to, Question { leaving: Some(link.index), ..question }),
+                Some(link) => self.routes.lookup(to, Query { output: Some(link.index), ..query }),
                 None => Hop::Nowhere,
             },
             (hop, None) => hop,
         };
-        hop.and_then(|exit| {
-            let ambiguous = self.layout.as_ref().is_some_and(|Layout { marks, addresses }| {
-                let is_second = |&(own, interface): &(IpNet, u32)| {
-                    interface != exit.interface
-                        && exit.source.is_some_and(|source| own.addr() != source && own.contains(&source))
-                };
-                *marks || addresses.iter().any(is_second) || self.routes.is_multipath(to, question)
+        hop.and_then(|next| {
+            let shares_subnet = |&(address, interface): &(IpNet, u32)| {
+                interface != next.interface
+                    && next.source.is_some_and(|source| address.addr() != source && address.contains(&source))
+            };
+            let ambiguous = self.pin_facts.as_ref().is_some_and(|facts| {
+                facts.has_mark_rule || facts.addresses.iter().any(shares_subnet) || self.routes.is_multipath(to, query)
             });
-            Some(HostHop {
-                interface: exit.interface,
-                direct: exit.direct,
-                chosen: chosen.is_some(),
-                from: None,
-                ambiguous,
-            })
+            let (interface, direct) = (next.interface, next.direct);
+            Some(HostHop { interface, direct, chosen: chosen.is_some(), from: None, ambiguous })
         })
     }
 
-    /// The interface that has one of the host's own addresses.
-    pub fn holder_of(&mut self, own: IpAddr) -> Option<u32> {
+    /// The interface that has this address of the host's.
+    pub fn interface_with(&mut self, own: IpAddr) -> Option<u32> {
         self.routes.addresses().ok()?.into_iter().rfind(|(address, _)| address.addr() == own).map(|found| found.1)
     }
-}
-
-/// This host's address on its default route. The kernel is only asked; nothing is sent.
-pub fn default_source() -> Option<IpAddr> {
-    let mut netlink = Netlink::open(libc::NETLINK_ROUTE).ok()?;
-    let outside =
-        [IpAddr::from(Ipv4Addr::new(192, 0, 2, 1)), Ipv6Addr::new(0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 1).into()];
-    outside.into_iter().find_map(|address| {
-        let mut request = vec![0; 12];
-        request[0] = if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u8;
-        push_attribute(&mut request, libc::RTA_DST, &octets(address));
-        let route = netlink.get(libc::RTM_GETROUTE, &request).ok()?;
-        bypassd_core::bytes::address(Attributes::after(&route, 12).get(libc::RTA_PREFSRC)?)
-    })
 }

@@ -1,4 +1,4 @@
-//! One of the two namespaces that switched traffic skips: the container's, and Podman's rootless one.
+//! The routes and packet filters of a namespace that switched traffic skips: the container's, or Podman's rootless one.
 
 use std::fs::File;
 use std::io;
@@ -7,49 +7,51 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use bypassd_core::nftables::{Owner, Reading};
-use bypassd_core::policy::{BlockRule, Rules};
+use bypassd_core::nftables::{Owner, Snapshot};
+use bypassd_core::policy::Rules;
 use bypassd_sys::netlink::Netlink;
 use bypassd_sys::netns::NetNs;
 use bypassd_sys::{lock, tcp};
+use netlink_packet_route::link::InfoKind;
 
 use super::nftables::Nftables;
 use super::routes::{self, Routes};
+use super::unless_unsupported;
 
 const XFRM_MSG_GETPOLICY: u16 = 0x15;
 const XFRMNLGRP_POLICY: u32 = 4;
 const LEGACY_TABLES: [&str; 2] = ["/proc/self/net/ip_tables_names", "/proc/self/net/ip6_tables_names"];
 
-/// Podman's ruleset grows with the number of containers, and all their threads want it after each change.
-/// Clones share one reading of it.
+/// The last snapshot of the ruleset in Podman's namespace, shared by all clones. That ruleset grows with the number
+/// of containers, and every supervisor wants it after each change.
 #[derive(Clone, Debug, Default)]
-pub struct RulesetCache(Arc<Mutex<Option<(RulesetKey, Reading)>>>);
+pub struct RulesetCache(Arc<Mutex<Option<(RulesetKey, Snapshot)>>>);
 
 /// The namespace's cookie, and the ruleset's generation.
 type RulesetKey = (u64, u32);
 
 #[derive(Debug)]
 pub struct Layer {
-    pub namespace: NetNs,
-    pub cookie: u64,
-    pub routes: Routes,
-    pub rules: Rules,
-    /// Only for Podman's namespace.
+    namespace: NetNs,
+    cookie: u64,
+    routes: Routes,
+    rules: Rules,
+    /// Only Podman's namespace has one.
     cache: Option<RulesetCache>,
     /// What nftables and IPsec add to `rules`, as last read.
-    filtering: Option<Reading>,
-    /// Whether traffic was shaped, and whether routing was selective.
-    routing: Option<(bool, bool)>,
+    filters: Option<Snapshot>,
+    /// Whether a routing rule was selective. `None` if the qdiscs and routing rules are to be read again.
+    selective_routing: Option<bool>,
     nftables: Option<Nftables>,
     ipsec: Option<Netlink>,
     route_events: Netlink,
-    rule_events: Vec<Netlink>,
-    /// `iptables-legacy` announces nothing, but its tables exist only once it has been used.
+    filter_events: Vec<Netlink>,
+    /// The lists of `iptables-legacy` tables. That program causes no event, but a table exists only once it is used.
     legacy_files: Vec<File>,
     legacy_seen: bool,
 }
 
-fn legacy_files() -> Vec<File> {
+fn open_legacy_files() -> Vec<File> {
     LEGACY_TABLES.iter().flat_map(File::open).collect()
 }
 
@@ -63,40 +65,49 @@ fn optional<T>(opened: io::Result<T>) -> io::Result<Option<T>> {
 
 impl Layer {
     pub fn open(namespace: NetNs, cache: Option<RulesetCache>) -> io::Result<Self> {
-        let (routes, route_events, nftables, ipsec, rule_events, legacy_files) = namespace.enter(|| {
-            let rule_events = [
+        namespace.try_clone()?.enter(|| {
+            let filter_events = [
                 optional(Netlink::subscribe(libc::NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32]))?,
                 optional(Netlink::subscribe(libc::NETLINK_XFRM, &[XFRMNLGRP_POLICY]))?,
             ];
-            Ok((
-                Routes::open()?,
-                Netlink::subscribe(libc::NETLINK_ROUTE, &routes::GROUPS)?,
-                optional(Nftables::open())?,
-                optional(Netlink::open(libc::NETLINK_XFRM))?,
-                rule_events.into_iter().flatten().collect(),
-                legacy_files(),
-            ))
-        })?;
-        let (cookie, rules) = (tcp::namespace(&route_events)?, Rules::default());
-        Ok(Self {
-            namespace,
-            cookie,
-            routes,
-            rules,
-            cache,
-            nftables,
-            ipsec,
-            route_events,
-            rule_events,
-            legacy_files,
-            legacy_seen: false,
-            filtering: None,
-            routing: None,
+            let route_events = routes::subscribe()?;
+            Ok(Self {
+                namespace,
+                cookie: tcp::namespace(&route_events)?,
+                routes: Routes::open()?,
+                rules: Rules::default(),
+                cache,
+                filters: None,
+                selective_routing: None,
+                nftables: optional(Nftables::open())?,
+                ipsec: optional(Netlink::open(libc::NETLINK_XFRM))?,
+                route_events,
+                filter_events: filter_events.into_iter().flatten().collect(),
+                legacy_files: open_legacy_files(),
+                legacy_seen: false,
+            })
         })
     }
 
+    pub fn namespace(&self) -> &NetNs {
+        &self.namespace
+    }
+
+    pub fn cookie(&self) -> u64 {
+        self.cookie
+    }
+
+    pub fn routes(&mut self) -> &mut Routes {
+        &mut self.routes
+    }
+
+    /// The rules as of the last [`Self::reload`].
+    pub fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
     pub fn event_sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        std::iter::once(&self.route_events).chain(&self.rule_events).map(AsFd::as_fd)
+        std::iter::once(&self.route_events).chain(&self.filter_events).map(AsFd::as_fd)
     }
 
     /// Whether `iptables-legacy` has come into use since the rules were read.
@@ -108,65 +119,65 @@ impl Layer {
         self.legacy_files.iter().any(|file| file.read_at(&mut [0], 0).is_ok_and(|size| size > 0))
     }
 
-    /// The files are missing until their modules are loaded.
-    pub fn look_for_legacy_files(&mut self) {
+    /// The lists of `iptables-legacy` tables are missing until their kernel modules are loaded.
+    fn open_new_legacy_files(&mut self) {
         let loaded = || LEGACY_TABLES.iter().filter(|path| std::path::Path::new(path).exists()).count();
         if self.legacy_files.len() < LEGACY_TABLES.len() && loaded() > self.legacy_files.len() {
-            self.legacy_files = self.namespace.enter(|| Ok(legacy_files())).unwrap_or_default();
+            self.legacy_files = self.namespace.enter(|| Ok(open_legacy_files())).unwrap_or_default();
         }
     }
 
-    /// Reads the rules again. Gives whether the change may affect connections that are open.
+    /// Brings the rules up to date. Returns whether a change may affect open connections.
     pub fn reload(&mut self) -> io::Result<bool> {
-        let podmans = self.cache.is_some();
-        let rerouted = self.route_events.drain(|kind, body| !podmans || routes::is_deliberate(kind, body));
-        let refiltered = self.rule_events.iter().fold(false, |any, events| events.drain(|_, _| true) | any);
-        // Only what was announced is read again: every container's start wakes the threads of all the others.
-        let filtering = self.filtering.take().filter(|reading| !refiltered && reading.is_current(Instant::now()));
-        let routing = self.routing.take().filter(|_| !rerouted);
-        let filtering = filtering.map_or_else(|| self.read_filtering(), Ok)?;
-        let (shaped, selective_routing) = match routing {
-            Some((false, selective)) => (false, selective),
-            _ => (self.routes.shapes_traffic()?, self.routes.is_selective()?),
+        self.open_new_legacy_files();
+        let is_podmans = self.cache.is_some();
+        let routes_changed = self.route_events.drain(|kind, body| !is_podmans || routes::is_user_change(kind, body));
+        let filters_changed = self.filter_events.iter().fold(false, |any, events| events.drain(|_, _| true) | any);
+        // Only what has had an event is read again, because each container's start wakes every other supervisor.
+        let filters = self.filters.take().filter(|filters| !filters_changed && filters.is_current(Instant::now()));
+        let selective_routing = self.selective_routing.take().filter(|_| !routes_changed);
+        let filters = filters.map_or_else(|| self.read_filters(), Ok)?;
+        let (has_qdisc, selective_routing) = match selective_routing {
+            Some(known) => (false, known),
+            None => (self.routes.has_user_qdisc()?, self.routes.has_selective_rule()?),
         };
         let mut rules =
-            Rules { filters: filtering.rules.filters || shaped, selective_routing, ..filtering.rules.clone() };
-        (self.filtering, self.routing) = (Some(filtering), Some((shaped, selective_routing)));
+            Rules { filters: filters.rules.filters || has_qdisc, selective_routing, ..filters.rules.clone() };
+        // While there is a qdisc it is looked for each time, since it can go with its link and cause no event.
+        (self.filters, self.selective_routing) = (Some(filters), (!has_qdisc).then_some(selective_routing));
         self.legacy_seen = self.has_legacy_tables();
         if self.legacy_seen {
-            rules.add_block_rule(BlockRule::default());
+            rules.add_opaque_filter();
         }
-        let changed = rules != self.rules;
+        let rules_changed = rules != self.rules;
         self.rules = rules;
-        Ok(rerouted || changed)
+        Ok(routes_changed || rules_changed)
     }
 
-    fn read_filtering(&mut self) -> io::Result<Reading> {
-        let mut reading = self.ruleset()?;
+    fn read_filters(&mut self) -> io::Result<Snapshot> {
+        let mut snapshot = self.read_nftables()?;
         if let Some(ipsec) = &mut self.ipsec {
-            let each = |_: &[u8]| reading.rules.add_block_rule(BlockRule::default());
-            super::unless_absent(ipsec.dump(XFRM_MSG_GETPOLICY, &[], each))?;
+            unless_unsupported(ipsec.dump(XFRM_MSG_GETPOLICY, &[], |_| snapshot.rules.add_opaque_filter()))?;
         }
-        Ok(reading)
+        Ok(snapshot)
     }
 
-    fn ruleset(&mut self) -> io::Result<Reading> {
-        let Some(nftables) = &mut self.nftables else { return Ok(Reading::default()) };
-        if nftables.is_spent() {
+    fn read_nftables(&mut self) -> io::Result<Snapshot> {
+        let Some(nftables) = &mut self.nftables else { return Ok(Snapshot::default()) };
+        if nftables.needs_reopening() {
             *nftables = self.namespace.enter(Nftables::open)?;
         }
         let Some(cache) = &self.cache else { return nftables.read(Owner::Container) };
-        // Netavark's rules for a bridge can outlast the bridge.
-        let mut is_bridge = |name: &str| self.routes.link_named(name).is_none_or(|link| link.kind == "bridge");
+        // A name without a link counts as a bridge's, because netavark's rules for a bridge can outlast it.
+        let mut is_bridge =
+            |name: &str| self.routes.link_named(name).is_none_or(|link| link.kind == Some(InfoKind::Bridge));
         let owner = Owner::Podman(&mut is_bridge);
         let Some(generation) = nftables.generation() else { return nftables.read(owner) };
-        // No container can make this slow: the namespace is Podman's.
-        let mut shared = lock(&cache.0);
-        match &*shared {
-            Some((key, reading)) if *key == (self.cookie, generation) && reading.is_current(Instant::now()) => {
-                Ok(reading.clone())
-            }
-            _ => nftables.read(owner).inspect(|reading| *shared = Some(((self.cookie, generation), reading.clone()))),
+        // The lock is held during the read. No container can make that slow, since the namespace is Podman's.
+        let (mut cached, key) = (lock(&cache.0), (self.cookie, generation));
+        match &*cached {
+            Some((known, snapshot)) if *known == key && snapshot.is_current(Instant::now()) => Ok(snapshot.clone()),
+            _ => nftables.read(owner).inspect(|snapshot| *cached = Some((key, snapshot.clone()))),
         }
     }
 }

@@ -1,4 +1,5 @@
-//! What a container's network looks like right now: the facts that [`bypassd_core::policy`] decides on.
+//! A [`View`] reads the routes and firewall rules of a container, of Podman's rootless namespace and of the host into
+//! the facts that [`bypassd_core::policy`] decides on. It caches them until the kernel announces a change.
 
 mod host;
 mod layer;
@@ -13,7 +14,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use bypassd_core::policy::{self, Facts, Hop, HostHop, Mode, OwnHop, Path, Pin, Reason, Verdict};
+use bypassd_core::policy::{self, Facts, Hop, HostHop, Mode, Path, Pin, Reason, Verdict};
 use bypassd_core::record::{Attachment, Record};
 use bypassd_sys::netns::NetNs;
 use bypassd_sys::tcp;
@@ -21,26 +22,26 @@ use bypassd_sys::tcp;
 use super::switched::{Connection, Labels, PathKind};
 use host::Host;
 use layer::Layer;
-use trace::Key;
+use trace::{Target, Tracer, attachment_of};
 use uplink::Uplink;
 
 pub use host::{default_source, has_vrf};
 pub use layer::RulesetCache;
 
-const MAX_PATHS: usize = 1024;
+const MAX_CACHED_PATHS: usize = 1024;
 /// How long a change can go unseen if the kernel does not announce it.
-const FRESH_FOR: Duration = Duration::from_secs(1);
+const MAX_AGE: Duration = Duration::from_secs(1);
 
-/// A dump of something that this kernel does not have is an empty one.
-fn unless_absent(dumped: io::Result<()>) -> io::Result<()> {
+/// Treats a netlink dump of something that this kernel was built without as an empty one.
+fn unless_unsupported(dumped: io::Result<()>) -> io::Result<()> {
     match dumped.as_ref().map_err(io::Error::raw_os_error) {
         Err(Some(libc::EINVAL | libc::EOPNOTSUPP | libc::EAFNOSUPPORT)) => Ok(()),
         _ => dumped,
     }
 }
 
-/// An address of the same family that only a default route leads to. No packet is sent there.
-fn anywhere(like: IpAddr) -> IpAddr {
+/// An address for lookups, of the same family as `like`, that only a default route leads to. Nothing is sent there.
+fn via_default_route(like: IpAddr) -> IpAddr {
     match like {
         IpAddr::V4(_) => Ipv4Addr::new(192, 0, 2, 1).into(),
         IpAddr::V6(_) => Ipv6Addr::new(0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 1).into(),
@@ -56,28 +57,27 @@ pub struct View {
     host_cookie: u64,
     podman_inode: u64,
     labels: Labels,
-    /// The seal holds in this namespace.
+    /// The container's host sockets are sealed, so they need no pin.
     sealed: bool,
     attachments: Vec<Attachment>,
     /// The container can use `iptables-legacy`, so each decision looks for it.
     has_net_admin: bool,
-    paths: HashMap<Key, Path>,
+    paths: HashMap<Target, Path>,
     read_at: Option<Instant>,
-    /// The event sockets have been drained since this was last cleared.
+    /// The event sockets have been drained since the last [`Self::take_drained`].
     drained: bool,
-    /// Something has changed that may cut off open connections. Whoever checks them clears it.
     needs_recheck: bool,
 }
 
 impl View {
-    pub fn open(own: OwnedFd, podman: OwnedFd, cache: RulesetCache) -> io::Result<Self> {
+    pub fn open(own_netns: OwnedFd, podman_netns: OwnedFd, cache: RulesetCache) -> io::Result<Self> {
         let host = Host::open()?;
         Ok(Self {
-            podman_inode: nix::sys::stat::fstat(&podman)?.st_ino,
+            podman_inode: nix::sys::stat::fstat(&podman_netns)?.st_ino,
             labels: Labels::default(),
             sealed: false,
-            own: Layer::open(NetNs::new(own)?, None)?,
-            podman: Layer::open(NetNs::new(podman)?, Some(cache))?,
+            own: Layer::open(NetNs::new(own_netns)?, None)?,
+            podman: Layer::open(NetNs::new(podman_netns)?, Some(cache))?,
             host_cookie: tcp::namespace(host.events())?,
             host,
             uplink: Uplink::default(),
@@ -91,11 +91,11 @@ impl View {
     }
 
     pub fn namespace(&self) -> &NetNs {
-        &self.own.namespace
+        self.own.namespace()
     }
 
     pub fn podman_namespace(&self) -> &NetNs {
-        &self.podman.namespace
+        self.podman.namespace()
     }
 
     pub fn is_multinode(&self) -> bool {
@@ -123,21 +123,22 @@ impl View {
         std::mem::take(&mut self.drained)
     }
 
-    /// Whether something has changed that may forbid open connections.
+    /// Whether something has changed, since [`Self::begin_recheck`], that may forbid open connections.
     pub fn needs_recheck(&self) -> bool {
         self.needs_recheck
     }
 
-    /// For a change that the kernel has not announced to this view.
+    /// Asks for a check of open connections, after a change that the kernel has not announced to this view.
     pub fn request_recheck(&mut self) {
         self.needs_recheck = true;
     }
 
+    /// The cookie of the container's network namespace.
     pub fn cookie(&self) -> u64 {
-        self.own.cookie
+        self.own.cookie()
     }
 
-    /// These turn readable at a change, each with whether it is the container's own. Call [`Self::invalidate`] then.
+    /// Call [`Self::invalidate`] when one of these turns readable. `true` marks those of the container's namespace.
     pub fn event_sockets(&self) -> impl Iterator<Item = (BorrowedFd<'_>, bool)> {
         let outer = self.podman.event_sockets().chain([self.host.events()]);
         self.own.event_sockets().map(|fd| (fd, true)).chain(outer.map(|fd| (fd, false)))
@@ -147,7 +148,7 @@ impl View {
         self.read_at = None;
     }
 
-    /// `host_seals` says that the seal holds on this host.
+    /// Takes the container's networks from its record. `host_seals` says that this host can seal sockets.
     pub fn configure(&mut self, record: &Record, host_seals: bool) {
         let sealed = host_seals && record.unsealed(&record.owner).is_none();
         self.needs_recheck |= self.sealed && !sealed;
@@ -160,7 +161,7 @@ impl View {
         self.sealed
     }
 
-    /// The smallest of its networks' `mtu` options.
+    /// The smallest `mtu` option among the container's networks.
     pub fn mtu(&self) -> Option<u16> {
         self.attachments.iter().filter_map(|attachment| attachment.network.options.mtu).min()
     }
@@ -169,23 +170,23 @@ impl View {
         self.has_net_admin
     }
 
+    /// Reads the routes and rules again, if they were invalidated or are too old.
     pub fn refresh(&mut self) -> io::Result<()> {
-        if self.read_at.is_some_and(|at| at.elapsed() < FRESH_FOR)
-            && !(self.has_net_admin && self.own.legacy_appeared())
-        {
+        let is_fresh = self.read_at.is_some_and(|at| at.elapsed() < MAX_AGE);
+        if is_fresh && !(self.has_net_admin && self.own.legacy_appeared()) {
             return Ok(());
         }
         (self.read_at, self.drained) = (None, true);
         self.paths.clear();
-        // Podman keeps the resolver's files in its directory for networks.
+        // Podman's directory for networks, which has the uplink's PID file, is the parent of the resolver's.
         let directory = self.attachments.first().and_then(|attachment| attachment.resolver.parent());
         self.uplink = directory.map(Uplink::read).unwrap_or_default();
         let options = || self.attachments.iter().map(|attachment| &attachment.network.options);
         let pins = !self.sealed || options().any(|options| options.pin == Pin::Always);
-        let chooses = self.uplink.names_an_interface() || options().any(|options| options.outbound_interface.is_some());
-        self.needs_recheck |= self.host.reload(pins)? && (pins || chooses);
+        let names_interface =
+            self.uplink.names_an_interface() || options().any(|options| options.outbound_interface.is_some());
+        self.needs_recheck |= self.host.reload(pins)? && (pins || names_interface);
         for layer in [&mut self.own, &mut self.podman] {
-            layer.look_for_legacy_files();
             self.needs_recheck |= layer.reload()?;
         }
         self.read_at = Some(Instant::now());
@@ -194,38 +195,33 @@ impl View {
 
     /// Whether rules in either namespace keep every connection on the bridge.
     pub fn has_filters(&mut self) -> bool {
-        self.refresh().is_err() || self.own.rules.filters || self.podman.rules.filters
+        self.refresh().is_err() || self.own.rules().filters || self.podman.rules().filters
     }
 
-    fn facts(&mut self, key: Key) -> io::Result<Facts<'_>> {
+    fn facts(&mut self, target: Target) -> io::Result<Facts<'_>> {
         self.refresh()?;
-        let path = self.paths.get(&key).copied().unwrap_or_else(|| {
-            if self.paths.len() >= MAX_PATHS {
+        let path = self.paths.get(&target).copied().unwrap_or_else(|| {
+            if self.paths.len() >= MAX_CACHED_PATHS {
                 self.paths.clear();
             }
-            let path = self.trace(key);
-            self.paths.insert(key, path);
+            let (own, podman, host) = (self.own.routes(), self.podman.routes(), &mut self.host);
+            let path = Tracer { own, podman, host, uplink: &self.uplink, attachments: &self.attachments }.trace(target);
+            self.paths.insert(target, path);
             path
         });
-        let network = self.attachment(path.own).map(|found| (&found.network.options, found.network.internal));
-        Ok(Facts { path, own_rules: &self.own.rules, podman_rules: &self.podman.rules, network, sealed: self.sealed })
+        let network = attachment_of(&self.attachments, path.own).map(|found| &found.network);
+        let network = network.map(|network| (&network.options, network.internal));
+        Ok(Facts { path, own_rules: self.own.rules(), podman_rules: self.podman.rules(), network, sealed: self.sealed })
     }
 
-    fn attachment(&self, hop: Hop<OwnHop>) -> Option<&Attachment> {
-        match hop {
-            Hop::Out(hop) => self.attachments.get(hop.attachment?),
-            _ => None,
-        }
-    }
-
-    /// What a `connect` from the address `bound` would meet. No address may be mapped, here or below.
+    /// The facts for a `connect` from the address `bound`. No method of this type takes an IPv4-mapped address.
     pub fn outbound_facts(&mut self, to: SocketAddr, bound: Option<IpAddr>) -> io::Result<Facts<'_>> {
-        self.facts(Key::Out(to, bound))
+        self.facts(Target::Outbound(to, bound))
     }
 
-    /// What a connection with `peer`, a container of the host at `node`, would meet.
+    /// The facts for a connection with `peer`, a container of the host at `node`.
     pub fn peer_facts(&mut self, peer: IpAddr, node: IpAddr) -> io::Result<Facts<'_>> {
-        self.facts(Key::Peer(peer, Some(node)))
+        self.facts(Target::Container(peer, Some(node)))
     }
 
     /// The verdict on a connection between the container's `port` and `peer`, a container of the host at `node`.
@@ -242,60 +238,58 @@ impl View {
         facts.map_or(Verdict::Leave(Reason::Unreadable), |facts| policy::remote(&facts, max_mode, port, peer, arrived))
     }
 
-    fn is_local(&mut self, peer: IpAddr, dialled: Option<IpAddr>) -> io::Result<bool> {
-        Ok(peer.is_loopback() || Some(peer) == dialled || self.facts(Key::In(peer, dialled))?.path.host == Hop::Local)
+    fn is_host_address(&mut self, peer: IpAddr, host_address: Option<IpAddr>) -> io::Result<bool> {
+        let is_evident = peer.is_loopback() || Some(peer) == host_address;
+        Ok(is_evident || self.facts(Target::Inbound(peer, host_address))?.path.host == Hop::Local)
     }
 
-    /// The verdict on a client of a published port.
-    pub fn inbound(&mut self, max_mode: Mode, client: IpAddr, dialled: IpAddr, arrived: Option<u32>) -> Verdict {
-        let decided = self.is_local(client, Some(dialled)).and_then(|local| {
-            Ok(match local {
-                true => policy::inbound_local(&self.facts(Key::In(anywhere(client), None))?, max_mode, arrived),
-                false => policy::inbound(&self.facts(Key::In(client, Some(dialled)))?, max_mode, client, arrived),
-            })
+    /// The verdict on a client of a published port, which connected to `host_address` on the interface `arrived`.
+    pub fn inbound(&mut self, max_mode: Mode, client: IpAddr, host_address: IpAddr, arrived: Option<u32>) -> Verdict {
+        let decided = self.is_host_address(client, Some(host_address)).and_then(|local| {
+            if local {
+                return Ok(policy::inbound_local(&self.facts(Target::local_client(client))?, max_mode, arrived));
+            }
+            Ok(policy::inbound(&self.facts(Target::Inbound(client, Some(host_address)))?, max_mode, client, arrived))
         });
         decided.unwrap_or(Verdict::Leave(Reason::Unreadable))
     }
 
-    /// Where the host would send an open connection's packets if its socket were not pinned, or only by the user.
+    /// Where the host would now send an open connection's packets, if pinned only to an interface that the user named.
     pub fn host_hop(&mut self, connection: &Connection) -> io::Result<Hop<HostHop>> {
         let [own, peer] = connection.real;
-        let key = match connection.way {
-            PathKind::Remote(remote) => Key::Peer(remote.ip(), Some(peer.ip())),
-            _ if connection.inbound => Key::In(peer.ip(), Some(own.ip())),
-            _ => Key::Out(peer, Some(connection.local.ip())),
+        let target = match connection.way {
+            PathKind::Remote(remote) => Target::Container(remote.ip(), Some(peer.ip())),
+            _ if connection.inbound => Target::Inbound(peer.ip(), Some(own.ip())),
+            _ => Target::Outbound(peer, Some(connection.local.ip())),
         };
-        Ok(self.facts(key)?.path.host)
+        Ok(self.facts(target)?.path.host)
     }
 
-    /// Open connections are about to be checked. Gives whether the host has begun to route by marks since the last time.
+    /// Starts a check of open connections. Returns whether the host has got a rule for firewall marks since the last.
     pub fn begin_recheck(&mut self) -> bool {
         self.needs_recheck = false;
-        std::mem::take(&mut self.host.new_marks)
+        self.host.take_new_mark_rule()
     }
 
-    /// That check has failed.
-    pub fn fail_recheck(&mut self, new_marks: bool) {
+    /// Keeps the check due after it has failed. Pass what [`Self::begin_recheck`] returned.
+    pub fn fail_recheck(&mut self, new_mark_rule: bool) {
         self.needs_recheck = true;
-        self.host.new_marks |= new_marks;
+        self.host.restore_new_mark_rule(new_mark_rule);
     }
 
     /// Whether an open, switched connection has to end. `own` is the address that the program sees, and
     /// `outside` says that the peer is no container.
     pub fn must_reset(&mut self, own: SocketAddr, peer: SocketAddr, outside: bool) -> io::Result<bool> {
-        if !self
-            .attachments
-            .iter()
-            .flat_map(|attachment| &attachment.addresses)
-            .any(|address| address.addr() == own.ip())
-        {
+        let mut addresses = self.attachments.iter().flat_map(|attachment| &attachment.addresses);
+        if !addresses.any(|address| address.addr() == own.ip()) {
             return Ok(true);
         }
         if !outside {
-            return Ok(policy::must_reset_between_containers(&self.facts(Key::Peer(peer.ip(), None))?, [own, peer]));
+            let facts = self.facts(Target::Container(peer.ip(), None))?;
+            return Ok(policy::must_reset_between_containers(&facts, [own, peer]));
         }
-        let local = self.is_local(peer.ip(), None)?;
-        let key = if local { Key::In(anywhere(peer.ip()), None) } else { Key::Out(peer, None) };
-        Ok(policy::must_reset(&self.facts(key)?, [own, peer], local))
+        let local = self.is_host_address(peer.ip(), None)?;
+        let target = if local { Target::local_client(peer.ip()) } else { Target::Outbound(peer, None) };
+        Ok(policy::must_reset(&self.facts(target)?, [own, peer], local))
     }
 }

@@ -1,28 +1,28 @@
-//! Questions to one namespace's routing tables.
+//! Queries over route netlink about one network namespace: its routes, routing rules, links, addresses and qdiscs.
 
 use std::io;
 use std::net::IpAddr;
 
-use bypassd_core::bytes::{address, field, octets};
-use bypassd_core::netlink::{Attributes, push_attribute};
 use bypassd_core::policy::Hop;
-use bypassd_sys::netlink::Netlink;
+use bypassd_sys::netlink::{Netlink, encode};
 use ipnet::IpNet;
+use netlink_packet_core::{Emitable, parse_ip, parse_string, parse_u32};
+use netlink_packet_route::address::AddressHeader;
+use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkHeader, LinkLayerType, LinkMessage};
+use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteHeader, RouteProtocol, RouteType};
+use netlink_packet_route::rule::RuleHeader;
+use netlink_packet_route::tc::{TcHandle, TcHeader};
 
-const RTA_IP_PROTO: u16 = 27;
-const RTA_DPORT: u16 = 29;
-/// The length of `struct rtmsg`, and of `struct fib_rule_hdr`.
-const ROUTE_HEADER: usize = 12;
-const LINK_HEADER: usize = 16;
-const ADDRESS_HEADER: usize = 8;
-const QDISC_HEADER: usize = 20;
-/// `FRA_UID_RANGE`, `FRA_SPORT_RANGE`, `FRA_DSCP` and `FRA_FLOWLABEL`: what our lookups leave out.
-const SELECTORS: [u16; 4] = [20, 23, 25, 26];
+use super::unless_unsupported;
+use crate::net::rtnetlink::{Attributes, Parser, family, route_to, split};
+
+/// `FRA_UID_RANGE`, `FRA_SPORT_RANGE`, `FRA_DSCP` and `FRA_FLOWLABEL`: a rule's selectors that a [`Query`] lacks.
+const UNQUERIED_SELECTORS: [u16; 4] = [20, 23, 25, 26];
 /// `FRA_FWMARK` and `FRA_FWMASK`.
-const MARKS: [u16; 2] = [10, 16];
+const MARK_SELECTORS: [u16; 2] = [10, 16];
 
-/// The groups that announce a change to what this file reads.
-pub const GROUPS: [u32; 10] = [
+/// The multicast groups that announce a change to what [`Routes`] reads.
+const EVENT_GROUPS: [u32; 10] = [
     libc::RTNLGRP_LINK,
     libc::RTNLGRP_TC,
     libc::RTNLGRP_IPV4_IFADDR,
@@ -35,34 +35,46 @@ pub const GROUPS: [u32; 10] = [
     libc::RTNLGRP_IPV6_NETCONF,
 ];
 
-/// The kernel's own queueing disciplines have no handle.
-fn is_added(qdisc: &[u8]) -> bool {
-    field::<4>(qdisc, 8) != [0; 4]
+/// Opens a socket that turns readable when a query about the calling thread's namespace may get a new answer.
+pub fn subscribe() -> io::Result<Netlink> {
+    Netlink::subscribe(libc::NETLINK_ROUTE, &EVENT_GROUPS)
 }
 
-/// Whether an event is more than what other containers cause by coming and going.
-pub fn is_deliberate(kind: u16, body: &[u8]) -> bool {
+/// The qdiscs that the kernel attaches by default have no handle.
+fn is_user_qdisc(qdisc: TcHeader) -> bool {
+    qdisc.handle != TcHandle::UNSPEC
+}
+
+/// Whether an event in Podman's namespace is more than the side effect of a container's start or stop.
+pub fn is_user_change(kind: u16, body: &[u8]) -> bool {
     match kind {
-        libc::RTM_NEWROUTE | libc::RTM_DELROUTE => field::<6>(body, 0)[5] != libc::RTPROT_KERNEL,
+        libc::RTM_NEWROUTE | libc::RTM_DELROUTE => {
+            !RouteHeader::parse(body).is_ok_and(|route| route.protocol == RouteProtocol::Kernel)
+        }
         libc::RTM_NEWRULE | libc::RTM_DELRULE => true,
-        libc::RTM_NEWQDISC | libc::RTM_DELQDISC => is_added(body),
+        libc::RTM_NEWQDISC | libc::RTM_DELQDISC => TcHeader::parse(body).ok().is_none_or(is_user_qdisc),
         _ => false,
     }
 }
 
+/// What a route lookup knows of a TCP segment, besides its destination address.
 #[derive(Clone, Copy, Default)]
-pub struct Question {
-    pub from: Option<IpAddr>,
+pub struct Query {
+    pub source: Option<IpAddr>,
+    /// The destination port, or 0.
     pub port: u16,
-    /// Asks about a packet that is being forwarded from this interface.
-    pub arriving: Option<u32>,
-    pub leaving: Option<u32>,
+    /// The interface from which the segment is being forwarded. Without one, it is sent locally.
+    pub input: Option<u32>,
+    /// The interface that the sending socket is bound to.
+    pub output: Option<u32>,
 }
 
+/// The result of a route lookup that leads out of the namespace.
 #[derive(Clone, Copy, Debug)]
-pub struct Exit {
+pub struct NextHop {
     pub interface: u32,
     pub gateway: Option<IpAddr>,
+    /// The destination is on the link, with no gateway of either family.
     pub direct: bool,
     pub source: Option<IpAddr>,
 }
@@ -71,12 +83,29 @@ pub struct Exit {
 pub struct Link {
     pub index: u32,
     pub name: String,
-    pub kind: String,
+    /// `None` for a physical device.
+    pub kind: Option<InfoKind>,
     pub ethernet: bool,
     /// For a veth device, the index of its other end, in that end's namespace.
     pub peer: Option<u32>,
 }
 
+fn link_kind(link: Attributes<'_>) -> Option<InfoKind> {
+    link.get_nested(libc::IFLA_LINKINFO, libc::IFLA_INFO_KIND, parse_string).map(|kind| kind.as_str().into())
+}
+
+fn parse_link(body: &[u8]) -> Option<Link> {
+    let (header, attributes) = split(body, LinkHeader::parse)?;
+    Some(Link {
+        index: header.index,
+        name: attributes.get(libc::IFLA_IFNAME, parse_string).unwrap_or_default(),
+        kind: link_kind(attributes),
+        ethernet: header.link_layer_type == LinkLayerType::Ether,
+        peer: attributes.get(libc::IFLA_LINK, parse_u32),
+    })
+}
+
+/// Answers for the namespace in which it was opened.
 #[derive(Debug)]
 pub struct Routes(Netlink);
 
@@ -85,57 +114,75 @@ impl Routes {
         Netlink::open(libc::NETLINK_ROUTE).map(Self)
     }
 
-    fn ask(&mut self, to: IpAddr, question: Question, flags: u32) -> io::Result<Vec<u8>> {
-        let (family, bits) = if to.is_ipv4() { (libc::AF_INET, 32) } else { (libc::AF_INET6, 128) };
-        let mut body =
-            [[family as u8, bits, question.from.map_or(0, |_| bits), 0], [0; 4], flags.to_ne_bytes()].concat();
-        push_attribute(&mut body, libc::RTA_DST, &octets(to));
-        push_attribute(&mut body, RTA_IP_PROTO, &[libc::IPPROTO_TCP as u8]);
-        push_attribute(&mut body, RTA_DPORT, &question.port.to_be_bytes());
-        if let Some(from) = question.from {
-            push_attribute(&mut body, libc::RTA_SRC, &octets(from));
-        }
-        for (kind, index) in [(libc::RTA_IIF, question.arriving), (libc::RTA_OIF, question.leaving)] {
-            index.inspect(|index| push_attribute(&mut body, kind, &index.to_ne_bytes()));
-        }
-        self.0.get(libc::RTM_GETROUTE, &body)
+    /// A broken header is an error, because that object might be the one that forbids switching.
+    fn dump<H: Emitable>(
+        &mut self,
+        kind: u16,
+        request: H,
+        parse: Parser<H>,
+        mut each: impl FnMut(H, Attributes<'_>),
+    ) -> io::Result<()> {
+        let mut result = Ok(());
+        self.0.dump(kind, &encode(&request), |body| match split(body, parse) {
+            Some((header, attributes)) => each(header, attributes),
+            None => result = Err(io::ErrorKind::InvalidData.into()),
+        })?;
+        result
+    }
+
+    fn get_route(&mut self, to: IpAddr, query: Query, flags: RouteFlags) -> io::Result<Vec<u8>> {
+        let mut request = route_to(to);
+        request.header.flags = flags;
+        request.header.source_prefix_length = query.source.map_or(0, |_| request.header.destination_prefix_length);
+        request
+            .attributes
+            .extend([RouteAttribute::IpProto(libc::IPPROTO_TCP as u8), RouteAttribute::Dport(query.port)]);
+        request.attributes.extend(query.source.map(|source| RouteAttribute::Source(source.into())));
+        request.attributes.extend(query.input.map(RouteAttribute::Iif));
+        request.attributes.extend(query.output.map(RouteAttribute::Oif));
+        self.0.get(libc::RTM_GETROUTE, &encode(&request))
     }
 
     /// Whether the route has several next hops, of which each connection's ports pick one.
-    pub fn is_multipath(&mut self, to: IpAddr, question: Question) -> bool {
-        let route = self.ask(to, question, libc::RTM_F_FIB_MATCH);
-        route.is_ok_and(|route| Attributes::after(&route, ROUTE_HEADER).get(libc::RTA_MULTIPATH).is_some())
+    pub fn is_multipath(&mut self, to: IpAddr, query: Query) -> bool {
+        self.get_route(to, query, RouteFlags::FibMatch).is_ok_and(|reply| {
+            split(&reply, RouteHeader::parse).is_none_or(|(_, route)| route.has_any(&[libc::RTA_MULTIPATH]))
+        })
     }
 
     /// Where a TCP segment would go. A lookup that fails, for whatever reason, leads nowhere.
-    pub fn lookup(&mut self, to: IpAddr, question: Question) -> Hop<Exit> {
-        let Ok(answer) = self.ask(to, question, 0) else { return Hop::Nowhere };
-        let found = Attributes::after(&answer, ROUTE_HEADER);
-        match (field::<8>(&answer, 0)[7], found.word(libc::RTA_OIF)) {
-            (libc::RTN_LOCAL | libc::RTN_ANYCAST, _) => Hop::Local,
-            (libc::RTN_UNICAST, Some(interface)) if found.get(libc::RTA_ENCAP).is_none() => Hop::Out(Exit {
-                interface: u32::from_ne_bytes(interface),
-                gateway: found.get(libc::RTA_GATEWAY).and_then(address),
-                direct: found.get(libc::RTA_GATEWAY).or(found.get(libc::RTA_VIA)).is_none(),
-                source: question.from.or_else(|| found.get(libc::RTA_PREFSRC).and_then(address)),
+    pub fn lookup(&mut self, to: IpAddr, query: Query) -> Hop<NextHop> {
+        let reply = self.get_route(to, query, RouteFlags::empty()).unwrap_or_default();
+        let Some((header, route)) = split(&reply, RouteHeader::parse) else { return Hop::Nowhere };
+        match (header.kind, route.get(libc::RTA_OIF, parse_u32)) {
+            (RouteType::Local | RouteType::Anycast, _) => Hop::Local,
+            (RouteType::Unicast, Some(interface)) if !route.has_any(&[libc::RTA_ENCAP]) => Hop::Out(NextHop {
+                interface,
+                gateway: route.get(libc::RTA_GATEWAY, parse_ip),
+                direct: !route.has_any(&[libc::RTA_GATEWAY, libc::RTA_VIA]),
+                source: query.source.or_else(|| route.get(libc::RTA_PREFSRC, parse_ip)),
             }),
             _ => Hop::Nowhere,
         }
     }
 
-    /// Whether `range` is the one route, of any table, that refuses packets for `to`.
-    pub fn only_refusal_is(&mut self, range: IpNet, to: IpAddr) -> bool {
-        let (mut found, mut others) = (false, false);
-        let mut body = [0; ROUTE_HEADER];
-        body[0] = if to.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u8;
-        let dumped = self.0.dump(libc::RTM_GETROUTE, &body, |route| {
-            let [_, bits, .., kind] = field::<8>(route, 0);
-            let start = Attributes::after(route, ROUTE_HEADER).get(libc::RTA_DST).and_then(address);
-            let refuses = matches!(kind, libc::RTN_UNREACHABLE | libc::RTN_BLACKHOLE | libc::RTN_PROHIBIT);
-            if let Some(net) = IpNet::new(start.unwrap_or(to), bits).ok().filter(|net| refuses && net.contains(&to)) {
-                let ours = net == range && kind == libc::RTN_UNREACHABLE;
+    /// The source address that the kernel would choose for `to`, on a route of any type.
+    pub fn preferred_source(&mut self, to: IpAddr) -> Option<IpAddr> {
+        let reply = self.0.get(libc::RTM_GETROUTE, &encode(&route_to(to))).ok()?;
+        split(&reply, RouteHeader::parse)?.1.get(libc::RTA_PREFSRC, parse_ip)
+    }
 
-                (found, others) = (found || ours, others || !ours);
+    /// Whether `to`, which is in `range`, is rejected by the range's `unreachable` route and by no other, in any table.
+    pub fn is_rejected_only_by(&mut self, range: IpNet, to: IpAddr) -> bool {
+        let (mut found, mut others) = (false, false);
+        let request = RouteHeader { address_family: family(to), ..RouteHeader::default() };
+        let dumped = self.dump(libc::RTM_GETROUTE, request, RouteHeader::parse, |header, route| {
+            let rejects = matches!(header.kind, RouteType::Unreachable | RouteType::BlackHole | RouteType::Prohibit);
+            let start = route.get(libc::RTA_DST, parse_ip).unwrap_or(to);
+            match IpNet::new(start, header.destination_prefix_length) {
+                Ok(destination) if destination == range && header.kind == RouteType::Unreachable => found = true,
+                Ok(destination) => others |= rejects && destination.contains(&to),
+                Err(_) => others |= rejects,
             }
         });
         dumped.is_ok() && found && !others
@@ -144,70 +191,96 @@ impl Routes {
     /// The namespace's own addresses, each with its interface.
     pub fn addresses(&mut self) -> io::Result<Vec<(IpNet, u32)>> {
         let mut all = Vec::new();
-        let dumped = self.0.dump(libc::RTM_GETADDR, &[0; ADDRESS_HEADER], |entry| {
-            let found = Attributes::after(entry, ADDRESS_HEADER);
-            let own = found.get(libc::IFA_LOCAL).or(found.get(libc::IFA_ADDRESS)).and_then(address);
-            let own = own.and_then(|own| IpNet::new(own, field::<2>(entry, 0)[1]).ok());
-            all.extend(own.map(|own| (own, u32::from_ne_bytes(field(entry, 4)))));
-        });
-        dumped.map(|()| all)
-    }
-
-    fn link(&mut self, body: &[u8]) -> Option<Link> {
-        let answer = self.0.get(libc::RTM_GETLINK, body).ok()?;
-        let found = Attributes::after(&answer, LINK_HEADER);
-        Some(Link {
-            index: u32::from_ne_bytes(field(&answer, 4)),
-            ethernet: u16::from_ne_bytes(field(&answer, 2)) == libc::ARPHRD_ETHER,
-            peer: found.word(libc::IFLA_LINK).map(u32::from_ne_bytes),
-            name: found.text(libc::IFLA_IFNAME).to_owned(),
-            kind: found.nested(libc::IFLA_LINKINFO).text(libc::IFLA_INFO_KIND).to_owned(),
-        })
+        self.dump(libc::RTM_GETADDR, AddressHeader::default(), AddressHeader::parse, |header, entry| {
+            let address = entry.get(libc::IFA_LOCAL, parse_ip).or_else(|| entry.get(libc::IFA_ADDRESS, parse_ip));
+            all.extend(address.and_then(|address| Some((IpNet::new(address, header.prefix_len).ok()?, header.index))));
+        })?;
+        Ok(all)
     }
 
     pub fn link_at(&mut self, index: u32) -> Option<Link> {
-        self.link(&[&[0; 4][..], &index.to_ne_bytes(), &[0; 8]].concat())
+        parse_link(&self.0.get(libc::RTM_GETLINK, &encode(&LinkHeader { index, ..LinkHeader::default() })).ok()?)
     }
 
     pub fn link_named(&mut self, name: &str) -> Option<Link> {
-        let mut body = vec![0; LINK_HEADER];
-        push_attribute(&mut body, libc::IFLA_IFNAME, &[name.as_bytes(), &[0]].concat());
-        self.link(&body)
+        let mut request = LinkMessage::default();
+        request.attributes.push(LinkAttribute::IfName(name.into()));
+        parse_link(&self.0.get(libc::RTM_GETLINK, &encode(&request)).ok()?)
     }
 
-    /// Whether a policy rule tells connections apart by something that [`Self::lookup`] does not ask about.
-    pub fn is_selective(&mut self) -> io::Result<bool> {
-        let mut selective = false;
-        let dumped = self.0.dump(libc::RTM_GETRULE, &[0; ROUTE_HEADER], |rule| {
-            let by_type_of_service = field::<4>(rule, 0)[3] != 0;
-            selective |=
-                by_type_of_service || Attributes::after(rule, ROUTE_HEADER).any(|(kind, _)| SELECTORS.contains(&kind));
-        });
-        super::unless_absent(dumped).map(|()| selective)
-    }
-
-    /// Whether a policy rule goes by firewall marks.
-    pub fn goes_by_marks(&mut self) -> io::Result<bool> {
+    pub fn has_vrf(&mut self) -> io::Result<bool> {
         let mut found = false;
-        let dumped = self.0.dump(libc::RTM_GETRULE, &[0; ROUTE_HEADER], |rule| {
-            found |= Attributes::after(rule, ROUTE_HEADER).any(|(kind, _)| MARKS.contains(&kind));
-        });
-        super::unless_absent(dumped).map(|()| found)
+        self.dump(libc::RTM_GETLINK, LinkHeader::default(), LinkHeader::parse, |_, link| {
+            found |= link_kind(link) == Some(InfoKind::Vrf);
+        })?;
+        Ok(found)
     }
 
-    pub fn has_link_of_kind(&mut self, kind: &str) -> io::Result<bool> {
-        let mut found = false;
-        let dumped = self.0.dump(libc::RTM_GETLINK, &[0; LINK_HEADER], |link| {
-            found |=
-                Attributes::after(link, LINK_HEADER).nested(libc::IFLA_LINKINFO).text(libc::IFLA_INFO_KIND) == kind;
-        });
-        dumped.map(|()| found)
+    fn any_rule(&mut self, test: fn(RuleHeader, Attributes<'_>) -> bool) -> io::Result<bool> {
+        let (request, mut found) = (RuleHeader::default(), false);
+        let dumped = self.dump(libc::RTM_GETRULE, request, RuleHeader::parse, |head, rule| found |= test(head, rule));
+        unless_unsupported(dumped).map(|()| found)
     }
 
-    /// Whether anyone has added a queueing discipline.
-    pub fn shapes_traffic(&mut self) -> io::Result<bool> {
-        let mut added = false;
-        let dumped = self.0.dump(libc::RTM_GETQDISC, &[0; QDISC_HEADER], |qdisc| added |= is_added(qdisc));
-        super::unless_absent(dumped).map(|()| added)
+    /// Whether a routing rule tells connections apart by something that [`Self::lookup`] does not ask about.
+    pub fn has_selective_rule(&mut self) -> io::Result<bool> {
+        self.any_rule(|header, rule| header.tos != 0 || rule.has_any(&UNQUERIED_SELECTORS))
+    }
+
+    pub fn has_mark_rule(&mut self) -> io::Result<bool> {
+        self.any_rule(|_, rule| rule.has_any(&MARK_SELECTORS))
+    }
+
+    /// Whether anyone has added a qdisc, to shape or filter traffic.
+    pub fn has_user_qdisc(&mut self) -> io::Result<bool> {
+        let (request, mut found) = (TcHeader::default(), false);
+        let dumped = self.dump(libc::RTM_GETQDISC, request, TcHeader::parse, |qdisc, _| found |= is_user_qdisc(qdisc));
+        unless_unsupported(dumped).map(|()| found)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bypassd_core::netlink::push_attribute;
+    use bypassd_core::policy::LOOPBACK_INTERFACE;
+    use netlink_packet_core::Parseable;
+
+    use super::*;
+
+    #[test]
+    fn a_link_is_read_despite_attributes_that_are_new_or_odd() {
+        for (name, kind) in [("veth", InfoKind::Veth), ("future", InfoKind::Other("future".into()))] {
+            let (mut body, mut info) = (encode(&LinkHeader { index: 7, ..LinkHeader::default() }), Vec::new());
+            push_attribute(&mut info, libc::IFLA_INFO_DATA, b"?");
+            push_attribute(&mut info, libc::IFLA_INFO_KIND, format!("{name}\0").as_bytes());
+            push_attribute(&mut body, libc::IFLA_IFALIAS, b"not \xff UTF-8\0");
+            push_attribute(&mut body, libc::IFLA_MTU, &[0; 8]);
+            push_attribute(&mut body, 999, b"unknown");
+            push_attribute(&mut body, libc::IFLA_LINKINFO | libc::NLA_F_NESTED as u16, &info);
+            push_attribute(&mut body, libc::IFLA_IFNAME, b"eth0\0");
+            assert!(LinkMessage::parse(&body).is_err(), "the crate would refuse it whole");
+            let link = parse_link(&body).unwrap();
+            assert_eq!((link.index, link.name.as_str(), link.kind), (7, "eth0", Some(kind)));
+        }
+    }
+
+    #[test]
+    fn an_event_that_cannot_be_read_counts_as_a_change() {
+        let kernels = encode(&RouteHeader { protocol: RouteProtocol::Kernel, ..RouteHeader::default() });
+        for (kind, body) in [(libc::RTM_NEWROUTE, kernels), (libc::RTM_NEWQDISC, encode(&TcHeader::default()))] {
+            assert!(!is_user_change(kind, &body) && is_user_change(kind, &body[..8]));
+        }
+    }
+
+    #[test]
+    fn the_kernel_answers_each_query() {
+        let (mut routes, loopback) = (Routes::open().unwrap(), IpAddr::from([127, 0, 0, 1]));
+        assert!(matches!(routes.lookup(loopback, Query { port: 80, ..Query::default() }), Hop::Local));
+        assert_eq!(routes.preferred_source(loopback), Some(loopback));
+        assert_eq!(routes.link_named("lo").unwrap().index, LOOPBACK_INTERFACE);
+        assert_eq!(routes.link_at(LOOPBACK_INTERFACE).unwrap().name, "lo");
+        assert!(routes.addresses().unwrap().contains(&("127.0.0.1/8".parse().unwrap(), LOOPBACK_INTERFACE)));
+        let dumps = [routes.has_vrf(), routes.has_selective_rule(), routes.has_mark_rule(), routes.has_user_qdisc()];
+        assert!(dumps.iter().all(Result::is_ok), "{dumps:?}");
     }
 }

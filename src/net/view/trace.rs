@@ -1,111 +1,136 @@
-//! Following an address through the routes of the container, of Podman's namespace and of the host.
+//! Follows an address through the three routing decisions that an unswitched packet meets: in the container, in
+//! Podman's rootless namespace and on the host. It only makes route lookups, and sends nothing.
 
 use std::net::{IpAddr, SocketAddr};
 
 use bypassd_core::policy::{Hop, HostHop, OwnHop, Path, PodmanHop};
+use bypassd_core::record::Attachment;
+use netlink_packet_route::link::InfoKind;
 
-use super::routes::{Exit, Question};
-use super::{View, anywhere};
+use super::host::Host;
+use super::routes::{NextHop, Query, Routes};
+use super::uplink::Uplink;
+use super::via_default_route;
 
+/// The other end of a connection, with all else that its path depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Key {
+pub enum Target {
     /// A destination, and the address that the program has bound.
-    Out(SocketAddr, Option<IpAddr>),
-    /// A client, and the host's address that it dialled.
-    In(IpAddr, Option<IpAddr>),
+    Outbound(SocketAddr, Option<IpAddr>),
+    /// A client, and the host's address that it connected to.
+    Inbound(IpAddr, Option<IpAddr>),
     /// Another container, and the address of its host if that matters.
-    Peer(IpAddr, Option<IpAddr>),
+    Container(IpAddr, Option<IpAddr>),
 }
 
-impl View {
-    pub(super) fn trace(&mut self, key: Key) -> Path {
-        let (to, port, own_source, host_source) = match key {
-            Key::Out(to, bound) => (to.ip(), to.port(), bound, None),
-            Key::In(client, dialled) => (client, 0, None, dialled),
-            Key::Peer(peer, node) => return self.trace_peer(peer, node),
+impl Target {
+    /// A client on the host itself is judged as one beyond the gateway would be.
+    pub fn local_client(client: IpAddr) -> Self {
+        Self::Inbound(via_default_route(client), None)
+    }
+}
+
+/// The container's interface on a bypass network that `hop` uses.
+pub fn attachment_of(attachments: &[Attachment], hop: Hop<OwnHop>) -> Option<&Attachment> {
+    match hop {
+        Hop::Out(hop) => attachments.get(hop.attachment?),
+        _ => None,
+    }
+}
+
+pub struct Tracer<'a> {
+    pub own: &'a mut Routes,
+    pub podman: &'a mut Routes,
+    pub host: &'a mut Host,
+    pub uplink: &'a Uplink,
+    pub attachments: &'a [Attachment],
+}
+
+impl Tracer<'_> {
+    pub fn trace(mut self, target: Target) -> Path {
+        let (to, port, own_source, host_source) = match target {
+            Target::Outbound(to, bound) => (to.ip(), to.port(), bound, None),
+            Target::Inbound(client, host_address) => (client, 0, None, host_address),
+            Target::Container(peer, node) => return self.trace_container(peer, node),
         };
-        let own = self.own_hop(to, Question { from: own_source, port, ..Question::default() });
-        let network = self.attachment(own).map(|attachment| attachment.network.clone());
-        let podman = match (own, &network) {
+        let own = self.own_hop(to, Query { source: own_source, port, ..Query::default() });
+        let network = attachment_of(self.attachments, own).map(|attachment| &attachment.network);
+        let podman = match (own, network) {
             (Hop::Out(hop), Some(network)) => self.podman_hop(to, port, hop.source, &network.bridge),
             _ => Hop::Nowhere,
         };
-        let outbound = matches!(key, Key::Out(..));
-        let named = network.as_ref().and_then(|network| network.options.outbound_interface.as_deref());
+        let outbound = matches!(target, Target::Outbound(..));
+        let named = network.and_then(|network| network.options.outbound_interface.as_deref());
         let chosen = named.or(self.uplink.interface(to)).filter(|_| outbound);
         let from = self.uplink.source(to).filter(|_| outbound);
-        let host = self.host.hop(to, Question { from: from.or(host_source), port, ..Question::default() }, chosen);
+        let host = self.host.hop(to, Query { source: from.or(host_source), port, ..Query::default() }, chosen);
         Path { own, podman, host: host.and_then(|hop| Some(HostHop { from, ..hop })) }
     }
 
-    fn trace_peer(&mut self, peer: IpAddr, node: Option<IpAddr>) -> Path {
-        let own = match self.own_hop(peer, Question::default()) {
-            Hop::Nowhere => self.stand_in(peer).map_or(Hop::Nowhere, |near| self.own_hop(near, Question::default())),
+    fn trace_container(&mut self, peer: IpAddr, node: Option<IpAddr>) -> Path {
+        let own = match self.own_hop(peer, Query::default()) {
+            Hop::Nowhere => self.cluster_gateway(peer).map_or(Hop::Nowhere, |to| self.own_hop(to, Query::default())),
             hop => hop,
         };
-        let host = node.map_or(Hop::Nowhere, |node| match self.host.hop(node, Question::default(), None) {
-            // Another user of this host.
+        let host = node.map_or(Hop::Nowhere, |node| match self.host.hop(node, Query::default(), None) {
+            // The node is the daemon of another user of this host.
             Hop::Local => self
                 .host
-                .holder_of(node)
+                .interface_with(node)
                 .map_or(Hop::Local, |interface| Hop::Out(HostHop { interface, direct: true, ..HostHop::default() })),
             hop => hop,
         });
         Path { own, podman: Hop::Nowhere, host }
     }
 
-    /// The plugin makes the rest of a cluster unreachable, for all but us. Where nothing else does, the way to the
-    /// network's gateway counts.
-    fn stand_in(&mut self, peer: IpAddr) -> Option<IpAddr> {
+    /// The plugin adds an `unreachable` route for a cluster's subnet, to stop what is not switched. If only that route
+    /// rejects `peer`, this returns the network's gateway, whose route is then used in place of the peer's.
+    fn cluster_gateway(&mut self, peer: IpAddr) -> Option<IpAddr> {
         let attachment = self.attachments.iter().find(|attachment| attachment.network.options.spans(peer))?;
         let range = attachment.network.options.cluster_subnet.iter().find(|range| range.contains(&peer))?;
         let gateway = attachment.gateways.iter().find(|&gateway| range.contains(gateway))?;
-        self.own.routes.only_refusal_is(*range, peer).then_some(*gateway)
+        self.own.is_rejected_only_by(*range, peer).then_some(*gateway)
     }
 
-    fn own_hop(&mut self, to: IpAddr, question: Question) -> Hop<OwnHop> {
-        let routes = &mut self.own.routes;
-        // The kernel looks twice too: rules may depend on the source that the first lookup chose.
-        let hop = match routes.lookup(to, question) {
-            Hop::Out(Exit { source, .. }) if source != question.from => {
-                routes.lookup(to, Question { from: source, ..question })
+    fn own_hop(&mut self, to: IpAddr, query: Query) -> Hop<OwnHop> {
+        // `connect` looks the route up twice too, since rules may depend on the source that the first lookup chose.
+        let hop = match self.own.lookup(to, query) {
+            Hop::Out(NextHop { source, .. }) if source != query.source => {
+                self.own.lookup(to, Query { source, ..query })
             }
             hop => hop,
         };
-        hop.and_then(|exit| {
-            let (source, link) = (exit.source?, routes.link_at(exit.interface)?);
+        hop.and_then(|next| {
+            let (source, link) = (next.source?, self.own.link_at(next.interface)?);
+            let is_veth = link.kind == Some(InfoKind::Veth);
             let attachment = self.attachments.iter().position(|attachment| {
-                (link.kind == "veth" && link.name == attachment.interface)
+                (is_veth && link.name == attachment.interface)
                     && attachment.addresses.iter().any(|own| own.addr() == source)
-                    && (exit.direct || exit.gateway.is_some_and(|gateway| attachment.gateways.contains(&gateway)))
+                    && (next.direct || next.gateway.is_some_and(|gateway| attachment.gateways.contains(&gateway)))
             });
-            let mut ends_in_podman = || {
-                link.peer
-                    .and_then(|peer| self.podman.routes.link_at(peer))
-                    .is_some_and(|end| end.peer == Some(link.index))
-            };
+            let mut ends_in_podman =
+                || link.peer.and_then(|peer| self.podman.link_at(peer)).is_some_and(|end| end.peer == Some(link.index));
             let other_network = attachment.is_none()
-                && !exit.direct
-                && link.kind == "veth"
+                && !next.direct
+                && is_veth
                 && !self.attachments.iter().any(|known| known.interface == link.name)
                 && ends_in_podman();
-            Some(OwnHop { source, direct: exit.direct, attachment, other_network })
+            Some(OwnHop { source, direct: next.direct, attachment, other_network })
         })
     }
 
     fn podman_hop(&mut self, to: IpAddr, port: u16, source: IpAddr, bridge: &str) -> Hop<PodmanHop> {
-        let routes = &mut self.podman.routes;
-        let Some(bridge) = routes.link_named(bridge) else { return Hop::Nowhere };
-        let question = Question { from: Some(source), port, arriving: Some(bridge.index), leaving: None };
-        routes.lookup(to, question).and_then(|exit| {
+        let Some(bridge) = self.podman.link_named(bridge) else { return Hop::Nowhere };
+        let query = Query { source: Some(source), port, input: Some(bridge.index), output: None };
+        self.podman.lookup(to, query).and_then(|next| {
+            let link = self.podman.link_at(next.interface)?;
             // pasta and slirp4netns sit behind a tap device. A VPN's tun device has the same kind, but no Ethernet.
-            let link = routes.link_at(exit.interface)?;
-            let gateway = || match routes.lookup(anywhere(to), Question::default()) {
-                Hop::Out(exit) => exit.gateway,
+            let uplink = link.kind == Some(InfoKind::Tun) && link.ethernet;
+            let gateway = || match self.podman.lookup(via_default_route(to), Query::default()) {
+                Hop::Out(default) => default.gateway,
                 _ => None,
             };
-            let translated = self.uplink.translates(to, gateway);
-            Some(PodmanHop { uplink: link.kind == "tun" && link.ethernet, direct: exit.direct, translated })
+            Some(PodmanHop { uplink, direct: next.direct, translated: self.uplink.translates(to, gateway) })
         })
     }
 }

@@ -1,14 +1,14 @@
 //! The options of the pasta or slirp4netns that connects Podman's namespace to the host. A switched connection
-//! passes that program by, so it has to do what these options ask for.
+//! skips that program, so the daemon has to do what these options ask for.
 
 use std::fs;
 use std::net::IpAddr;
 use std::path::Path;
 
-/// Where Podman notes that program's process, below its directory for networks.
+/// The PID file of pasta or slirp4netns, below Podman's directory for networks.
 const PID_FILE: &str = "rootless-netns/rootless-netns-conn.pid";
-/// pasta's long options that matter here. It takes any unique start of a name.
-const NAMES: [&str; 8] = [
+/// pasta's long options that matter here. pasta accepts any unique prefix of a name.
+const LONG_OPTIONS: [&str; 8] = [
     "outbound",
     "outbound-if4",
     "outbound-if6",
@@ -19,38 +19,39 @@ const NAMES: [&str; 8] = [
     "no-tcp",
 ];
 /// pasta's short options that take no value, and so can stand before `o` in one word.
-const FLAGS: &[char] = &['4', '6', 'd', 'e', 'f', 'q'];
+const SHORT_FLAGS: &[char] = &['4', '6', 'd', 'e', 'f', 'q'];
 
 /// Each array has IPv4 first, then IPv6.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Uplink {
     sources: [Option<IpAddr>; 2],
     interfaces: [Option<String>; 2],
+    /// The addresses that pasta maps to others.
     translated: Vec<IpAddr>,
     /// The gateway's address stands for the host's loopback.
     maps_gateway: [bool; 2],
     no_tcp: bool,
 }
 
-fn family(address: IpAddr) -> usize {
+fn family_index(address: IpAddr) -> usize {
     address.is_ipv6().into()
 }
 
-/// A word's option, by its full name, and the value that the same word holds.
-fn option(word: &str) -> Option<(&str, Option<&str>)> {
+/// The full name of the option in one command-line argument, and its value if that is in the same argument.
+fn parse_option(word: &str) -> Option<(&str, Option<&str>)> {
     let Some(long) = word.strip_prefix("--") else {
-        let value = word.strip_prefix('-')?.trim_start_matches(FLAGS).strip_prefix('o')?;
+        let value = word.strip_prefix('-')?.trim_start_matches(SHORT_FLAGS).strip_prefix('o')?;
         return Some(("outbound", Some(value).filter(|value| !value.is_empty())));
     };
     let (typed, value) = long.split_once('=').map_or((long, None), |(typed, value)| (typed, Some(value)));
-    let mut candidates = NAMES.into_iter().filter(|name| name.starts_with(typed));
+    let mut candidates = LONG_OPTIONS.into_iter().filter(|name| name.starts_with(typed));
     // `--dns` is an option of its own.
     let unique = candidates.next().filter(|_| candidates.next().is_none() && typed != "dns");
     Some((unique.unwrap_or(typed), value))
 }
 
 impl Uplink {
-    /// Those of the running program. `directory` is Podman's for networks. With no such program, there are none.
+    /// Reads the command line of the running pasta or slirp4netns, if any. `directory` is Podman's for networks.
     pub fn read(directory: &Path) -> Self {
         let pid = fs::read_to_string(directory.join(PID_FILE)).ok().and_then(|text| text.trim().parse::<u32>().ok());
         let line = pid.and_then(|pid| fs::read(format!("/proc/{pid}/cmdline")).ok()).unwrap_or_default();
@@ -62,7 +63,7 @@ impl Uplink {
             words.next().is_some_and(|program| program.rsplit('/').next().is_some_and(|name| name.starts_with("pas")));
         let mut uplink = Self { maps_gateway: [is_pasta; 2], ..Self::default() };
         while let Some(word) = words.next() {
-            let Some((name, attached)) = option(word) else { continue };
+            let Some((name, attached)) = parse_option(word) else { continue };
             let mut value = || attached.or_else(|| words.next()).unwrap_or_default();
             match name {
                 "no-tcp" => uplink.no_tcp = true,
@@ -73,7 +74,7 @@ impl Uplink {
                 "outbound" | "outbound-addr" | "outbound-addr6" => {
                     let text = value();
                     match text.parse() {
-                        Ok(address) => uplink.sources[family(address)] = Some(address),
+                        Ok(address) => uplink.sources[family_index(address)] = Some(address),
                         Err(_) => uplink.interfaces[usize::from(name.ends_with('6'))] = Some(text.into()),
                     }
                 }
@@ -82,7 +83,7 @@ impl Uplink {
                     uplink.translated.extend(address);
                     if name == "map-host-loopback" {
                         address
-                            .map_or(0..2, |address| family(address)..family(address) + 1)
+                            .map_or(0..2, |address| family_index(address)..family_index(address) + 1)
                             .for_each(|index| uplink.maps_gateway[index] = false);
                     }
                 }
@@ -94,20 +95,20 @@ impl Uplink {
 
     /// The host's address from which connections to `to` leave, if the user has named one.
     pub fn source(&self, to: IpAddr) -> Option<IpAddr> {
-        self.sources[family(to)]
+        self.sources[family_index(to)]
     }
 
     pub fn interface(&self, to: IpAddr) -> Option<&str> {
-        self.interfaces[family(to)].as_deref()
+        self.interfaces[family_index(to)].as_deref()
     }
 
     pub fn names_an_interface(&self) -> bool {
         self.interfaces.iter().any(Option::is_some)
     }
 
-    /// Whether a connection to `to` would not go to that address. `gateway` gives that of Podman's namespace.
+    /// Whether pasta would drop or redirect a connection to `to`. `gateway` looks up the gateway of Podman's namespace.
     pub fn translates(&self, to: IpAddr, gateway: impl FnOnce() -> Option<IpAddr>) -> bool {
-        self.no_tcp || self.translated.contains(&to) || (self.maps_gateway[family(to)] && gateway() == Some(to))
+        self.no_tcp || self.translated.contains(&to) || (self.maps_gateway[family_index(to)] && gateway() == Some(to))
     }
 }
 

@@ -4,7 +4,7 @@ use crate::netlink::Attributes;
 
 pub const GENERATION_ID: u16 = 1;
 
-/// In chains, rules, sets and lists of elements alike.
+/// The table's name has this number in chains, rules, sets and lists of elements alike.
 pub const TABLE: u16 = 1;
 
 pub const CHAIN_NAME: u16 = 3;
@@ -40,9 +40,9 @@ pub const VERDICT_CHAIN: u16 = 2;
 pub const DESTINATION: u16 = 1;
 /// The register that `bitwise`, `cmp` and `range` read.
 pub const SOURCE: u16 = 1;
-/// Of `meta` and `ct`.
+/// What `meta` or `ct` reads or writes.
 pub const KEY: u16 = 2;
-/// Of `cmp` and `range`.
+/// How `cmp` or `range` compares.
 pub const OPERATOR: u16 = 2;
 
 pub const IMMEDIATE_DATA: u16 = 2;

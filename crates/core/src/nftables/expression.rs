@@ -1,4 +1,4 @@
-//! Turning the kernel's expressions, which pass values through registers, into a [`Rule`].
+//! Parses the expressions of one nftables rule, which pass values through registers, into a [`Rule`].
 
 use super::attribute::*;
 use super::names::{Names, Table};
@@ -6,7 +6,6 @@ use super::rule::{Action, Condition, Effect, Field, Lookup, Operand, Rule, Verdi
 use super::xtables;
 use crate::netlink::Attributes;
 
-const NFT_CT_ZONE: i32 = 17;
 const NFT_OBJECT_SYNPROXY: i32 = 10;
 const NFT_FIB_RESULT_ADDRTYPE: i32 = 3;
 const NFTA_FIB_F_DADDR: i32 = 2;
@@ -51,6 +50,7 @@ impl Registers {
         self.0[word] = Some(operand);
     }
 
+    /// The operands that follow each other from `word` on, which form the key of a set lookup.
     fn key(&self, word: Option<usize>) -> Vec<Operand> {
         let next = |&(word, operand): &(usize, Operand)| {
             let word = word + operand.length.div_ceil(4).max(1);
@@ -60,7 +60,7 @@ impl Registers {
     }
 }
 
-fn loaded(name: &str, data: Attributes<'_>) -> Option<Operand> {
+fn loaded_operand(name: &str, data: Attributes<'_>) -> Option<Operand> {
     let size = |kind| usize::try_from(number(data, kind)?).ok();
     let (field, length) = match (name, number(data, KEY)?) {
         ("payload", libc::NFT_PAYLOAD_NETWORK_HEADER) => (Field::Network(size(PAYLOAD_OFFSET)?), size(PAYLOAD_LENGTH)?),
@@ -85,14 +85,14 @@ fn destination_type(data: Attributes<'_>) -> Option<Operand> {
 }
 
 /// What a statement that writes to the packet or its metadata does, unless that may send the packet elsewhere.
-fn written(name: &str, data: Attributes<'_>) -> Option<Effect> {
+fn write_effect(name: &str, data: Attributes<'_>) -> Option<Effect> {
     let in_first_word = || {
         number(data, PAYLOAD_BASE) == Some(libc::NFT_PAYLOAD_NETWORK_HEADER)
             && matches!((number(data, PAYLOAD_OFFSET), number(data, PAYLOAD_LENGTH)), (Some(0), Some(1..=4)))
     };
     match (name, number(data, KEY)?) {
         ("meta", libc::NFT_META_MARK) | ("ct", libc::NFT_CT_MARK) => Some(Effect::Mark),
-        ("ct", NFT_CT_ZONE) => Some(Effect::Tracking),
+        ("ct", libc::NFT_CT_ZONE) => Some(Effect::Tracking),
         ("meta", libc::NFT_META_PRIORITY | libc::NFT_META_NFTRACE) | ("ct", _) => Some(Effect::Other),
         // The traffic class and the flow label.
         ("payload", _) if in_first_word() => Some(Effect::Other),
@@ -123,15 +123,15 @@ impl<'a> Parser<'a> {
         Rule { conditions: self.conditions, effects: self.effects, action }
     }
 
-    /// Gives the action, if this expression ends the rule.
+    /// Returns the rule's action, if this expression ends the rule.
     fn read(&mut self, name: &str, data: Attributes<'_>) -> Option<Action> {
         let ends = |verdict| Some(Action::Verdict(verdict));
         match name {
-            "payload" | "meta" | "ct" if data.get(DESTINATION).is_none() => match written(name, data) {
+            "payload" | "meta" | "ct" if data.get(DESTINATION).is_none() => match write_effect(name, data) {
                 Some(effect) => self.effects.push(effect),
                 None => return ends(Verdict::Stop),
             },
-            "payload" | "meta" | "ct" => self.load(word(data, DESTINATION), loaded(name, data)),
+            "payload" | "meta" | "ct" => self.load(word(data, DESTINATION), loaded_operand(name, data)),
             "fib" => self.load(word(data, DESTINATION), destination_type(data)),
             "bitwise" => self.load(word(data, BITWISE_DESTINATION), self.masked(data)),
             "cmp" => self.conditions.push(self.comparison(data).unwrap_or(Condition::Unknown)),
@@ -179,7 +179,7 @@ impl<'a> Parser<'a> {
         self.registers.get(word(data, SOURCE))?.first(length)
     }
 
-    /// Shifts, and operations on two registers, have no mask.
+    /// The result of a `bitwise` expression. `None` for shifts and operations on two registers, which have no mask.
     fn masked(&self, data: Attributes<'_>) -> Option<Operand> {
         let (mask, xor) = (value(data, BITWISE_MASK)?, value(data, BITWISE_XOR)?);
         Some(self.source(data, mask.len())?.masked(aligned(mask), aligned(xor)))

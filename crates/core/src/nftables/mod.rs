@@ -1,6 +1,6 @@
 //! Reading a namespace's nftables ruleset, which also holds the rules of `iptables-nft`.
 //!
-//! The rules are never applied to traffic. They are asked whether they may stop a connection, and where a rule
+//! We never apply the rules to traffic. We only evaluate whether they may stop a connection, and where a rule
 //! depends on something that we cannot know, both of its outcomes count.
 
 mod attribute;
@@ -12,12 +12,14 @@ mod reader;
 mod rule;
 mod ruleset;
 mod set;
+#[cfg(test)]
+pub(crate) mod tests;
 mod xtables;
 
 use std::io;
 use std::ops::ControlFlow;
 
-pub use reader::{Owner, Reading, read};
+pub use reader::{Owner, Snapshot, read};
 pub use ruleset::Ruleset;
 
 /// `struct nfgenmsg`, for all families.
@@ -25,8 +27,8 @@ pub const EVERY_FAMILY: [u8; 4] = [0; 4];
 
 /// Where a ruleset comes from.
 pub trait Dumps {
-    /// Shows `each` the answers to the request `NFT_MSG_GET...`. Gives whether it has seen them all.
-    /// A kernel without nftables has nothing to show.
+    /// Calls `each` with every message of the dump `NFT_MSG_GET...`, until it breaks. Returns whether the dump was
+    /// complete. On a kernel without nftables, it is empty.
     fn dump(&mut self, kind: i32, request: &[u8], each: &mut dyn FnMut(&[u8]) -> ControlFlow<()>) -> io::Result<bool>;
 }
 

@@ -1,4 +1,4 @@
-//! Numbers for chains and sets, which rules refer to by name.
+//! Gives a number to each nftables chain and set, so that parsed rules can refer to them by index and not by name.
 
 use std::collections::HashMap;
 

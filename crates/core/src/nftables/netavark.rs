@@ -1,4 +1,4 @@
-//! The rules that netavark 1.14 and 2 write, with the nftables driver or the iptables one.
+//! Recognises the firewall rules that netavark 1.14 and 2 write, with the nftables driver or the iptables one.
 //!
 //! They stop only invalid packets and those between isolated bridges, and divert only what is sent to Podman's
 //! namespace itself. So they leave alone all that we switch. Any other rule is the user's, wherever it stands.
@@ -48,13 +48,13 @@ fn chain_kind((table, name): (&Table, &str)) -> Option<Chain> {
 }
 
 /// Whether netavark's rules in this chain are harmless only because of the conditions under which netavark enters it.
-pub fn is_guarded(chain: (&Table, &str)) -> bool {
+pub fn is_conditional(chain: (&Table, &str)) -> bool {
     matches!(chain_kind(chain), Some(Chain::Isolation(2 | 3) | Chain::HostPorts | Chain::SubnetPorts | Chain::Subnet))
 }
 
 /// Whether this rule of netavark's is a jump that a switched connection might take, to a chain in which a user may
 /// have put rules. The jumps for published ports are not: they are for packets to Podman's namespace itself.
-pub fn leads_on(rule: &Rule, chains: &Names) -> bool {
+pub fn may_reach_user_rules(rule: &Rule, chains: &Names) -> bool {
     let Action::Verdict(Verdict::Jump(target)) = rule.action else { return false };
     !matches!(chain_kind(chains.name(target)), Some(Chain::HostPorts | Chain::SubnetPorts | Chain::SetMark))
 }
@@ -72,7 +72,7 @@ enum Test {
     Invalid,
     Established,
     Marked,
-    /// These three have the interface's name.
+    /// `From`, `To` and `NotTo` hold a bridge's name.
     From(u128),
     To(u128),
     NotTo(u128),
@@ -117,7 +117,7 @@ fn test(condition: &Condition, is_bridge: &mut dyn FnMut(&str) -> bool) -> Optio
     })
 }
 
-/// `chain` is the number of the rule's chain among `chains`.
+/// Whether netavark wrote this rule, judging by its shape and its chain. `chain` is that chain's number in `chains`.
 pub fn is_netavarks(rule: &Rule, chain: usize, chains: &Names, is_bridge: &mut dyn FnMut(&str) -> bool) -> bool {
     use Chain::*;
     use Test::*;

@@ -1,4 +1,4 @@
-//! A packet that a connection would send over the bridge, as far as it can be known.
+//! A model of a connection's packet, on which firewall rules are evaluated. Each of its bits is known or unknown.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -21,7 +21,7 @@ impl Bits {
         (self.unknown == 0).then_some(self.value)
     }
 
-    /// Whether it lies in the range, if the known bits settle that.
+    /// Whether the value lies in the range, if the known bits settle that.
     pub fn is_within(self, [low, high]: [u128; 2]) -> Option<bool> {
         let (least, most) = (self.value, self.value | self.unknown);
         if most < low || least > high || (low == high && low & !self.unknown != self.value) {
@@ -69,7 +69,7 @@ impl From<SocketAddr> for End {
     }
 }
 
-/// By default nothing is known of it.
+/// Nothing is known of the default packet.
 #[derive(Clone, Copy, Default)]
 pub struct Packet {
     network: Header,
@@ -90,7 +90,7 @@ impl Packet {
         packet
     }
 
-    /// `ends` are its source and its destination.
+    /// A TCP segment with these flags. `ends` are its source and its destination.
     pub fn segment(ipv6: bool, ends: [End; 2], flags: u8) -> Self {
         let mut packet = Self::tcp(ipv6);
         for (side, end) in ends.into_iter().enumerate() {

@@ -1,4 +1,4 @@
-//! Putting a [`Ruleset`] together from the kernel's chains, rules and sets, within bounds.
+//! Builds a [`Ruleset`] from the kernel's nftables dumps, within limits, since a container controls their size.
 
 use std::collections::HashSet;
 use std::io;
@@ -14,7 +14,7 @@ use super::ruleset::{Hook, Ruleset};
 use super::set::{Element, Set};
 use super::{Dumps, EVERY_FAMILY, netavark};
 use crate::netlink::{Attributes, push_attribute};
-use crate::policy::{BlockRule, Rules};
+use crate::policy::Rules;
 
 // Past either of these two, the ruleset counts as stopping everything.
 const MAX_CHAINS: usize = 4096;
@@ -26,45 +26,46 @@ const MAX_SETS: usize = 4096;
 /// In all sets together. An interval takes two.
 const MAX_ELEMENTS: usize = 1 << 15;
 
-/// Whose namespace it is.
+/// Whose network namespace a ruleset is in.
 pub enum Owner<'a> {
     Container,
     /// Netavark's rules do not count here. The function says whether an interface's name may be a bridge's.
     Podman(&'a mut dyn FnMut(&str) -> bool),
 }
 
+/// A namespace's rules as they were when read.
 #[derive(Clone, Debug, Default)]
-pub struct Reading {
+pub struct Snapshot {
     pub rules: Rules,
     /// When the first element of a set expires, which the kernel does not announce.
     expires: Option<Instant>,
 }
 
-impl Reading {
+impl Snapshot {
     pub fn is_current(&self, now: Instant) -> bool {
         self.expires.is_none_or(|at| now < at)
     }
 }
 
-pub fn read(source: &mut dyn Dumps, owner: &mut Owner<'_>, now: Instant) -> io::Result<Reading> {
+pub fn read(source: &mut dyn Dumps, owner: &mut Owner<'_>, now: Instant) -> io::Result<Snapshot> {
     let mut reader = Reader::default();
     reader.ruleset.forwards = matches!(owner, Owner::Podman(_));
-    let whole = source.dump(libc::NFT_MSG_GETCHAIN, &EVERY_FAMILY, &mut |body| reader.add_chain(body))?
+    let complete = source.dump(libc::NFT_MSG_GETCHAIN, &EVERY_FAMILY, &mut |body| reader.add_chain(body))?
         && source.dump(libc::NFT_MSG_GETRULE, &EVERY_FAMILY, &mut |body| reader.add_rule(body, owner))?;
-    let mut reading = Reading::default();
-    if !whole {
-        reading.rules.add_block_rule(BlockRule::default());
+    let mut snapshot = Snapshot::default();
+    if !complete {
+        snapshot.rules.add_opaque_filter();
     } else if reader.filters {
         reader.read_sets(source)?;
-        reading.expires = reader.time_left.and_then(|left| now.checked_add(left));
+        snapshot.expires = reader.time_left.and_then(|left| now.checked_add(left));
         let diverts = reader.diverts();
         let nftables = Some(Arc::new(reader.ruleset));
-        reading.rules = Rules { filters: true, diverts, nftables, ..Rules::default() };
+        snapshot.rules = Rules { filters: true, diverts, nftables, ..Rules::default() };
     }
-    Ok(reading)
+    Ok(snapshot)
 }
 
-fn go_on_if(wanted: bool) -> ControlFlow<()> {
+fn continue_if(wanted: bool) -> ControlFlow<()> {
     if wanted { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
 }
 
@@ -112,19 +113,13 @@ impl Reader {
                 drops_by_default,
             });
         }
-        go_on_if(self.chains.count() <= MAX_CHAINS)
+        continue_if(self.chains.count() <= MAX_CHAINS)
     }
 
-    /// We keep none of netavark's drops and translations, so another's jump to them has to stand in for them.
-    fn guarded(&self, verdict: Verdict) -> Verdict {
-        match verdict {
-            Verdict::Jump(to) | Verdict::Goto(to)
-                if self.ruleset.forwards && netavark::is_guarded(self.chains.name(to)) =>
-            {
-                Verdict::Stop
-            }
-            _ => verdict,
-        }
+    /// Netavark's drops and translations are not kept, so a user's jump to their chains counts as a stop.
+    fn stop_if_conditional(&self, verdict: Verdict) -> Verdict {
+        let (Verdict::Jump(to) | Verdict::Goto(to)) = verdict else { return verdict };
+        if self.ruleset.forwards && netavark::is_conditional(self.chains.name(to)) { Verdict::Stop } else { verdict }
     }
 
     fn add_rule(&mut self, body: &[u8], owner: &mut Owner<'_>) -> ControlFlow<()> {
@@ -136,35 +131,37 @@ impl Reader {
             Owner::Container => false,
         };
         if !netavarks {
-            self.note(&rule);
+            self.note_user_rule(&rule);
             if let Action::Verdict(verdict) = &mut rule.action {
-                *verdict = self.guarded(*verdict);
+                *verdict = self.stop_if_conditional(*verdict);
             }
         }
-        if !netavarks || netavark::leads_on(&rule, &self.chains) {
+        if !netavarks || netavark::may_reach_user_rules(&rule, &self.chains) {
             self.weight += rule.weight();
             self.ruleset.chains.resize_with(self.chains.count(), Vec::new);
             self.ruleset.chains[chain].push(rule);
         }
-        go_on_if(self.weight <= MAX_WEIGHT && self.chains.count() <= MAX_CHAINS)
+        continue_if(self.weight <= MAX_WEIGHT && self.chains.count() <= MAX_CHAINS)
     }
 
     /// Takes note of what a user's rule means for the whole ruleset.
-    fn note(&mut self, rule: &Rule) {
+    fn note_user_rule(&mut self, rule: &Rule) {
         self.filters = true;
         self.ruleset.masquerades |= rule.action == Action::Verdict(Verdict::Masquerade);
         for effect in &rule.effects {
             self.ruleset.alters_tracking |= *effect == Effect::Tracking;
-            self.updated.extend(if let Effect::Update(set) = effect { Some(set) } else { None });
+            if let Effect::Update(set) = *effect {
+                self.updated.insert(set);
+            }
         }
         for condition in &rule.conditions {
-            self.consulted.extend(if let Condition::Member { lookup, .. } = condition {
-                Some(lookup.set)
-            } else {
-                None
-            });
+            if let Condition::Member { lookup, .. } = condition {
+                self.consulted.insert(lookup.set);
+            }
         }
-        self.consulted.extend(if let Action::Map(lookup) = &rule.action { Some(lookup.set) } else { None });
+        if let Action::Map(lookup) = &rule.action {
+            self.consulted.insert(lookup.set);
+        }
     }
 
     fn diverts(&self) -> bool {
@@ -179,9 +176,9 @@ impl Reader {
         source.dump(libc::NFT_MSG_GETSET, &EVERY_FAMILY, &mut |body| {
             declared.extend(self.declaration(body));
             seen += 1;
-            go_on_if(seen <= MAX_SETS)
+            continue_if(seen <= MAX_SETS)
         })?;
-        // A rule's own lists come first, so that one huge named set does not cost us all of them.
+        // Anonymous sets come first, so that one huge named set cannot use up the limit before they are read.
         declared.sort_by_key(|declared| declared.flags & libc::NFT_SET_ANONYMOUS == 0);
         self.ruleset.sets.resize(self.sets.count(), None);
         for declared in declared {
@@ -208,14 +205,14 @@ impl Reader {
         let dumped = source.dump(libc::NFT_MSG_GETSETELEM, &request, &mut |body| {
             let listed = split(body).1.nested(ELEMENTS);
             elements.extend(listed.map(|(_, element)| self.element(Attributes(element), &table)));
-            go_on_if(self.elements <= MAX_ELEMENTS && self.chains.count() <= MAX_CHAINS)
+            continue_if(self.elements <= MAX_ELEMENTS && self.chains.count() <= MAX_CHAINS)
         });
-        let whole = match dumped {
-            // It has just been deleted.
+        let complete = match dumped {
+            // The set has just been deleted.
             Err(error) if error.raw_os_error() == Some(libc::ENOENT) => false,
             dumped => dumped?,
         };
-        let elements = elements.into_iter().collect::<Option<Vec<_>>>().filter(|_| whole);
+        let elements = elements.into_iter().collect::<Option<Vec<_>>>().filter(|_| complete);
         let intervals = declared.flags & libc::NFT_SET_INTERVAL != 0;
         Ok(elements.map(|elements| Set::new(declared.key_length, intervals, elements)))
     }
@@ -224,6 +221,6 @@ impl Reader {
         self.elements += 1;
         self.time_left = self.time_left.into_iter().chain(Element::time_left(element)).min();
         let verdict = verdict(element.nested(ELEMENT_DATA), table, &mut self.chains);
-        Element::parse(element, verdict.map(|verdict| self.guarded(verdict)))
+        Element::parse(element, verdict.map(|verdict| self.stop_if_conditional(verdict)))
     }
 }

@@ -1,4 +1,4 @@
-//! A rule as we understand it: conditions, and what happens if all of them hold.
+//! A parsed nftables rule: its conditions, and what happens to a packet if all of them hold.
 
 /// Up to 16 bytes as one number, the first byte in the highest place. Such numbers sort as the kernel sorts the bytes.
 pub fn aligned(bytes: &[u8]) -> u128 {
@@ -50,7 +50,7 @@ impl Operand {
         Self { field, length, mask: ones(length), xor: 0 }
     }
 
-    /// Its first bytes alone, if it has that many.
+    /// The operand cut to its first `length` bytes, if it has that many.
     pub fn first(self, length: usize) -> Option<Self> {
         let kept = ones(length);
         (length <= self.length).then_some(Self { length, mask: self.mask & kept, xor: self.xor & kept, ..self })

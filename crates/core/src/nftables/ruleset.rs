@@ -1,4 +1,4 @@
-//! Following a connection's packets through the chains, to see whether one of them may be stopped. No I/O.
+//! Follows a connection's packets through the chains of a parsed nftables ruleset, to see whether one may be stopped.
 
 use std::net::SocketAddr;
 
@@ -7,12 +7,11 @@ use super::rule::{Action, Condition, Lookup, Rule, Verdict, state};
 use super::set::{Found, Set};
 
 /// The kernel's limit on nested jumps.
-const DEEPEST: usize = 16;
+const MAX_JUMP_DEPTH: usize = 16;
 /// A packet that takes more tests than this counts as stopped. Jumps can multiply a few rules into billions.
 const MAX_WORK: usize = 1 << 16;
 /// The ends of the range from which the kernel chooses a port by default.
 const EPHEMERAL_PORTS: [u16; 2] = [32768, 60999];
-const NF_INET_INGRESS: i32 = 5;
 
 fn ip_family(ipv6: bool) -> i32 {
     if ipv6 { libc::NFPROTO_IPV6 } else { libc::NFPROTO_IPV4 }
@@ -32,7 +31,7 @@ pub struct Hook {
 
 #[derive(Clone, Copy)]
 struct Segment {
-    /// The container sends it.
+    /// The container sends the segment.
     outgoing: bool,
     flags: u8,
     state: u32,
@@ -43,9 +42,9 @@ const DATA: [Segment; 2] = [
     Segment { outgoing: false, flags: ACK, state: state::ESTABLISHED },
 ];
 
-/// In the order in which a packet meets them.
+/// The hooks of all families, in the order in which a packet meets them.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Place {
+enum Stage {
     Ingress,
     Prerouting,
     Input,
@@ -54,7 +53,7 @@ enum Place {
     Postrouting,
     Egress,
     /// A bridge's hooks, and ARP's.
-    Elsewhere,
+    Other,
 }
 
 impl Hook {
@@ -62,49 +61,49 @@ impl Hook {
         matches!(self.family, libc::NFPROTO_INET | libc::NFPROTO_IPV4 | libc::NFPROTO_IPV6)
     }
 
-    fn place(&self) -> Place {
+    fn stage(&self) -> Stage {
         match (self.family, self.number) {
-            (libc::NFPROTO_NETDEV, libc::NF_NETDEV_INGRESS) => Place::Ingress,
-            (libc::NFPROTO_NETDEV, _) => Place::Egress,
-            _ if !self.is_ip() => Place::Elsewhere,
-            (_, NF_INET_INGRESS) => Place::Ingress,
-            (_, libc::NF_INET_PRE_ROUTING) => Place::Prerouting,
-            (_, libc::NF_INET_LOCAL_IN) => Place::Input,
-            (_, libc::NF_INET_FORWARD) => Place::Forward,
-            (_, libc::NF_INET_LOCAL_OUT) => Place::Output,
-            (_, libc::NF_INET_POST_ROUTING) => Place::Postrouting,
-            _ => Place::Elsewhere,
+            (libc::NFPROTO_NETDEV, libc::NF_NETDEV_INGRESS) => Stage::Ingress,
+            (libc::NFPROTO_NETDEV, _) => Stage::Egress,
+            _ if !self.is_ip() => Stage::Other,
+            (_, libc::NF_INET_INGRESS) => Stage::Ingress,
+            (_, libc::NF_INET_PRE_ROUTING) => Stage::Prerouting,
+            (_, libc::NF_INET_LOCAL_IN) => Stage::Input,
+            (_, libc::NF_INET_FORWARD) => Stage::Forward,
+            (_, libc::NF_INET_LOCAL_OUT) => Stage::Output,
+            (_, libc::NF_INET_POST_ROUTING) => Stage::Postrouting,
+            _ => Stage::Other,
         }
     }
 
     fn sees(&self, segment: Segment, ipv6: bool, forwarded: bool) -> bool {
-        let on_the_way = match self.place() {
-            Place::Ingress | Place::Prerouting => forwarded || !segment.outgoing,
-            Place::Postrouting | Place::Egress => forwarded || segment.outgoing,
-            Place::Input => !forwarded && !segment.outgoing,
-            Place::Output => !forwarded && segment.outgoing,
-            Place::Forward => forwarded,
-            Place::Elsewhere => true,
+        let on_path = match self.stage() {
+            Stage::Ingress | Stage::Prerouting => forwarded || !segment.outgoing,
+            Stage::Postrouting | Stage::Egress => forwarded || segment.outgoing,
+            Stage::Input => !forwarded && !segment.outgoing,
+            Stage::Output => !forwarded && segment.outgoing,
+            Stage::Forward => forwarded,
+            Stage::Other => true,
         };
-        on_the_way && self.family != ip_family(!ipv6) && (!self.nat || segment.state == state::NEW)
+        on_path && self.family != ip_family(!ipv6) && (!self.nat || segment.state == state::NEW)
     }
 
     /// Whether connection tracking has looked at a packet by the time that it comes here.
     fn is_tracked(&self) -> bool {
-        match self.place() {
-            Place::Prerouting | Place::Output => self.priority > libc::NF_IP_PRI_CONNTRACK,
-            Place::Input | Place::Forward | Place::Postrouting => true,
-            Place::Ingress | Place::Egress | Place::Elsewhere => false,
+        match self.stage() {
+            Stage::Prerouting | Stage::Output => self.priority > libc::NF_IP_PRI_CONNTRACK,
+            Stage::Input | Stage::Forward | Stage::Postrouting => true,
+            Stage::Ingress | Stage::Egress | Stage::Other => false,
         }
     }
 
     /// Whether a packet has a masqueraded address here, in place of the container's.
     fn is_outside_nat(&self, outgoing: bool) -> bool {
-        match self.place() {
-            Place::Ingress => !outgoing,
-            Place::Prerouting => !outgoing && !self.nat && self.priority <= libc::NF_IP_PRI_NAT_DST,
-            Place::Postrouting => outgoing && !self.nat && self.priority >= libc::NF_IP_PRI_NAT_SRC,
-            Place::Egress => outgoing,
+        match self.stage() {
+            Stage::Ingress => !outgoing,
+            Stage::Prerouting => !outgoing && !self.nat && self.priority <= libc::NF_IP_PRI_NAT_DST,
+            Stage::Postrouting => outgoing && !self.nat && self.priority >= libc::NF_IP_PRI_NAT_SRC,
+            Stage::Egress => outgoing,
             _ => false,
         }
     }
@@ -115,7 +114,7 @@ impl Hook {
 pub struct Ruleset {
     pub(super) hooks: Vec<Hook>,
     pub(super) chains: Vec<Vec<Rule>>,
-    /// `None` for one whose elements we do not know.
+    /// `None` for a set whose elements we do not know.
     pub(super) sets: Vec<Option<Set>>,
     /// The namespace is Podman's, which forwards the container's packets, tracks them and masquerades them.
     pub(super) forwards: bool,
@@ -194,7 +193,7 @@ struct Outcome {
     returns: bool,
 }
 
-/// One packet's way through the chains. An answer of `None` means that it depends on something unknown.
+/// The evaluation of the chains for one packet. An answer of `None` means that it depends on something unknown.
 struct Walk<'a> {
     ruleset: &'a Ruleset,
     packet: &'a Packet,
@@ -236,7 +235,7 @@ impl<'a> Walk<'a> {
 
     fn chain(&mut self, chain: usize, depth: usize) -> Outcome {
         const STOPPED: Outcome = Outcome { stops: true, returns: false };
-        let Some(rules) = self.ruleset.chains.get(chain).filter(|_| depth <= DEEPEST) else { return STOPPED };
+        let Some(rules) = self.ruleset.chains.get(chain).filter(|_| depth <= MAX_JUMP_DEPTH) else { return STOPPED };
         let mut returns = false;
         for rule in rules {
             *self.work += 1;
@@ -247,22 +246,22 @@ impl<'a> Walk<'a> {
                 Action::Verdict(verdict) => Found { member: Some(true), verdicts: std::slice::from_ref(verdict) },
                 Action::Map(lookup) => self.find(lookup),
             };
-            let mut goes_on = matches.is_none() || found.member != Some(true);
+            let mut continues = matches.is_none() || found.member != Some(true);
             for &verdict in found.verdicts {
                 *self.work += 1;
                 match verdict {
                     Verdict::Accept | Verdict::Masquerade => {}
                     Verdict::Stop | Verdict::SourceNat | Verdict::Divert => return STOPPED,
-                    Verdict::Continue => goes_on = true,
+                    Verdict::Continue => continues = true,
                     Verdict::Return => returns = true,
                     Verdict::Jump(target) | Verdict::Goto(target) => match self.chain(target, depth + 1) {
                         Outcome { stops: true, .. } => return STOPPED,
-                        inner if verdict == Verdict::Jump(target) => goes_on |= inner.returns,
+                        inner if verdict == Verdict::Jump(target) => continues |= inner.returns,
                         inner => returns |= inner.returns,
                     },
                 }
             }
-            if !goes_on {
+            if !continues {
                 return Outcome { stops: false, returns };
             }
         }

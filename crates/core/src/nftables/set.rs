@@ -1,4 +1,4 @@
-//! Sets and verdict maps.
+//! nftables sets and verdict maps, and looking up a partly known packet in them.
 
 use std::time::Duration;
 
@@ -15,21 +15,21 @@ pub struct Element {
     member: bool,
     /// With intervals in several fields, the upper end of each.
     key_end: Option<Box<[u8]>>,
-    /// It neither expires nor has a limit or a quota of its own.
-    lasting: bool,
+    /// The element neither expires nor has a limit or a quota of its own.
+    permanent: bool,
     verdict: Option<Verdict>,
 }
 
 impl Element {
     /// `None` for a catch-all element, which has no key.
     pub fn parse(element: Attributes<'_>, verdict: Option<Verdict>) -> Option<Self> {
-        let passing = [ELEMENT_EXPIRATION, ELEMENT_EXPRESSIONS].iter().any(|&kind| element.get(kind).is_some())
+        let temporary = [ELEMENT_EXPIRATION, ELEMENT_EXPRESSIONS].iter().any(|&kind| element.get(kind).is_some())
             || !matches!(element.nested(ELEMENT_EXPRESSION).text(EXPRESSION_NAME), "" | "counter");
         Some(Self {
             key: value(element, ELEMENT_KEY)?.into(),
             member: number(element, ELEMENT_FLAGS).unwrap_or(0) & libc::NFT_SET_ELEM_INTERVAL_END == 0,
             key_end: value(element, ELEMENT_KEY_END).map(Into::into),
-            lasting: !passing,
+            permanent: !temporary,
             verdict,
         })
     }
@@ -49,14 +49,14 @@ impl Element {
     }
 }
 
-/// What a lookup may find.
+/// What a lookup may find. `member` is `None` if that depends on something unknown.
 pub struct Found<'a> {
     pub member: Option<bool>,
     pub verdicts: &'a [Verdict],
 }
 
 impl Found<'_> {
-    /// For a set that we could not read.
+    /// The result for a set that we could not read.
     pub const ANYTHING: Self = Self { member: None, verdicts: &[Verdict::Stop] };
 }
 
@@ -91,7 +91,7 @@ impl Set {
         Some((key, starts))
     }
 
-    /// Adds to `work` the number of elements that it had to try one by one.
+    /// Looks the packet up, and adds to `work` the number of elements that had to be tried one by one.
     pub fn find(&self, operands: &[Operand], packet: &Packet, work: &mut usize) -> Found<'_> {
         let Some((key, starts)) = self.key(operands, packet) else {
             return Found { member: self.elements.is_empty().then_some(false), verdicts: &self.verdicts };
@@ -109,7 +109,7 @@ impl Set {
             up_to_key.last().filter(|element| element.member && (self.intervals || *element.key == *key))
         };
         match element {
-            Some(element) => Found { member: element.lasting.then_some(true), verdicts: element.verdict.as_slice() },
+            Some(element) => Found { member: element.permanent.then_some(true), verdicts: element.verdict.as_slice() },
             None => Found { member: Some(false), verdicts: &[] },
         }
     }

@@ -1,4 +1,4 @@
-//! The matches and targets that `iptables-nft` passes to the kernel as they are: structs from `linux/netfilter/xt_*.h`.
+//! Parses the matches and targets that `iptables-nft` leaves untranslated, as structs of `linux/netfilter/xt_*.h`.
 
 use super::attribute::{XTABLES_INFO, XTABLES_NAME, XTABLES_REVISION, number};
 use super::rule::{Condition, Effect, Field, Operand, Verdict, aligned, state};

@@ -1,4 +1,4 @@
-//! What to do with a call, and why: plain values in, a verdict out, no I/O.
+//! Decides from given routes and firewall rules whether a connection gets a host socket or the bridge, and says why.
 
 pub mod options;
 mod plan;
@@ -10,6 +10,6 @@ mod verdict;
 pub use options::{Local, Loopback, Mode, Options, Pin};
 pub use plan::{Connect, Lookups, Plan, plan_connect, remote_network};
 pub use reason::{Reason, STARTING, Unsealed, Unsupervised};
-pub use rules::{BlockRule, Rules};
+pub use rules::Rules;
 pub use socket_options::{GUARDED_OPTIONS, IP_LOCAL_PORT_RANGE};
 pub use verdict::*;

@@ -1,5 +1,5 @@
 use super::*;
-use crate::policy::BlockRule;
+use crate::nftables::tests::dropping;
 
 const ETH0: u32 = 2;
 const UPLINK: PodmanHop = PodmanHop { uplink: true, direct: false, translated: false };
@@ -10,10 +10,6 @@ fn by(interface: u32) -> HostHop {
 
 fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
-}
-
-fn on_port(port: u16) -> BlockRule {
-    BlockRule { ports: vec![port], ..BlockRule::default() }
 }
 
 /// A container with one bypass network, and a destination beyond every gateway.
@@ -117,7 +113,7 @@ fn special_addresses_are_never_switched() {
 }
 
 #[test]
-fn an_address_that_slirp4netns_made_up_stays_with_it() {
+fn an_address_that_slirp4netns_emulates_is_not_switched() {
     let world = World::new(|world| world.path.podman = Hop::Out(PodmanHop { direct: true, ..UPLINK }));
     assert_eq!(outbound(&world.facts(), Mode::Full, ip("10.0.2.2")), Verdict::Leave(Reason::PodmanRoute));
 }
@@ -142,7 +138,7 @@ fn only_a_pinned_socket_is_kept_from_an_ambiguous_route() {
 }
 
 #[test]
-fn an_address_that_pasta_translates_stays_with_it() {
+fn an_address_that_pasta_translates_is_not_switched() {
     let world = World::new(|world| world.path.podman = Hop::Out(PodmanHop { translated: true, ..UPLINK }));
     assert_eq!(outbound(&world.facts(), Mode::Full, ip("198.51.100.7")), Verdict::Leave(Reason::Pasta));
 }
@@ -165,25 +161,24 @@ fn a_local_client_is_handed_over_under_the_seal_or_on_request() {
 }
 
 #[test]
-fn only_what_would_stop_a_connection_cuts_it() {
+fn only_what_would_stop_a_connection_resets_it() {
     let ends = ["10.89.0.2:40000".parse().unwrap(), "198.51.100.7:443".parse().unwrap()];
-    let cut = |change: Change| must_reset(&World::new(change).facts(), ends, false);
-    assert!(!cut(|world| world.options.mode = Mode::Off));
-    assert!(!cut(|world| world.own.filters = true));
-    assert!(!cut(|world| world.path.own =
+    let resets = |change: Change| must_reset(&World::new(change).facts(), ends, false);
+    assert!(!resets(|world| world.options.mode = Mode::Off));
+    assert!(!resets(|world| world.own.filters = true));
+    assert!(!resets(|world| world.path.own =
         Hop::Out(OwnHop { source: ip("10.89.1.2"), direct: false, attachment: None, other_network: true })));
-    assert!(!cut(|world| world.own.add_block_rule(on_port(22))));
-    assert!(!cut(|world| world
-        .own
-        .add_block_rule(BlockRule { ranges: vec!["203.0.113.0/24".parse().unwrap()], ..on_port(443) })));
-    assert!(cut(|world| world.own.add_block_rule(on_port(443))));
-    assert!(cut(|world| world.podman.add_block_rule(BlockRule::default())));
-    assert!(cut(|world| world.own_hop(false, None)));
-    assert!(cut(|world| world.path.podman = Hop::Nowhere));
+    assert!(!resets(|world| world.own = dropping(22, None)));
+    assert!(!resets(|world| world.own = dropping(443, Some([203, 0, 113, 7].into()))));
+    assert!(resets(|world| world.own = dropping(443, Some([198, 51, 100, 7].into()))));
+    assert!(resets(|world| world.own = dropping(443, None)));
+    assert!(resets(|world| world.podman.add_opaque_filter()));
+    assert!(resets(|world| world.own_hop(false, None)));
+    assert!(resets(|world| world.path.podman = Hop::Nowhere));
 }
 
 #[test]
-fn a_container_is_supervised_for_the_most_that_a_network_with_a_way_out_allows() {
+fn a_container_gets_the_highest_mode_of_its_networks_that_are_not_internal() {
     let decide = |networks: &[(Mode, bool)], max_mode| supervision(networks.iter().copied(), max_mode);
     assert_eq!(decide(&[(Mode::Egress, false), (Mode::Full, true)], None), Ok(Mode::Egress));
     assert_eq!(decide(&[(Mode::Full, false)], Some(Mode::Egress)), Ok(Mode::Egress));
@@ -200,7 +195,7 @@ fn only_a_rule_that_may_concern_it_stops_a_connection_between_hosts() {
     };
     let allowed: [Change; 3] = [
         |world| world.own_hop(true, Some(0)),
-        |world| world.own.add_block_rule(on_port(22)),
+        |world| world.own = dropping(22, None),
         |world| world.path.podman = Hop::Nowhere,
     ];
     for change in allowed {
@@ -211,9 +206,9 @@ fn only_a_rule_that_may_concern_it_stops_a_connection_between_hosts() {
         (|world| world.internal = true, Reason::Internal),
         (|world| world.options.exclude = vec!["10.90.7.0/24".parse().unwrap()], Reason::Excluded),
         (|world| world.own_hop(false, None), Reason::OwnRoute),
-        (|world| world.own.add_block_rule(on_port(80)), Reason::OwnFirewall),
+        (|world| world.own = dropping(80, None), Reason::OwnFirewall),
         (|world| world.own.diverts = true, Reason::OwnFirewall),
-        (|world| world.podman.add_block_rule(BlockRule::default()), Reason::PodmanFirewall),
+        (|world| world.podman.add_opaque_filter(), Reason::PodmanFirewall),
         (|world| world.path.host = Hop::Out(by(LOOPBACK_INTERFACE)), Reason::HostRoute),
     ];
     for (change, reason) in obstacles {
