@@ -1,6 +1,7 @@
 //! Gives each trapped call and each event of one network namespace to the part that owns it, and parks the calls
 //! that have to wait.
 
+use super::after_accept::AfterAccept;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
@@ -46,6 +47,7 @@ pub struct Dispatcher {
     landlock: Landlock,
     connector: Connector,
     acceptor: Acceptor,
+    after_accept: AfterAccept,
     delegate: Delegate,
     recheck: Schedule,
 }
@@ -68,6 +70,7 @@ impl Dispatcher {
             landlock: Landlock::new(Arc::clone(&handles.journal)),
             connector: Connector::new(&handles.context, &network, table, Rc::clone(&events), Rc::clone(&counters))?,
             acceptor: Acceptor::new(handles, Rc::clone(&events), Rc::clone(&counters))?,
+            after_accept: AfterAccept::default(),
             delegate: Delegate::default(),
             recheck: Schedule::default(),
             network,
@@ -128,7 +131,20 @@ impl Dispatcher {
 
     /// Handles the call in the journal's first slot. `resumed` is what it has been parked for, if it has.
     pub fn handle(&mut self, call: Call, resumed: Option<Wait>) {
+        self.after_accept.note_call(call.tid, call.kind);
+        // Parking it anew would restart the time limit of a call that a signal has repeated.
+        let can_wait = matches!(call.kind, Kind::Accept | Kind::Accept4) && resumed.is_none() && !call.recovered;
+        if can_wait
+            && self.is_held()
+            && self.parked.deadline_of(&call).is_none()
+            && self.parked.add(call.clone(), Wait::TURN)
+        {
+            return;
+        }
         let reply = self.reply_to(&call, resumed).unwrap_or_else(|error| call.after(&error));
+        if matches!(reply, Reply::Answered) {
+            self.after_accept.note_hand_over(call.tid, Instant::now());
+        }
         if let Reply::Park(wait) = reply {
             if self.parked.add(call.clone(), wait) {
                 return;
@@ -136,6 +152,10 @@ impl Dispatcher {
             self.counters.count(&call, Outcome::Left(Reason::Limit));
         }
         self.tasks.answer(&call, reply);
+    }
+
+    fn is_held(&self) -> bool {
+        self.after_accept.hold_until(Instant::now).is_some()
     }
 
     fn reply_to(&mut self, call: &Call, resumed: Option<Wait>) -> io::Result<Reply> {
@@ -236,9 +256,7 @@ impl Dispatcher {
                 _ => self.tasks.answer(&call, Reply::Fail(libc::EAGAIN)),
             }
         }
-        for port in self.acceptor.tend(now, self.network.view()) {
-            self.serve_port(port);
-        }
+        let held_until = self.serve_clients(now);
         if self.network.has_host_sockets() && self.network.view().needs_recheck() {
             self.recheck.request(now);
         }
@@ -249,11 +267,29 @@ impl Dispatcher {
             self.recheck.poll_legacy(now);
         }
         self.network.watch_changes(&self.events);
-        let clients = self.acceptor.deadline().and_then(|deadline| self.timer.wake_by(deadline));
+        let clients = held_until.or_else(|| self.acceptor.deadline().and_then(|deadline| self.timer.wake_by(deadline)));
         [self.parked.deadline(), clients, self.recheck.deadline(), self.connector.expire(now)]
             .into_iter()
             .flatten()
             .min()
+    }
+
+    /// Gives until when the rest of this work is held back, if it is.
+    fn serve_clients(&mut self, now: Instant) -> Option<Instant> {
+        if !self.is_held() {
+            for port in self.acceptor.tend(now, self.network.view()) {
+                self.serve_port(port);
+            }
+        }
+        loop {
+            if let Some(until) = self.after_accept.hold_until(Instant::now) {
+                return Some(until);
+            }
+            let Entry { call, .. } = self.parked.take(|wait| *wait == Wait::TURN)?;
+            if call.is_waiting() {
+                self.handle(call, None);
+            }
+        }
     }
 
     fn serve_port(&mut self, port: u16) {
@@ -264,7 +300,7 @@ impl Dispatcher {
                 wait.direct.is_some_and(|address| address.port() == port && acceptor.has_client_for(address))
             });
             self.acceptor.wake_listener(port, self.network.view());
-            if !admitted {
+            if !admitted || self.is_held() {
                 break;
             }
         }

@@ -6,6 +6,7 @@
 //! and of the calling `process`. `recheck` resets open connections after a change.
 
 mod accept;
+mod after_accept;
 mod call;
 mod connect;
 mod context;

@@ -10,7 +10,7 @@ use std::time::Instant;
 use super::call::Call;
 use crate::shared::journal::{Journal, SLOTS};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Wait {
     /// The socket that it waits for.
     pub cookie: u64,
@@ -18,6 +18,11 @@ pub struct Wait {
     pub deadline: Option<Instant>,
     /// For an `accept` that can be given a client without a wake-up connection: its listener's address.
     pub direct: Option<SocketAddr>,
+}
+
+impl Wait {
+    /// For a call that has not been looked at yet, and waits only for its turn. No socket has this cookie.
+    pub const TURN: Self = Self { cookie: 0, deadline: None, direct: None };
 }
 
 pub struct Entry {
