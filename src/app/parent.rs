@@ -90,10 +90,8 @@ fn forward_signals(daemon: &Child) -> io::Result<()> {
         match poll(&mut fds, PollTimeout::NONE) {
             Ok(_) if fds[0].any() != Some(false) => return Ok(()),
             Ok(_) => {
-                if let Some(signal) = signals.read_signal()?.and_then(|got| Signal::try_from(got.ssi_signo as i32).ok())
-                {
-                    kill(daemon.pid, signal)?;
-                }
+                let signal = signals.read_signal()?.and_then(|got| Signal::try_from(got.ssi_signo as i32).ok());
+                signal.map_or(Ok(()), |signal| kill(daemon.pid, signal))?;
             }
             Err(Errno::EINTR) => {}
             Err(error) => return Err(error.into()),

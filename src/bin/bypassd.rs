@@ -33,15 +33,7 @@ fn main() -> ExitCode {
         }
     }
     tracing_subscriber::fmt().with_writer(std::io::stderr).without_time().with_target(false).init();
-    run().unwrap_or_else(|error| {
-        tracing::error!("{error:#}");
-        ExitCode::FAILURE
-    })
-}
-
-fn run() -> anyhow::Result<ExitCode> {
-    match app::parent::start().context("cannot fork the daemon from its parent process")? {
-        Some(code) => Ok(code),
-        None => app::run().map(|()| ExitCode::SUCCESS),
-    }
+    let forked = app::parent::start().context("cannot fork the daemon from its parent process");
+    let ended = forked.and_then(|in_parent| in_parent.map_or_else(|| app::run().map(|()| ExitCode::SUCCESS), Ok));
+    ended.inspect_err(|error| tracing::error!("{error:#}")).unwrap_or(ExitCode::FAILURE)
 }

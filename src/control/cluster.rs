@@ -31,11 +31,10 @@ pub fn describe(status: &mut Status, clusters: &ClusterStatus, revision: u64) {
             }
         });
     }
-    status.nodes = clusters.nodes().into_iter().map(node).collect();
-    status.nodes.retain(|node| status.networks.iter().any(|network| network.id == node.network_id));
-    status
-        .nodes
-        .sort_by(|one, other| (&one.network, &one.name, &one.id).cmp(&(&other.network, &other.name, &other.id)));
+    let mut nodes: Vec<_> = clusters.nodes().into_iter().map(node).collect();
+    nodes.retain(|node| status.networks.iter().any(|network| network.id == node.network_id));
+    nodes.sort_by(|one, other| (&one.network, &one.name, &one.id).cmp(&(&other.network, &other.name, &other.id)));
+    status.nodes = nodes;
 }
 
 fn node(found: NodeInfo) -> Node {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
 use bypassd_core::policy::{self, Local, Mode, Options, STARTING, Unsealed, Unsupervised};
-use bypassd_core::record;
+use bypassd_core::record::{Container as Entry, Record};
 use bypassd_dbus::{Container, Counts, Network, Port, Status};
 
 use super::phases::{Phase, Phases};
@@ -67,14 +67,8 @@ pub fn describe(
     networks.sort_by(|one, other| one.name.cmp(&other.name));
     containers.sort_by(|one, other| one.name.cmp(&other.name));
     let version = env!("CARGO_PKG_VERSION").into();
-    Status {
-        version,
-        kernel_lack: registry.missing_feature().map(String::from),
-        seal_lack: seal_lack.map(String::from),
-        networks,
-        containers,
-        nodes: Vec::new(),
-    }
+    let (kernel_lack, seal_lack) = (registry.missing_feature().map(String::from), seal_lack.map(String::from));
+    Status { version, kernel_lack, seal_lack, networks, containers, nodes: Vec::new() }
 }
 
 /// Shows networks with `local=sockmap` as the pairs that they are while the sockmap helper joins nothing, and why.
@@ -102,12 +96,7 @@ fn network(registry: &Registry, Definition { network, subnets }: &Definition) ->
     }
 }
 
-fn container(
-    namespace: &Namespace,
-    id: &str,
-    entry: Option<&record::Container>,
-    reason: Option<(&str, &str)>,
-) -> Container {
+fn container(namespace: &Namespace, id: &str, entry: Option<&Entry>, reason: Option<(&str, &str)>) -> Container {
     let record = namespace.record();
     let is_owner = id == record.owner;
     let names = [entry.map_or("", |entry| &entry.name), if is_owner { &record.name } else { "" }];
@@ -133,7 +122,7 @@ fn container(
 }
 
 /// Says what keeps a supervised container from using a host socket a second time, and why.
-fn describe_guard(container: &mut Container, record: &record::Record, seal_lack: Option<&str>) {
+fn describe_guard(container: &mut Container, record: &Record, seal_lack: Option<&str>) {
     let (guard, reason, text) = match (seal_lack, record.unsealed(&container.id)) {
         (Some(why), _) => ("pin", Some(Unsealed::Host.name()), format!("{}: {why}", Unsealed::Host.text())),
         (_, Some(Unsealed::Host)) => ("pin", Some(Unsealed::OldFilter.name()), Unsealed::OldFilter.text().into()),
@@ -147,11 +136,7 @@ fn describe_guard(container: &mut Container, record: &record::Record, seal_lack:
 
 /// A container's mode in effect, with a notice if that is less than is asked for: a seccomp filter cannot be added to
 /// a running container.
-fn effective_mode(
-    record: &record::Record,
-    entry: Option<&record::Container>,
-    supervised: bool,
-) -> (Mode, Option<&'static str>) {
+fn effective_mode(record: &Record, entry: Option<&Entry>, supervised: bool) -> (Mode, Option<&'static str>) {
     let Some(entry) = entry else { return (Mode::Off, None) };
     let modes = record.attachments.iter().map(|found| (found.network.options.mode, found.network.is_closed()));
     match (policy::supervision(modes, entry.mode), entry.unsupervised) {

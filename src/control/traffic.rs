@@ -47,13 +47,9 @@ impl Meter {
 /// Sums the lines of these interfaces in `/proc/PID/net/dev`.
 fn interface_bytes(table: &str, interfaces: &[String]) -> Bytes {
     let rows = table.lines().filter_map(|line| line.trim_start().split_once(':'));
-    rows.filter(|(name, _)| interfaces.iter().any(|wanted| wanted == name)).fold(
-        [0, 0],
-        |[sent, received], (_, row)| {
-            let column = |index| row.split_whitespace().nth(index).and_then(|word| word.parse().ok()).unwrap_or(0u64);
-            [sent + column(8), received + column(0)]
-        },
-    )
+    let rows = rows.filter(|(name, _)| interfaces.iter().any(|wanted| wanted == name));
+    let cell = |row: &str, column| row.split_whitespace().nth(column)?.parse::<u64>().ok();
+    [8, 0].map(|column| rows.clone().filter_map(|(_, row)| cell(row, column)).sum())
 }
 
 /// Gives all open switched connections, and each container's totals with only the bridge's side filled in.

@@ -99,9 +99,8 @@ impl Watcher {
         for directory in &self.directories {
             let listing =
                 fs::read_dir(directory).inspect_err(|error| complete &= error.kind() == io::ErrorKind::NotFound);
-            for path in
-                listing.into_iter().flatten().flatten().map(|entry| entry.path()).filter(|path| is_definition(path))
-            {
+            let paths = listing.into_iter().flatten().flatten().map(|entry| entry.path());
+            for path in paths.filter(|path| is_definition(path)) {
                 let read = fs::read(&path).and_then(|json| parse(&json)).inspect_err(|_| complete = false);
                 let found = read.unwrap_or_else(|_| earlier.remove(&path).flatten());
                 self.files.insert(path, found);
@@ -115,19 +114,15 @@ impl Watcher {
     pub fn watch_only(&mut self, directories: BTreeSet<PathBuf>) {
         self.directories = directories;
         let Some((inotify, _)) = &self.inotify else { return };
-        let events = AddWatchFlags::IN_CREATE
-            | AddWatchFlags::IN_MODIFY
-            | AddWatchFlags::IN_DELETE
-            | AddWatchFlags::IN_MOVE
-            | AddWatchFlags::IN_DELETE_SELF
-            | AddWatchFlags::IN_MOVE_SELF;
+        let entries = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_DELETE | AddWatchFlags::IN_MOVE;
+        let events = entries | AddWatchFlags::IN_DELETE_SELF | AddWatchFlags::IN_MOVE_SELF;
         let mut watches = BTreeSet::new();
         for directory in &self.directories {
             // From the top down, so that no directory can be made unseen between two steps.
             let above: Vec<_> = directory.ancestors().collect();
             let mut nearest = None;
             for path in above.into_iter().rev() {
-                let events = if path == directory { events } else { events - AddWatchFlags::IN_MODIFY };
+                let events = if path == directory { events | AddWatchFlags::IN_MODIFY } else { events };
                 if let Ok(watch) = inotify.add_watch(path, events) {
                     self.watches.insert(watch);
                     nearest = Some(watch);

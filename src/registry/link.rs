@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::Mutex;
 
 use bypassd_ipc::protocol::Channel;
 use bypassd_sys::{lock, reactor};
@@ -16,13 +16,11 @@ use crate::supervisor::{Order, Report};
 /// More orders than this wait only for a supervisor that is stuck.
 const MAX_WAITING: usize = 4096;
 
-type Backlog = VecDeque<(Order, Vec<OwnedFd>)>;
-
 pub struct Link {
     owner: String,
     channel: AsyncFd<Channel>,
     /// Orders that found the channel full. The main thread never waits for a supervisor.
-    backlog: Mutex<Backlog>,
+    backlog: Mutex<VecDeque<(Order, Vec<OwnedFd>)>>,
     backed_up: Notify,
 }
 
@@ -36,12 +34,8 @@ impl Link {
         &self.owner
     }
 
-    fn backlog(&self) -> MutexGuard<'_, Backlog> {
-        lock(&self.backlog)
-    }
-
     pub(super) fn order(&self, order: Order, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
-        let mut backlog = self.backlog();
+        let mut backlog = lock(&self.backlog);
         match backlog.is_empty().then(|| self.channel.get_ref().send(&order, fds)) {
             Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {}
             Some(sent) => return sent,
@@ -54,7 +48,7 @@ impl Link {
     }
 
     fn flush(&self, channel: &Channel) -> io::Result<()> {
-        let mut backlog = self.backlog();
+        let mut backlog = lock(&self.backlog);
         while let Some((order, fds)) = backlog.front() {
             channel.send(order, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
             backlog.pop_front();
@@ -65,7 +59,7 @@ impl Link {
     /// The next report, or `None` once the supervisor has ended. The backlog is sent meanwhile.
     pub async fn report(&self) -> Option<(Report, Vec<OwnedFd>)> {
         loop {
-            let waiting = !self.backlog().is_empty();
+            let waiting = !lock(&self.backlog).is_empty();
             let flushing = self.channel.async_io(Interest::WRITABLE, |channel| self.flush(channel));
             tokio::select! {
                 received = self.channel.async_io(Interest::READABLE, Channel::receive) => return received.ok(),

@@ -384,10 +384,8 @@ impl Registry {
 
     /// A namespace that the plugin has not attached yet is still starting, and is left to the sweep.
     fn remove_if_torn_down(&mut self, owner: &str) {
-        if self
-            .get(owner)
-            .is_some_and(|found| found.netns_fds().is_some() && found.state().is_torn_down(found.has_ports()))
-        {
+        let attached = self.get(owner).filter(|found| found.netns_fds().is_some());
+        if attached.is_some_and(|found| found.state().is_torn_down(found.has_ports())) {
             self.remove(owner);
         }
     }

@@ -182,14 +182,10 @@ impl State {
 
     /// `exists` tells whether the kernel still has the namespace. It reads `/proc`, so it is asked last.
     pub fn sweep(&self, has_ports: bool, now: Instant, exists: impl FnOnce(&Record) -> bool) -> Sweep {
-        if !self.is_unused(has_ports) {
-            Sweep::Keep
-        } else if now < self.touched + GRACE {
-            Sweep::TooEarly
-        } else if self.record.attachments.is_empty() || !exists(&self.record) {
-            Sweep::Remove
-        } else {
-            Sweep::Keep
+        match self.is_unused(has_ports) {
+            true if now < self.touched + GRACE => Sweep::TooEarly,
+            true if self.record.attachments.is_empty() || !exists(&self.record) => Sweep::Remove,
+            _ => Sweep::Keep,
         }
     }
 }

@@ -41,11 +41,9 @@ pub fn listen_at(path: &Path, kind: Type) -> std::io::Result<Socket> {
 
 /// Tries again after an error, such as a full descriptor table.
 pub async fn accept(warnings: &Warnings, listener: &AsyncFd<Socket>) -> OwnedFd {
+    let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
     loop {
-        match listener
-            .async_io(Interest::READABLE, |socket| socket.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK))
-            .await
-        {
+        match listener.async_io(Interest::READABLE, |socket| socket.accept4(flags)).await {
             Ok((connection, _)) => return connection.into(),
             Err(error) => {
                 warnings.log(format_args!("cannot accept a connection, and will try again: {error}"));

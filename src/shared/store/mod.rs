@@ -42,31 +42,19 @@ pub fn short(id: &str) -> &str {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Stored {
     /// A runtime's connection, from which the listener is yet to be read.
-    Handshake {
-        serial: u64,
-    },
-    Listener {
-        owner: String,
-        container: String,
-        serial: u64,
-    },
-    Journal {
-        owner: String,
-    },
+    Handshake { serial: u64 },
+    /// A seccomp listener. `serial` is the cookie of the connection that brought it.
+    Listener { owner: String, container: String, serial: u64 },
+    /// The memory file with a namespace's calls in flight and its counters.
+    Journal { owner: String },
     /// The queue that holds copies of waiting clients.
-    CrashStore {
-        owner: String,
-    },
-    OwnNamespace {
-        owner: String,
-    },
-    PodmanNamespace {
-        owner: String,
-    },
+    CrashStore { owner: String },
+    /// The container's network namespace.
+    OwnNamespace { owner: String },
+    /// Podman's rootless network namespace, which has the container's bridges.
+    PodmanNamespace { owner: String },
     /// A socket that holds the port to which sealed sockets are limited.
-    Seal {
-        port: u16,
-    },
+    Seal { port: u16 },
 }
 
 impl fmt::Display for Stored {
