@@ -31,8 +31,8 @@ fn damaged(seeds: Vec<Vec<u8>>) -> impl Strategy<Value = Vec<u8>> {
     let byte = prop_oneof![any::<u8>(), select(&b"\0\n 0019af-.,:/\"[]{}"[..])];
     let edits = vec((any::<Index>(), 0..3_usize, vec(byte, 0..3)), 1..4);
     (select(seeds), edits, prop::option::weighted(0.1, any::<Index>())).prop_map(|(mut bytes, edits, cut)| {
-        for (place, length, new) in edits {
-            let start = place.index(bytes.len() + 1);
+        for (position, length, new) in edits {
+            let start = position.index(bytes.len() + 1);
             bytes.splice(start..bytes.len().min(start + length), new);
         }
         bytes.truncate(cut.map_or(usize::MAX, |cut| cut.index(bytes.len() + 1)));

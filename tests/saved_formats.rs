@@ -73,7 +73,7 @@ fn a_node_in_consul() {
 fn a_membership_of_a_cluster() {
     let sample = include_str!("samples/membership-1.json");
     let Membership { access, subnets, secrets, run, .. } = Membership::parse(sample.as_bytes()).unwrap();
-    assert_eq!((&*access.place.to_string(), access.token()), ("https://consul.example:8501", Some("sample-token")));
+    assert_eq!((&*access.address.to_string(), access.token()), ("https://consul.example:8501", Some("sample-token")));
     assert_eq!((&*subnets[0].to_string(), &*secrets[0].0, run), ("10.200.7.0/24", "sample-secret", 3));
     assert!(Membership::parse(br#"{"version": 999}"#).unwrap_err().contains("format 999"));
 }

@@ -51,9 +51,9 @@ pub fn consul_keys(input: &[u8]) -> bool {
 }
 
 pub fn consul_url(input: &[u8]) -> bool {
-    let gather = |url: &str| Access::gather(Some(url), |_| None);
-    let Ok(access) = gather(&String::from_utf8_lossy(input)) else { return false };
-    let shown = gather(&access.place.to_string()).expect("the URL that we show can be given again");
+    let from_env = |url: &str| Access::from_env(Some(url), |_| None);
+    let Ok(access) = from_env(&String::from_utf8_lossy(input)) else { return false };
+    let shown = from_env(&access.address.to_string()).expect("the URL that we show can be given again");
     assert_eq!((shown.token(), &shown.basic), (None, &None), "the URL that we show holds a credential");
     true
 }

@@ -70,8 +70,8 @@ fn damaged(good: Value) -> impl Strategy<Value = Vec<u8>> {
     let damage = (prop::collection::vec((places, any_json()), 0..3), prop::option::weighted(0.1, any::<Index>()));
     damage.prop_map(move |(changes, cut)| {
         let mut document = good.clone();
-        for (place, value) in changes {
-            document.pointer_mut(&place).into_iter().for_each(|part| *part = value.clone());
+        for (position, value) in changes {
+            document.pointer_mut(&position).into_iter().for_each(|part| *part = value.clone());
         }
         let mut bytes = document.to_string().into_bytes();
         bytes.truncate(cut.map_or(bytes.len(), |cut| cut.index(bytes.len())));

@@ -65,7 +65,7 @@ async fn serve(mut passed: Vec<(String, OwnedFd)>) -> Result<()> {
     store::mirror::reconcile(&paths, &mut passed);
     let (mut stored, mut sockets, mut node_ports) = (Vec::new(), Vec::new(), BTreeMap::new());
     for (name, fd) in passed {
-        match (cluster::stored_for(&name), Stored::parse(&name)) {
+        match (cluster::stored_port_node(&name), Stored::parse(&name)) {
             (Some(node), _) => drop(node_ports.insert(node, fd)),
             (_, Some(name)) => stored.push((name, fd)),
             _ if store::is_stored(&name) => {
@@ -87,9 +87,9 @@ async fn serve(mut passed: Vec<(String, OwnedFd)>) -> Result<()> {
     let (link_sender, mut new_links) = mpsc::unbounded_channel();
     let registry = SharedRegistry::new(Registry::new(paths.clone(), missing_feature, context, link_sender));
     // The peer tables are filled before supervisors answer the calls that have waited for this daemon.
-    let recalled = cluster::recall(&handles);
+    let restored = cluster::restore(&handles);
     let unread = recovery::recover(&registry, &paths, stored);
-    let clusters = Clusters::start(registry.clone(), handles.clone(), recalled, node_ports);
+    let clusters = Clusters::start(registry.clone(), handles.clone(), restored, node_ports);
     let daemon = Daemon { registry, clusters, warnings: Warnings::default() };
 
     let (mut handshakes, mut supervisors, mut requests) = (JoinSet::new(), JoinSet::new(), JoinSet::new());

@@ -40,7 +40,7 @@ pub fn start() -> io::Result<Option<ExitCode>> {
     }
     // Blocked before the fork, so that no signal is lost before it can be forwarded.
     let old_mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-    let Some(daemon) = fork::split()? else {
+    let Some(daemon) = fork::fork_daemon()? else {
         prctl::set_name(&name)?;
         old_mask.thread_set_mask()?;
         return Ok(None);
@@ -86,7 +86,7 @@ fn forward_signals(daemon: &Child) -> io::Result<()> {
     forwarded.remove(Signal::SIGCHLD);
     let signals = SignalFd::new(&forwarded)?;
     loop {
-        let mut fds = [daemon.lifeline.as_fd(), signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let mut fds = [daemon.exit_pipe.as_fd(), signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         match poll(&mut fds, PollTimeout::NONE) {
             Ok(_) if fds[0].any() != Some(false) => return Ok(()),
             Ok(_) => {
@@ -105,7 +105,7 @@ fn exit_like(daemon: &Child) -> ExitCode {
     let raw = stat(&format!("/proc/{}", daemon.pid), EXIT_STATUS).and_then(|(_, raw)| raw.parse().ok());
     let Some(status) = raw.map(ExitStatus::from_raw) else { return ExitCode::FAILURE };
     if let Some(signal) = status.signal().and_then(|number| Signal::try_from(number).ok()) {
-        fork::die_of(signal);
+        fork::exit_by_signal(signal);
     }
     status.code().map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8))
 }

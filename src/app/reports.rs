@@ -24,7 +24,7 @@ pub(super) async fn follow(daemon: Daemon, link: Arc<Link>) -> Option<String> {
             _ if !is_current(&registry) => {}
             Report::Closed { serial } => registry.remove_listener(owner, serial),
             Report::Trouble(text) => warn!("container {owner:.12}: {text}"),
-            Report::Listening => daemon.clusters.stir(owner),
+            Report::Listening => daemon.clusters.note_listen(owner),
             Report::Counted => registry.counted().notify_one(),
             Report::Ports => registry.note_ports_changed(owner),
             Report::First { row, outcome } => log_first(registry.get(owner)?.state().name(row), outcome),

@@ -35,7 +35,7 @@ async fn answer(daemon: &Daemon, (request, fds): (Request, Vec<OwnedFd>), channe
             let (owner, network) = (attach.owner.clone(), attach.attachment.network.clone());
             let netns_fds = fds.try_into().map_err(|_| io::Error::other("it lacks its two namespaces"))?;
             let attached = registry.lock().attach(*attach, netns_fds);
-            if attached.is_ok() && !network.options.cluster_subnet.is_empty() && !clusters.welcome(&network.id) {
+            if attached.is_ok() && !network.options.cluster_subnet.is_empty() && !clusters.refresh_names(&network.id) {
                 warnings.log(format_args!(
                     "network {} reaches no other host: its saved state is gone; remove it and create it again",
                     network.name
@@ -45,7 +45,7 @@ async fn answer(daemon: &Daemon, (request, fds): (Request, Vec<OwnedFd>), channe
             registry.lock().finish_attach(&owner, answered.is_ok());
             answered
         }
-        Request::Detach { owner, network_id, cut } => registry.lock().detach(&owner, network_id, cut, channel),
+        Request::Detach { owner, network_id, reset } => registry.lock().detach(&owner, network_id, reset, channel),
         Request::Announce(announce) => {
             let (owner, id, mut registry) = (announce.owner.clone(), announce.id.clone(), registry.lock());
             registry.announce(announce).and_then(reply).inspect_err(|_| registry.note_unanswered_hook(&owner, &id))

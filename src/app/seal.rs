@@ -13,7 +13,7 @@ use crate::shared::store::Stored;
 pub(super) fn start(stored: &[(Stored, OwnedFd)]) -> Seal {
     let held = stored.iter().filter_map(|(name, _)| if let Stored::Seal { port } = name { Some(*port) } else { None });
     let seal = Seal::start(held.collect(), view::has_vrf(), |port, holder| keep(port, holder.as_fd()));
-    seal.lack().inspect(|why| warn!("host sockets are pinned to an interface, not sealed: {why}"));
+    seal.problem().inspect(|why| warn!("host sockets are pinned to an interface, not sealed: {why}"));
     seal
 }
 

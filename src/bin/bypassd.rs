@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use bypassd::app;
-use bypassd_forward::relay::apart;
+use bypassd_forward::relay::standalone;
 
 const USAGE: &str = "bypassd: host-speed TCP for rootless Podman containers
 
@@ -22,8 +22,8 @@ fn main() -> ExitCode {
             println!("{USAGE}");
             return ExitCode::SUCCESS;
         }
-        Some(Some(apart::ARGUMENT)) => {
-            let served = apart::serve()
+        Some(Some(standalone::ARGUMENT)) => {
+            let served = standalone::serve()
                 .inspect_err(|error| eprintln!("the relay, which is the daemon's to start, failed: {error}"));
             return served.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
         }

@@ -93,7 +93,7 @@ pub struct Restored {
 
 /// Loads the saved memberships and installs their tables. Call it before any supervisor starts: a trapped `connect`
 /// may already be waiting.
-pub fn recall(handles: &Handles) -> Restored {
+pub fn restore(handles: &Handles) -> Restored {
     let mut restored = Restored::default();
     for membership in Membership::load_all() {
         let removed = membership.confirmed && is_stored(&membership) == Some(false);
@@ -216,13 +216,13 @@ impl Clusters {
     }
 
     /// Lets a new container resolve other nodes' names before it starts. Gives `false` if the network has no lease.
-    pub fn welcome(&self, network_id: &str) -> bool {
+    pub fn refresh_names(&self, network_id: &str) -> bool {
         let member = lock(&self.running).get(network_id).map(|running| Arc::clone(&running.member));
         member.inspect(|member| self.sync_containers(member)).map(|member| names::refresh(&member)).is_some()
     }
 
     /// A program in the namespace of `owner` is about to listen.
-    pub fn stir(&self, owner: &str) {
+    pub fn note_listen(&self, owner: &str) {
         self.members().iter().for_each(|member| member.state().note_listen(owner));
     }
 

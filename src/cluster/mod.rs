@@ -21,9 +21,9 @@ use crate::shared::inbox::Directory;
 use crate::shared::peers::Id;
 use crate::shared::peers::table::Tables;
 
-pub use clusters::{Clusters, recall};
+pub use clusters::{Clusters, restore};
 pub use consul::store::Snapshot;
-pub use port::stored_for;
+pub use port::stored_port_node;
 pub use status::{ClusterStatus, EndpointInfo, NodeInfo};
 
 /// What the clusters share with the rest of the daemon.

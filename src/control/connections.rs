@@ -39,7 +39,7 @@ impl Snapshot {
     pub fn connections(&self) -> io::Result<Vec<Connection>> {
         let (mut found, mut last) = (Vec::new(), None);
         if self.containers.iter().any(|container| container.supervised) {
-            let is_paired = |socket: &_| self.labels.read(socket).is_some_and(|label| label.way.is_pair());
+            let is_paired = |socket: &_| self.labels.read(socket).is_some_and(|label| label.path.is_pair());
             scan_sockets(self.netns_inode, &self.labels, is_paired, |switched| {
                 let known = last.filter(|(process, _)| *process == switched.process);
                 let (_, container) =
@@ -78,7 +78,7 @@ fn describe(switched: &SwitchedSocket, labels: &Labels, container: &Container) -
     // The kernel counts our SYN, and either side's FIN, as a byte.
     let flags_sent = u64::from(!found.inbound) + u64::from(state == "fin-wait-2");
     let flags_received = u64::from(matches!(state, "close-wait" | "last-ack" | "closing"));
-    let ticket = if matches!(found.way, PathKind::Remote(_)) { ticket::LENGTH as u64 } else { 0 };
+    let ticket = if matches!(found.path, PathKind::Remote(_)) { ticket::LENGTH as u64 } else { 0 };
     let (ticket_sent, ticket_received) = if found.inbound { (0, ticket) } else { (ticket, 0) };
     Some(Connection {
         id: tcp::cookie(&switched.socket).ok()?,
@@ -92,7 +92,7 @@ fn describe(switched: &SwitchedSocket, labels: &Labels, container: &Container) -
         bytes_received: info.bytes_received.saturating_sub(flags_received + ticket_received),
         rtt_usec: info.round_trip_micros,
         pid: switched.process.0 as u32,
-        way: found.way.name().into(),
+        way: found.path.name().into(),
     })
 }
 

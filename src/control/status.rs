@@ -22,7 +22,7 @@ pub fn describe(
     phases: &mut Phases,
 ) -> Status {
     let (mut containers, mut next_phases, now) = (Vec::new(), HashMap::new(), Instant::now());
-    let seal_lack = registry.supervisors().seal().lack();
+    let seal_lack = registry.supervisors().seal().problem();
     let mut networks: BTreeMap<_, _> =
         definitions.networks.iter().map(|found| (&found.network.id, network(registry, found))).collect();
     for namespace in registry.namespaces() {

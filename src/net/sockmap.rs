@@ -25,7 +25,7 @@ const MAX_UNSENT: i32 = 16 << 10;
 
 /// A call that the kernel gets wrong on a joined socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hazard {
+pub enum UnsafeCall {
     /// `splice` does not see redirected data.
     Splice,
     /// A read ignores `MSG_WAITALL`.
@@ -55,9 +55,9 @@ impl SockmapClient {
     }
 
     /// Makes it safe to run a trapped call on a joined socket. On an error, fail the call with it instead.
-    pub fn avoid(&mut self, hazard: Hazard, socket: BorrowedFd<'_>) -> Result<(), Errno> {
+    pub fn prepare_for(&mut self, unsafe_call: UnsafeCall, socket: BorrowedFd<'_>) -> Result<(), Errno> {
         let blocking = !SockRef::from(&socket).nonblocking().unwrap_or(false);
-        if hazard == Hazard::Shutdown && !blocking {
+        if unsafe_call == UnsafeCall::Shutdown && !blocking {
             return Ok(());
         }
         // The BPF program redirects nothing to a socket that is marked with `SO_BROADCAST`, which TCP ignores.
@@ -68,20 +68,20 @@ impl SockmapClient {
         if sockmap::data_segments_received(socket).is_ok_and(|count| count < WRITES_BEFORE_REDIRECT) {
             // Nothing has been redirected, and now nothing will be. So leaving the sockmap loses no data.
             if !marked {
-                drop(self.request(Request::Part, &[socket]));
+                drop(self.request(Request::Unjoin, &[socket]));
             }
             return Ok(());
         }
-        match hazard {
-            Hazard::Splice => match sockmap::next_to_read(socket) {
+        match unsafe_call {
+            UnsafeCall::Splice => match sockmap::next_to_read(socket) {
                 Next::Tcp => Ok(()),
                 // A write that was redirected just before the socket was marked may still arrive.
                 Next::Nothing if !blocking => Err(Errno::EAGAIN),
                 Next::Nothing if marked => Ok(()),
                 // This is the error for a file that cannot be spliced, on which Go, Rust and HAProxy use `read`.
-                Next::Nothing | Next::ShortCut => Err(Errno::EINVAL),
+                Next::Nothing | Next::Redirected => Err(Errno::EINVAL),
             },
-            Hazard::WaitAll | Hazard::Shutdown => Ok(()),
+            UnsafeCall::WaitAll | UnsafeCall::Shutdown => Ok(()),
         }
     }
 
@@ -99,7 +99,7 @@ impl SockmapClient {
     /// Sends the request on a new connection.
     fn reconnect(&mut self, request: Request, ends: &[BorrowedFd<'_>]) -> io::Result<io::Result<()>> {
         let mut link = Link::open()?;
-        match link.greeting() {
+        match link.wait_ready() {
             Err(error) if error.kind() != io::ErrorKind::TimedOut => Err(error),
             _ => self.send(link, request, ends),
         }

@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
+use std::time::Duration;
 
 use bypassd_ipc::protocol::Channel;
-use bypassd_sys::{lock, reactor};
+use bypassd_sys::{lock, passing, reactor};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
@@ -15,6 +16,8 @@ use crate::supervisor::{Order, Report};
 
 /// More orders than this wait only for a supervisor that is stuck.
 const MAX_WAITING: usize = 4096;
+/// The pause after the kernel has refused to pass more descriptors.
+const RETRY: Duration = Duration::from_millis(20);
 
 pub struct Link {
     owner: String,
@@ -37,7 +40,7 @@ impl Link {
     pub(super) fn order(&self, order: Order, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
         let mut backlog = lock(&self.backlog);
         match backlog.is_empty().then(|| self.channel.get_ref().send(&order, fds)) {
-            Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock || passing::is_over_limit(&error) => {}
             Some(sent) => return sent,
             None if backlog.len() >= MAX_WAITING => return Err(io::Error::other("its supervisor is stuck")),
             None => {}
@@ -62,10 +65,13 @@ impl Link {
             let waiting = !lock(&self.backlog).is_empty();
             let flushing = self.channel.async_io(Interest::WRITABLE, |channel| self.flush(channel));
             tokio::select! {
-                received = self.channel.async_io(Interest::READABLE, Channel::receive) => return received.ok(),
-                sent = flushing, if waiting => sent.ok()?,
-                () = self.backed_up.notified() => {}
-            }
+                            received = self.channel.async_io(Interest::READABLE, Channel::receive) => return received.ok(),
+                            sent = flushing, if waiting => match sent {
+             Err(error) if passing::is_over_limit(&error) => tokio::time::sleep(RETRY).await,
+             sent => sent.ok()?,
+            },
+                            () = self.backed_up.notified() => {}
+                        }
         }
     }
 

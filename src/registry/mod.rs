@@ -142,21 +142,21 @@ impl Registry {
         self.commit(&owner)
     }
 
-    /// Removes a network, and answers on `plugin`. With `cut`, the supervisor answers, once it has reset the
+    /// Removes a network, and answers on `plugin`. With `reset`, the supervisor answers, once it has reset the
     /// connections that were switched through that network.
-    pub fn detach(&mut self, owner: &str, network_id: String, cut: bool, plugin: &Channel) -> io::Result<()> {
+    pub fn detach(&mut self, owner: &str, network_id: String, reset: bool, plugin: &Channel) -> io::Result<()> {
         let Some(namespace) = self.namespaces.get_mut(owner) else { return plugin.send(&Answer::Done, &[]) };
         namespace.state_mut().detach(&network_id);
         if namespace.state().is_torn_down(namespace.has_ports()) {
             self.remove(owner);
             return plugin.send(&Answer::Done, &[]);
         }
-        if !cut {
-            namespace.order(Order::Away { network_id }, &[])?;
+        if !reset {
+            namespace.order(Order::AwaitReload { network_id }, &[])?;
         }
         self.commit_or_warn(owner);
-        match self.get(owner).filter(|_| cut) {
-            Some(namespace) => namespace.order(Order::Cut, &[plugin.as_fd()]),
+        match self.get(owner).filter(|_| reset) {
+            Some(namespace) => namespace.order(Order::ResetDetached, &[plugin.as_fd()]),
             None => plugin.send(&Answer::Done, &[]),
         }
     }
@@ -175,7 +175,7 @@ impl Registry {
         let missing_feature = self.missing_feature.clone();
         let host = Host {
             has_features: missing_feature.is_none(),
-            can_seal: self.supervisors.seal().lack().is_none(),
+            can_seal: self.supervisors.seal().problem().is_none(),
             listeners: self.listener_count(),
             rights: request.selinux_label.as_deref().map_or(selinux::Rights::ALL, selinux::rights_to),
         };

@@ -173,7 +173,7 @@ impl Call {
     pub fn is_delegated(&self) -> bool {
         let could_unseal = match self.kind {
             // The kernel takes no shorter or longer address for a TCP socket.
-            Kind::Bind => self.multiplexed || (16..=sockaddr::LONGEST).contains(&(self.args[2] as u32 as usize)),
+            Kind::Bind => self.multiplexed || (16..=sockaddr::MAX_LENGTH).contains(&(self.args[2] as u32 as usize)),
             Kind::SetOption => self.multiplexed || GUARDED_OPTIONS.contains(&self.option()),
             _ => false,
         };
@@ -207,7 +207,7 @@ impl Call {
 
     /// The address argument of `connect` or `bind`, copied once. `None` if it is malformed, which the kernel reports.
     pub fn address(&self) -> Option<SocketAddr> {
-        let mut bytes = [0; sockaddr::LONGEST];
+        let mut bytes = [0; sockaddr::MAX_LENGTH];
         let bytes = bytes.get_mut(..self.args[2] as u32 as usize)?;
         self.tid.read(self.args[1], bytes).ok()?;
         sockaddr::parse(bytes)

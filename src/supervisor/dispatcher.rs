@@ -1,7 +1,6 @@
 //! Gives each trapped call and each event of one network namespace to the part that owns it, and parks the calls
 //! that have to wait.
 
-use super::after_accept::AfterAccept;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
@@ -15,6 +14,7 @@ use bypassd_sys::tcp;
 use socket2::Socket;
 
 use super::accept::Acceptor;
+use super::after_accept::AfterAccept;
 use super::call::{Call, CallSource, Kind, Reply};
 use super::connect::Connector;
 use super::counters::Counters;
@@ -102,8 +102,8 @@ impl Dispatcher {
     }
 
     /// Reads the port helper's messages. Gives whether the list of published ports has changed.
-    pub fn hear_helper(&mut self) -> bool {
-        self.acceptor.hear_helper()
+    pub fn read_helper(&mut self) -> bool {
+        self.acceptor.read_helper()
     }
 
     pub fn save_clients(&mut self) {

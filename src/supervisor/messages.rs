@@ -21,9 +21,9 @@ pub enum Order {
     /// The port helper offers the published ports. Comes with its connection.
     Helper,
     /// A network is going, perhaps only for a reload.
-    Away { network_id: String },
+    AwaitReload { network_id: String },
     /// A network has gone for good. Comes with the plugin's connection, to be answered after the re-check.
-    Cut,
+    ResetDetached,
     /// Leave waiting clients to the next daemon, and end.
     Stop,
 }

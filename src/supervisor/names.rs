@@ -15,9 +15,9 @@ pub fn give(call: &Call, network: &Network, tasks: &mut Tasks) -> io::Result<Rep
     let Some(label) = label else { return Ok(Reply::Continue) };
     let real = tcp::local_address(&socket)?;
     let address = match call.kind {
-        Kind::SockName => label.seen(real),
+        Kind::SockName => label.local_address(real),
         _ => match socket.peer_addr().ok().and_then(|peer| peer.as_socket()) {
-            Some(peer) if label.as_ipv4 || label.disguise(peer) != peer => label.disguise(peer),
+            Some(peer) if label.as_ipv4 || label.peer_address(peer) != peer => label.peer_address(peer),
             _ => return Ok(Reply::Continue),
         },
     };

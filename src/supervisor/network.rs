@@ -79,7 +79,7 @@ impl Network {
     }
 
     pub fn configure(&mut self, record: &Record) {
-        self.view.configure(record, self.context.seal().lack().is_none());
+        self.view.configure(record, self.context.seal().problem().is_none());
     }
 
     /// Podman makes its rootless namespace anew when the last container leaves, as a reload does for a moment.
@@ -134,7 +134,7 @@ impl Network {
     fn is_paired(&self, socket: &Socket, namespace: u64) -> bool {
         let paired = self.pair_namespace.get() == namespace
             || (self.view.labels().is_ours(socket)
-                && netns::is_beside(socket, self.view.podman_namespace()).unwrap_or(false));
+                && netns::is_in_pair_namespace(socket, self.view.podman_namespace()).unwrap_or(false));
         if paired {
             self.pair_namespace.set(namespace);
         }
@@ -169,7 +169,7 @@ impl Network {
     /// cannot be identified counts as a pair's.
     pub fn scan_sockets(&mut self, mut each: impl FnMut(&mut Self, SwitchedSocket)) -> io::Result<()> {
         let (labels, podman) = (self.view.labels().clone(), self.view.podman_namespace().try_clone()?);
-        let is_paired = |socket: &_| netns::is_beside(socket, &podman).unwrap_or(true);
+        let is_paired = |socket: &_| netns::is_in_pair_namespace(socket, &podman).unwrap_or(true);
         switched::scan_sockets(self.netns_inode, &labels, is_paired, |found| each(self, found))
     }
 
@@ -181,7 +181,7 @@ impl Network {
     /// Seals the container's sockets anew if the held port has moved. This comes before any call that could give
     /// one of them a port.
     pub fn follow_seal(&mut self, counters: &Counters) -> io::Result<()> {
-        if self.context.seal().lack().is_some() {
+        if self.context.seal().problem().is_some() {
             return Ok(());
         }
         let keep = |port, holder: Socket| counters.send(&Report::SealPort { port }, holder.as_fd());

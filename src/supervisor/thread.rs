@@ -102,9 +102,9 @@ impl Supervisor {
                 }
                 match (token, &mut self.dispatcher) {
                     (Token::Orders, _) => self.read_orders(),
-                    (Token::Worker, _) => self.hear_worker(),
+                    (Token::Worker, _) => self.read_worker(),
                     (Token::Helper, Some(dispatcher)) => {
-                        if dispatcher.hear_helper() {
+                        if dispatcher.read_helper() {
                             self.report(&Report::Ports);
                         }
                     }
@@ -203,12 +203,12 @@ impl Supervisor {
                     dispatcher.adopt_helper(attached()?)?;
                 }
             }
-            Order::Away { network_id } => {
+            Order::AwaitReload { network_id } => {
                 if let Some(dispatcher) = &mut self.dispatcher {
                     dispatcher.await_reload(network_id);
                 }
             }
-            Order::Cut => {
+            Order::ResetDetached => {
                 if let Some(dispatcher) = &mut self.dispatcher {
                     dispatcher.recheck_now();
                 }
@@ -293,7 +293,7 @@ impl Supervisor {
     }
 
     /// Passes the worker's reports on to the main thread, and takes over once it has ended.
-    fn hear_worker(&mut self) {
+    fn read_worker(&mut self) {
         loop {
             match self.worker.next_report() {
                 Ok((report, fds)) => self.report_with(&report, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>()),

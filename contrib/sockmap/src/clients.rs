@@ -31,7 +31,7 @@ fn handle(request: &Request, fds: Vec<OwnedFd>, table: &Mutex<PairTable>, user: 
             let ends = Ends::verify(a.as_fd(), b.as_fd())?;
             lock(table).join(user, &ends)
         }
-        (Request::Part, [socket]) => {
+        (Request::Unjoin, [socket]) => {
             let cookie = tcp::cookie(socket).context("this is not a socket")?;
             lock(table).unjoin(cookie)
         }

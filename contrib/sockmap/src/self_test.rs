@@ -29,7 +29,7 @@ fn pass_one_byte(mut writer: &TcpStream, mut reader: &TcpStream) -> Result<Next>
     let before = Info::of(reader)?.bytes_received;
     writer.write_all(b"x")?;
     reader.peek(&mut [0])?;
-    let path = if Info::of(reader)?.bytes_received == before { Next::ShortCut } else { Next::Tcp };
+    let path = if Info::of(reader)?.bytes_received == before { Next::Redirected } else { Next::Tcp };
     ensure!(unread(reader.as_fd())? == 1, "FIONREAD is wrong on a joined socket; a newer kernel mends that");
     ensure!(next_to_read(reader.as_fd()) == path, "the daemon could not tell whether splice is safe");
     reader.read_exact(&mut [0])?;
@@ -43,5 +43,5 @@ pub fn run(programs: &mut Programs) -> Result<()> {
     let taken = (0..MAX_WRITES).map(|_| pass_one_byte(&writer, &reader)).find(|path| !matches!(path, Ok(Next::Tcp)));
     programs.forget(ends.cookies());
     programs.forget_user(NOBODY);
-    taken.context("no write takes the short cut")?.map(drop)
+    taken.context("no write is redirected")?.map(drop)
 }

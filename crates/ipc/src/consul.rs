@@ -92,7 +92,8 @@ impl fmt::Display for Address {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Access {
-    pub place: Address,
+    #[serde(rename = "place")]
+    pub address: Address,
     token: Option<Secret>,
     token_file: Option<CredentialFile>,
     /// `USER:PASSWORD`, for a proxy.
@@ -136,13 +137,13 @@ fn parse_url(text: &str, tls: bool) -> Result<(Address, Credentials), &'static s
     };
     let path = uri.path().trim_end_matches('/');
     let path = path.strip_suffix("/v1").or(path.strip_suffix("/ui")).unwrap_or(path).to_owned();
-    let place = Address::Tcp { tls, host: authority.host().to_ascii_lowercase(), port, path };
-    Ok((place, Credentials { token: token.map(decoded), basic }))
+    let address = Address::Tcp { tls, host: authority.host().to_ascii_lowercase(), port, path };
+    Ok((address, Credentials { token: token.map(decoded), basic }))
 }
 
 impl Access {
     /// `option` is the network's `consul` option, and `variable` reads the environment. No file is read yet.
-    pub fn gather(option: Option<&str>, variable: impl Fn(&str) -> Option<String>) -> Result<Self, String> {
+    pub fn from_env(option: Option<&str>, variable: impl Fn(&str) -> Option<String>) -> Result<Self, String> {
         let variable = |name: &str| variable(name).map(|text| text.trim().to_owned()).filter(|text| !text.is_empty());
         let flag = |name, default| match variable(name).map(|text| text.to_ascii_lowercase()).as_deref() {
             None => Ok(default),
@@ -158,16 +159,16 @@ impl Access {
             Some(url) => ("the consul option", url.to_owned()),
             None => ("CONSUL_HTTP_ADDR", variable("CONSUL_HTTP_ADDR").unwrap_or("127.0.0.1".into())),
         };
-        let (place, credentials) = parse_url(&url, flag("CONSUL_HTTP_SSL", false)?)
+        let (address, credentials) = parse_url(&url, flag("CONSUL_HTTP_SSL", false)?)
             .map_err(|why| format!("{origin} is not a URL such as http://192.0.2.7:8500: {why}"))?;
         let identity = match ["CONSUL_CLIENT_CERT", "CONSUL_CLIENT_KEY"].map(source) {
             [Some(certificate), Some(key)] => Some([certificate, key]),
             [None, None] => None,
             _ => return Err("CONSUL_CLIENT_CERT and CONSUL_CLIENT_KEY go together; set both or neither".into()),
         };
-        let tls = matches!(place, Address::Tcp { tls: true, .. });
+        let tls = matches!(address, Address::Tcp { tls: true, .. });
         Ok(Self {
-            place,
+            address,
             token_file: source("CONSUL_HTTP_TOKEN_FILE").filter(|_| credentials.token.is_none()),
             token: credentials.token.or(variable("CONSUL_HTTP_TOKEN").map(Secret)),
             basic: credentials.basic.or(variable("CONSUL_HTTP_AUTH").map(Secret)),
@@ -204,8 +205,8 @@ mod tests {
 
     use super::*;
 
-    fn gather(option: Option<&str>, variables: &[(&str, &str)]) -> Result<Access, String> {
-        Access::gather(option, |name| variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned()))
+    fn from_env(option: Option<&str>, variables: &[(&str, &str)]) -> Result<Access, String> {
+        Access::from_env(option, |name| variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned()))
     }
 
     #[test]
@@ -217,22 +218,22 @@ mod tests {
             ("http://me:p%40ss@proxy:8080/consul/v1?token=t", "http://proxy:8080/consul"),
             ("unix:///run/consul.sock", "unix:///run/consul.sock"),
         ] {
-            assert_eq!(gather(Some(typed), &[]).unwrap().place.to_string(), stored);
+            assert_eq!(from_env(Some(typed), &[]).unwrap().address.to_string(), stored);
         }
         for wrong in ["ftp://host", "http://", "http://host:0", "http://host:99999", "host:port", "a b", "h?dc=1"] {
-            assert!(gather(Some(wrong), &[]).unwrap_err().contains("not a URL such as"), "{wrong}");
+            assert!(from_env(Some(wrong), &[]).unwrap_err().contains("not a URL such as"), "{wrong}");
         }
     }
 
     #[test]
     fn the_option_wins_over_the_variables_and_they_over_the_default() {
         let variables = [("CONSUL_HTTP_ADDR", "agent:1"), ("CONSUL_HTTP_SSL", "True")];
-        let place = |option, variables| gather(option, variables).unwrap().place.to_string();
-        assert_eq!(place(None, &[]), "http://127.0.0.1:8500");
-        assert_eq!(place(None, &variables), "https://agent:1");
-        assert_eq!(place(Some("server:2"), &variables[..1]), "http://server:2");
-        assert!(gather(None, &[("CONSUL_HTTP_SSL", "maybe")]).unwrap_err().contains("true, false"));
-        assert!(gather(None, &[("CONSUL_CLIENT_KEY", "key.pem")]).unwrap_err().contains("both or neither"));
+        let address = |option, variables| from_env(option, variables).unwrap().address.to_string();
+        assert_eq!(address(None, &[]), "http://127.0.0.1:8500");
+        assert_eq!(address(None, &variables), "https://agent:1");
+        assert_eq!(address(Some("server:2"), &variables[..1]), "http://server:2");
+        assert!(from_env(None, &[("CONSUL_HTTP_SSL", "maybe")]).unwrap_err().contains("true, false"));
+        assert!(from_env(None, &[("CONSUL_CLIENT_KEY", "key.pem")]).unwrap_err().contains("both or neither"));
     }
 
     #[test]
@@ -240,7 +241,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("token");
         let variables = [("CONSUL_HTTP_TOKEN_FILE", path.to_str().unwrap()), ("CONSUL_HTTP_TOKEN", "other")];
-        let mut access = gather(None, &variables).unwrap();
+        let mut access = from_env(None, &variables).unwrap();
         assert!(access.refresh().unwrap_err().contains("cannot read CONSUL_HTTP_TOKEN_FILE"));
         for token in ["first", "second"] {
             fs::write(&path, format!("{token}\n")).unwrap();
@@ -256,7 +257,7 @@ mod tests {
         #[test]
         fn a_password_is_never_shown(before in "[a-z:/@?#% ]{0,6}", after in "[a-z:/@?#% ]{0,6}", host in "[a-z:/ ]{0,8}") {
             let url = format!("http://user:{before}hunter2{after}@{host}");
-            let shown = format!("{:?}", gather(Some(&url), &[("CONSUL_HTTP_TOKEN", "hunter2")]));
+            let shown = format!("{:?}", from_env(Some(&url), &[("CONSUL_HTTP_TOKEN", "hunter2")]));
             prop_assert!(!shown.contains("hunter2"), "{shown}");
         }
     }

@@ -26,7 +26,8 @@ const TIMEOUT: Duration = Duration::from_millis(250);
 pub enum Request {
     Join,
     /// Gives one end back to plain TCP.
-    Part,
+    #[serde(rename = "part")]
+    Unjoin,
 }
 
 /// The error is a sentence for the user.
@@ -70,7 +71,7 @@ impl Link {
         }
     }
 
-    pub fn greeting(&mut self) -> io::Result<()> {
+    pub fn wait_ready(&mut self) -> io::Result<()> {
         self.receive_answer(START_TIMEOUT)?.map_err(io::Error::other)
     }
 
@@ -89,5 +90,5 @@ impl Link {
 
 /// Starts the helper if need be, and says why it would join nothing. Waits for two seconds at most.
 pub fn check() -> io::Result<()> {
-    Link::open()?.greeting()
+    Link::open()?.wait_ready()
 }

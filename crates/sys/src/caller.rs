@@ -86,7 +86,7 @@ impl Caller {
         rule_sets: &[BorrowedFd<'_>],
         work: impl FnOnce() -> io::Result<()>,
     ) -> io::Result<()> {
-        fork::in_copy(|| self.become_it(relative, rule_sets).and_then(|()| work()))
+        fork::run_in_child(|| self.become_it(relative, rule_sets).and_then(|()| work()))
     }
 
     fn become_it(&self, relative: bool, rule_sets: &[BorrowedFd<'_>]) -> io::Result<()> {

@@ -17,26 +17,26 @@ use crate::procfs;
 pub struct Child {
     pub pid: Pid,
     /// A pipe that hangs up when the descriptor table of the child's main thread closes, whatever its other threads do.
-    pub lifeline: OwnedFd,
+    pub exit_pipe: OwnedFd,
 }
 
 /// Forks, and returns `Some` in the parent. Only the child keeps the descriptors from systemd, and it is
 /// killed when the parent ends. Call it before anything opens a descriptor or starts a thread.
-pub fn split() -> io::Result<Option<Child>> {
+pub fn fork_daemon() -> io::Result<Option<Child>> {
     let parent = getpid();
     if procfs::status(Tid::current(), "Threads", 0)? != 1 {
         return Err(io::Error::other("a process with threads cannot fork"));
     }
     let is_ours = std::env::var("LISTEN_PID").is_ok_and(|pid| pid == parent.to_string());
     let passed = std::env::var("LISTEN_FDS").ok().filter(|_| is_ours).and_then(|count| count.parse().ok());
-    let (lifeline, held) = pipe2(OFlag::O_CLOEXEC)?;
+    let (exit_pipe, held) = pipe2(OFlag::O_CLOEXEC)?;
     // SAFETY: there is no other thread.
     match unsafe { fork() }? {
         ForkResult::Parent { child } => {
             for number in (3..).take(passed.unwrap_or(0)) {
                 drop(super::passing::inherited(number));
             }
-            Ok(Some(Child { pid: child, lifeline }))
+            Ok(Some(Child { pid: child, exit_pipe }))
         }
         ForkResult::Child => {
             std::mem::forget(held);
@@ -55,7 +55,7 @@ pub fn split() -> io::Result<Option<Child>> {
 
 /// Runs `work` in a copy of this process, which may change its IDs, root and labels for good. Only an error number
 /// comes back. `work` may allocate, but must take no other lock: the thread that holds it does not exist there.
-pub fn in_copy(work: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+pub fn run_in_child(work: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
     // SAFETY: the C library keeps its allocator usable in the child, which leaves by `_exit` and never returns.
     let ForkResult::Parent { child } = (unsafe { fork() })? else {
         // The copy holds the daemon's memory, and may take on the IDs of a process that could then trace it.
@@ -77,7 +77,7 @@ pub fn in_copy(work: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
 }
 
 /// Ends this process by a signal, without a core dump. Returns if the signal is not one that ends a process.
-pub fn die_of(cause: Signal) {
+pub fn exit_by_signal(cause: Signal) {
     let _ = prctl::set_dumpable(false);
     // SAFETY: this installs no handler.
     let _ = unsafe { signal(cause, SigHandler::SigDfl) };

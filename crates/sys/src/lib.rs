@@ -23,7 +23,6 @@ pub mod sockaddr;
 pub mod sockmap;
 pub mod table;
 pub mod tcp;
-pub mod unsent;
 
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};

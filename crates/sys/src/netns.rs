@@ -83,7 +83,7 @@ pub(super) fn outermost_user(mut user: OwnedFd) -> io::Result<OwnedFd> {
 
 /// Whether the socket is in a namespace like those of [`NetNs::create`]: one whose user namespace is a sibling
 /// of Podman's. Any that a container can create is a descendant of Podman's.
-pub fn is_beside(socket: impl AsFd, podman: &NetNs) -> io::Result<bool> {
+pub fn is_in_pair_namespace(socket: impl AsFd, podman: &NetNs) -> io::Result<bool> {
     let user = related(related(socket, SIOCGSKNS)?, libc::NS_GET_USERNS)?;
     let (parent, ours) = (related(&user, libc::NS_GET_PARENT)?, stat("/proc/self/ns/user")?);
     Ok(fstat(parent)?.st_ino == ours.st_ino && fstat(user)?.st_ino != fstat(&podman.user)?.st_ino)

@@ -56,3 +56,8 @@ pub fn inherited(number: RawFd) -> io::Result<OwnedFd> {
         Ok(OwnedFd::from_raw_fd(number))
     }
 }
+
+/// Whether a send failed because this user's programs have more descriptors in flight than our `RLIMIT_NOFILE`.
+pub fn is_over_limit(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::ETOOMANYREFS)
+}

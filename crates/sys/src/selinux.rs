@@ -51,7 +51,7 @@ pub fn rights_to(label: &str) -> Rights {
         make_sockets_as(Some(label)).and_then(|()| Socket::new(Domain::IPV4, Type::STREAM, None)?.set_keepalive(true))
     };
     Rights {
-        label_sockets: fork::in_copy(make_socket).is_ok(),
-        act_as: fork::in_copy(|| fs::write(OWN_LABEL, label)).is_ok(),
+        label_sockets: fork::run_in_child(make_socket).is_ok(),
+        act_as: fork::run_in_child(|| fs::write(OWN_LABEL, label)).is_ok(),
     }
 }

@@ -5,15 +5,15 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use bypassd_core::bytes::field;
 
 /// The size of `struct sockaddr_storage`. The kernel refuses anything longer.
-pub const LONGEST: usize = 128;
+pub const MAX_LENGTH: usize = 128;
 
 /// `None` for another family, and for a length that the kernel would refuse.
 pub fn parse(bytes: &[u8]) -> Option<SocketAddr> {
     let port = u16::from_be_bytes(field(bytes, 2));
     match (i32::from(u16::from_ne_bytes(field(bytes, 0))), bytes.len()) {
-        (libc::AF_INET, 16..=LONGEST) => Some((field::<4>(bytes, 4), port).into()),
+        (libc::AF_INET, 16..=MAX_LENGTH) => Some((field::<4>(bytes, 4), port).into()),
         // The scope is optional: RFC 2133's structure ends before it.
-        (libc::AF_INET6, 24..=LONGEST) => {
+        (libc::AF_INET6, 24..=MAX_LENGTH) => {
             let (flow, scope) = (u32::from_ne_bytes(field(bytes, 4)), u32::from_ne_bytes(field(bytes, 24)));
             Some(SocketAddrV6::new(field::<16>(bytes, 8).into(), port, flow, scope).into())
         }

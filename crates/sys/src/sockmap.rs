@@ -15,7 +15,7 @@ pub enum Next {
     /// TCP has data, the end of the stream, or an error.
     Tcp,
     /// The queue of redirected data.
-    ShortCut,
+    Redirected,
 }
 
 /// The number of bytes that wait to be read.
@@ -37,7 +37,7 @@ pub fn next_to_read(socket: BorrowedFd<'_>) -> Next {
     let flags = libc::MSG_PEEK | libc::MSG_TRUNC | libc::MSG_DONTWAIT;
     // SAFETY: the kernel cannot write to a null pointer.
     match check(unsafe { libc::recv(socket.as_raw_fd(), std::ptr::null_mut(), 1, flags) }) {
-        Err(error) if error.raw_os_error() == Some(libc::EFAULT) => Next::ShortCut,
+        Err(error) if error.raw_os_error() == Some(libc::EFAULT) => Next::Redirected,
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Next::Nothing,
         _ => Next::Tcp,
     }

@@ -178,3 +178,11 @@ pub fn is_tcp(socket: &Socket) -> bool {
 pub fn local_address(socket: &Socket) -> io::Result<SocketAddr> {
     socket.local_addr()?.as_socket().ok_or_else(|| io::Error::from_raw_os_error(libc::EAFNOSUPPORT))
 }
+
+/// The bytes that were written and are not sent yet.
+pub fn unsent_bytes(socket: impl AsFd) -> io::Result<usize> {
+    let mut count: libc::c_int = 0;
+    // SAFETY: this request writes one `int`.
+    check(unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::SIOCOUTQNSD as _, &raw mut count) })?;
+    Ok(count as usize)
+}

@@ -69,11 +69,11 @@ pub fn join(definition: &mut Definition, host: &Host) -> Result<()> {
         return Ok(());
     }
     let paths = runtime_paths().context("mode=multinode is for rootless Podman; run it as an ordinary user")?;
-    let access = Access::gather(network.options.consul.as_deref(), |name| std::env::var(name).ok());
+    let access = Access::from_env(network.options.consul.as_deref(), |name| std::env::var(name).ok());
     let access = access.map_err(|why| anyhow!(why))?;
     // Store the URL without its password or token, since `podman network inspect` shows it.
-    definition.options.insert("consul".into(), access.place.to_string());
-    labels::replace(definition, "consul", &access.place.to_string());
+    definition.options.insert("consul".into(), access.address.to_string());
+    labels::replace(definition, "consul", &access.address.to_string());
     let join = Join {
         network_id: network.id,
         network: network.name,

@@ -2,12 +2,12 @@
 
 mod cluster;
 mod create;
-mod fence;
 mod host;
 mod job;
 mod labels;
 mod netavark;
 pub mod options;
+mod unreachable_routes;
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -61,9 +61,10 @@ pub fn setup(input: &[u8], netns: &Path) -> Result<Value> {
         options::prefer_default_route(&mut job.network, &network);
     }
     let ranges = &network.options.cluster_subnet;
-    let routed = fence::raise(ranges, netns).context("cannot add the route that keeps cluster_subnet off the wire");
+    let routed =
+        unreachable_routes::add(ranges, netns).context("cannot add the route that keeps cluster_subnet off the wire");
     let answer = routed.and_then(|()| bridge.finish(&job.for_bridge(&dns_servers(&conf, &container))));
-    let mut answer = answer.inspect_err(|_| fence::lower(ranges, netns, &network.bridge))?;
+    let mut answer = answer.inspect_err(|_| unreachable_routes::remove(ranges, netns, &network.bridge))?;
     let status = answer.get_mut(&job.network.name).map(Value::take).context("the bridge driver reported nothing")?;
     let mut request = job.for_daemon(network, netns, &status);
     request.publishes_tcp &= conf.runs_port_helper();
@@ -87,13 +88,13 @@ pub fn teardown(input: &[u8], netns: &Path) -> Result<()> {
         // `network disconnect` changes the database before it tears down; a stop and `network reload` never do.
         let stays = container(&job).is_some_and(|container| container.networks().contains(&job.network.name.as_str()));
         let detach =
-            Request::Detach { owner: job.container_id.clone(), network_id: job.network.id.clone(), cut: !stays };
+            Request::Detach { owner: job.container_id.clone(), network_id: job.network.id.clone(), reset: !stays };
         if let Err(error) = send_request(&paths, &detach, &[]) {
             warn(&format!("switched connections of {} may stay open", job.container_name), &error);
         }
     }
     let finished = bridge.finish(&job.for_bridge(&[]));
-    fence::lower(&options::cluster_subnet(&job.network), netns, &job.network.network_interface);
+    unreachable_routes::remove(&options::cluster_subnet(&job.network), netns, &job.network.network_interface);
     let resolver = netavark::resolver_directory();
     resolver::tidy(&resolver, &job.network.name);
     netavark::await_resolver_exit(&resolver);

@@ -1,9 +1,9 @@
 //! The precreate hook: adds the daemon's traps to the seccomp profile of a container on a bypass network.
 
-mod options;
 mod owner;
 mod profile;
 mod rule;
+mod setsockopt;
 mod spec;
 
 use std::env;

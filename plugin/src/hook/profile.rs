@@ -11,8 +11,8 @@ use bypassd_core::record::Traps;
 use nix::libc;
 use serde::{Deserialize, Serialize};
 
-use super::options::{self, SETSOCKOPT};
 use super::rule::{ALLOW, Condition, LOG, NOTIFY, Rule};
+use super::setsockopt::{self, SETSOCKOPT};
 use crate::podman::networks::{Rest, nullable};
 
 const SOCKETCALL: &str = "socketcall";
@@ -234,7 +234,7 @@ impl Profile {
 /// The rules that take the place of those that allow a trapped call.
 fn notifying(call: &str, allowing: Vec<Rule>) -> Option<Vec<Rule>> {
     if call == SETSOCKOPT {
-        return allowing.iter().all(|rule| !rule.is_conditional()).then(options::rules);
+        return allowing.iter().all(|rule| !rule.is_conditional()).then(setsockopt::rules);
     }
     let parts = allowing.into_iter().map(|mut rule| match flags_argument(call) {
         Some((index, flag)) => rule.split(index, flag),

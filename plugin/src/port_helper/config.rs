@@ -192,8 +192,8 @@ mod tests {
         fn damaged_input_is_refused_or_still_sound(edits in prop::collection::vec((any::<usize>(), b' '..=b'~'), 1..4)) {
             let mut bytes = input(json!([range("127.0.0.1", 60000, 10000, 1000, "tcp,udp")])).to_string().into_bytes();
             let size = bytes.len();
-            for (place, byte) in edits {
-                bytes[place % size] = byte;
+            for (position, byte) in edits {
+                bytes[position % size] = byte;
             }
             if let Ok(config) = Config::parse(&bytes) {
                 prop_assert!(is_id(&config.container_id) && config.exit_fd > 2 && config.ready_fd > 2);

@@ -92,7 +92,7 @@ impl Link {
         loop {
             match self.channel.as_ref()?.receive() {
                 Ok((ToHelper::Relay { container_port }, sockets)) => return Some((container_port, sockets)),
-                Ok((ToHelper::Reopened { place }, listeners)) => self.replace_listener(place, listeners),
+                Ok((ToHelper::Reopened { position }, listeners)) => self.replace_listener(position, listeners),
                 Ok((ToHelper::Taken, _)) => {
                     (self.acceptor, self.backoff) = (Acceptor::Daemon, MIN_BACKOFF);
                     self.next_attempt = now + MIN_BACKOFF;

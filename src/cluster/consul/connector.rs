@@ -58,11 +58,11 @@ async fn connect_tcp(host: &str, port: u16) -> io::Result<TcpStream> {
 
 impl Connector {
     pub fn new(access: &Access) -> Result<Self, String> {
-        let tls = match &access.place {
+        let tls = match &access.address {
             Address::Tcp { tls: true, host, .. } => Some(tls::connector(access, host)?),
             _ => None,
         };
-        Ok(Self { address: access.place.clone(), tls, source: Arc::default() })
+        Ok(Self { address: access.address.clone(), tls, source: Arc::default() })
     }
 
     /// The local address of the latest TCP connection.

@@ -64,7 +64,7 @@ impl Http {
         let mut builder = Client::builder(TokioExecutor::new());
         let [pooled, unpooled] = [MAX_IDLE, 0]
             .map(|idle| builder.pool_idle_timeout(None).pool_max_idle_per_host(idle).build(connector.clone()));
-        Ok(Self { address: access.place.clone(), headers, connector, pooled, unpooled })
+        Ok(Self { address: access.address.clone(), headers, connector, pooled, unpooled })
     }
 
     pub fn source(&self) -> Option<IpAddr> {
@@ -135,7 +135,7 @@ mod tests {
                 tokio::spawn(serve(listener.accept().await.unwrap().0, number));
             }
         });
-        let access = Access::gather(Some(&format!("unix://{}", socket.display())), |_| None).unwrap();
+        let access = Access::from_env(Some(&format!("unix://{}", socket.display())), |_| None).unwrap();
         let (http, mut numbers) = (Http::new(&access).unwrap(), String::new());
         for path in paths {
             numbers.push(http.call(path, None, Duration::from_secs(60)).await.unwrap().body()[0].into());

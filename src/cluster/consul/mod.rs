@@ -104,14 +104,14 @@ impl Consul {
         Error::Denied(format!(
             "Consul at {} refuses {whom} ({}); CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE must give one that may \
              write {required_acl}",
-            access.place,
+            access.address,
             access.redact(body)
         ))
     }
 
     fn unexpected(&self, response: &Response<Bytes>) -> Error {
         let (access, status) = (&self.access, response.status());
-        let (address, body) = (&access.place, access.redact(response.body()));
+        let (address, body) = (&access.address, access.redact(response.body()));
         match status.as_u16() {
             401 => Error::Denied(format!("{address} wants a password; set CONSUL_HTTP_AUTH to USER:PASSWORD")),
             403 => self.denied(response.body()),

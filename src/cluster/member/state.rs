@@ -281,7 +281,7 @@ impl State {
             network_id: membership.network_id.clone(),
             network: membership.network.clone(),
             joined: self.port.is_some() && !conflict,
-            consul: membership.access.place.to_string(),
+            consul: membership.access.address.to_string(),
             consul_reachable: conflict || self.session == Some(Ok(())),
             error: error.or(self.catalog_error.as_ref()).map(Error::to_string),
             endpoints: self.live_peers().chain([&self.own]).map(|peer| peer.endpoints).sum(),

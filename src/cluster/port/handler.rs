@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use super::replay::UsedTickets;
 use crate::cluster::member::LocalContainer;
 use crate::shared::peers::Id;
-use crate::shared::peers::ticket::{self, Key, Probed, Purpose, Ticket};
+use crate::shared::peers::ticket::{self, Key, ProbeReply, Purpose, Ticket};
 
 /// The keys that a ticket may be signed with, and the containers that it may lead to.
 #[derive(Default)]
@@ -54,10 +54,10 @@ impl TicketHandler {
         }
         let target = config.containers.get(&server.ip()).filter(|found| container.is_none_or(|id| id == found.id()));
         match (purpose, target) {
-            (Purpose::Ping, _) => Action::Answer(Probed::Open as u8),
-            (Purpose::Probe, None) => Action::Answer(Probed::NoContainer as u8),
-            (Purpose::Probe, Some(found)) if found.listens_at(server) => Action::Answer(Probed::Open as u8),
-            (Purpose::Probe, Some(_)) => Action::Answer(Probed::Closed as u8),
+            (Purpose::Ping, _) => Action::Answer(ProbeReply::Open as u8),
+            (Purpose::Probe, None) => Action::Answer(ProbeReply::NoContainer as u8),
+            (Purpose::Probe, Some(found)) if found.listens_at(server) => Action::Answer(ProbeReply::Open as u8),
+            (Purpose::Probe, Some(_)) => Action::Answer(ProbeReply::Closed as u8),
             (Purpose::Connect, Some(found)) if found.listens_at_cached(server) => {
                 if client.port() == 0 {
                     client.set_port(source_port);

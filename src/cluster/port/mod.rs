@@ -31,7 +31,7 @@ const DEFAULT_PORTS: RangeInclusive<u16> = 7490..=7553;
 const STORED_PREFIX: &str = "1c.";
 
 /// The node that a stored descriptor belongs to, if it is a node port.
-pub fn stored_for(name: &str) -> Option<Id> {
+pub fn stored_port_node(name: &str) -> Option<Id> {
     name.strip_prefix(STORED_PREFIX)?.parse().ok()
 }
 

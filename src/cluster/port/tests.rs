@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 
 use super::replay::UsedTickets;
 use super::*;
-use crate::shared::peers::ticket::{Key, NO_ADDRESS, Probed, Purpose, Serial, Ticket};
+use crate::shared::peers::ticket::{Key, NO_ADDRESS, ProbeReply, Purpose, Serial, Ticket};
 
 const PING: Ticket = Ticket {
     purpose: Purpose::Ping,
@@ -46,17 +46,17 @@ impl Fixture {
         stream
     }
 
-    fn ask(&self, ticket: Ticket, secret: &str) -> Option<Probed> {
+    fn ask(&self, ticket: Ticket, secret: &str) -> Option<ProbeReply> {
         answer(self.send(&ticket.sign(&Key::new(secret))))
     }
 }
 
 /// `None` for a reset.
-fn answer(mut stream: TcpStream) -> Option<Probed> {
+fn answer(mut stream: TcpStream) -> Option<ProbeReply> {
     let mut byte = [0];
     match stream.read_exact(&mut byte) {
         Err(error) if error.kind() == io::ErrorKind::ConnectionReset => None,
-        read => read.map(|()| Probed::from_byte(byte[0]).unwrap()).map(Some).unwrap(),
+        read => read.map(|()| ProbeReply::from_byte(byte[0]).unwrap()).map(Some).unwrap(),
     }
 }
 
@@ -67,13 +67,13 @@ fn only_an_unused_ticket_for_this_node_and_boot_is_answered() {
     assert_eq!(fixture.ask(PING, "theirs"), None);
     assert_eq!(fixture.ask(Ticket { receiver: Id(9), ..PING }, "ours"), None);
     assert_eq!(fixture.ask(Ticket { boot: 2, ..PING }, "ours"), None);
-    assert_eq!([fixture.ask(PING, "ours"), fixture.ask(PING, "ours")], [Some(Probed::Open), None]);
+    assert_eq!([fixture.ask(PING, "ours"), fixture.ask(PING, "ours")], [Some(ProbeReply::Open), None]);
 }
 
 #[test]
 fn a_sender_that_is_out_of_date_is_told_so_or_reported() {
     let mut fixture = Fixture::new();
-    assert_eq!(fixture.ask(Ticket { purpose: Purpose::Probe, ..PING }, "ours"), Some(Probed::NoContainer));
+    assert_eq!(fixture.ask(Ticket { purpose: Purpose::Probe, ..PING }, "ours"), Some(ProbeReply::NoContainer));
     let connect = Ticket { purpose: Purpose::Connect, serial: Serial { run: 1, count: 1 }, ..PING };
     assert_eq!(fixture.ask(connect, "ours"), None);
     assert_eq!(fixture.notices.try_recv(), Ok(connect));
@@ -89,5 +89,5 @@ fn slow_clients_push_out_the_oldest_and_hold_nobody_up() {
     assert_eq!(answer(slow.remove(0)), None);
     let mut last = fixture.send(&bytes[..10]);
     last.write_all(&bytes[10..]).unwrap();
-    assert_eq!(answer(last), Some(Probed::Open));
+    assert_eq!(answer(last), Some(ProbeReply::Open));
 }

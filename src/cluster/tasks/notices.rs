@@ -14,7 +14,7 @@ use crate::cluster::member::{Member, State};
 use crate::cluster::saved::KnownPeer;
 use crate::shared::peers::node::Node;
 use crate::shared::peers::table::NodeRoute;
-use crate::shared::peers::ticket::{NO_ADDRESS, Probed, Purpose, Ticket};
+use crate::shared::peers::ticket::{NO_ADDRESS, ProbeReply, Purpose, Ticket};
 use crate::shared::peers::{Id, Peer};
 
 pub const TIMEOUT: Duration = Duration::from_millis(1500);
@@ -27,7 +27,7 @@ pub async fn send(route: NodeRoute, purpose: Purpose) -> bool {
         stream.write_all(&route.ticket(purpose, NO_ADDRESS)).await?;
         stream.read_u8().await
     };
-    matches!(timeout(TIMEOUT, exchange).await, Ok(Ok(byte)) if Probed::from_byte(byte).is_some())
+    matches!(timeout(TIMEOUT, exchange).await, Ok(Ok(byte)) if ProbeReply::from_byte(byte).is_some())
 }
 
 /// Applies another node's notice, or gives the notice to send to a node whose ticket was out of date.

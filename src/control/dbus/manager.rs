@@ -98,7 +98,7 @@ impl Manager {
 
     #[zbus(property(emits_changed_signal = "const"))]
     fn seal_lack(&self) -> String {
-        self.0.registry().supervisors().seal().lack().unwrap_or_default().into()
+        self.0.registry().supervisors().seal().problem().unwrap_or_default().into()
     }
 
     #[zbus(property(emits_changed_signal = "const"))]

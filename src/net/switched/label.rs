@@ -72,16 +72,16 @@ pub struct Label {
     pub inbound: bool,
     /// The host socket is IPv6, but the program expects an IPv4 one.
     pub as_ipv4: bool,
-    pub way: PathKind,
+    pub path: PathKind,
 }
 
 impl Label {
-    pub fn new(address: SocketAddr, inbound: bool, way: PathKind) -> Self {
-        Self { address, bound: false, inbound, as_ipv4: false, way }
+    pub fn new(address: SocketAddr, inbound: bool, path: PathKind) -> Self {
+        Self { address, bound: false, inbound, as_ipv4: false, path }
     }
 
     /// What `getsockname` gives, unmapped, for a socket whose real address is `real`.
-    pub fn seen(self, real: SocketAddr) -> SocketAddr {
+    pub fn local_address(self, real: SocketAddr) -> SocketAddr {
         let dropped = real.ip().to_canonical().is_unspecified() && !self.bound;
         let port = if self.address.port() == 0 { real.port() } else { self.address.port() };
         (if dropped { real.ip() } else { self.address.ip() }, port).into()
@@ -90,8 +90,8 @@ impl Label {
     /// What `getpeername` gives for a socket whose real peer is `peer`.
     ///
     /// Servers trust loopback addresses, so a client on the host's loopback appears as a relayed one would.
-    pub fn disguise(self, peer: SocketAddr) -> SocketAddr {
-        match self.way {
+    pub fn peer_address(self, peer: SocketAddr) -> SocketAddr {
+        match self.path {
             PathKind::Remote(remote) => remote,
             _ if peer.ip().to_canonical().is_loopback() => (self.address.ip(), peer.port()).into(),
             _ => peer,
@@ -129,7 +129,7 @@ impl Labels {
     pub fn write(&self, socket: &Socket, label: Label) -> io::Result<()> {
         let own = label.address.ip();
         let index = self.addresses.iter().position(|&known| known == own).ok_or(io::ErrorKind::AddrNotAvailable)?;
-        let (kind, peer) = match label.way {
+        let (kind, peer) = match label.path {
             PathKind::Host => (0, (own, 0).into()),
             PathKind::Remote(peer) => (1, peer),
             PathKind::Pair => (2, (own, 0).into()),
@@ -167,10 +167,10 @@ impl Labels {
         let peer: IpAddr =
             if ip.is_ipv4() { Ipv4Addr::from_bits(peer as u32).into() } else { Ipv6Addr::from_bits(peer).into() };
         let remote = PathKind::Remote((peer, (mtime_ns >> INDEX_BITS) as u16).into());
-        let way =
+        let path =
             *[PathKind::Host, remote, PathKind::Pair, PathKind::Sockmap].get((mtime_ns >> KIND_SHIFT) as usize)?;
         let [bound, inbound, as_ipv4] = [BOUND, INBOUND, AS_IPV4].map(|flag| atime_ns & flag != 0);
-        Some(Label { address: (ip, atime_ns as u16).into(), bound, inbound, as_ipv4, way })
+        Some(Label { address: (ip, atime_ns as u16).into(), bound, inbound, as_ipv4, path })
     }
 
     /// Rebuilds a label that the program has overwritten, from the socket's real address. For a pair, that is the
@@ -215,9 +215,9 @@ mod tests {
             ["10.90.7.3:65535", "[fd00:0:0:ffff:8000::9]:1"].map(|text| PathKind::Remote(text.parse().unwrap()));
         let kinds = [(0, PathKind::Host), (0, peers[0]), (0, PathKind::Pair), (1, PathKind::Sockmap), (1, peers[1])];
         for mut labels in [None, Some([1, 2])].map(labels) {
-            for (index, way) in kinds {
+            for (index, path) in kinds {
                 let (address, bound) = (addresses[index], index == 1);
-                let label = Label { address, bound, inbound: !bound, as_ipv4: !bound, way };
+                let label = Label { address, bound, inbound: !bound, as_ipv4: !bound, path };
                 labels.write(&socket, label).unwrap();
                 assert_eq!(labels.read(&socket), Some(label));
             }

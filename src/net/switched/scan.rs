@@ -29,7 +29,7 @@ pub struct Connection {
     /// The two ends on the wire.
     pub real: [SocketAddr; 2],
     pub inbound: bool,
-    pub way: PathKind,
+    pub path: PathKind,
 }
 
 impl SwitchedSocket {
@@ -37,11 +37,11 @@ impl SwitchedSocket {
     pub fn connection(&self, label: Option<Label>) -> Option<Connection> {
         let own = local_address(&self.socket).ok()?;
         let real = [own, tcp::peer(&self.socket, own.is_ipv6())?].map(canonical);
-        let local = label.map_or(real[0], |label| label.seen(real[0]));
+        let local = label.map_or(real[0], |label| label.local_address(real[0]));
         let open = tcp::Info::of(&self.socket).ok()?.state != tcp::CLOSE;
-        let (inbound, way) = label.map_or((false, PathKind::Host), |label| (label.inbound, label.way));
-        let peer = if let PathKind::Remote(remote) = way { remote } else { real[1] };
-        open.then_some(Connection { local, peer, real, inbound, way })
+        let (inbound, path) = label.map_or((false, PathKind::Host), |label| (label.inbound, label.path));
+        let peer = if let PathKind::Remote(remote) = path { remote } else { real[1] };
+        open.then_some(Connection { local, peer, real, inbound, path })
     }
 }
 

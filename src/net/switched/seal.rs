@@ -115,7 +115,7 @@ fn trial(port: u16) -> io::Result<()> {
 /// The host's seal, which all supervisors share.
 #[derive(Debug)]
 pub struct Seal {
-    lack: Option<String>,
+    problem: Option<String>,
     /// The earliest port with which open sockets may have been sealed.
     first: u16,
     ports: Mutex<HeldPorts>,
@@ -136,7 +136,7 @@ impl Seal {
         let usable = local_ports().ok().and_then(|range| held.iter().copied().find(|port| range.contains(port)));
         let port = usable.map_or_else(|| hold().map(|(port, socket)| (keep(port, socket), port).1), Ok);
         let current = *port.as_ref().unwrap_or(&0);
-        let lack = match port.and_then(trial) {
+        let problem = match port.and_then(trial) {
             Err(error) if error.raw_os_error() == Some(libc::ENOPROTOOPT) => {
                 Some("the kernel lacks IP_LOCAL_PORT_RANGE (Linux 6.3)".into())
             }
@@ -145,12 +145,12 @@ impl Seal {
         };
         let first = held.iter().copied().find(|&port| port != current).unwrap_or(current);
         let all = held.into_iter().chain([current]).collect();
-        Self { lack, first, ports: Mutex::new(HeldPorts { current, checked: Instant::now(), all }) }
+        Self { problem, first, ports: Mutex::new(HeldPorts { current, checked: Instant::now(), all }) }
     }
 
     /// Why it must not be relied on.
-    pub fn lack(&self) -> Option<&str> {
-        self.lack.as_deref()
+    pub fn problem(&self) -> Option<&str> {
+        self.problem.as_deref()
     }
 
     pub fn first_port(&self) -> u16 {
@@ -196,9 +196,9 @@ mod tests {
         let mut kept = None;
         let seal = Seal::start(vec![1], false, |port, socket| kept = Some((port, socket)));
         let port = seal.port(|_, _| panic!("the new port is in the range")).unwrap();
-        assert_eq!((seal.lack(), seal.first_port(), port), (None, 1, kept.as_ref().unwrap().0));
+        assert_eq!((seal.problem(), seal.first_port(), port), (None, 1, kept.as_ref().unwrap().0));
         assert_eq!(
-            Seal::start(vec![port], true, |_, _| panic!("the old port serves")).lack(),
+            Seal::start(vec![port], true, |_, _| panic!("the old port serves")).problem(),
             Some("the host has a VRF")
         );
     }

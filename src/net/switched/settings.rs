@@ -164,14 +164,15 @@ pub enum Purpose {
 pub struct Settings {
     changes: Vec<(i32, i32, Value)>,
     /// The socket has an option that a host socket cannot honour, so it must not be switched.
-    pub barred: bool,
+    pub prevents_switch: bool,
 }
 
 impl Settings {
     pub fn read(socket: &Socket, ipv6: bool, purpose: Purpose, defaults: &mut Defaults) -> io::Result<Self> {
         let (used, mut found) = (defaults.used, 0);
         let expected = defaults.of(ipv6)?;
-        let mut settings = Self { changes: Vec::new(), barred: option_memory(socket) != expected.option_memory };
+        let mut settings =
+            Self { changes: Vec::new(), prevents_switch: option_memory(socket) != expected.option_memory };
         for (index, (&(level, name, role, common), default)) in OPTIONS.iter().zip(&expected.values).enumerate() {
             let wanted = match purpose {
                 Purpose::Connect => true,
@@ -182,7 +183,7 @@ impl Settings {
                 continue;
             }
             if let Some(value) = Value::of(socket, level, name).filter(|value| Some(value) != default.as_ref()) {
-                settings.barred |= role == PreventsSwitch;
+                settings.prevents_switch |= role == PreventsSwitch;
                 found |= 1 << index;
                 settings.changes.push((level, name, value));
             }
@@ -230,7 +231,7 @@ mod tests {
         old.set_linger(Some(Duration::from_secs(3))).unwrap();
         old.set_recv_buffer_size(50_000).unwrap();
         let settings = read(&old);
-        assert!(settings.apply(&new) && !settings.barred);
+        assert!(settings.apply(&new) && !settings.prevents_switch);
         assert_eq!((settings.changes.len(), new.recv_buffer_size().unwrap()), (3, 100_000));
         assert_eq!(read(&new).changes, settings.changes);
     }
@@ -254,6 +255,6 @@ mod tests {
     fn a_bound_interface_prevents_the_switch() {
         let socket = tcp_socket(false).unwrap();
         tcp::bind_to_interface(&socket, 1).unwrap();
-        assert!(read(&socket).barred);
+        assert!(read(&socket).prevents_switch);
     }
 }

@@ -257,7 +257,7 @@ impl View {
     /// Where the host would now send an open connection's packets, if pinned only to an interface that the user named.
     pub fn host_hop(&mut self, connection: &Connection) -> io::Result<Hop<HostHop>> {
         let [own, peer] = connection.real;
-        let target = match connection.way {
+        let target = match connection.path {
             PathKind::Remote(remote) => Target::Container(remote.ip(), Some(peer.ip())),
             _ if connection.inbound => Target::Inbound(peer.ip(), Some(own.ip())),
             _ => Target::Outbound(peer, Some(connection.local.ip())),

@@ -21,7 +21,7 @@ pub const NO_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIF
 pub enum Purpose {
     /// The program's bytes follow.
     Connect = 1,
-    /// Asks whether the port is open. The answer is a [`Probed`].
+    /// Asks whether the port is open. The answer is a [`ProbeReply`].
     Probe,
     /// Asks whether the node is alive. The answer is one byte.
     Ping,
@@ -37,13 +37,13 @@ impl Purpose {
 
 /// The one-byte answer to a probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Probed {
+pub enum ProbeReply {
     Open = b'o' as isize,
     Closed = b'c' as isize,
     NoContainer = b'n' as isize,
 }
 
-impl Probed {
+impl ProbeReply {
     pub fn from_byte(byte: u8) -> Option<Self> {
         [Self::Open, Self::Closed, Self::NoContainer].into_iter().find(|&answer| answer as u8 == byte)
     }

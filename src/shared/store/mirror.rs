@@ -82,6 +82,8 @@ pub(super) fn send(message: &str, fds: &[BorrowedFd<'_>]) {
     let deliver = |socket: &mut Socket| loop {
         match passing::send(socket.as_fd(), message.as_bytes(), fds) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            // systemd has refused this descriptor too, which is logged. The keeper is fine.
+            Err(error) if passing::is_over_limit(&error) => return Ok(0),
             sent => return sent,
         }
     };

@@ -152,7 +152,7 @@ impl Acceptor {
     }
 
     /// Reads the port helper's messages. Gives whether the list of published ports has changed.
-    pub fn hear_helper(&mut self) -> bool {
+    pub fn read_helper(&mut self) -> bool {
         let mut changed = false;
         while let Some(received) = self.relay_link.helper().map(Channel::receive) {
             match received {
@@ -408,7 +408,7 @@ impl Acceptor {
             only_v6: address.is_ipv6() && socket.only_v6().unwrap_or(false),
             reuse_port: settings.has(libc::SOL_SOCKET, libc::SO_REUSEPORT),
             defer_accept: tcp::get_int(socket, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT).is_ok_and(|time| time > 0),
-            unsupported_option: settings.barred,
+            unsupported_option: settings.prevents_switch,
         };
         self.queues.set_listener(&listener, at_listen);
         let diverted = self.queues.diversion(address.port(), Instant::now).is_some();

@@ -64,7 +64,7 @@ impl<S> PendingClient<S> {
         let (peer, label) = match source {
             ClientSource::Published { client, port, .. } => {
                 let label = Label::new((route.source, port).into(), true, PathKind::Host);
-                (label.disguise(client), label)
+                (label.peer_address(client), label)
             }
             ClientSource::Remote { peer, local, .. } => (peer, Label::new(local, true, PathKind::Remote(peer))),
             ClientSource::Pair { peer, local, joined } => {

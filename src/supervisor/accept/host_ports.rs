@@ -213,7 +213,7 @@ impl HostPorts {
                 group.listeners[index].socket = socket;
             }
             new.for_each(|socket| self.push(port, socket));
-            send(ToHelper::Reopened { place: position }, copies);
+            send(ToHelper::Reopened { position }, copies);
         }
         self.limit_segments();
     }

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use bypassd_core::policy::Reason;
-use bypassd_forward::relay::apart;
+use bypassd_forward::relay::standalone;
 use bypassd_ipc::protocol::{Channel, FromHelper, ToHelper};
 use bypassd_sys::netns::NetNs;
 use bypassd_sys::tcp::reset;
@@ -135,7 +135,7 @@ impl RelayLink {
             }
         }
         if self.last_start.is_none_or(|at| at.elapsed() >= START_RETRY) {
-            (self.own_relay, self.last_start) = (apart::start().ok(), Some(Instant::now()));
+            (self.own_relay, self.last_start) = (standalone::start().ok(), Some(Instant::now()));
         }
     }
 

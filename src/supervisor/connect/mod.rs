@@ -236,7 +236,7 @@ impl Connector {
         let purpose = if attempt.task.is_high_rate() { Purpose::HighRateConnect } else { Purpose::Connect };
         let settings = network.read_settings(&attempt.socket, attempt.ipv6, purpose)?;
         let descriptor = Descriptor::of(attempt.task, attempt.call.fd(), attempt.socket.as_fd())??;
-        if settings.barred || descriptor.flags() & libc::O_ASYNC != 0 {
+        if settings.prevents_switch || descriptor.flags() & libc::O_ASYNC != 0 {
             return Err(Reason::SocketOption.into());
         }
         Ok((settings, descriptor))

@@ -15,7 +15,7 @@ use super::host::make_blocking;
 use super::swap::{Descriptor, Shared, Swapper};
 use super::{Attempt, Stop, restore};
 use crate::net::pair_namespace::{HANDSHAKE_TIMEOUT, PairNamespace};
-use crate::net::sockmap::{self, Hazard, SockmapClient};
+use crate::net::sockmap::{self, SockmapClient, UnsafeCall};
 use crate::net::switched::{Guard, Label, PathKind, Settings, Spares};
 use crate::net::view::View;
 use crate::shared::inbox::{Directory, InboxSender, Neighbour};
@@ -111,7 +111,7 @@ impl Pairs {
         // Joining is slow, so it follows the swap. Before it, frequent signals would restart the call for ever.
         let joined = joining
             && self.sockmap.join(ends.client.as_fd(), ends.server.as_fd()).is_ok()
-            && network.view().labels().write(&ends.client, Label { way: PathKind::Sockmap, ..ends.label }).is_ok();
+            && network.view().labels().write(&ends.client, Label { path: PathKind::Sockmap, ..ends.label }).is_ok();
         if !self.check_bridge(&ends, neighbour, connect.to, joined) {
             // If a signal comes now, the next call finds a closed socket and starts afresh.
             tcp::disconnect(&ends.client)?;
@@ -184,20 +184,20 @@ impl Pairs {
     /// `splice`, `shutdown` and reads with `MSG_WAITALL`, which the kernel gets wrong on a socket that sockmap has
     /// joined. Whatever is wrong with the call's arguments is the kernel's to report.
     pub fn guard_stream(&mut self, call: &Call, network: &Network, tasks: &mut Tasks) -> Reply {
-        let hazard = match call.kind {
-            Kind::Splice => Hazard::Splice,
-            Kind::Shutdown => Hazard::Shutdown,
+        let unsafe_call = match call.kind {
+            Kind::Splice => UnsafeCall::Splice,
+            Kind::Shutdown => UnsafeCall::Shutdown,
             // `socketcall` brings every read here.
-            Kind::Receive { flags } if call.args[flags] & libc::MSG_WAITALL as u64 != 0 => Hazard::WaitAll,
+            Kind::Receive { flags } if call.args[flags] & libc::MSG_WAITALL as u64 != 0 => UnsafeCall::WaitAll,
             _ => return Reply::Continue,
         };
         let Ok((_, socket)) = tasks.socket(call) else { return Reply::Continue };
         // A join whose answer came too late leaves the label of a plain pair.
-        let is_pair = |label: Label| label.way.is_pair();
+        let is_pair = |label: Label| label.path.is_pair();
         if network.origin(&socket) != Origin::Switched || !network.label_of(&socket).is_some_and(is_pair) {
             return Reply::Continue;
         }
-        match self.sockmap.avoid(hazard, socket.as_fd()) {
+        match self.sockmap.prepare_for(unsafe_call, socket.as_fd()) {
             Ok(()) => Reply::Continue,
             Err(errno) => Reply::Fail(errno as i32),
         }

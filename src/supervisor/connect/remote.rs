@@ -14,7 +14,7 @@ use super::Attempt;
 use super::timed::wait_for;
 use crate::net::switched::Settings;
 use crate::shared::peers::table::NodeRoute;
-use crate::shared::peers::ticket::{Probed, Purpose};
+use crate::shared::peers::ticket::{ProbeReply, Purpose};
 use crate::supervisor::call::Reply;
 use crate::supervisor::events::Events;
 
@@ -128,18 +128,18 @@ impl Probes {
                 self.0.push(probe);
                 return Ok(Probing::Wait(reply));
             }
-            Ok(1) => Probed::from_byte(answer[0]),
+            Ok(1) => ProbeReply::from_byte(answer[0]),
             _ => None,
         };
         Ok(match heard {
-            Some(Probed::Open) => Probing::Dial,
-            Some(Probed::Closed) => {
+            Some(ProbeReply::Open) => Probing::Dial,
+            Some(ProbeReply::Closed) => {
                 // A non-blocking program expects the refusal later. Nothing listens on the container's own port 0.
                 let nobody = for_family((route.source, 0).into(), attempt.ipv6);
                 let later = attempt.socket.nonblocking()? && tcp::start(&attempt.socket, nobody).is_ok();
                 Probing::Refuse(if later { libc::EINPROGRESS } else { libc::ECONNREFUSED }, Reason::NoListener)
             }
-            Some(Probed::NoContainer) => Probing::Refuse(libc::EHOSTUNREACH, Reason::NoContainer),
+            Some(ProbeReply::NoContainer) => Probing::Refuse(libc::EHOSTUNREACH, Reason::NoContainer),
             None => Probing::Refuse(libc::EHOSTUNREACH, Reason::NoNode),
         })
     }

@@ -40,7 +40,7 @@ fn refusal(domain: Domain, address: &[u8]) -> i32 {
 }
 
 pub(super) fn bind(request: &Delegated<'_>, domain: Domain) -> io::Result<()> {
-    let length = Some(request.call.args[2] as u32 as usize).filter(|&length| length <= sockaddr::LONGEST);
+    let length = Some(request.call.args[2] as u32 as usize).filter(|&length| length <= sockaddr::MAX_LENGTH);
     let address = request.read(request.call.args[1], length.ok_or_else(|| errno(libc::EINVAL))?)?;
     if request.is_guarded() {
         return Err(errno(refusal(domain, &address)));

@@ -14,7 +14,7 @@ use crate::net::switched::seal::sealing_port;
 use crate::supervisor::call::errno;
 
 /// No option that we set has a longer value.
-const LONGEST: usize = 2048;
+const MAX_LENGTH: usize = 2048;
 const SO_RCVTIMEO_OLD: i32 = 20;
 const SO_SNDTIMEO_OLD: i32 = 21;
 const PACKET_FANOUT_DATA: i32 = 22;
@@ -44,7 +44,7 @@ fn widened(option: (i32, i32), value: Vec<u8>) -> Option<Vec<u8>> {
 
 pub(super) fn set_option(request: &Delegated<'_>) -> io::Result<()> {
     let length = usize::try_from(request.call.args[4] as i32).map_err(|_| errno(libc::EINVAL))?;
-    let (option, value) = (request.call.option(), request.read(request.call.args[3], length.min(LONGEST))?);
+    let (option, value) = (request.call.option(), request.read(request.call.args[3], length.min(MAX_LENGTH))?);
     let set = |value: &[u8]| tcp::set(request.socket, option.0, option.1, value);
     match option {
         // The range matters no more once a socket is connected, and the other options are unset already.

@@ -117,6 +117,6 @@ impl Landlock {
             let tried = tcp::start(&socket, SocketAddr::from((Ipv4Addr::new(192, 0, 2, 1), port)));
             tried.or_else(|error| if error.raw_os_error() == Some(libc::EACCES) { Err(error) } else { Ok(()) })
         };
-        rule_sets.is_empty() || fork::in_copy(probe).is_ok()
+        rule_sets.is_empty() || fork::run_in_child(probe).is_ok()
     }
 }

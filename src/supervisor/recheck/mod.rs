@@ -64,7 +64,7 @@ fn is_forbidden(network: &mut Network, found: &SwitchedSocket, connection: &Conn
     let is_unknown =
         !found.paired && network.view().is_multinode() && network.view().labels().read(&found.socket).is_none();
     Ok((is_unknown && network.view_mut().has_filters())
-        || network.view_mut().must_reset(connection.local, connection.peer, connection.way == PathKind::Host)?)
+        || network.view_mut().must_reset(connection.local, connection.peer, connection.path == PathKind::Host)?)
 }
 
 /// The interface on which a pinned connection can go on as the host would route it, if there is one.
@@ -78,7 +78,7 @@ fn interface_for(
         (Hop::Local, _) => pinned,
         (Hop::Out(hop), None) => (!hop.ambiguous).then_some(hop.interface),
         // Marks may now route it elsewhere. Connections between hosts are spared: they have no bridge to fall back on.
-        (Hop::Out(hop), Some(_)) if new_marks && !hop.chosen && connection.way == PathKind::Host => None,
+        (Hop::Out(hop), Some(_)) if new_marks && !hop.chosen && connection.path == PathKind::Host => None,
         (Hop::Out(hop), Some(pinned)) => (hop.interface == pinned).then_some(pinned),
         (Hop::Nowhere, _) => None,
     })

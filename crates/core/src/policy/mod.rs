@@ -12,4 +12,7 @@ pub use plan::{Connect, Lookups, Plan, plan_connect, remote_network};
 pub use reason::{Reason, STARTING, Unsealed, Unsupervised};
 pub use rules::Rules;
 pub use socket_options::{GUARDED_OPTIONS, IP_LOCAL_PORT_RANGE};
-pub use verdict::*;
+pub use verdict::{
+    Facts, Hop, HostHop, LOOPBACK_INTERFACE, OwnHop, Path, PodmanHop, Route, Verdict, by_address, inbound,
+    inbound_local, must_reset, must_reset_between_containers, remote, supervision,
+};

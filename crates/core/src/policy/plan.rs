@@ -3,7 +3,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::{Facts, Local, Mode, Reason, Route, Verdict, by_address, neighbour, outbound, remote};
+use super::verdict::{neighbour, outbound};
+use super::{Facts, Local, Mode, Reason, Route, Verdict, by_address, remote};
 use crate::record::{Attachment, Network};
 
 /// A `connect` on an unconnected TCP socket of the container's. No address is mapped.

@@ -21,10 +21,10 @@ fn cure(reason: Option<&str>) -> &'static str {
 /// None if the daemon does not answer, which another check reports.
 pub fn checks() -> Vec<(&'static str, Checked)> {
     let Ok(status) = client::status_within(TIMEOUT) else { return Vec::new() };
-    if let Some(missing_feature) = status.seal_lack {
+    if let Some(problem) = status.seal_lack {
         let cure =
             "with Linux 6.3 or later and no VRF, run `systemctl --user restart bypassd`, then restart containers";
-        return vec![("guard", Err(warning(format!("host sockets are pinned, not sealed: {missing_feature}"), cure)))];
+        return vec![("guard", Err(warning(format!("host sockets are pinned, not sealed: {problem}"), cure)))];
     }
     let pinned = status.containers.iter().filter_map(|container| {
         let detail = format!("{} is {}", container.name, show::pinned(container)?);

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use bypassd_sys::{tcp, unsent};
+use bypassd_sys::tcp;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use socket2::{SockRef, TcpKeepalive};
@@ -147,7 +147,7 @@ impl Connection {
 
 /// A reset throws away what the socket has not sent, so it waits for that to leave.
 fn reset_once_sent(side: &Side) -> Progress {
-    let pending = || unsent::bytes(side.socket().as_fd()).is_ok_and(|bytes| bytes > 0);
+    let pending = || tcp::unsent_bytes(side.socket()).is_ok_and(|bytes| bytes > 0);
     if pending() && wake_when_sent(side.socket()).is_ok() && pending() {
         return Progress::Waiting;
     }

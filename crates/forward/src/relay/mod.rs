@@ -2,9 +2,9 @@
 //!
 //! It runs in the caller's epoll loop. For [`Relays::connect`], the thread must be in the container's namespace.
 
-pub mod apart;
 mod connection;
 mod pipes;
+pub mod standalone;
 mod stream;
 #[cfg(test)]
 mod tests;

@@ -1,10 +1,9 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener};
-use std::os::fd::AsFd;
 use std::sync::mpsc::{self, Sender, TryRecvError};
 use std::thread;
 
-use bypassd_sys::unsent;
+use bypassd_sys::tcp;
 use nix::sys::epoll::EpollCreateFlags;
 
 use super::*;
@@ -110,7 +109,7 @@ fn send_and_shut_down(mut socket: &TcpStream, bytes: &[u8]) {
 }
 
 fn reset(socket: TcpStream) {
-    until(|| unsent::bytes(socket.as_fd()).unwrap() == 0);
+    until(|| tcp::unsent_bytes(&socket).unwrap() == 0);
     SockRef::from(&socket).set_linger(Some(Duration::ZERO)).unwrap();
 }
 

@@ -24,8 +24,13 @@ pub use client::{JOIN_TIMEOUT, ask, connect};
 pub enum Request {
     /// From the plugin, with two descriptors: the container's network namespace, then Podman's rootless one.
     Attach(Box<Attach>),
-    /// From the plugin. With `cut`, the connections that were switched through this network are reset.
-    Detach { owner: String, network_id: String, cut: bool },
+    /// From the plugin. With `reset`, the connections that were switched through this network are reset.
+    Detach {
+        owner: String,
+        network_id: String,
+        #[serde(rename = "cut")]
+        reset: bool,
+    },
     /// From the hook. The answer is [`Answer::Supervise`] or [`Answer::Leave`].
     Announce(Announce),
     /// From the port helper. There is no answer: [`FromHelper`] and [`ToHelper`] messages follow.
@@ -140,5 +145,8 @@ pub enum ToHelper {
     Relay { container_port: u16 },
     /// The attached listener replaces that of the [`FromHelper::Tcp`] message with this index, counted from 0. A second
     /// attached listener is for the same mapping, and goes at the end of the list.
-    Reopened { place: usize },
+    Reopened {
+        #[serde(rename = "place")]
+        position: usize,
+    },
 }
