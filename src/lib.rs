@@ -3,8 +3,8 @@
 
 pub mod app;
 pub mod cluster;
-pub mod control;
+pub(crate) mod control;
 pub mod net;
 pub mod registry;
 pub mod shared;
-pub mod supervisor;
+pub(crate) mod supervisor;

@@ -1,7 +1,7 @@
 //! Property tests of every parser of outside input, with fixed random seeds. They include the fuzz targets' checks.
 
 #[path = "../fuzz/checks/mod.rs"]
-mod checks;
+pub mod checks;
 
 use std::fs;
 use std::net::{IpAddr, SocketAddr};

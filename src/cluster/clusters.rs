@@ -41,7 +41,7 @@ struct Running {
     _tasks: JoinSet<()>,
 }
 
-pub struct Clusters {
+pub(crate) struct Clusters {
     registry: SharedRegistry,
     handles: Handles,
     /// By network ID.
@@ -86,14 +86,14 @@ async fn release_lease(mut membership: Membership) {
 
 /// The memberships that an earlier daemon has saved.
 #[derive(Default)]
-pub struct Restored {
+pub(crate) struct Restored {
     members: Vec<Arc<Member>>,
     ended: Vec<Membership>,
 }
 
 /// Loads the saved memberships and installs their tables. Call it before any supervisor starts: a trapped `connect`
 /// may already be waiting.
-pub fn restore(handles: &Handles) -> Restored {
+pub(crate) fn restore(handles: &Handles) -> Restored {
     let mut restored = Restored::default();
     for membership in Membership::load_all() {
         let removed = membership.confirmed && is_stored(&membership) == Some(false);
@@ -118,7 +118,7 @@ pub fn restore(handles: &Handles) -> Restored {
 
 impl Clusters {
     /// Resumes the memberships of an earlier daemon, with the node ports that it has left with systemd.
-    pub fn start(
+    pub(crate) fn start(
         registry: SharedRegistry,
         handles: Handles,
         restored: Restored,
@@ -183,7 +183,7 @@ impl Clusters {
     }
 
     /// Joins or founds the cluster of a new network, and gives this node's subnets.
-    pub async fn join(&self, join: Join) -> Result<Vec<IpNet>> {
+    pub(crate) async fn join(&self, join: Join) -> Result<Vec<IpNet>> {
         let _one_at_a_time = self.joining.lock().await;
         // Podman creates one network at a time, so an earlier one of this name that it has not stored has failed.
         self.leave_removed(|earlier| earlier.member.network() == join.network);
@@ -216,18 +216,18 @@ impl Clusters {
     }
 
     /// Lets a new container resolve other nodes' names before it starts. Gives `false` if the network has no lease.
-    pub fn refresh_names(&self, network_id: &str) -> bool {
+    pub(crate) fn refresh_names(&self, network_id: &str) -> bool {
         let member = lock(&self.running).get(network_id).map(|running| Arc::clone(&running.member));
         member.inspect(|member| self.sync_containers(member)).map(|member| names::refresh(&member)).is_some()
     }
 
     /// A program in the namespace of `owner` is about to listen.
-    pub fn note_listen(&self, owner: &str) {
+    pub(crate) fn note_listen(&self, owner: &str) {
         self.members().iter().for_each(|member| member.state().note_listen(owner));
     }
 
     /// Stops all tasks and node ports. Clients wait in the ports' backlogs for the next daemon.
-    pub fn pause(&self) {
+    pub(crate) fn pause(&self) {
         std::mem::take(&mut *lock(&self.running)).values().for_each(|running| running.member.state().pause_port());
     }
 

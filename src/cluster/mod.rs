@@ -21,18 +21,18 @@ use crate::shared::inbox::Directory;
 use crate::shared::peers::Id;
 use crate::shared::peers::table::Tables;
 
-pub use clusters::{Clusters, restore};
+pub(crate) use clusters::{Clusters, restore};
 pub use consul::store::Snapshot;
-pub use port::stored_port_node;
-pub use status::{ClusterStatus, EndpointInfo, NodeInfo};
+pub(crate) use port::stored_port_node;
+pub(crate) use status::{ClusterStatus, EndpointInfo, NodeInfo};
 
 /// What the clusters share with the rest of the daemon.
 #[derive(Clone)]
-pub struct Handles {
-    pub paths: Paths,
-    pub inboxes: Directory,
-    pub tables: Tables,
-    pub status: ClusterStatus,
+pub(crate) struct Handles {
+    pub(crate) paths: Paths,
+    pub(crate) inboxes: Directory,
+    pub(crate) tables: Tables,
+    pub(crate) status: ClusterStatus,
 }
 
 /// A random time from half of `mean` to one and a half, so that nodes do not all act at once.

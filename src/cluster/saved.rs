@@ -26,36 +26,36 @@ const VERSION: u32 = 1;
 /// This node's identity, lease and secrets in the cluster of one network.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Membership {
-    pub version: u32,
-    pub id: Id,
-    pub name: String,
-    pub network_id: String,
-    pub network: String,
+    pub(crate) version: u32,
+    pub(crate) id: Id,
+    pub(crate) name: String,
+    pub(crate) network_id: String,
+    pub(crate) network: String,
     /// The file in which Podman stores the network.
-    pub definition: PathBuf,
+    pub(crate) definition: PathBuf,
     /// Whether that file has been seen. Until then, `podman network create` may still fail.
-    pub confirmed: bool,
+    pub(crate) confirmed: bool,
     /// The network has gone, and only the lease is left to give back.
-    pub leaving: bool,
+    pub(crate) leaving: bool,
     pub access: Access,
-    pub ranges: Vec<IpNet>,
+    pub(crate) ranges: Vec<IpNet>,
     /// The `advertise` option. Its port is 0 if the user gave none.
-    pub advertise: Option<SocketAddr>,
-    pub address: SocketAddr,
+    pub(crate) advertise: Option<SocketAddr>,
+    pub(crate) address: SocketAddr,
     pub subnets: Vec<IpNet>,
     /// Grows at each start of the daemon, and is part of each ticket's serial number.
     pub run: u64,
     /// The cluster's secret, then earlier ones that some node still uses.
     pub secrets: Vec<Secret>,
     /// The generation of Consul's `cluster` key when this node last held its lease. `None` before the first lease.
-    pub generation: Option<Id>,
+    pub(crate) generation: Option<Id>,
 }
 
 /// Another node, with the cluster's generation and the Consul index at which its key was read.
 #[derive(Clone, Debug)]
 pub struct KnownPeer {
     pub peer: Arc<Peer>,
-    pub generation: Id,
+    pub(crate) generation: Id,
     pub index: u64,
 }
 
@@ -89,7 +89,7 @@ fn host_name() -> String {
 }
 
 impl Membership {
-    pub fn new(join: Join) -> Self {
+    pub(crate) fn new(join: Join) -> Self {
         let Join { network_id, network, directory, access, ranges, subnets, advertise } = join;
         Self {
             version: VERSION,
@@ -123,7 +123,7 @@ impl Membership {
     }
 
     /// A file that cannot be read is named in the log, and left alone.
-    pub fn load_all() -> Vec<Self> {
+    pub(crate) fn load_all() -> Vec<Self> {
         let read = |path: PathBuf| {
             let found = fs::read(&path).map_err(|error| error.to_string()).and_then(|json| Self::parse(&json));
             let hint = "upgrade bypassd, or remove that directory and create the network again";
@@ -132,7 +132,7 @@ impl Membership {
         entries(root()).map(|directory| directory.join("membership.json")).filter_map(read).collect()
     }
 
-    pub fn save(&self) -> io::Result<()> {
+    pub(crate) fn save(&self) -> io::Result<()> {
         let path = directory(self.id)?.join("membership.json");
         let write = |path: &Path| {
             DirBuilder::new().recursive(true).mode(0o700).create(path.with_file_name("peers"))?;
@@ -143,19 +143,19 @@ impl Membership {
         write(&path).map_err(|error| io::Error::other(format!("cannot write {}: {error}", path.display())))
     }
 
-    pub fn delete(&self) {
+    pub(crate) fn delete(&self) {
         let _ = directory(self.id).and_then(fs::remove_dir_all);
     }
 
     /// Skips a file that a power cut has truncated: Consul has the same record.
-    pub fn load_peers(&self) -> BTreeMap<Id, KnownPeer> {
+    pub(crate) fn load_peers(&self) -> BTreeMap<Id, KnownPeer> {
         let files = entries(directory(self.id).map(|directory| directory.join("peers")));
         let files = files.filter(|path| path.extension().is_some_and(|end| end == "json")).flat_map(fs::read);
         files.filter_map(|json| KnownPeer::parse(&json)).map(|known| (known.peer.id, known)).collect()
     }
 
     /// Saves one other node, or deletes its file.
-    pub fn save_peer(&self, id: Id, known: Option<&KnownPeer>) -> io::Result<()> {
+    pub(crate) fn save_peer(&self, id: Id, known: Option<&KnownPeer>) -> io::Result<()> {
         let path = directory(self.id)?.join(format!("peers/{id}.json"));
         let Some(KnownPeer { peer, generation, index }) = known else { return fs::remove_file(path) };
         let (health, generation, index) = (peer.health, *generation, *index);

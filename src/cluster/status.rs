@@ -12,68 +12,68 @@ use crate::shared::peers::node::Health;
 
 /// The latest report of each cluster, by network ID. Clones share it.
 #[derive(Clone, Default)]
-pub struct ClusterStatus(watch::Sender<BTreeMap<String, Report>>);
+pub(crate) struct ClusterStatus(watch::Sender<BTreeMap<String, Report>>);
 
-pub struct Report {
-    pub membership: MembershipInfo,
+pub(crate) struct Report {
+    pub(crate) membership: MembershipInfo,
     /// This node is the first.
-    pub nodes: Vec<Arc<Peer>>,
+    pub(crate) nodes: Vec<Arc<Peer>>,
 }
 
 /// This node's state in the cluster of one network.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct MembershipInfo {
-    pub network_id: String,
-    pub network: String,
+pub(crate) struct MembershipInfo {
+    pub(crate) network_id: String,
+    pub(crate) network: String,
     /// The node holds its lease, and its node port is open. An outage of Consul does not change that.
-    pub joined: bool,
+    pub(crate) joined: bool,
     /// Consul's URL, without credentials.
-    pub consul: String,
-    pub consul_reachable: bool,
+    pub(crate) consul: String,
+    pub(crate) consul_reachable: bool,
     /// What is wrong at the moment, and what to do. It never contains a token.
-    pub error: Option<String>,
+    pub(crate) error: Option<String>,
     /// The number of endpoints on all nodes that are not down.
-    pub endpoints: usize,
+    pub(crate) endpoints: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct NodeInfo {
-    pub network_id: String,
-    pub network: String,
-    pub id: String,
+pub(crate) struct NodeInfo {
+    pub(crate) network_id: String,
+    pub(crate) network: String,
+    pub(crate) id: String,
     /// The host's name, which need not be unique.
-    pub name: String,
+    pub(crate) name: String,
     /// The address of its node port.
-    pub address: SocketAddr,
-    pub subnets: Vec<IpNet>,
-    pub health: Health,
-    pub is_self: bool,
-    pub endpoints: usize,
+    pub(crate) address: SocketAddr,
+    pub(crate) subnets: Vec<IpNet>,
+    pub(crate) health: Health,
+    pub(crate) is_self: bool,
+    pub(crate) endpoints: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct EndpointInfo {
-    pub network: String,
-    pub node_name: String,
+pub(crate) struct EndpointInfo {
+    pub(crate) network: String,
+    pub(crate) node_name: String,
     /// The first 16 digits of Podman's ID.
-    pub container_id: String,
-    pub container: String,
-    pub aliases: Vec<String>,
-    pub address: SocketAddr,
+    pub(crate) container_id: String,
+    pub(crate) container: String,
+    pub(crate) aliases: Vec<String>,
+    pub(crate) address: SocketAddr,
 }
 
 /// Waits for changes in a [`ClusterStatus`].
-pub struct Changes(watch::Receiver<BTreeMap<String, Report>>);
+pub(crate) struct Changes(watch::Receiver<BTreeMap<String, Report>>);
 
 impl Changes {
-    pub async fn changed(&mut self) {
+    pub(crate) async fn changed(&mut self) {
         // The sender lasts as long as the daemon.
         let _ = self.0.changed().await;
     }
 }
 
 impl ClusterStatus {
-    pub fn set(&self, network_id: &str, report: Option<Report>) {
+    pub(crate) fn set(&self, network_id: &str, report: Option<Report>) {
         self.0.send_if_modified(|all| match report {
             Some(new) => {
                 let same = all.get(network_id).is_some_and(|old| {
@@ -87,16 +87,16 @@ impl ClusterStatus {
         });
     }
 
-    pub fn changes(&self) -> Changes {
+    pub(crate) fn changes(&self) -> Changes {
         Changes(self.0.subscribe())
     }
 
-    pub fn memberships(&self) -> Vec<MembershipInfo> {
+    pub(crate) fn memberships(&self) -> Vec<MembershipInfo> {
         self.0.borrow().values().map(|report| report.membership.clone()).collect()
     }
 
     /// The nodes of all networks. The cost does not grow with their endpoints.
-    pub fn nodes(&self) -> Vec<NodeInfo> {
+    pub(crate) fn nodes(&self) -> Vec<NodeInfo> {
         let describe = |membership: &MembershipInfo, index, peer: &Peer| NodeInfo {
             network_id: membership.network_id.clone(),
             network: membership.network.clone(),
@@ -114,7 +114,7 @@ impl ClusterStatus {
     }
 
     /// The endpoints of one network or of all, on every node that is not down.
-    pub fn endpoints(&self, network_id: Option<&str>) -> Vec<EndpointInfo> {
+    pub(crate) fn endpoints(&self, network_id: Option<&str>) -> Vec<EndpointInfo> {
         let (all, mut found) = (self.0.borrow(), Vec::new());
         for (_, report) in all.iter().filter(|(id, _)| network_id.is_none_or(|wanted| wanted == *id)) {
             for peer in report.nodes.iter().filter(|peer| peer.is_live()) {

@@ -6,7 +6,7 @@ use bypassd_dbus::{Container, Event, EventKind, Network, Node, Status};
 use serde::Serialize;
 use serde_json::json;
 
-pub fn between(old: &Status, new: &Status) -> Vec<Event> {
+pub(crate) fn between(old: &Status, new: &Status) -> Vec<Event> {
     let networks = differences(&old.networks, &new.networks, |network: &Network| [&network.id, ""]);
     let containers = differences(&old.containers, &new.containers, |container: &Container| [&container.id, ""]);
     let nodes = differences(&old.nodes, &new.nodes, |node: &Node| [&node.network_id, &node.id]);

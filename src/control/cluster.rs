@@ -13,7 +13,7 @@ use crate::shared::peers::node::Health;
 const NO_MEMBERSHIP: &str = "the daemon has no lease for it; if that lasts, remove the network and create it again";
 
 /// Adds the nodes to `status`, and each multinode network's state in its cluster.
-pub fn describe(status: &mut Status, clusters: &ClusterStatus, revision: u64) {
+pub(crate) fn describe(status: &mut Status, clusters: &ClusterStatus, revision: u64) {
     let memberships = clusters.memberships();
     for network in status.networks.iter_mut().filter(|network| network.configured_mode == Mode::Multinode.name()) {
         network.cluster = Some(match memberships.iter().find(|membership| membership.network_id == network.id) {
@@ -81,13 +81,13 @@ fn cluster_id(model: &Model, name: &str) -> Result<String, Error> {
     })
 }
 
-pub fn list_nodes(model: &Model, network: Option<&str>) -> Result<Nodes, Error> {
+pub(crate) fn list_nodes(model: &Model, network: Option<&str>) -> Result<Nodes, Error> {
     let (only, mut nodes) = (network.map(|name| cluster_id(model, name)).transpose()?, model.status().nodes);
     nodes.retain(|node| only.as_ref().is_none_or(|only| *only == node.network_id));
     Ok(Nodes { nodes })
 }
 
-pub async fn list_endpoints(model: &Model, network: Option<&str>, filter: &str) -> Result<Endpoints, Error> {
+pub(crate) async fn list_endpoints(model: &Model, network: Option<&str>, filter: &str) -> Result<Endpoints, Error> {
     let (only, filter) = (network.map(|name| cluster_id(model, name)).transpose()?, filter.to_owned());
     let clusters = model.clusters().clone();
     run_blocking("list endpoints", move || io::Result::Ok(select(clusters.endpoints(only.as_deref()), &filter))).await

@@ -28,7 +28,7 @@ const STATES: [&str; 11] = [
 ];
 
 /// One network namespace, with all that a blocking task needs to look into it.
-pub struct Snapshot {
+pub(crate) struct Snapshot {
     netns_inode: u64,
     labels: Labels,
     interfaces: Vec<String>,
@@ -36,7 +36,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    pub fn connections(&self) -> io::Result<Vec<Connection>> {
+    pub(crate) fn connections(&self) -> io::Result<Vec<Connection>> {
         let (mut found, mut last) = (Vec::new(), None);
         if self.containers.iter().any(|container| container.supervised) {
             let is_paired = |socket: &_| self.labels.read(socket).is_some_and(|label| label.path.is_pair());
@@ -50,12 +50,12 @@ impl Snapshot {
         Ok(found)
     }
 
-    pub fn netns_inode(&self) -> u64 {
+    pub(crate) fn netns_inode(&self) -> u64 {
         self.netns_inode
     }
 
     /// Each container, with the interfaces whose bytes count as its own. In a pod, all are the owner's.
-    pub fn containers(&self) -> impl Iterator<Item = (&Container, &[String])> {
+    pub(crate) fn containers(&self) -> impl Iterator<Item = (&Container, &[String])> {
         self.containers.iter().map(|one| (one, if one.id == one.owner { &self.interfaces[..] } else { &[] }))
     }
 
@@ -96,7 +96,7 @@ fn describe(switched: &SwitchedSocket, labels: &Labels, container: &Container) -
     })
 }
 
-pub fn snapshots(model: &Model) -> Vec<Snapshot> {
+pub(crate) fn snapshots(model: &Model) -> Vec<Snapshot> {
     let containers = model.status().containers;
     let registry = model.registry();
     let snapshots = registry.namespaces().map(Namespace::record).map(|record| Snapshot {
@@ -108,7 +108,7 @@ pub fn snapshots(model: &Model) -> Vec<Snapshot> {
     snapshots.collect()
 }
 
-pub async fn list(model: &Model, container: Option<&str>) -> Result<Connections, Error> {
+pub(crate) async fn list(model: &Model, container: Option<&str>) -> Result<Connections, Error> {
     let only = container.map(|name| model.container(name)).transpose()?.map(|container| container.id);
     let is_wanted = |id: &String| only.as_ref().is_none_or(|only| only == id);
     let mut snapshots = snapshots(model);

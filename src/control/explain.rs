@@ -100,7 +100,7 @@ impl Query {
     }
 }
 
-pub async fn explain(model: &Model, name: &str, to: &str) -> Result<Explanation, Error> {
+pub(crate) async fn explain(model: &Model, name: &str, to: &str) -> Result<Explanation, Error> {
     let (to, container) = (destination(to)?, model.container(name)?);
     if let Some(why) = container.reason_text {
         let text = format!("the container is not supervised: {why}");

@@ -29,7 +29,7 @@ use crate::shared::warnings::Warnings;
 use model::Model;
 
 /// Returns at once: containers never wait for the bus.
-pub fn start(registry: SharedRegistry, clusters: ClusterStatus, warnings: Warnings, varlink: AsyncFd<Socket>) {
+pub(crate) fn start(registry: SharedRegistry, clusters: ClusterStatus, warnings: Warnings, varlink: AsyncFd<Socket>) {
     tokio::spawn(async move {
         let model = Model::start(registry, clusters);
         tokio::spawn(dbus::serve(Arc::clone(&model)));

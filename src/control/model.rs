@@ -40,7 +40,7 @@ struct Cache {
     phases: Phases,
 }
 
-pub struct Model {
+pub(crate) struct Model {
     registry: SharedRegistry,
     clusters: ClusterStatus,
     meter: tokio::sync::Mutex<Meter>,
@@ -50,7 +50,7 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn start(registry: SharedRegistry, clusters: ClusterStatus) -> Arc<Self> {
+    pub(crate) fn start(registry: SharedRegistry, clusters: ClusterStatus) -> Arc<Self> {
         let (meter, activity, cache, published) = Default::default();
         let model = Arc::new(Self { registry, clusters, meter, activity, cache, published });
         let (mut network_watcher, mut name_watcher) = (Watcher::new(), Watcher::new());
@@ -66,26 +66,26 @@ impl Model {
     }
 
     /// Drop the guard before calling another method: most of them take this lock.
-    pub fn registry(&self) -> MutexGuard<'_, Registry> {
+    pub(crate) fn registry(&self) -> MutexGuard<'_, Registry> {
         self.registry.lock()
     }
 
-    pub fn clusters(&self) -> &ClusterStatus {
+    pub(crate) fn clusters(&self) -> &ClusterStatus {
         &self.clusters
     }
 
     /// All clients share one meter, so that they see the same totals.
-    pub fn meter(&self) -> &tokio::sync::Mutex<Meter> {
+    pub(crate) fn meter(&self) -> &tokio::sync::Mutex<Meter> {
         &self.meter
     }
 
     /// The status has changed, or a client is watching traffic. Only then is the sockmap helper asked.
-    pub fn note_activity(&self) {
+    pub(crate) fn note_activity(&self) {
         self.activity.notify_one();
     }
 
     /// The status at this moment, which may be ahead of what subscribers have been told.
-    pub fn status(&self) -> Status {
+    pub(crate) fn status(&self) -> Status {
         let (registry, cache) = (self.registry(), &mut *self.cache());
         let mut status = status::describe(&registry, &cache.definitions, &cache.names, &mut cache.phases);
         drop(registry);
@@ -94,12 +94,12 @@ impl Model {
         status
     }
 
-    pub fn subscribe(&self) -> watch::Receiver<Arc<Status>> {
+    pub(crate) fn subscribe(&self) -> watch::Receiver<Arc<Status>> {
         self.published.subscribe()
     }
 
     /// Sends the status to subscribers if it has changed, and gives whether it has.
-    pub fn publish(&self) -> bool {
+    pub(crate) fn publish(&self) -> bool {
         let status = Arc::new(self.status());
         let changed = self.published.send_if_modified(|old| std::mem::replace(old, Arc::clone(&status)) != status);
         if changed {
@@ -108,19 +108,19 @@ impl Model {
         changed
     }
 
-    pub fn network(&self, name: &str) -> Result<Network, Error> {
+    pub(crate) fn network(&self, name: &str) -> Result<Network, Error> {
         find(self.status().networks, "bypass network", name, |network| [&network.name, &network.id])?.ok_or_else(|| {
             Error::NoSuchNetwork(format!("{name:?} is not a bypass network; `bypassctl status` lists them"))
         })
     }
 
-    pub fn container(&self, name: &str) -> Result<Container, Error> {
+    pub(crate) fn container(&self, name: &str) -> Result<Container, Error> {
         find(self.status().containers, "container", name, |container| [&container.name, &container.id])?
             .ok_or_else(|| no_such_container(name))
     }
 
     /// Finds out whether `local=sockmap` is in effect. Nothing announces that the helper has come or gone.
-    pub async fn check_sockmap_helper(&self) {
+    pub(crate) async fn check_sockmap_helper(&self) {
         if !self.cache().definitions.networks.iter().any(|found| found.network.options.local == Local::Sockmap) {
             return;
         }
@@ -209,7 +209,7 @@ impl Model {
     }
 }
 
-pub fn no_such_container(name: &str) -> Error {
+pub(crate) fn no_such_container(name: &str) -> Error {
     Error::NoSuchContainer(format!(
         "no container {name:?} is running on a bypass network; `bypassctl status` lists them"
     ))

@@ -18,7 +18,7 @@ fn failed(error: io::Error) -> Error {
     Error::Failed(error.to_string())
 }
 
-pub fn set_network_mode(model: &Model, name: &str, mode: &str) -> Result<Notices, Error> {
+pub(crate) fn set_network_mode(model: &Model, name: &str, mode: &str) -> Result<Notices, Error> {
     let (mode, network) = (parse(mode)?, model.network(name)?);
     let set = SetMode { mode, configured: parse(&network.configured_mode)? };
     if mode == Mode::Multinode && set.configured != mode {
@@ -33,7 +33,7 @@ pub fn set_network_mode(model: &Model, name: &str, mode: &str) -> Result<Notices
     Ok(notices(model, |container| container.notice.clone().filter(|_| network.containers.contains(&container.id))))
 }
 
-pub fn set_container_mode(model: &Model, name: &str, mode: &str) -> Result<Notices, Error> {
+pub(crate) fn set_container_mode(model: &Model, name: &str, mode: &str) -> Result<Notices, Error> {
     let (mode, found) = (parse(mode)?, model.container(name)?);
     // Such a container needs a restart to get its traps, and the restart would drop the mode that is set here.
     if let Some(why) = found.reason_text {

@@ -17,12 +17,12 @@ struct Entry {
 }
 
 /// Where the lists are, one for each storage driver, in the storage that has this directory of networks.
-pub fn directories(networks: &Path) -> impl Iterator<Item = PathBuf> + Clone {
+pub(crate) fn directories(networks: &Path) -> impl Iterator<Item = PathBuf> + Clone {
     ["overlay-containers", "vfs-containers", "btrfs-containers"].map(|name| networks.with_file_name(name)).into_iter()
 }
 
 /// The names by container ID. The format is private to Podman, so a list that cannot be parsed is skipped.
-pub fn read(directories: impl Iterator<Item = PathBuf>) -> HashMap<String, String> {
+pub(crate) fn read(directories: impl Iterator<Item = PathBuf>) -> HashMap<String, String> {
     let files = directories.flat_map(|directory| LISTS.map(|list| directory.join(list))).flat_map(fs::read);
     let entries = files.flat_map(|json| serde_json::from_slice::<Vec<Entry>>(&json)).flatten();
     entries.filter_map(|Entry { id, names }| Some((id, names.into_iter().next()?))).collect()

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 const START_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
+pub(crate) enum Phase {
     /// With the time at which it is overdue.
     Starting(Instant),
     Overdue,
@@ -18,17 +18,17 @@ pub enum Phase {
 
 /// By container ID. `None` before the first status: a container that was there before the daemon is not starting.
 #[derive(Default)]
-pub struct Phases(Option<HashMap<String, Phase>>);
+pub(crate) struct Phases(Option<HashMap<String, Phase>>);
 
 impl Phases {
     /// When a container next becomes overdue, which changes the status with no other event.
-    pub fn deadline(&self) -> Option<Instant> {
+    pub(crate) fn deadline(&self) -> Option<Instant> {
         let phases = self.0.iter().flat_map(HashMap::values);
         phases.filter_map(|phase| if let Phase::Starting(due) = phase { Some(*due) } else { None }).min()
     }
 
     /// The phase that follows the container's last one.
-    pub fn next(&self, id: &str, has_listener: bool, now: Instant) -> Phase {
+    pub(crate) fn next(&self, id: &str, has_listener: bool, now: Instant) -> Phase {
         match self.0.as_ref().map(|phases| phases.get(id)) {
             _ if has_listener => Phase::Supervised,
             Some(Some(Phase::Supervised | Phase::Ended)) => Phase::Ended,
@@ -38,7 +38,7 @@ impl Phases {
         }
     }
 
-    pub fn replace(&mut self, phases: HashMap<String, Phase>) {
+    pub(crate) fn replace(&mut self, phases: HashMap<String, Phase>) {
         self.0 = Some(phases);
     }
 }

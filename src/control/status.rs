@@ -15,7 +15,7 @@ use crate::shared::journal::Outcome;
 const RELAYED: &str = "it started without traps for accept, so clients are relayed until it is restarted";
 
 /// `names` are the containers' current names, by ID.
-pub fn describe(
+pub(crate) fn describe(
     registry: &Registry,
     definitions: &Definitions,
     names: &HashMap<String, String>,
@@ -72,7 +72,7 @@ pub fn describe(
 }
 
 /// Shows networks with `local=sockmap` as the pairs that they are while the sockmap helper joins nothing, and why.
-pub fn describe_sockmap_fallback(status: &mut Status, why: &str) {
+pub(crate) fn describe_sockmap_fallback(status: &mut Status, why: &str) {
     for network in status.networks.iter_mut().filter(|network| network.local == Local::Sockmap.name()) {
         network.local = Local::Pair.name().into();
         network.notice = Some(format!("local=sockmap falls back to pair: {why}"));

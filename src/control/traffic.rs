@@ -18,7 +18,7 @@ use super::run_blocking;
 type Bytes = [u64; 2];
 
 #[derive(Default)]
-pub struct Meter {
+pub(crate) struct Meter {
     /// By connection, at the last sample.
     seen: HashMap<u64, Bytes>,
     /// By container.
@@ -73,7 +73,7 @@ fn scan(snapshots: &[Snapshot]) -> io::Result<(Vec<Connection>, Vec<Totals>)> {
     Ok((connections, containers))
 }
 
-pub async fn measure(model: &Model) -> Result<Traffic, Error> {
+pub(crate) async fn measure(model: &Model) -> Result<Traffic, Error> {
     model.note_activity();
     // The lock is held throughout, so that samples reach the meter in order.
     let mut meter = model.meter().lock().await;

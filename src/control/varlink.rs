@@ -26,7 +26,7 @@ const MAX_CALL: u64 = 64 << 10;
 /// More clients wait in the socket's queue.
 const MAX_CLIENTS: usize = 256;
 
-pub async fn serve(model: Arc<Model>, warnings: Warnings, listener: AsyncFd<Socket>) {
+pub(crate) async fn serve(model: Arc<Model>, warnings: Warnings, listener: AsyncFd<Socket>) {
     let permits = Arc::new(Semaphore::new(MAX_CLIENTS));
     while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
         let (model, connection) = (Arc::clone(&model), accept(&warnings, &listener).await);

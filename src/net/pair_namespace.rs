@@ -27,7 +27,7 @@ const MAX_LISTENERS: usize = 32;
 const MAX_GSO_SIZE: u32 = 8 * 65535;
 const BACKLOG: i32 = 8;
 /// A handshake within the host is over when `connect` returns, unless the kernel is too busy.
-pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_millis(2);
+pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_millis(2);
 
 /// Brings `lo` up with the client's address, and routes the server's address to it.
 fn configure_loopback(client: IpAddr, server: IpAddr) -> io::Result<()> {
@@ -60,7 +60,7 @@ fn tune_loopback() -> io::Result<()> {
     Netlink::open(libc::NETLINK_ROUTE)?.set(libc::RTM_SETLINK, &encode(&link))
 }
 
-pub struct PairNamespace {
+pub(crate) struct PairNamespace {
     namespace: NetNs,
     /// The port that its sockets are sealed with, if the kernel can do that.
     seal_port: Option<u16>,
@@ -70,7 +70,7 @@ pub struct PairNamespace {
 }
 
 impl PairNamespace {
-    pub fn open(client: IpAddr, server: IpAddr) -> io::Result<Self> {
+    pub(crate) fn open(client: IpAddr, server: IpAddr) -> io::Result<Self> {
         let mut seal_port = None;
         let namespace = NetNs::create(|| {
             seal_port = seal::reserve_port()
@@ -81,18 +81,18 @@ impl PairNamespace {
         Ok(Self { namespace, seal_port, spares: Spares::default(), listeners: Vec::new() })
     }
 
-    pub fn seal_port(&self) -> Option<u16> {
+    pub(crate) fn seal_port(&self) -> Option<u16> {
         self.seal_port
     }
 
     /// A new, non-blocking socket in this namespace.
-    pub fn socket(&mut self, ipv6: bool) -> io::Result<Socket> {
+    pub(crate) fn socket(&mut self, ipv6: bool) -> io::Result<Socket> {
         self.spares.take(&self.namespace, ipv6)
     }
 
     /// Listens on `port` for the next [`Self::pair`]. The server's sockets inherit the listener's seal and SELinux
     /// label. Fails with `AddrInUse` if connections of an earlier listener still hold the port.
-    pub fn listen(&mut self, port: u16, ipv6: bool, selinux_label: Option<&str>) -> io::Result<()> {
+    pub(crate) fn listen(&mut self, port: u16, ipv6: bool, selinux_label: Option<&str>) -> io::Result<()> {
         if let Some(index) = self.listeners.iter().rposition(|listener| listener.0 == (port, ipv6)) {
             self.listeners[index..].rotate_left(1);
             return Ok(());
@@ -117,12 +117,12 @@ impl PairNamespace {
     }
 
     /// The listener of the last [`Self::listen`].
-    pub fn listener(&self) -> Option<&Socket> {
+    pub(crate) fn listener(&self) -> Option<&Socket> {
         self.listeners.last().map(|listener| &listener.1)
     }
 
     /// Connects a [`Self::socket`] to the last listener. Returns the client's address, and the server's socket.
-    pub fn pair(&self, client: &Socket, ipv6: bool, to: SocketAddr) -> io::Result<(SocketAddr, Socket)> {
+    pub(crate) fn pair(&self, client: &Socket, ipv6: bool, to: SocketAddr) -> io::Result<(SocketAddr, Socket)> {
         let listener = self.listener().ok_or(io::ErrorKind::NotConnected)?;
         tcp::start(client, for_family(to, ipv6))?;
         let from = canonical(local_address(client)?);

@@ -11,12 +11,12 @@ use netlink_packet_core::{DecodeError, Emitable, NlaBuffer, NlasIterator};
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::route::{RouteAttribute, RouteMessage};
 
-pub fn family(address: IpAddr) -> AddressFamily {
+pub(crate) fn family(address: IpAddr) -> AddressFamily {
     if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }
 
 /// A route message with only its destination filled in.
-pub fn route_to(destination: IpAddr) -> RouteMessage {
+pub(crate) fn route_to(destination: IpAddr) -> RouteMessage {
     let mut route = RouteMessage::default();
     route.header.address_family = family(destination);
     route.header.destination_prefix_length = IpNet::from(destination).prefix_len();
@@ -25,12 +25,12 @@ pub fn route_to(destination: IpAddr) -> RouteMessage {
 }
 
 /// The `parse` function of a header or of an attribute's value.
-pub type Parser<T> = fn(&[u8]) -> Result<T, DecodeError>;
+pub(crate) type Parser<T> = fn(&[u8]) -> Result<T, DecodeError>;
 
 #[derive(Clone, Copy)]
-pub struct Attributes<'a>(&'a [u8]);
+pub(crate) struct Attributes<'a>(&'a [u8]);
 
-pub fn split<H: Emitable>(body: &[u8], parse: Parser<H>) -> Option<(H, Attributes<'_>)> {
+pub(crate) fn split<H: Emitable>(body: &[u8], parse: Parser<H>) -> Option<(H, Attributes<'_>)> {
     let header = parse(body).ok()?;
     let attributes = Attributes(body.get(header.buffer_len()..)?);
     Some((header, attributes))
@@ -42,16 +42,16 @@ impl<'a> Attributes<'a> {
     }
 
     /// Whether there is an attribute of one of these kinds, whatever its value.
-    pub fn has_any(self, kinds: &[u16]) -> bool {
+    pub(crate) fn has_any(self, kinds: &[u16]) -> bool {
         kinds.iter().any(|&kind| self.find(kind).is_some())
     }
 
     /// The value of an attribute, unless it is missing or malformed.
-    pub fn get<T>(self, kind: u16, parse: Parser<T>) -> Option<T> {
+    pub(crate) fn get<T>(self, kind: u16, parse: Parser<T>) -> Option<T> {
         parse(self.find(kind)?.value()).ok()
     }
 
-    pub fn get_nested<T>(self, outer: u16, kind: u16, parse: Parser<T>) -> Option<T> {
+    pub(crate) fn get_nested<T>(self, outer: u16, kind: u16, parse: Parser<T>) -> Option<T> {
         Attributes(self.find(outer)?.value()).get(kind, parse)
     }
 }

@@ -25,7 +25,7 @@ const MAX_UNSENT: i32 = 16 << 10;
 
 /// A call that the kernel gets wrong on a joined socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum UnsafeCall {
+pub(crate) enum UnsafeCall {
     /// `splice` does not see redirected data.
     Splice,
     /// A read ignores `MSG_WAITALL`.
@@ -36,7 +36,7 @@ pub enum UnsafeCall {
 
 /// Keeps a connection to the helper. It holds descriptors, so it stays on the thread that first uses it.
 #[derive(Default)]
-pub struct SockmapClient {
+pub(crate) struct SockmapClient {
     link: Option<Link>,
     /// When the last connection failed, and why.
     failure: Option<(Instant, String)>,
@@ -47,7 +47,7 @@ impl SockmapClient {
     ///
     /// After an error they are a working pair. A helper that took them just before the timeout may yet join them,
     /// which does no harm: a joined stream starts on TCP, and leaves it only when all that was sent has been read.
-    pub fn join(&mut self, a: BorrowedFd<'_>, b: BorrowedFd<'_>) -> io::Result<()> {
+    pub(crate) fn join(&mut self, a: BorrowedFd<'_>, b: BorrowedFd<'_>) -> io::Result<()> {
         self.request(Request::Join, &[a, b])?;
         // With a small buffer, more of the stream goes by TCP, and nothing worse happens.
         drop([a, b].map(grow_buffer));
@@ -55,7 +55,7 @@ impl SockmapClient {
     }
 
     /// Makes it safe to run a trapped call on a joined socket. On an error, fail the call with it instead.
-    pub fn prepare_for(&mut self, unsafe_call: UnsafeCall, socket: BorrowedFd<'_>) -> Result<(), Errno> {
+    pub(crate) fn prepare_for(&mut self, unsafe_call: UnsafeCall, socket: BorrowedFd<'_>) -> Result<(), Errno> {
         let blocking = !SockRef::from(&socket).nonblocking().unwrap_or(false);
         if unsafe_call == UnsafeCall::Shutdown && !blocking {
             return Ok(());
@@ -119,7 +119,7 @@ impl SockmapClient {
 
 /// Call this on the client's socket before `connect`, and on the listener, if their pair is to be joined.
 /// The handshake then fixes a window scale that keeps TCP from claiming the whole receive buffer.
-pub fn limit_window(socket: impl AsFd) {
+pub(crate) fn limit_window(socket: impl AsFd) {
     drop(tcp::set_int(socket, libc::IPPROTO_TCP, libc::TCP_WINDOW_CLAMP, MAX_WINDOW));
 }
 

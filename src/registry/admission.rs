@@ -12,23 +12,23 @@ use super::state::State;
 use crate::shared::store::{MAX_LISTENERS, MAX_NAMESPACES};
 
 /// Listeners that are kept free for `podman exec`, which cannot run unswitched.
-pub const RESERVED_LISTENERS: usize = 256;
+pub(crate) const RESERVED_LISTENERS: usize = 256;
 /// Each running `podman exec` and health check has a listener of its own.
-pub const MAX_LISTENERS_PER_NAMESPACE: usize = 512;
+pub(crate) const MAX_LISTENERS_PER_NAMESPACE: usize = 512;
 
 /// What the daemon can do for a new container on this host.
-pub struct Host {
+pub(crate) struct Host {
     /// The kernel has all that supervising needs.
-    pub has_features: bool,
-    pub can_seal: bool,
+    pub(crate) has_features: bool,
+    pub(crate) can_seal: bool,
     /// The seccomp listeners of all namespaces.
-    pub listeners: usize,
+    pub(crate) listeners: usize,
     /// What SELinux lets the daemon do with the container's label.
-    pub rights: selinux::Rights,
+    pub(crate) rights: selinux::Rights,
 }
 
 /// The record's entry for a container that the hook announces. `row` is its row of counters.
-pub fn decide(request: Announce, record: &Record, host: &Host, row: usize) -> Container {
+pub(crate) fn decide(request: Announce, record: &Record, host: &Host, row: usize) -> Container {
     let networks: Vec<_> = match &request.expected {
         Some(expected) => expected.networks.iter().collect(),
         None => record.attachments.iter().map(|attachment| &attachment.network).collect(),
@@ -58,17 +58,17 @@ pub fn decide(request: Announce, record: &Record, host: &Host, row: usize) -> Co
 }
 
 /// An ID becomes part of a file's name.
-pub fn check_id(id: &str) -> io::Result<()> {
+pub(crate) fn check_id(id: &str) -> io::Result<()> {
     require(is_id(id), || format!("{id:?} is not a container ID"))
 }
 
 /// Refuses a new namespace if there are `total` already.
-pub fn check_namespace(total: usize) -> io::Result<()> {
+pub(crate) fn check_namespace(total: usize) -> io::Result<()> {
     require(total < MAX_NAMESPACES, || format!("the daemon holds {MAX_NAMESPACES} containers already"))
 }
 
 /// Refuses a new listener if this namespace has too many, or all together, which have `total`.
-pub fn check_listener(state: &State, total: usize) -> io::Result<()> {
+pub(crate) fn check_listener(state: &State, total: usize) -> io::Result<()> {
     let fits = total < MAX_LISTENERS && state.listeners().len() < MAX_LISTENERS_PER_NAMESPACE;
     require(fits, || format!("too many `podman exec` sessions run; one in {} has no network", state.name(0)))
 }

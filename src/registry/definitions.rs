@@ -17,16 +17,16 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 #[derive(Clone, Debug)]
-pub struct Definition {
-    pub network: Network,
+pub(crate) struct Definition {
+    pub(crate) network: Network,
     pub subnets: Vec<IpNet>,
 }
 
 #[derive(Default)]
-pub struct Definitions {
-    pub networks: Vec<Definition>,
+pub(crate) struct Definitions {
+    pub(crate) networks: Vec<Definition>,
     /// Every file could be read, so a network that is not here has been removed.
-    pub complete: bool,
+    pub(crate) complete: bool,
 }
 
 /// A network's file. Podman leaves out what is empty.
@@ -65,7 +65,7 @@ fn is_definition(path: &Path) -> bool {
 }
 
 /// Reads the definitions, and says when to read them again.
-pub struct Watcher {
+pub(crate) struct Watcher {
     inotify: Option<(Inotify, AsyncFd<OwnedFd>)>,
     watches: BTreeSet<WatchDescriptor>,
     directories: BTreeSet<PathBuf>,
@@ -74,7 +74,7 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let open = || -> io::Result<_> {
             let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?;
             let readiness = reactor::register(inotify.as_fd().try_clone_to_owned()?)?;
@@ -87,12 +87,12 @@ impl Watcher {
         Self { inotify: inotify.ok(), watches, directories, files }
     }
 
-    pub fn covers(&self, directories: &BTreeSet<PathBuf>) -> bool {
+    pub(crate) fn covers(&self, directories: &BTreeSet<PathBuf>) -> bool {
         directories.is_subset(&self.directories)
     }
 
     /// Reads Podman's usual directory and these.
-    pub fn read(&mut self, mut directories: BTreeSet<PathBuf>) -> Definitions {
+    pub(crate) fn read(&mut self, mut directories: BTreeSet<PathBuf>) -> Definitions {
         directories.extend(usual_network_directory());
         self.watch_only(directories);
         let (mut earlier, mut complete) = (std::mem::take(&mut self.files), true);
@@ -111,7 +111,7 @@ impl Watcher {
 
     /// Has [`Self::changed`] tell of any JSON file in these directories, without reading them as definitions.
     /// For a directory that is yet to be made, the nearest one above it is watched.
-    pub fn watch_only(&mut self, directories: BTreeSet<PathBuf>) {
+    pub(crate) fn watch_only(&mut self, directories: BTreeSet<PathBuf>) {
         self.directories = directories;
         let Some((inotify, _)) = &self.inotify else { return };
         let entries = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_DELETE | AddWatchFlags::IN_MOVE;
@@ -136,7 +136,7 @@ impl Watcher {
         self.watches = watches;
     }
 
-    pub async fn changed(&self) {
+    pub(crate) async fn changed(&self) {
         let Some((inotify, readiness)) = &self.inotify else { return std::future::pending().await };
         let matters = |event: &InotifyEvent| match &event.name {
             Some(name) => event.mask.contains(AddWatchFlags::IN_ISDIR) || is_definition(name.as_ref()),

@@ -19,7 +19,7 @@ const MAX_WAITING: usize = 4096;
 /// The pause after the kernel has refused to pass more descriptors.
 const RETRY: Duration = Duration::from_millis(20);
 
-pub struct Link {
+pub(crate) struct Link {
     owner: String,
     channel: AsyncFd<Channel>,
     /// Orders that found the channel full. The main thread never waits for a supervisor.
@@ -28,12 +28,12 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(channel: Channel, owner: String) -> io::Result<Self> {
+    pub(crate) fn new(channel: Channel, owner: String) -> io::Result<Self> {
         Ok(Self { owner, channel: reactor::register(channel)?, backlog: Mutex::default(), backed_up: Notify::new() })
     }
 
     /// The ID by which the registry knows the supervisor's namespace.
-    pub fn owner(&self) -> &str {
+    pub(crate) fn owner(&self) -> &str {
         &self.owner
     }
 
@@ -60,7 +60,7 @@ impl Link {
     }
 
     /// The next report, or `None` once the supervisor has ended. The backlog is sent meanwhile.
-    pub async fn report(&self) -> Option<(Report, Vec<OwnedFd>)> {
+    pub(crate) async fn report(&self) -> Option<(Report, Vec<OwnedFd>)> {
         loop {
             let waiting = !lock(&self.backlog).is_empty();
             let flushing = self.channel.async_io(Interest::WRITABLE, |channel| self.flush(channel));

@@ -8,11 +8,11 @@ mod admission;
 pub(crate) mod definitions;
 mod link;
 mod namespace;
-pub mod processes;
-pub mod recovery;
+pub(crate) mod processes;
+pub(crate) mod recovery;
 pub mod settings;
 mod state;
-pub mod sweeper;
+pub(crate) mod sweeper;
 #[cfg(test)]
 mod tests;
 
@@ -40,8 +40,8 @@ use namespace::StoredFds;
 use settings::{SetMode, Settings, Values};
 use state::{State, Sweep};
 
-pub use link::Link;
-pub use namespace::Namespace;
+pub(crate) use link::Link;
+pub(crate) use namespace::Namespace;
 
 /// An OCI runtime's first message, which says whose seccomp listener it brings.
 #[derive(Debug, PartialEq, Eq)]
@@ -52,14 +52,14 @@ pub struct RuntimeHello {
 
 /// The registry, for the main thread's tasks. No supervisor ever takes this lock.
 #[derive(Clone)]
-pub struct SharedRegistry(Arc<Mutex<Registry>>);
+pub(crate) struct SharedRegistry(Arc<Mutex<Registry>>);
 
 impl SharedRegistry {
-    pub fn new(registry: Registry) -> Self {
+    pub(crate) fn new(registry: Registry) -> Self {
         Self(Arc::new(Mutex::new(registry)))
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, Registry> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Registry> {
         lock(&self.0)
     }
 }
@@ -68,7 +68,7 @@ fn new_record(owner: &str) -> Record {
     Record::new(owner, [Id::random().0, Id::random().0])
 }
 
-pub struct Registry {
+pub(crate) struct Registry {
     paths: Paths,
     missing_feature: Option<String>,
     supervisors: Arc<Context>,
@@ -82,7 +82,7 @@ pub struct Registry {
 }
 
 impl Registry {
-    pub fn new(
+    pub(crate) fn new(
         paths: Paths,
         missing_feature: Option<String>,
         supervisors: Arc<Context>,
@@ -94,43 +94,43 @@ impl Registry {
     }
 
     /// The kernel feature for want of which no new container is supervised.
-    pub fn missing_feature(&self) -> Option<&str> {
+    pub(crate) fn missing_feature(&self) -> Option<&str> {
         self.missing_feature.as_deref()
     }
 
-    pub fn supervisors(&self) -> &Arc<Context> {
+    pub(crate) fn supervisors(&self) -> &Arc<Context> {
         &self.supervisors
     }
 
-    pub fn settings(&self) -> &Values {
+    pub(crate) fn settings(&self) -> &Values {
         self.settings.values()
     }
 
-    pub fn get(&self, owner: &str) -> Option<&Namespace> {
+    pub(crate) fn get(&self, owner: &str) -> Option<&Namespace> {
         self.namespaces.get(owner)
     }
 
-    pub fn namespaces(&self) -> impl ExactSizeIterator<Item = &Namespace> {
+    pub(crate) fn namespaces(&self) -> impl ExactSizeIterator<Item = &Namespace> {
         self.namespaces.values()
     }
 
     /// Each record for which the plugin has run, with the container's network namespace.
-    pub fn attached(&self) -> impl Iterator<Item = (&Record, &OwnedFd)> {
+    pub(crate) fn attached(&self) -> impl Iterator<Item = (&Record, &OwnedFd)> {
         self.namespaces().filter_map(|found| Some((found.record(), &found.netns_fds()?[0])))
     }
 
     /// The receiver is marked at every change but that of a counter.
-    pub fn subscribe(&self) -> watch::Receiver<()> {
+    pub(crate) fn subscribe(&self) -> watch::Receiver<()> {
         self.changed.subscribe()
     }
 
     /// Is notified when a counter has moved since [`Context::report_next_count`].
-    pub fn counted(&self) -> &Arc<Notify> {
+    pub(crate) fn counted(&self) -> &Arc<Notify> {
         &self.counted
     }
 
     /// Adds a network, for the plugin. `netns_fds` are the container's network namespace and Podman's.
-    pub fn attach(&mut self, mut request: Attach, netns_fds: [OwnedFd; 2]) -> io::Result<()> {
+    pub(crate) fn attach(&mut self, mut request: Attach, netns_fds: [OwnedFd; 2]) -> io::Result<()> {
         self.settings.apply(&mut request.attachment.network);
         let (owner, inode) = (request.owner.clone(), fstat(&netns_fds[0])?.st_ino);
         if self.get(&owner).is_some_and(|old| old.state().is_earlier_run(&request, inode, old.netns_fds().is_some())) {
@@ -144,7 +144,7 @@ impl Registry {
 
     /// Removes a network, and answers on `plugin`. With `reset`, the supervisor answers, once it has reset the
     /// connections that were switched through that network.
-    pub fn detach(&mut self, owner: &str, network_id: String, reset: bool, plugin: &Channel) -> io::Result<()> {
+    pub(crate) fn detach(&mut self, owner: &str, network_id: String, reset: bool, plugin: &Channel) -> io::Result<()> {
         let Some(namespace) = self.namespaces.get_mut(owner) else { return plugin.send(&Answer::Done, &[]) };
         namespace.state_mut().detach(&network_id);
         if namespace.state().is_torn_down(namespace.has_ports()) {
@@ -162,7 +162,7 @@ impl Registry {
     }
 
     /// Records a container that is about to start, and tells the hook whether to add traps.
-    pub fn announce(&mut self, mut request: Announce) -> io::Result<Answer> {
+    pub(crate) fn announce(&mut self, mut request: Announce) -> io::Result<Answer> {
         admission::check_id(&request.id)?;
         let owner = request.owner.clone();
         if let Some(expected) = &mut request.expected {
@@ -197,7 +197,7 @@ impl Registry {
     }
 
     /// Call it once the plugin has its answer to [`Self::attach`], or has missed it.
-    pub fn finish_attach(&mut self, owner: &str, answered: bool) {
+    pub(crate) fn finish_attach(&mut self, owner: &str, answered: bool) {
         let unannounced = self.namespaces.get_mut(owner).filter(|found| found.record().containers.is_empty());
         let Some(namespace) = unannounced else { return };
         let why = if !answered {
@@ -216,7 +216,7 @@ impl Registry {
     }
 
     /// The hook has missed the answer to [`Self::announce`], so it adds no traps.
-    pub fn note_unanswered_hook(&mut self, owner: &str, id: &str) {
+    pub(crate) fn note_unanswered_hook(&mut self, owner: &str, id: &str) {
         let Some(state) = self.state_mut(owner) else { return };
         let Some(row) = state.mark_unanswered(id) else { return };
         info!("{} runs unswitched: {}", state.name(row), Unsupervised::NoAnswer.text());
@@ -225,18 +225,18 @@ impl Registry {
 
     /// Gives the port helper's connection to the supervisor. If there is none to take the ports, the helper relays
     /// their clients, and asks again later.
-    pub fn publish_ports(&self, owner: &str, helper: &Channel) -> io::Result<()> {
+    pub(crate) fn publish_ports(&self, owner: &str, helper: &Channel) -> io::Result<()> {
         let attached = self.get(owner).filter(|found| found.netns_fds().is_some());
         attached.map_or(Ok(()), |found| found.order(Order::Helper, &[helper.as_fd()]))
     }
 
-    pub fn note_ports_changed(&mut self, owner: &str) {
+    pub(crate) fn note_ports_changed(&mut self, owner: &str) {
         self.changed.send_replace(());
         self.remove_if_torn_down(owner);
     }
 
     /// Takes a seccomp listener, even of a namespace that has no record: its calls have to be answered.
-    pub fn add_listener(&mut self, hello: &RuntimeHello, serial: u64, listener: OwnedFd) -> io::Result<()> {
+    pub(crate) fn add_listener(&mut self, hello: &RuntimeHello, serial: u64, listener: OwnedFd) -> io::Result<()> {
         let total = self.listener_count();
         let namespace = self.get_or_start(&hello.owner)?;
         if namespace.state().listeners().contains_key(&serial) {
@@ -251,7 +251,7 @@ impl Registry {
         Ok(())
     }
 
-    pub fn remove_listener(&mut self, owner: &str, serial: u64) {
+    pub(crate) fn remove_listener(&mut self, owner: &str, serial: u64) {
         let removed = self.namespaces.get_mut(owner).and_then(|found| found.remove_listener(serial));
         let Some(container_ended) = removed else { return };
         if container_ended {
@@ -261,19 +261,19 @@ impl Registry {
     }
 
     /// Saves a network's mode, and gives it to the containers that run on the network.
-    pub fn set_network_mode(&mut self, network_id: &str, set: SetMode) -> io::Result<()> {
+    pub(crate) fn set_network_mode(&mut self, network_id: &str, set: SetMode) -> io::Result<()> {
         self.settings.change(|values| values.set_mode(network_id, set))?;
         self.apply_mode(network_id, set.mode)
     }
 
     /// Gives whether there is such a container.
-    pub fn set_container_mode(&mut self, owner: &str, id: &str, max_mode: Mode) -> io::Result<bool> {
+    pub(crate) fn set_container_mode(&mut self, owner: &str, id: &str, max_mode: Mode) -> io::Result<bool> {
         let found = self.state_mut(owner).is_some_and(|state| state.set_container_mode(id, max_mode));
         if found { self.commit(owner).map(|()| true) } else { Ok(false) }
     }
 
     /// Applies the saved modes again: an earlier daemon may have died before it had given one to every container.
-    pub fn restore_modes(&mut self, definitions: &Definitions) {
+    pub(crate) fn restore_modes(&mut self, definitions: &Definitions) {
         for mut network in definitions.networks.iter().map(|found| found.network.clone()) {
             self.settings.apply(&mut network);
             if let Err(error) = self.apply_mode(&network.id, network.options.mode) {
@@ -283,14 +283,14 @@ impl Registry {
     }
 
     /// Notes a directory other than the usual one in which Podman stores networks.
-    pub fn add_network_directory(&mut self, directory: PathBuf) -> io::Result<()> {
+    pub(crate) fn add_network_directory(&mut self, directory: PathBuf) -> io::Result<()> {
         self.settings.change(|values| values.network_directories.extend([directory]))?;
         self.changed.send_replace(());
         Ok(())
     }
 
     /// Drops the settings of networks and directories that no longer exist.
-    pub fn forget_removed_networks(&mut self, definitions: &Definitions) {
+    pub(crate) fn forget_removed_networks(&mut self, definitions: &Definitions) {
         let attached = self.namespaces.values().flat_map(|namespace| &namespace.record().attachments);
         let networks = definitions.networks.iter().map(|found| &found.network).chain(attached.map(|to| &to.network));
         let ids: Vec<_> = networks.map(|network| &network.id).collect();
@@ -303,12 +303,12 @@ impl Registry {
         }
     }
 
-    pub fn stop_supervisors(&self) {
+    pub(crate) fn stop_supervisors(&self) {
         self.namespaces().for_each(|namespace| drop(namespace.order(Order::Stop, &[])));
     }
 
     /// A last try at shutdown, so that the next daemon does not undo what this one could not save.
-    pub fn save_unsaved(&self) {
+    pub(crate) fn save_unsaved(&self) {
         for state in self.namespaces().map(Namespace::state).filter(|state| state.is_unsaved()) {
             if let Err(error) = records::save(&self.paths, state.record()) {
                 warn!("the next daemon gets an old record of {}: {error}", state.name(0));

@@ -18,15 +18,15 @@ use crate::supervisor::{self, Context, Order, Published, PublishedPort};
 /// What an earlier daemon has left of a namespace in systemd's store.
 #[derive(Default)]
 pub(super) struct StoredFds {
-    pub journal: Option<OwnedFd>,
-    pub crash_store: Option<OwnedFd>,
+    pub(crate) journal: Option<OwnedFd>,
+    pub(crate) crash_store: Option<OwnedFd>,
     /// The container's network namespace, and Podman's.
-    pub netns: [Option<OwnedFd>; 2],
+    pub(crate) netns: [Option<OwnedFd>; 2],
     /// Each with its serial number, and the short ID of its container.
-    pub listeners: Vec<(u64, String, OwnedFd)>,
+    pub(crate) listeners: Vec<(u64, String, OwnedFd)>,
 }
 
-pub struct Namespace {
+pub(crate) struct Namespace {
     state: State,
     journal: Arc<Journal>,
     published: Arc<Published>,
@@ -65,7 +65,7 @@ impl Namespace {
         Ok(Self { state, journal, published, netns_fds: None, link, _inbox_owner: inbox_owner })
     }
 
-    pub fn state(&self) -> &State {
+    pub(crate) fn state(&self) -> &State {
         &self.state
     }
 
@@ -73,25 +73,25 @@ impl Namespace {
         &mut self.state
     }
 
-    pub fn record(&self) -> &Record {
+    pub(crate) fn record(&self) -> &Record {
         self.state.record()
     }
 
-    pub fn journal(&self) -> &Journal {
+    pub(crate) fn journal(&self) -> &Journal {
         &self.journal
     }
 
-    pub fn link(&self) -> &Arc<Link> {
+    pub(crate) fn link(&self) -> &Arc<Link> {
         &self.link
     }
 
     /// The container's network namespace and Podman's, once the plugin has run.
-    pub fn netns_fds(&self) -> Option<&Arc<[OwnedFd; 2]>> {
+    pub(crate) fn netns_fds(&self) -> Option<&Arc<[OwnedFd; 2]>> {
         self.netns_fds.as_ref()
     }
 
     /// The published ports that the port helper has handed over.
-    pub fn ports(&self) -> Vec<PublishedPort> {
+    pub(crate) fn ports(&self) -> Vec<PublishedPort> {
         self.published.list()
     }
 

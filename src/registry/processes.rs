@@ -15,18 +15,18 @@ fn processes_of(record: &Record, container: &str) -> impl Iterator<Item = Tid> +
     })
 }
 
-pub fn is_running(record: &Record, container: &str) -> bool {
+pub(crate) fn is_running(record: &Record, container: &str) -> bool {
     processes_of(record, container).next().is_some()
 }
 
 /// Whether the container has a process under a seccomp filter, which the runtime installs just before its `exec`.
-pub fn is_filtered(record: &Record, container: &str) -> bool {
+pub(crate) fn is_filtered(record: &Record, container: &str) -> bool {
     processes_of(record, container)
         .any(|process| procfs::status(process, "Seccomp", 0).is_ok_and(|mode| mode == libc::SECCOMP_MODE_FILTER))
 }
 
 /// Whether Podman still has its file for the namespace, or a process is in it.
-pub fn namespace_exists(record: &Record) -> bool {
+pub(crate) fn namespace_exists(record: &Record) -> bool {
     // The daemon's own children enter it for a moment, to make sockets there.
     let is_foreign = |process| procfs::status(process, "PPid", 0).is_ok_and(|parent| parent != std::process::id());
     record.netns_path.exists() || procfs::processes_in(record.netns_inode).any(is_foreign)

@@ -17,7 +17,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(50);
 const MAX_RETRY: Duration = Duration::from_secs(5);
 
 /// Gives the runtimes' connections whose listeners are yet to be read, with their serial numbers.
-pub fn recover(registry: &SharedRegistry, paths: &Paths, stored: Vec<(Stored, OwnedFd)>) -> Vec<(OwnedFd, u64)> {
+pub(crate) fn recover(registry: &SharedRegistry, paths: &Paths, stored: Vec<(Stored, OwnedFd)>) -> Vec<(OwnedFd, u64)> {
     let (mut owners, mut handshakes) = (BTreeMap::<String, StoredFds>::new(), Vec::new());
     for (name, fd) in stored {
         match name {

@@ -30,21 +30,21 @@ pub struct Values {
 
 impl Values {
     /// A network that is back at its configured mode needs no entry.
-    pub fn set_mode(&mut self, network_id: &str, set: SetMode) {
+    pub(crate) fn set_mode(&mut self, network_id: &str, set: SetMode) {
         self.modes.remove(network_id);
         self.modes.extend((set.mode != set.configured).then(|| (network_id.to_owned(), set)));
     }
 }
 
 #[derive(Debug)]
-pub struct Settings {
+pub(crate) struct Settings {
     /// The path, or why there is none to write to. A file that cannot be read is never overwritten.
     file: Result<PathBuf, String>,
     values: Values,
 }
 
 impl Settings {
-    pub fn load() -> Self {
+    pub(crate) fn load() -> Self {
         let directory = user_directory("XDG_STATE_HOME", ".local/state").ok_or("HOME is not set".to_owned());
         let loaded = directory.and_then(|directory| Self::read(directory.join("bypassd/settings.json")));
         loaded.unwrap_or_else(|why| {
@@ -68,12 +68,12 @@ impl Settings {
         Err(format!("cannot read {} ({fault}); remove it, then run `systemctl --user restart bypassd`", path.display()))
     }
 
-    pub fn values(&self) -> &Values {
+    pub(crate) fn values(&self) -> &Values {
         &self.values
     }
 
     /// A change that cannot be saved is not made.
-    pub fn change(&mut self, edit: impl FnOnce(&mut Values)) -> io::Result<()> {
+    pub(crate) fn change(&mut self, edit: impl FnOnce(&mut Values)) -> io::Result<()> {
         let mut values = self.values.clone();
         edit(&mut values);
         if values != self.values {
@@ -86,7 +86,7 @@ impl Settings {
     }
 
     /// Gives a network, as Podman has it, the mode that is in effect.
-    pub fn apply(&self, network: &mut Network) {
+    pub(crate) fn apply(&self, network: &mut Network) {
         if let Some(set) = self.values.modes.get(&network.id) {
             network.options.mode = set.mode;
         }

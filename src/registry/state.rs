@@ -14,20 +14,20 @@ use crate::shared::journal::ROWS;
 use crate::shared::store::short;
 
 /// How long Podman may take from one step of a container's start to the next.
-pub const GRACE: Duration = Duration::from_secs(30);
-pub const MAX_ADDRESSES: usize = 1024;
-pub const MAX_CONTAINERS: usize = 256;
+pub(crate) const GRACE: Duration = Duration::from_secs(30);
+pub(crate) const MAX_ADDRESSES: usize = 1024;
+pub(crate) const MAX_CONTAINERS: usize = 256;
 
 /// What a sweep does with a namespace.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Sweep {
+pub(crate) enum Sweep {
     Keep,
     /// It is unused, but its container may still be starting.
     TooEarly,
     Remove,
 }
 
-pub struct State {
+pub(crate) struct State {
     record: Record,
     listeners: BTreeMap<u64, String>,
     unsaved: bool,
@@ -36,42 +36,42 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(record: Record, now: Instant) -> Self {
+    pub(crate) fn new(record: Record, now: Instant) -> Self {
         Self { record, listeners: BTreeMap::new(), unsaved: false, touched: now }
     }
 
-    pub fn record(&self) -> &Record {
+    pub(crate) fn record(&self) -> &Record {
         &self.record
     }
 
-    pub fn restore(&mut self, record: &Record) {
+    pub(crate) fn restore(&mut self, record: &Record) {
         self.record.clone_from(record);
     }
 
     /// The container of each seccomp listener, by the listener's serial number.
-    pub fn listeners(&self) -> &BTreeMap<u64, String> {
+    pub(crate) fn listeners(&self) -> &BTreeMap<u64, String> {
         &self.listeners
     }
 
-    pub fn is_supervising(&self, container: &str) -> bool {
+    pub(crate) fn is_supervising(&self, container: &str) -> bool {
         self.listeners.values().any(|id| id == container)
     }
 
     /// Whether the record's file is out of date, because it could not be written.
-    pub fn is_unsaved(&self) -> bool {
+    pub(crate) fn is_unsaved(&self) -> bool {
         self.unsaved
     }
 
-    pub fn set_unsaved(&mut self, unsaved: bool) {
+    pub(crate) fn set_unsaved(&mut self, unsaved: bool) {
         self.unsaved = unsaved;
     }
 
-    pub fn touch(&mut self, now: Instant) {
+    pub(crate) fn touch(&mut self, now: Instant) {
         self.touched = now;
     }
 
     /// For the log: the name of the container that has this row of counters, or the start of its ID.
-    pub fn name(&self, row: usize) -> &str {
+    pub(crate) fn name(&self, row: usize) -> &str {
         let container = self.record.containers.iter().find(|container| container.row == row);
         let (name, id) = container.map_or((&self.record.name, &self.record.owner), |found| (&found.name, &found.id));
         if name.is_empty() { short(id) } else { name }
@@ -79,14 +79,14 @@ impl State {
 
     /// Whether `request` is for a new namespace, because the container has been started again. An inode number
     /// tells only while the daemon `holds_netns` open, since otherwise the kernel may reuse it.
-    pub fn is_earlier_run(&self, request: &Attach, inode: u64, holds_netns: bool) -> bool {
+    pub(crate) fn is_earlier_run(&self, request: &Attach, inode: u64, holds_netns: bool) -> bool {
         match holds_netns {
             true => self.record.netns_inode != inode,
             false => self.record.netns_inode != 0 && self.record.netns_path != request.netns_path,
         }
     }
 
-    pub fn attach(&mut self, request: Attach, inode: u64) {
+    pub(crate) fn attach(&mut self, request: Attach, inode: u64) {
         self.detach(&request.attachment.network.id);
         let record = &mut self.record;
         (record.name, record.netns_path, record.netns_inode) = (request.name, request.netns_path, inode);
@@ -102,13 +102,13 @@ impl State {
         }
     }
 
-    pub fn detach(&mut self, network_id: &str) {
+    pub(crate) fn detach(&mut self, network_id: &str) {
         self.record.attachments.retain(|attachment| attachment.network.id != network_id);
     }
 
     /// Adds a container, in place of an earlier run's entry. Gives its entry, and whether its row of counters was
     /// free and so must be cleared. `None` if the namespace is full.
-    pub fn admit(&mut self, request: Announce, host: &Host) -> Option<(Container, bool)> {
+    pub(crate) fn admit(&mut self, request: Announce, host: &Host) -> Option<(Container, bool)> {
         self.record.containers.retain(|container| container.id != request.id);
         if self.record.containers.len() >= MAX_CONTAINERS {
             let ended = self.record.containers.iter().position(|old| old.row != 0 && !self.is_supervising(&old.id))?;
@@ -123,7 +123,7 @@ impl State {
     }
 
     /// Adds an entry for an owner that the hook has not announced.
-    pub fn add_unsupervised_owner(&mut self, why: Unsupervised) {
+    pub(crate) fn add_unsupervised_owner(&mut self, why: Unsupervised) {
         self.record.containers.push(Container {
             id: self.record.owner.clone(),
             name: self.record.name.clone(),
@@ -138,18 +138,18 @@ impl State {
     }
 
     /// Takes back a supervised container's traps, of which the hook has not heard. Gives the container's row.
-    pub fn mark_unanswered(&mut self, id: &str) -> Option<usize> {
+    pub(crate) fn mark_unanswered(&mut self, id: &str) -> Option<usize> {
         let entry = self.record.containers.iter_mut().find(|entry| entry.id == id && entry.unsupervised.is_none())?;
         (entry.unsupervised, entry.traps) = (Some(Unsupervised::NoAnswer), Traps::default());
         Some(entry.row)
     }
 
-    pub fn add_listener(&mut self, serial: u64, container: String) {
+    pub(crate) fn add_listener(&mut self, serial: u64, container: String) {
         self.listeners.insert(serial, container);
     }
 
     /// Gives the listener's container, and whether that has ended. If so its entry goes, unless it is the owner's.
-    pub fn remove_listener(&mut self, serial: u64) -> Option<(String, bool)> {
+    pub(crate) fn remove_listener(&mut self, serial: u64) -> Option<(String, bool)> {
         let id = self.listeners.remove(&serial)?;
         // If the container has lost its own listener, this one was only a `podman exec`'s.
         let ended = !self.is_supervising(&id) && !self.record.container(&id).is_some_and(Container::has_lost_listener);
@@ -160,28 +160,28 @@ impl State {
     }
 
     /// Gives whether the record needs a commit. An unsaved one does, so that a second try can save it.
-    pub fn set_network_mode(&mut self, network_id: &str, mode: Mode) -> bool {
+    pub(crate) fn set_network_mode(&mut self, network_id: &str, mode: Mode) -> bool {
         let attachment = self.record.attachments.iter_mut().find(|found| found.network.id == network_id);
         attachment.is_some_and(|found| std::mem::replace(&mut found.network.options.mode, mode) != mode || self.unsaved)
     }
 
     /// Gives whether there is such a container.
-    pub fn set_container_mode(&mut self, id: &str, max_mode: Mode) -> bool {
+    pub(crate) fn set_container_mode(&mut self, id: &str, max_mode: Mode) -> bool {
         let entry = self.record.containers.iter_mut().find(|entry| entry.id == id);
         entry.map(|entry| entry.mode = Some(max_mode)).is_some()
     }
 
     /// Whether its supervisor has nothing to serve. `has_ports` is whether it holds published ports.
-    pub fn is_unused(&self, has_ports: bool) -> bool {
+    pub(crate) fn is_unused(&self, has_ports: bool) -> bool {
         self.listeners.is_empty() && !has_ports
     }
 
-    pub fn is_torn_down(&self, has_ports: bool) -> bool {
+    pub(crate) fn is_torn_down(&self, has_ports: bool) -> bool {
         self.record.attachments.is_empty() && self.is_unused(has_ports)
     }
 
     /// `exists` tells whether the kernel still has the namespace. It reads `/proc`, so it is asked last.
-    pub fn sweep(&self, has_ports: bool, now: Instant, exists: impl FnOnce(&Record) -> bool) -> Sweep {
+    pub(crate) fn sweep(&self, has_ports: bool, now: Instant, exists: impl FnOnce(&Record) -> bool) -> Sweep {
         match self.is_unused(has_ports) {
             true if now < self.touched + GRACE => Sweep::TooEarly,
             true if self.record.attachments.is_empty() || !exists(&self.record) => Sweep::Remove,

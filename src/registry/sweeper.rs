@@ -10,7 +10,7 @@ pub(super) fn next_sweep(due: Option<Instant>, any_unused: bool, now: Instant) -
     any_unused.then(|| due.unwrap_or(now + GRACE))
 }
 
-pub async fn run(registry: SharedRegistry) {
+pub(crate) async fn run(registry: SharedRegistry) {
     let any_unused = || registry.lock().namespaces().any(|found| found.state().is_unused(found.has_ports()));
     let mut changes = registry.lock().subscribe();
     let mut due = next_sweep(None, any_unused(), Instant::now());

@@ -17,7 +17,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 /// The layout: this word, then the rows of counters, then the slots, then [`LANDLOCK`].
 const VERSION: u64 = 1;
 /// Containers of a namespace beyond this many share the last row.
-pub const ROWS: usize = 64;
+pub(crate) const ROWS: usize = 64;
 /// A row has a column for each [`Outcome`] without a reason, and then three for each reason.
 const PATHS: usize = 8;
 /// More than there are, so that a new reason does not change the layout.
@@ -25,7 +25,7 @@ const REASONS: usize = 40;
 const ROW_WORDS: usize = PATHS + 3 * REASONS;
 const _: () = assert!(Reason::ALL.len() <= REASONS);
 /// Slot 0 holds the call being handled, and the others hold parked calls.
-pub const SLOTS: usize = 4097;
+pub(crate) const SLOTS: usize = 4097;
 const SLOT_WORDS: usize = 12;
 const FIRST_SLOT: usize = 1 + ROWS * ROW_WORDS;
 /// This word is 1 once a program in the namespace has used Landlock.
@@ -91,7 +91,7 @@ pub struct Slot<'a> {
 }
 
 impl Slot<'_> {
-    pub fn copy_from(self, other: Slot<'_>) {
+    pub(crate) fn copy_from(self, other: Slot<'_>) {
         // The source comes last, so a crash halfway leaves the slot free.
         self.clear();
         let from = other.notification.iter().chain([other.note, other.source]);
@@ -100,7 +100,7 @@ impl Slot<'_> {
         }
     }
 
-    pub fn clear(self) {
+    pub(crate) fn clear(self) {
         self.source.store(0, Relaxed);
     }
 }
@@ -113,7 +113,7 @@ pub struct Journal {
 }
 
 impl Journal {
-    pub fn create() -> io::Result<(Self, OwnedFd)> {
+    pub(crate) fn create() -> io::Result<(Self, OwnedFd)> {
         let file = memfd_create("bypassd-journal", MFdFlags::MFD_CLOEXEC)?;
         Ok((Self::open(file.as_fd())?, file))
     }
@@ -127,7 +127,7 @@ impl Journal {
     }
 
     /// A handle for the second connect thread. It has the same counters, but its slot 0 lies behind all other slots.
-    pub fn for_worker(&self) -> Self {
+    pub(crate) fn for_worker(&self) -> Self {
         Self { memory: Arc::clone(&self.memory), first: SLOTS }
     }
 
@@ -145,11 +145,11 @@ impl Journal {
         (0..slots).take_while(used).filter(|&index| self.slot(index).source.load(Relaxed) != 0).collect()
     }
 
-    pub fn has_seen_landlock(&self) -> bool {
+    pub(crate) fn has_seen_landlock(&self) -> bool {
         self.memory.words()[LANDLOCK].load(Relaxed) != 0
     }
 
-    pub fn note_landlock(&self) {
+    pub(crate) fn note_landlock(&self) {
         self.memory.words()[LANDLOCK].store(1, Relaxed);
     }
 
@@ -158,7 +158,7 @@ impl Journal {
     }
 
     /// Gives the count from before the addition.
-    pub fn add(&self, row: usize, outcome: Outcome, amount: u64) -> u64 {
+    pub(crate) fn add(&self, row: usize, outcome: Outcome, amount: u64) -> u64 {
         self.counter(row, outcome).fetch_add(amount, Relaxed)
     }
 
@@ -166,7 +166,7 @@ impl Journal {
         self.counter(row, outcome).load(Relaxed)
     }
 
-    pub fn clear_row(&self, row: usize) {
+    pub(crate) fn clear_row(&self, row: usize) {
         Outcome::all().for_each(|outcome| self.counter(row, outcome).store(0, Relaxed));
     }
 }

@@ -1,8 +1,8 @@
 //! What the daemon's threads share with each other, and with the next daemon.
 
-pub mod inbox;
+pub(crate) mod inbox;
 pub mod journal;
 pub mod peers;
-pub mod sockets;
+pub(crate) mod sockets;
 pub mod store;
-pub mod warnings;
+pub(crate) mod warnings;

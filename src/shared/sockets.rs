@@ -17,7 +17,7 @@ use super::warnings::Warnings;
 
 /// Takes the listening socket with this path out of those that systemd has passed. A socket unit whose file was
 /// removed and put back passes none, and running containers still need the daemon, so then it listens by itself.
-pub fn take_listener(passed: &mut Vec<OwnedFd>, path: &Path, kind: Type) -> Result<AsyncFd<Socket>> {
+pub(crate) fn take_listener(passed: &mut Vec<OwnedFd>, path: &Path, kind: Type) -> Result<AsyncFd<Socket>> {
     let has_path =
         |fd: &OwnedFd| SockRef::from(fd).local_addr().is_ok_and(|address| address.as_pathname() == Some(path));
     let socket = match passed.iter().position(has_path) {
@@ -31,7 +31,7 @@ pub fn take_listener(passed: &mut Vec<OwnedFd>, path: &Path, kind: Type) -> Resu
     Ok(reactor::register(socket)?)
 }
 
-pub fn listen_at(path: &Path, kind: Type) -> std::io::Result<Socket> {
+pub(crate) fn listen_at(path: &Path, kind: Type) -> std::io::Result<Socket> {
     DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
     let (socket, _) = (Socket::new(Domain::UNIX, kind, None)?, fs::remove_file(path));
     socket.bind(&SockAddr::unix(path)?)?;
@@ -40,7 +40,7 @@ pub fn listen_at(path: &Path, kind: Type) -> std::io::Result<Socket> {
 }
 
 /// Tries again after an error, such as a full descriptor table.
-pub async fn accept(warnings: &Warnings, listener: &AsyncFd<Socket>) -> OwnedFd {
+pub(crate) async fn accept(warnings: &Warnings, listener: &AsyncFd<Socket>) -> OwnedFd {
     let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
     loop {
         match listener.async_io(Interest::READABLE, |socket| socket.accept4(flags)).await {

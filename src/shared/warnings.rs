@@ -11,7 +11,7 @@ const MAX_PER_MINUTE: u32 = 10;
 
 /// When the current minute began, and how many warnings it has had. Clones share the limit.
 #[derive(Clone)]
-pub struct Warnings(Arc<Mutex<(Instant, u32)>>);
+pub(crate) struct Warnings(Arc<Mutex<(Instant, u32)>>);
 
 impl Default for Warnings {
     fn default() -> Self {
@@ -20,7 +20,7 @@ impl Default for Warnings {
 }
 
 impl Warnings {
-    pub fn log(&self, text: Arguments<'_>) {
+    pub(crate) fn log(&self, text: Arguments<'_>) {
         let (since, count) = &mut *lock(&self.0);
         if since.elapsed().as_secs() >= 60 {
             (*since, *count) = (Instant::now(), 0);

@@ -13,7 +13,7 @@ use super::call::Kind;
 const MAX_WAIT: Duration = Duration::from_micros(500);
 
 #[derive(Default)]
-pub struct AfterAccept {
+pub(crate) struct AfterAccept {
     /// The thread that last got a client, and until when its next call is waited for.
     last: Option<(Tid, Instant)>,
     /// After the hand-over before that one, the thread's next call was `getsockname`.
@@ -21,18 +21,18 @@ pub struct AfterAccept {
 }
 
 impl AfterAccept {
-    pub fn note_hand_over(&mut self, tid: Tid, now: Instant) {
+    pub(crate) fn note_hand_over(&mut self, tid: Tid, now: Instant) {
         self.last = Some((tid, now + MAX_WAIT));
     }
 
-    pub fn note_call(&mut self, tid: Tid, kind: Kind) {
+    pub(crate) fn note_call(&mut self, tid: Tid, kind: Kind) {
         if self.last.take_if(|(last, _)| *last == tid).is_some() {
             self.name_follows = kind == Kind::SockName;
         }
     }
 
     /// While a `getsockname` is expected: until when other work has to wait.
-    pub fn hold_until(&self, now: impl FnOnce() -> Instant) -> Option<Instant> {
+    pub(crate) fn hold_until(&self, now: impl FnOnce() -> Instant) -> Option<Instant> {
         self.last.map(|(_, until)| until).filter(|&until| self.name_follows && now() < until)
     }
 }

@@ -16,7 +16,7 @@ use super::parked::Wait;
 use crate::shared::journal::Journal;
 
 /// A seccomp listener, and the container that it belongs to. Each `podman exec` brings another.
-pub struct CallSource {
+pub(crate) struct CallSource {
     serial: u64,
     listener: Listener,
     container: String,
@@ -27,7 +27,7 @@ pub struct CallSource {
 }
 
 impl CallSource {
-    pub fn new(serial: u64, listener: Listener, container: String) -> Self {
+    pub(crate) fn new(serial: u64, listener: Listener, container: String) -> Self {
         // If the container's record is lost, it may still hold sealed sockets, so assume that it does.
         let traps = Cell::new(Traps { seal: true, ..Traps::default() });
         let (row, selinux_label) = Default::default();
@@ -35,7 +35,7 @@ impl CallSource {
     }
 
     /// Takes a call into the journal's first slot. There is none if a signal has already taken it back.
-    pub fn receive(&self, journal: &Journal) -> Option<Notification> {
+    pub(crate) fn receive(&self, journal: &Journal) -> Option<Notification> {
         let slot = journal.slot(0);
         slot.notification[0].store(0, Relaxed);
         slot.note.store(0, Relaxed);
@@ -44,7 +44,7 @@ impl CallSource {
     }
 
     /// The one place that answers the kernel. Gives whether it took the answer, which it does unless the call is gone.
-    pub fn answer(&self, id: u64, reply: Reply) -> bool {
+    pub(crate) fn answer(&self, id: u64, reply: Reply) -> bool {
         match reply {
             Reply::Continue | Reply::Park(_) => self.listener.resume(id).is_ok(),
             Reply::Done => self.listener.finish(id, 0).is_ok(),
@@ -55,38 +55,38 @@ impl CallSource {
         }
     }
 
-    pub fn serial(&self) -> u64 {
+    pub(crate) fn serial(&self) -> u64 {
         self.serial
     }
 
-    pub fn listener(&self) -> &Listener {
+    pub(crate) fn listener(&self) -> &Listener {
         &self.listener
     }
 
-    pub fn container(&self) -> &str {
+    pub(crate) fn container(&self) -> &str {
         &self.container
     }
 
     /// The container's row of counters in the journal.
-    pub fn row(&self) -> usize {
+    pub(crate) fn row(&self) -> usize {
         self.row.get()
     }
 
     /// The container's own limit on the mode of its networks.
-    pub fn max_mode(&self) -> Mode {
+    pub(crate) fn max_mode(&self) -> Mode {
         self.max_mode.get()
     }
 
-    pub fn traps(&self) -> Traps {
+    pub(crate) fn traps(&self) -> Traps {
         self.traps.get()
     }
 
-    pub fn selinux_label(&self) -> Ref<'_, Option<String>> {
+    pub(crate) fn selinux_label(&self) -> Ref<'_, Option<String>> {
         self.selinux_label.borrow()
     }
 
     /// Takes in what the record says of its container.
-    pub fn follow(&self, record: &Record) {
+    pub(crate) fn follow(&self, record: &Record) {
         if let Some(container) = record.container(&self.container) {
             self.row.set(container.row);
             self.max_mode.set(container.mode.unwrap_or(Mode::HIGHEST));
@@ -97,7 +97,7 @@ impl CallSource {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub(crate) enum Kind {
     Connect,
     Bind,
     Listen,
@@ -123,22 +123,22 @@ pub enum Kind {
 }
 
 #[derive(Clone)]
-pub struct Call {
-    pub source: Rc<CallSource>,
-    pub id: u64,
-    pub tid: Tid,
-    pub kind: Kind,
-    pub args: [u64; 5],
+pub(crate) struct Call {
+    pub(crate) source: Rc<CallSource>,
+    pub(crate) id: u64,
+    pub(crate) tid: Tid,
+    pub(crate) kind: Kind,
+    pub(crate) args: [u64; 5],
     /// They came through `socketcall`, from memory that the program can still change.
-    pub multiplexed: bool,
+    pub(crate) multiplexed: bool,
     /// All six arguments as they were passed, and where the call was made.
-    pub registers: [u64; 7],
+    pub(crate) registers: [u64; 7],
     /// An earlier daemon received it, and may have done part of the work.
-    pub recovered: bool,
+    pub(crate) recovered: bool,
 }
 
 #[derive(Clone, Copy)]
-pub enum Reply {
+pub(crate) enum Reply {
     /// The kernel runs the call. Racing this gains a program nothing that the socket's guard does not stop.
     Continue,
     /// The call returns 0.
@@ -156,21 +156,21 @@ pub enum Reply {
     Pass,
 }
 
-pub fn errno(number: i32) -> io::Error {
+pub(crate) fn errno(number: i32) -> io::Error {
     io::Error::from_raw_os_error(number)
 }
 
 impl Call {
-    pub fn fd(&self) -> TargetFd {
+    pub(crate) fn fd(&self) -> TargetFd {
         TargetFd(self.args[0] as i32)
     }
 
-    pub fn is_waiting(&self) -> bool {
+    pub(crate) fn is_waiting(&self) -> bool {
         self.source.listener().is_waiting(self.id)
     }
 
     /// Whether the kernel must not go on with it, since a second thread could turn it on a sealed socket.
-    pub fn is_delegated(&self) -> bool {
+    pub(crate) fn is_delegated(&self) -> bool {
         let could_unseal = match self.kind {
             // The kernel takes no shorter or longer address for a TCP socket.
             Kind::Bind => self.multiplexed || (16..=sockaddr::MAX_LENGTH).contains(&(self.args[2] as u32 as usize)),
@@ -181,7 +181,7 @@ impl Call {
     }
 
     /// The answer when its handler has failed.
-    pub fn after(&self, error: &io::Error) -> Reply {
+    pub(crate) fn after(&self, error: &io::Error) -> Reply {
         match error.raw_os_error() {
             Some(code @ (libc::EBADF | libc::EFAULT | libc::EINVAL | libc::ENOBUFS)) => Reply::Fail(code),
             _ if !self.is_waiting() => Reply::Gone,
@@ -192,7 +192,7 @@ impl Call {
 
     /// The answer to `seccomp` with a request for a listener. It is the kernel's own for as long as our listener is
     /// open, and once that has closed the call fails with `ENOSYS`.
-    pub fn refuse_listener(&self) -> Reply {
+    pub(crate) fn refuse_listener(&self) -> Reply {
         match (self.args[0] as u32, self.args[2]) {
             (libc::SECCOMP_SET_MODE_FILTER, 1..) => Reply::Fail(libc::EBUSY),
             // With no filter to load, it only asks whether the kernel knows the flags.
@@ -201,12 +201,12 @@ impl Call {
     }
 
     /// The level and the name of a `setsockopt`.
-    pub fn option(&self) -> (i32, i32) {
+    pub(crate) fn option(&self) -> (i32, i32) {
         (self.args[1] as i32, self.args[2] as i32)
     }
 
     /// The address argument of `connect` or `bind`, copied once. `None` if it is malformed, which the kernel reports.
-    pub fn address(&self) -> Option<SocketAddr> {
+    pub(crate) fn address(&self) -> Option<SocketAddr> {
         let mut bytes = [0; sockaddr::MAX_LENGTH];
         let bytes = bytes.get_mut(..self.args[2] as u32 as usize)?;
         self.tid.read(self.args[1], bytes).ok()?;

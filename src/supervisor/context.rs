@@ -14,7 +14,7 @@ use crate::net::view::{RulesetCache, View};
 use crate::shared::inbox::{Directory, Neighbour};
 use crate::shared::peers::table::{NodeRoute, Tables};
 
-pub struct Context {
+pub(crate) struct Context {
     seal: Seal,
     inboxes: Directory,
     peers: Tables,
@@ -25,35 +25,35 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(seal: Seal) -> Self {
+    pub(crate) fn new(seal: Seal) -> Self {
         let (inboxes, peers, podman_rules, running, count_awaited) = Default::default();
         Self { seal, inboxes, peers, podman_rules, running, count_awaited }
     }
 
-    pub fn seal(&self) -> &Seal {
+    pub(crate) fn seal(&self) -> &Seal {
         &self.seal
     }
 
-    pub fn inboxes(&self) -> &Directory {
+    pub(crate) fn inboxes(&self) -> &Directory {
         &self.inboxes
     }
 
-    pub fn peers(&self) -> &Tables {
+    pub(crate) fn peers(&self) -> &Tables {
         &self.peers
     }
 
     /// A new view of the container's network namespace and of Podman's.
-    pub fn view(&self, [own, podman]: [OwnedFd; 2]) -> io::Result<View> {
+    pub(crate) fn view(&self, [own, podman]: [OwnedFd; 2]) -> io::Result<View> {
         View::open(own, podman, self.podman_rules.clone())
     }
 
     /// The path that a `connect` in the namespace of `view` would take now.
-    pub fn plan(&self, view: &mut View, connect: Connect) -> Plan<NodeRoute, Neighbour> {
+    pub(crate) fn plan(&self, view: &mut View, connect: Connect) -> Plan<NodeRoute, Neighbour> {
         policy::plan_connect(&mut LiveLookups { context: self, view }, connect)
     }
 
     /// Has the next count of any supervisor reported, so that the main thread needs no timer while none moves.
-    pub fn report_next_count(&self) {
+    pub(crate) fn report_next_count(&self) {
         self.count_awaited.store(true, Relaxed);
     }
 

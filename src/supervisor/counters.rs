@@ -11,34 +11,34 @@ use super::call::Call;
 use super::{Context, Report};
 use crate::shared::journal::{Journal, Outcome};
 
-pub struct Counters {
+pub(crate) struct Counters {
     context: Arc<Context>,
     journal: Arc<Journal>,
     link: Rc<Channel>,
 }
 
 impl Counters {
-    pub fn new(context: Arc<Context>, journal: Arc<Journal>, link: Rc<Channel>) -> Self {
+    pub(crate) fn new(context: Arc<Context>, journal: Arc<Journal>, link: Rc<Channel>) -> Self {
         Self { context, journal, link }
     }
 
     /// Gives the main thread news that it can do without while it is busy.
-    pub fn tell(&self, report: &Report) {
+    pub(crate) fn tell(&self, report: &Report) {
         let _ = self.link.send(report, &[]);
     }
 
     /// Gives the main thread a descriptor.
-    pub fn send(&self, report: &Report, fd: BorrowedFd<'_>) -> io::Result<()> {
+    pub(crate) fn send(&self, report: &Report, fd: BorrowedFd<'_>) -> io::Result<()> {
         self.link.send(report, &[fd])
     }
 
     /// Counts one for the container that made the call.
-    pub fn count(&self, call: &Call, outcome: Outcome) {
+    pub(crate) fn count(&self, call: &Call, outcome: Outcome) {
         self.add(call.source.row(), outcome, 1);
     }
 
     /// Only a container's first outcome of each kind is reported for the log, which bounds its lines.
-    pub fn add(&self, row: usize, outcome: Outcome, amount: u64) {
+    pub(crate) fn add(&self, row: usize, outcome: Outcome, amount: u64) {
         if self.journal.add(row, outcome, amount) == 0 {
             self.tell(&Report::First { row, outcome });
         }

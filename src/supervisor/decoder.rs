@@ -63,7 +63,7 @@ fn multiplexed(operation: u64) -> Option<(Kind, usize)> {
 
 /// Remembers what libseccomp said of each call number. The filter lets only a few dozen through.
 #[derive(Default)]
-pub struct Decoder(Vec<((u32, i32), Kind)>);
+pub(crate) struct Decoder(Vec<((u32, i32), Kind)>);
 
 impl Decoder {
     fn kind(&mut self, arch: u32, number: i32) -> Option<Kind> {
@@ -72,7 +72,12 @@ impl Decoder {
     }
 
     /// `None` for a call that we have nothing to say about.
-    pub fn decode(&mut self, source: &Rc<CallSource>, raw: Notification, recovered: bool) -> io::Result<Option<Call>> {
+    pub(crate) fn decode(
+        &mut self,
+        source: &Rc<CallSource>,
+        raw: Notification,
+        recovered: bool,
+    ) -> io::Result<Option<Call>> {
         let Some(mut kind) = self.kind(raw.arch, raw.number) else { return Ok(None) };
         let width = if raw.arch & ARCH_64_BIT == 0 { 4 } else { 8 };
         let mut args: [u64; 5] = std::array::from_fn(|index| raw.args[index] & u64::MAX >> (64 - 8 * width));

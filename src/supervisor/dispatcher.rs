@@ -36,7 +36,7 @@ fn is_well_formed(call: &Call, socket: &Socket) -> bool {
     call.address().zip(tcp::local_address(socket).ok()).is_some_and(|(wanted, own)| wanted.is_ipv6() == own.is_ipv6())
 }
 
-pub struct Dispatcher {
+pub(crate) struct Dispatcher {
     context: Arc<Context>,
     events: Rc<Events>,
     counters: Rc<Counters>,
@@ -54,7 +54,7 @@ pub struct Dispatcher {
 
 impl Dispatcher {
     /// `namespaces` are the container's and Podman's.
-    pub fn open(
+    pub(crate) fn open(
         namespaces: [OwnedFd; 2],
         handles: &Handles,
         table: Rc<OwnTable>,
@@ -79,58 +79,58 @@ impl Dispatcher {
         })
     }
 
-    pub fn network(&mut self) -> &mut Network {
+    pub(crate) fn network(&mut self) -> &mut Network {
         &mut self.network
     }
 
-    pub fn follow_record(&mut self, record: &Record) {
+    pub(crate) fn follow_record(&mut self, record: &Record) {
         self.network.configure(record);
         self.recheck.end_reloads(|id| record.attachments.iter().any(|attachment| attachment.network.id == id));
     }
 
     /// `max_mode` is the highest among the containers whose `accept` is trapped, if there is one.
-    pub fn configure_accept(&mut self, max_mode: Option<Mode>) {
+    pub(crate) fn configure_accept(&mut self, max_mode: Option<Mode>) {
         self.acceptor.configure(max_mode, self.network.view_mut());
     }
 
-    pub fn open_inbox(&mut self) -> io::Result<()> {
+    pub(crate) fn open_inbox(&mut self) -> io::Result<()> {
         self.acceptor.start(self.network.view_mut())
     }
 
-    pub fn adopt_helper(&mut self, link: OwnedFd) -> io::Result<()> {
+    pub(crate) fn adopt_helper(&mut self, link: OwnedFd) -> io::Result<()> {
         self.acceptor.adopt_helper(link)
     }
 
     /// Reads the port helper's messages. Gives whether the list of published ports has changed.
-    pub fn read_helper(&mut self) -> bool {
+    pub(crate) fn read_helper(&mut self) -> bool {
         self.acceptor.read_helper()
     }
 
-    pub fn save_clients(&mut self) {
+    pub(crate) fn save_clients(&mut self) {
         self.acceptor.save_all(self.network.view_mut());
     }
 
-    pub fn await_reload(&mut self, network_id: String) {
+    pub(crate) fn await_reload(&mut self, network_id: String) {
         self.recheck.await_reload(network_id, Instant::now());
     }
 
     /// Checks all open connections before it returns.
-    pub fn recheck_now(&mut self) {
+    pub(crate) fn recheck_now(&mut self) {
         self.network.view_mut().request_recheck();
         recheck::run(&mut self.recheck, &mut self.network);
     }
 
     /// Moves a call that an earlier daemon parked to the journal's first slot.
-    pub fn unpark(&mut self, slot: usize) {
+    pub(crate) fn unpark(&mut self, slot: usize) {
         self.parked.resume(slot);
     }
 
-    pub fn discard_calls_of(&mut self, source: &Rc<CallSource>) {
+    pub(crate) fn discard_calls_of(&mut self, source: &Rc<CallSource>) {
         self.parked.discard(|entry| Rc::ptr_eq(&entry.call.source, source));
     }
 
     /// Handles the call in the journal's first slot. `resumed` is what it has been parked for, if it has.
-    pub fn handle(&mut self, call: Call, resumed: Option<Wait>) {
+    pub(crate) fn handle(&mut self, call: Call, resumed: Option<Wait>) {
         self.after_accept.note_call(call.tid, call.kind);
         // Parking it anew would restart the time limit of a call that a signal has repeated.
         let can_wait = matches!(call.kind, Kind::Accept | Kind::Accept4) && resumed.is_none() && !call.recovered;
@@ -227,7 +227,7 @@ impl Dispatcher {
         }
     }
 
-    pub fn on_event(&mut self, token: Token) {
+    pub(crate) fn on_event(&mut self, token: Token) {
         match token {
             Token::Change(index) => {
                 let own = self.network.note_change(index);
@@ -248,7 +248,7 @@ impl Dispatcher {
     }
 
     /// Does what is due, and gives when to come back.
-    pub fn tend(&mut self) -> Option<Instant> {
+    pub(crate) fn tend(&mut self) -> Option<Instant> {
         let now = Instant::now();
         while let Some(Entry { call, wait, .. }) = self.parked.take_overdue(now) {
             match call.kind {

@@ -13,7 +13,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use super::call::CallSource;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Token {
+pub(crate) enum Token {
     Orders,
     Helper,
     Inbox,
@@ -61,14 +61,14 @@ impl From<u64> for Token {
     }
 }
 
-pub struct Events(Epoll);
+pub(crate) struct Events(Epoll);
 
 impl Events {
-    pub fn new() -> io::Result<Self> {
+    pub(crate) fn new() -> io::Result<Self> {
         Ok(Self(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?))
     }
 
-    pub fn watch(&self, fd: impl AsFd, token: Token, flags: i32) -> io::Result<()> {
+    pub(crate) fn watch(&self, fd: impl AsFd, token: Token, flags: i32) -> io::Result<()> {
         let mut event = EpollEvent::new(EpollFlags::from_bits_retain(flags), token.into());
         match self.0.modify(&fd, &mut event) {
             Err(Errno::ENOENT) => Ok(self.0.add(&fd, event)?),
@@ -77,19 +77,19 @@ impl Events {
     }
 
     /// Reports once. The entry does not keep the file open, so it can watch a program's socket after we close ours.
-    pub fn once(&self, fd: impl AsFd, token: Token, flags: i32) -> io::Result<()> {
+    pub(crate) fn once(&self, fd: impl AsFd, token: Token, flags: i32) -> io::Result<()> {
         self.watch(fd, token, flags | libc::EPOLLONESHOT)
     }
 
     /// Needed before closing a descriptor of which another process has a copy.
-    pub fn unwatch(&self, fd: impl AsFd) {
+    pub(crate) fn unwatch(&self, fd: impl AsFd) {
         let _ = self.0.delete(fd);
     }
 
     /// Fills `ready` with the listeners that have a call (`true`) or have closed, and gives whether there are other events.
     /// The listeners are not in the epoll instance: only a direct `poll` lets the kernel hand the caller's CPU straight
     /// to this thread.
-    pub fn wait(
+    pub(crate) fn wait(
         &self,
         sources: &[Rc<CallSource>],
         deadline: Option<Instant>,
@@ -111,7 +111,7 @@ impl Events {
     }
 
     /// What is ready now, and whether there may be more.
-    pub fn take(&self) -> (impl Iterator<Item = Token> + use<>, bool) {
+    pub(crate) fn take(&self) -> (impl Iterator<Item = Token> + use<>, bool) {
         let mut ready = [EpollEvent::empty(); 32];
         let count = self.0.wait(&mut ready, EpollTimeout::ZERO).unwrap_or(0);
         (ready.into_iter().take(count).map(|event| event.data().into()), count == ready.len())

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::shared::journal::Outcome;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Order {
+pub(crate) enum Order {
     /// The namespace's record has changed. Comes with the container's and Podman's network namespaces, once known.
     Record(Box<Record>),
     /// A container or a `podman exec` has started. Comes with its seccomp listener.
@@ -29,7 +29,7 @@ pub enum Order {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Report {
+pub(crate) enum Report {
     /// The last process under this listener has ended.
     Closed {
         serial: u64,
@@ -52,25 +52,25 @@ pub enum Report {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PublishedPort {
-    pub mapping: Mapping,
-    pub udp: bool,
+pub(crate) struct PublishedPort {
+    pub(crate) mapping: Mapping,
+    pub(crate) udp: bool,
 }
 
 /// The ports that the helper holds, for the status.
 #[derive(Debug, Default)]
-pub struct Published(Mutex<Vec<PublishedPort>>);
+pub(crate) struct Published(Mutex<Vec<PublishedPort>>);
 
 impl Published {
     fn ports(&self) -> MutexGuard<'_, Vec<PublishedPort>> {
         lock(&self.0)
     }
 
-    pub fn list(&self) -> Vec<PublishedPort> {
+    pub(crate) fn list(&self) -> Vec<PublishedPort> {
         self.ports().clone()
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.ports().is_empty()
     }
 

@@ -36,22 +36,22 @@ use crate::shared::inbox::InboxHandle;
 use crate::shared::journal::Journal;
 use thread::Supervisor;
 
-pub use context::Context;
-pub use messages::{Order, Published, PublishedPort, Report};
+pub(crate) use context::Context;
+pub(crate) use messages::{Order, Published, PublishedPort, Report};
 
 const STACK: usize = 512 << 10;
 
 /// What one supervisor shares with the main thread.
 #[derive(Clone)]
-pub struct Handles {
-    pub context: Arc<Context>,
-    pub journal: Arc<Journal>,
-    pub published: Arc<Published>,
-    pub inbox: Arc<InboxHandle>,
+pub(crate) struct Handles {
+    pub(crate) context: Arc<Context>,
+    pub(crate) journal: Arc<Journal>,
+    pub(crate) published: Arc<Published>,
+    pub(crate) inbox: Arc<InboxHandle>,
 }
 
 /// Starts a supervisor, and gives the channel to it. The thread ends when the channel closes.
-pub fn spawn(name: String, handles: Handles) -> io::Result<Channel> {
+pub(crate) fn spawn(name: String, handles: Handles) -> io::Result<Channel> {
     let (ours, theirs) = Channel::pair()?;
     table::spawn(std::thread::Builder::new().name(name).stack_size(STACK), theirs.into(), move |table, link| {
         // A signal in the middle of a hand-over would leave the program's `accept` without its descriptor.

@@ -9,7 +9,7 @@ use super::call::{Call, Kind, Reply};
 use super::network::{Network, Origin};
 use super::process::Tasks;
 
-pub fn give(call: &Call, network: &Network, tasks: &mut Tasks) -> io::Result<Reply> {
+pub(crate) fn give(call: &Call, network: &Network, tasks: &mut Tasks) -> io::Result<Reply> {
     let (task, socket) = tasks.socket(call)?;
     let label = (network.origin(&socket) == Origin::Switched).then(|| network.label_of(&socket)).flatten();
     let Some(label) = label else { return Ok(Reply::Continue) };

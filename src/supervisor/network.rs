@@ -21,7 +21,7 @@ use crate::shared::peers::table::NodeRoute;
 
 /// Whose socket it is.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Origin {
+pub(crate) enum Origin {
     /// Of the container's network namespace.
     Own,
     /// A host socket or the end of a pair, which we gave to the container.
@@ -32,7 +32,7 @@ pub enum Origin {
     Other,
 }
 
-pub struct Network {
+pub(crate) struct Network {
     context: Arc<Context>,
     published: Arc<Published>,
     view: View,
@@ -50,7 +50,7 @@ pub struct Network {
 
 impl Network {
     /// `namespaces` are the container's and Podman's.
-    pub fn open(namespaces: [OwnedFd; 2], handles: &Handles) -> io::Result<Self> {
+    pub(crate) fn open(namespaces: [OwnedFd; 2], handles: &Handles) -> io::Result<Self> {
         let netns_inode = nix::sys::stat::fstat(&namespaces[0])?.st_ino;
         let view = handles.context.view(namespaces)?;
         Ok(Self {
@@ -66,24 +66,24 @@ impl Network {
         })
     }
 
-    pub fn view(&self) -> &View {
+    pub(crate) fn view(&self) -> &View {
         &self.view
     }
 
-    pub fn view_mut(&mut self) -> &mut View {
+    pub(crate) fn view_mut(&mut self) -> &mut View {
         &mut self.view
     }
 
-    pub fn netns_inode(&self) -> u64 {
+    pub(crate) fn netns_inode(&self) -> u64 {
         self.netns_inode
     }
 
-    pub fn configure(&mut self, record: &Record) {
+    pub(crate) fn configure(&mut self, record: &Record) {
         self.view.configure(record, self.context.seal().problem().is_none());
     }
 
     /// Podman makes its rootless namespace anew when the last container leaves, as a reload does for a moment.
-    pub fn follow_podman(&mut self, namespaces: [OwnedFd; 2]) -> io::Result<()> {
+    pub(crate) fn follow_podman(&mut self, namespaces: [OwnedFd; 2]) -> io::Result<()> {
         if nix::sys::stat::fstat(&namespaces[1])?.st_ino != self.view.podman_inode() {
             self.view = self.context.view(namespaces)?;
             self.unwatched = (0..self.view.event_sockets().count()).collect();
@@ -93,7 +93,7 @@ impl Network {
     }
 
     /// The view's event socket with this index has reported. Gives whether it is in the container's own namespace.
-    pub fn note_change(&mut self, index: usize) -> bool {
+    pub(crate) fn note_change(&mut self, index: usize) -> bool {
         self.unwatched.push(index);
         self.view.invalidate();
         self.view.event_sockets().nth(index).is_some_and(|socket| socket.1)
@@ -101,7 +101,7 @@ impl Network {
 
     /// Watches the event sockets again once they have been read. Until then an idle container's thread sleeps
     /// through further changes.
-    pub fn watch_changes(&mut self, events: &Events) {
+    pub(crate) fn watch_changes(&mut self, events: &Events) {
         if self.view.take_drained() {
             let sockets: Vec<_> = self.view.event_sockets().collect();
             let watch = |index, (socket, _)| events.once(socket, Token::Change(index), libc::EPOLLIN).is_ok();
@@ -109,16 +109,16 @@ impl Network {
         }
     }
 
-    pub fn plan(&mut self, connect: Connect) -> Plan<NodeRoute, Neighbour> {
+    pub(crate) fn plan(&mut self, connect: Connect) -> Plan<NodeRoute, Neighbour> {
         self.context.plan(&mut self.view, connect)
     }
 
     /// The options that a program has set on its socket.
-    pub fn read_settings(&mut self, socket: &Socket, ipv6: bool, purpose: Purpose) -> io::Result<Settings> {
+    pub(crate) fn read_settings(&mut self, socket: &Socket, ipv6: bool, purpose: Purpose) -> io::Result<Settings> {
         Settings::read(socket, ipv6, purpose, &mut self.defaults)
     }
 
-    pub fn origin(&self, socket: &Socket) -> Origin {
+    pub(crate) fn origin(&self, socket: &Socket) -> Origin {
         match tcp::namespace(socket) {
             Ok(namespace) if namespace == self.view.cookie() => Origin::Own,
             Ok(namespace) if namespace != self.view.host_cookie() => match self.is_paired(socket, namespace) {
@@ -142,45 +142,45 @@ impl Network {
     }
 
     /// The label of a switched socket, or what can be told without one.
-    pub fn label_of(&self, socket: &Socket) -> Option<Label> {
+    pub(crate) fn label_of(&self, socket: &Socket) -> Option<Label> {
         self.view.labels().read(socket).or_else(|| {
             let paired = tcp::namespace(socket).ok()? != self.view.host_cookie();
             self.view.labels().infer(socket, paired, |port| self.published.container_port(port))
         })
     }
 
-    pub fn has_host_sockets(&self) -> bool {
+    pub(crate) fn has_host_sockets(&self) -> bool {
         self.has_host_sockets
     }
 
     /// The container is about to hold a switched socket. If it is the only one, no earlier change concerns it.
-    pub fn expect_host_socket(&mut self) {
+    pub(crate) fn expect_host_socket(&mut self) {
         if !std::mem::replace(&mut self.has_host_sockets, true) {
             self.view.begin_recheck();
         }
     }
 
     /// Notes what a check of all open connections has found.
-    pub fn set_has_host_sockets(&mut self, found: bool) {
+    pub(crate) fn set_has_host_sockets(&mut self, found: bool) {
         self.has_host_sockets = found;
     }
 
     /// Shows `each` every switched socket that the namespace's processes hold. A guarded socket of a namespace that
     /// cannot be identified counts as a pair's.
-    pub fn scan_sockets(&mut self, mut each: impl FnMut(&mut Self, SwitchedSocket)) -> io::Result<()> {
+    pub(crate) fn scan_sockets(&mut self, mut each: impl FnMut(&mut Self, SwitchedSocket)) -> io::Result<()> {
         let (labels, podman) = (self.view.labels().clone(), self.view.podman_namespace().try_clone()?);
         let is_paired = |socket: &_| netns::is_in_pair_namespace(socket, &podman).unwrap_or(true);
         switched::scan_sockets(self.netns_inode, &labels, is_paired, |found| each(self, found))
     }
 
     /// The port to seal with, if the seal holds in this namespace.
-    pub fn seal_port(&self) -> Option<u16> {
+    pub(crate) fn seal_port(&self) -> Option<u16> {
         self.view.is_sealed().then_some(self.seal_port)
     }
 
     /// Seals the container's sockets anew if the held port has moved. This comes before any call that could give
     /// one of them a port.
-    pub fn follow_seal(&mut self, counters: &Counters) -> io::Result<()> {
+    pub(crate) fn follow_seal(&mut self, counters: &Counters) -> io::Result<()> {
         if self.context.seal().problem().is_some() {
             return Ok(());
         }

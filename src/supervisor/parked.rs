@@ -11,27 +11,27 @@ use super::call::Call;
 use crate::shared::journal::{Journal, SLOTS};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Wait {
+pub(crate) struct Wait {
     /// The socket that it waits for.
-    pub cookie: u64,
+    pub(crate) cookie: u64,
     /// From `SO_RCVTIMEO` or `SO_SNDTIMEO`.
-    pub deadline: Option<Instant>,
+    pub(crate) deadline: Option<Instant>,
     /// For an `accept` that can be given a client without a wake-up connection: its listener's address.
-    pub direct: Option<SocketAddr>,
+    pub(crate) direct: Option<SocketAddr>,
 }
 
 impl Wait {
     /// For a call that has not been looked at yet, and waits only for its turn. No socket has this cookie.
-    pub const TURN: Self = Self { cookie: 0, deadline: None, direct: None };
+    pub(crate) const TURN: Self = Self { cookie: 0, deadline: None, direct: None };
 }
 
-pub struct Entry {
-    pub call: Call,
-    pub wait: Wait,
-    pub slot: usize,
+pub(crate) struct Entry {
+    pub(crate) call: Call,
+    pub(crate) wait: Wait,
+    pub(crate) slot: usize,
 }
 
-pub struct Parked {
+pub(crate) struct Parked {
     journal: Arc<Journal>,
     entries: VecDeque<Entry>,
     free: BTreeSet<usize>,
@@ -42,7 +42,7 @@ pub struct Parked {
 }
 
 impl Parked {
-    pub fn new(journal: Arc<Journal>) -> Self {
+    pub(crate) fn new(journal: Arc<Journal>) -> Self {
         let taken = journal.occupied();
         let unused = taken.last().map_or(1, |last| last + 1);
         let free = (1..unused).filter(|slot| taken.binary_search(slot).is_err()).collect();
@@ -50,7 +50,7 @@ impl Parked {
     }
 
     /// Moves the call in the journal's first slot to a slot of its own. Gives `false` if there is no room.
-    pub fn add(&mut self, call: Call, wait: Wait) -> bool {
+    pub(crate) fn add(&mut self, call: Call, wait: Wait) -> bool {
         self.discard(|entry| entry.call.tid == call.tid);
         if self.free.is_empty() && self.unused == SLOTS {
             self.discard(|entry| !entry.call.is_waiting());
@@ -65,7 +65,7 @@ impl Parked {
     }
 
     /// Moves a call back to the journal's first slot, to be handled again.
-    pub fn resume(&mut self, slot: usize) {
+    pub(crate) fn resume(&mut self, slot: usize) {
         if slot != 0 {
             self.journal.slot(0).copy_from(self.journal.slot(slot));
             self.release(slot);
@@ -78,34 +78,34 @@ impl Parked {
     }
 
     /// The longest waiting call that is `wanted`, resumed.
-    pub fn take(&mut self, wanted: impl Fn(&Wait) -> bool) -> Option<Entry> {
+    pub(crate) fn take(&mut self, wanted: impl Fn(&Wait) -> bool) -> Option<Entry> {
         let entry = self.entries.remove(self.entries.iter().position(|entry| wanted(&entry.wait))?)?;
         self.resume(entry.slot);
         Some(entry)
     }
 
-    pub fn discard(&mut self, unwanted: impl Fn(&Entry) -> bool) {
+    pub(crate) fn discard(&mut self, unwanted: impl Fn(&Entry) -> bool) {
         while let Some(entry) = self.entries.iter().position(&unwanted).and_then(|index| self.entries.remove(index)) {
             self.release(entry.slot);
         }
     }
 
     /// If a signal has only restarted this call, its time limit goes on running.
-    pub fn deadline_of(&self, call: &Call) -> Option<Instant> {
+    pub(crate) fn deadline_of(&self, call: &Call) -> Option<Instant> {
         let earlier =
             self.entries.iter().find(|entry| entry.call.tid == call.tid && entry.call.registers == call.registers);
         earlier?.wait.deadline
     }
 
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.entries.len()
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
+    pub(crate) fn deadline(&self) -> Option<Instant> {
         self.earliest
     }
 
-    pub fn take_overdue(&mut self, now: Instant) -> Option<Entry> {
+    pub(crate) fn take_overdue(&mut self, now: Instant) -> Option<Entry> {
         self.earliest.filter(|&earliest| earliest <= now)?;
         let overdue = self.take(|wait| wait.deadline.is_some_and(|deadline| deadline <= now));
         if overdue.is_none() {

@@ -22,7 +22,7 @@ use super::process::Tasks;
 use super::worker::ConnectWorker;
 use super::{Handles, Order, Report, delegated};
 
-pub struct Supervisor {
+pub(crate) struct Supervisor {
     handles: Handles,
     link: Rc<Channel>,
     table: Rc<OwnTable>,
@@ -39,7 +39,7 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn new(table: OwnTable, link: OwnedFd, handles: Handles) -> io::Result<Self> {
+    pub(crate) fn new(table: OwnTable, link: OwnedFd, handles: Handles) -> io::Result<Self> {
         let (link, events, table) = (Rc::new(Channel::from(link)), Rc::new(Events::new()?), Rc::new(table));
         events.watch(&*link, Token::Orders, libc::EPOLLIN)?;
         let counters =
@@ -61,7 +61,7 @@ impl Supervisor {
         })
     }
 
-    pub fn run(mut self) -> io::Result<()> {
+    pub(crate) fn run(mut self) -> io::Result<()> {
         while !self.stopped {
             // A panic only unswitches this container. If it ended the daemon, the next one would repeat the call and panic too.
             catch_unwind(AssertUnwindSafe(|| self.turn())).unwrap_or_else(|_| {

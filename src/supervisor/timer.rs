@@ -9,20 +9,20 @@ use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFl
 
 use super::events::{Events, Token};
 
-pub struct Timer {
+pub(crate) struct Timer {
     timer: TimerFd,
     set_for: Option<Instant>,
 }
 
 impl Timer {
-    pub fn new(events: &Events) -> io::Result<Self> {
+    pub(crate) fn new(events: &Events) -> io::Result<Self> {
         let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
         events.watch(&timer, Token::Timer, libc::EPOLLIN | libc::EPOLLET)?;
         Ok(Self { timer, set_for: None })
     }
 
     /// Wakes the thread at `deadline`, or before. Gives the deadline back if it has passed, or cannot be set.
-    pub fn wake_by(&mut self, deadline: Instant) -> Option<Instant> {
+    pub(crate) fn wake_by(&mut self, deadline: Instant) -> Option<Instant> {
         let now = Instant::now();
         if self.set_for.is_some_and(|set_for| now < set_for && set_for <= deadline) {
             return None;

@@ -18,12 +18,12 @@ const STATES: [&str; 6] = ["new", "established", "established,related", "invalid
 const REGULAR_CHAINS: usize = 2;
 
 /// A rule set's text, and the command that loads it.
-pub struct Script {
-    pub command: &'static str,
-    pub text: String,
+pub(crate) struct Script {
+    pub(crate) command: &'static str,
+    pub(crate) text: String,
 }
 
-pub struct Generator {
+pub(crate) struct Generator {
     state: u64,
     /// The rules are for Podman's namespace.
     forwarding: bool,
@@ -33,7 +33,7 @@ pub struct Generator {
 }
 
 impl Generator {
-    pub fn new(seed: u64, forwarding: bool) -> Self {
+    pub(crate) fn new(seed: u64, forwarding: bool) -> Self {
         Self { state: seed, forwarding, families: &[], sets: Vec::new() }
     }
 
@@ -89,7 +89,7 @@ impl Generator {
         }
     }
 
-    pub fn script(&mut self) -> Script {
+    pub(crate) fn script(&mut self) -> Script {
         match self.below(8) {
             0 => Script { command: "iptables-nft-restore", text: self.iptables(0) },
             1 => Script { command: "ip6tables-nft-restore", text: self.iptables(1) },

@@ -14,7 +14,7 @@ const INSIDE: &str = "BYPASSD_TEST_IN_NAMESPACE";
 
 /// Runs the calling test again as root of a new user namespace, with no network but what it makes. Only there does
 /// `body` run. What it reports on standard error is passed on.
-pub fn isolated(body: impl FnOnce()) {
+pub(crate) fn isolated(body: impl FnOnce()) {
     if std::env::var_os(INSIDE).is_some() {
         return body();
     }
@@ -30,14 +30,14 @@ pub fn isolated(body: impl FnOnce()) {
     assert!(ended.status.success() && String::from_utf8_lossy(&ended.stdout).contains(" 1 passed"));
 }
 
-pub struct Namespace(File);
+pub(crate) struct Namespace(File);
 
 fn current() -> File {
     File::open("/proc/thread-self/ns/net").unwrap()
 }
 
 impl Namespace {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let original = current();
         unshare(CloneFlags::CLONE_NEWNET).unwrap();
         let made = Self(current());
@@ -46,11 +46,11 @@ impl Namespace {
     }
 
     /// A path by which `ip` can name this namespace.
-    pub fn path(&self) -> String {
+    pub(crate) fn path(&self) -> String {
         format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
     }
 
-    pub fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
+    pub(crate) fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
         let original = current();
         setns(&self.0, CloneFlags::CLONE_NEWNET).unwrap();
         let result = work();
@@ -59,7 +59,7 @@ impl Namespace {
     }
 
     /// Runs a command in this namespace. Returns its standard error if it fails.
-    pub fn try_run(&self, command: &str, input: &str) -> Result<(), String> {
+    pub(crate) fn try_run(&self, command: &str, input: &str) -> Result<(), String> {
         let words: Vec<_> = command.split(' ').collect();
         let start = || Command::new(words[0]).args(&words[1..]).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn();
         let mut child = self
@@ -70,24 +70,24 @@ impl Namespace {
         if ended.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&ended.stderr).into()) }
     }
 
-    pub fn run(&self, command: &str, input: &str) {
+    pub(crate) fn run(&self, command: &str, input: &str) {
         self.try_run(command, input).unwrap_or_else(|error| panic!("`{command}` failed: {error}\n{input:.4000}"));
     }
 
-    pub fn nft(&self, script: &str) {
+    pub(crate) fn nft(&self, script: &str) {
         self.run("nft -f -", &format!("{script}\n"));
     }
 
-    pub fn open(&self) -> Nftables {
+    pub(crate) fn open(&self) -> Nftables {
         self.enter(Nftables::open).unwrap()
     }
 
-    pub fn container_rules(&self) -> Rules {
+    pub(crate) fn container_rules(&self) -> Rules {
         self.open().read(Owner::Container).unwrap().rules
     }
 
     /// Reads the rules as those of Podman's namespace, whose bridges have names that start with `podman`.
-    pub fn podman_rules(&self) -> Rules {
+    pub(crate) fn podman_rules(&self) -> Rules {
         self.open().read(Owner::Podman(&mut |name| name.starts_with("podman"))).unwrap().rules
     }
 }

@@ -7,7 +7,7 @@ use bypassd_core::policy::Rules;
 use crate::namespace::{Namespace, isolated};
 
 /// What netavark 1.14 makes of two networks, one of them isolated, with published ports and DNS on another port.
-pub const NFTABLES_1: &str = r#"table inet netavark {
+pub(crate) const NFTABLES_1: &str = r#"table inet netavark {
   chain NETAVARK-HOSTPORT-SETMARK { meta mark set meta mark | 0x2000; }
   chain nv_0a1b2c3d_10_89_0_0_nm24_dnat {
     ip saddr 10.89.0.0/24 tcp dport 8080 jump NETAVARK-HOSTPORT-SETMARK

@@ -8,18 +8,18 @@ use socket2::{Domain, Socket, Type};
 
 use crate::namespace::Namespace;
 
-pub const OWN: [&str; 2] = ["10.89.0.2", "fd00::2"];
-pub const PEERS: [[&str; 3]; 2] =
+pub(crate) const OWN: [&str; 2] = ["10.89.0.2", "fd00::2"];
+pub(crate) const PEERS: [[&str; 3]; 2] =
     [["198.18.0.2", "198.18.0.130", "198.19.7.2"], ["2001:db8::2", "2001:db8::8002", "2001:db8:7::2"]];
-pub const PORTS: [u16; 3] = [22, 443, 8000];
+pub(crate) const PORTS: [u16; 3] = [22, 443, 8000];
 /// Only a test that is about to fail waits this long.
 const TIMEOUT: Duration = Duration::from_secs(20);
 /// Packets cross these links within the system call that sends them, so a connection needs one round for each step.
 const MIN_ROUNDS: usize = 8;
 
-pub struct Network {
-    pub container: Namespace,
-    pub podman: Namespace,
+pub(crate) struct Network {
+    pub(crate) container: Namespace,
+    pub(crate) podman: Namespace,
     outside: Namespace,
 }
 
@@ -35,7 +35,7 @@ fn configuration(link: &str, addresses: &[&str], routes: &[&str]) -> String {
 }
 
 impl Network {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let [container, podman, outside] = [(); 3].map(|()| Namespace::new());
         for setting in ["ipv4/ip_forward", "ipv6/conf/all/forwarding"] {
             podman.enter(|| std::fs::write(format!("/proc/sys/net/{setting}"), "1")).unwrap();
@@ -57,7 +57,7 @@ impl Network {
     }
 
     /// One connection to each port of each peer, and one from some peer to each port of the container's.
-    pub fn connections(&self, first_port: u16) -> Vec<Connection> {
+    pub(crate) fn connections(&self, first_port: u16) -> Vec<Connection> {
         let (mut connections, address) = (Vec::new(), |text: &str| text.parse::<IpAddr>().unwrap());
         for (own, peers) in OWN.into_iter().zip(PEERS) {
             for (port, client) in PORTS.into_iter().zip(peers) {
@@ -98,21 +98,21 @@ enum Step {
     Done,
 }
 
-pub struct Connection {
+pub(crate) struct Connection {
     /// The container's end, then the peer's. `sockets` has the same order.
-    pub ends: [SocketAddr; 2],
-    pub inbound: bool,
+    pub(crate) ends: [SocketAddr; 2],
+    pub(crate) inbound: bool,
     sockets: [Socket; 2],
     step: Step,
 }
 
 impl Connection {
     /// Whether the container has sent a byte and got it back.
-    pub fn has_passed(&self) -> bool {
+    pub(crate) fn has_passed(&self) -> bool {
         self.step == Step::Done
     }
 
-    pub fn send_again(&mut self) {
+    pub(crate) fn send_again(&mut self) {
         self.step = Step::Send;
     }
 
@@ -134,7 +134,7 @@ impl Connection {
 }
 
 /// Lets all connections get as far as they can. It waits for those that are `expected` to pass.
-pub fn exchange(connections: &mut [Connection], expected: impl Fn(&Connection) -> bool) {
+pub(crate) fn exchange(connections: &mut [Connection], expected: impl Fn(&Connection) -> bool) {
     let deadline = Instant::now() + TIMEOUT;
     for round in 1.. {
         for connection in connections.iter_mut() {

@@ -54,7 +54,7 @@ fn refuse(client: &Channel, why: &str) {
 }
 
 /// Accepts clients for ever. If `table` is an error, each client is refused with that text.
-pub fn serve(listener: &Socket, table: &Result<Mutex<PairTable>, String>) -> Result<()> {
+pub(crate) fn serve(listener: &Socket, table: &Result<Mutex<PairTable>, String>) -> Result<()> {
     // Each thread holds a clone of its user's entry, so the reference count tells how many clients the user has.
     let mut users = HashMap::<u32, Arc<()>>::new();
     thread::scope(|threads| {

@@ -8,7 +8,7 @@ use bypassd_sys::tcp;
 use socket2::{Protocol, SockAddr, SockRef, Type};
 
 /// Two sockets that [`Ends::verify`] has accepted.
-pub struct Ends<'a> {
+pub(crate) struct Ends<'a> {
     sockets: [BorrowedFd<'a>; 2],
     cookies: [u64; 2],
 }
@@ -31,7 +31,7 @@ fn addresses(socket: BorrowedFd<'_>) -> Result<[(IpAddr, u16); 2]> {
 }
 
 impl<'a> Ends<'a> {
-    pub fn verify(a: BorrowedFd<'a>, b: BorrowedFd<'a>) -> Result<Self> {
+    pub(crate) fn verify(a: BorrowedFd<'a>, b: BorrowedFd<'a>) -> Result<Self> {
         let ([a_local, a_peer], [b_local, b_peer]) = (addresses(a)?, addresses(b)?);
         let cookies = [tcp::cookie(a)?, tcp::cookie(b)?];
         ensure!(cookies[0] != cookies[1], "both ends are the same socket");
@@ -40,11 +40,11 @@ impl<'a> Ends<'a> {
         Ok(Self { sockets: [a, b], cookies })
     }
 
-    pub fn sockets(&self) -> [BorrowedFd<'a>; 2] {
+    pub(crate) fn sockets(&self) -> [BorrowedFd<'a>; 2] {
         self.sockets
     }
 
-    pub fn cookies(&self) -> [u64; 2] {
+    pub(crate) fn cookies(&self) -> [u64; 2] {
         self.cookies
     }
 }

@@ -9,13 +9,13 @@ use anyhow::{Result, ensure};
 use crate::ends::Ends;
 use crate::programs::Programs;
 
-pub const MAX_PAIRS: usize = 65536;
+pub(crate) const MAX_PAIRS: usize = 65536;
 const MAX_PAIRS_PER_USER: usize = 4096;
 /// A sweep blocks all clients, so a user who is at the limit cannot trigger one more often than this.
 const MIN_SWEEP_INTERVAL: Duration = Duration::from_millis(200);
 const MIN_JOINS_PER_SWEEP: usize = 256;
 
-pub struct PairTable {
+pub(crate) struct PairTable {
     programs: Programs,
     pairs: HashMap<u32, Vec<[u64; 2]>>,
     count: usize,
@@ -25,11 +25,11 @@ pub struct PairTable {
 }
 
 impl PairTable {
-    pub fn new(programs: Programs) -> Self {
+    pub(crate) fn new(programs: Programs) -> Self {
         Self { programs, pairs: HashMap::new(), count: 0, last_sweep: Instant::now(), sweep_at: MIN_JOINS_PER_SWEEP }
     }
 
-    pub fn join(&mut self, user: u32, ends: &Ends<'_>) -> Result<()> {
+    pub(crate) fn join(&mut self, user: u32, ends: &Ends<'_>) -> Result<()> {
         if self.count >= self.sweep_at
             || (self.check_limits(user).is_err() && self.last_sweep.elapsed() >= MIN_SWEEP_INTERVAL)
         {
@@ -42,7 +42,7 @@ impl PairTable {
         Ok(())
     }
 
-    pub fn unjoin(&mut self, cookie: u64) -> Result<()> {
+    pub(crate) fn unjoin(&mut self, cookie: u64) -> Result<()> {
         self.programs.unjoin(cookie)
     }
 

@@ -17,7 +17,7 @@ type End = [u64; 4];
 type User = [u64; 32];
 const BPF_NOEXIST: u64 = 1;
 
-pub struct Programs {
+pub(crate) struct Programs {
     sockets: SockHash<MapData, u64>,
     ends: HashMap<MapData, u64, End>,
     users: HashMap<MapData, u64, User>,
@@ -29,7 +29,7 @@ fn program<'a>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut Program> {
 }
 
 impl Programs {
-    pub fn load(max_pairs: usize) -> Result<Self> {
+    pub(crate) fn load(max_pairs: usize) -> Result<Self> {
         let types = Btf::from_sys_fs().context("cannot read the kernel's BTF")?;
         let entries = u32::try_from(2 * max_pairs)?;
         let mut object = EbpfLoader::new()
@@ -49,7 +49,7 @@ impl Programs {
         Ok(Self { sockets, ends, users, object })
     }
 
-    pub fn join(&mut self, user: u32, ends: &Ends<'_>) -> Result<()> {
+    pub(crate) fn join(&mut self, user: u32, ends: &Ends<'_>) -> Result<()> {
         let [a, b] = ends.cookies();
         // Removing a socket from the map drops its queue. That is safe here: until `set_peer`, the queue is empty.
         self.add(a, ends.sockets()[0])?;
@@ -76,20 +76,20 @@ impl Programs {
     }
 
     /// Gives the socket back to plain TCP. Whatever is in its queue is dropped.
-    pub fn unjoin(&mut self, cookie: u64) -> Result<()> {
+    pub(crate) fn unjoin(&mut self, cookie: u64) -> Result<()> {
         self.sockets.remove(&cookie).context("this socket is not joined")
     }
 
     /// The cookies of the joined sockets that are still open. The kernel removes a socket from the map when it closes.
-    pub fn open_sockets(&self) -> Result<HashSet<u64>> {
+    pub(crate) fn open_sockets(&self) -> Result<HashSet<u64>> {
         Ok(self.sockets.keys().collect::<Result<_, _>>()?)
     }
 
-    pub fn forget(&mut self, cookies: [u64; 2]) {
+    pub(crate) fn forget(&mut self, cookies: [u64; 2]) {
         cookies.iter().for_each(|cookie| drop(self.ends.remove(cookie)));
     }
 
-    pub fn forget_user(&mut self, user: u32) {
+    pub(crate) fn forget_user(&mut self, user: u32) {
         drop(self.users.remove(&user.into()));
     }
 }

@@ -36,7 +36,7 @@ fn pass_one_byte(mut writer: &TcpStream, mut reader: &TcpStream) -> Result<Next>
     Ok(path)
 }
 
-pub fn run(programs: &mut Programs) -> Result<()> {
+pub(crate) fn run(programs: &mut Programs) -> Result<()> {
     let (writer, reader) = connection().context("no connection over the loopback")?;
     let ends = Ends::verify(writer.as_fd(), reader.as_fd())?;
     programs.join(NOBODY, &ends)?;

@@ -15,16 +15,16 @@ use clap_complete::Shell;
 /// given by name, by ID, or by the start of an ID.
 #[derive(Parser)]
 #[command(name = "bypassctl", version)]
-pub struct Cli {
+pub(crate) struct Cli {
     /// Print JSON, one line for each result
     #[arg(long, global = true, display_order = 100)]
-    pub json: bool,
+    pub(crate) json: bool,
     #[command(subcommand)]
-    pub command: Option<Command>,
+    pub(crate) command: Option<Command>,
 }
 
 #[derive(Subcommand)]
-pub enum Command {
+pub(crate) enum Command {
     /// Show networks and containers, and why connections were not switched
     Status,
     /// List the switched connections that are open
@@ -129,7 +129,7 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
 
 impl Cli {
     /// Parses the command line. Internal commands bypass clap, whose completions would list even hidden ones.
-    pub fn read() -> Self {
+    pub(crate) fn read() -> Self {
         let command = match &std::env::args_os().skip(1).collect::<Vec<_>>()[..] {
             [verb] if verb == "internal-probe" => Command::ProbeServer,
             [verb, server] if verb == "internal-dial" => {
@@ -142,7 +142,7 @@ impl Cli {
     }
 }
 
-pub fn generate(directory: &Path) -> io::Result<()> {
+pub(crate) fn generate(directory: &Path) -> io::Result<()> {
     fs::create_dir_all(directory)?;
     clap_mangen::generate_to(Cli::command(), directory)?;
     for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {

@@ -23,12 +23,12 @@ const TRIES: usize = 3;
 static IS_FIRST: AtomicBool = AtomicBool::new(true);
 
 /// The daemon's paths. `XDG_RUNTIME_DIR` is unset under `su` or cron, where the user's systemd may still run.
-pub fn paths() -> Paths {
+pub(crate) fn paths() -> Paths {
     Paths::from_env().unwrap_or_else(|| Paths::new(format!("/run/user/{}", nix::unistd::geteuid())))
 }
 
 /// The connection on which the replies to one call arrive.
-pub struct Replies(BufReader<Socket>);
+pub(crate) struct Replies(BufReader<Socket>);
 
 impl Replies {
     fn open(call: &Call, timeout: Duration) -> io::Result<Self> {
@@ -57,7 +57,7 @@ impl Replies {
     }
 
     /// The next reply, or `None` once the daemon has gone.
-    pub fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+    pub(crate) fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
         self.read().ok().map(unpack).transpose()
     }
 }
@@ -94,24 +94,24 @@ fn with_hint<T>(result: Result<T>) -> Result<T> {
     result.map_err(|error| anyhow!("{error}; `bypassctl doctor` finds the cause"))
 }
 
-pub fn call<T: DeserializeOwned>(method: &str, parameters: Value) -> Result<T> {
+pub(crate) fn call<T: DeserializeOwned>(method: &str, parameters: Value) -> Result<T> {
     unpack(with_hint(exchange(method, parameters, false, TIMEOUT))?.0)
 }
 
-pub fn stream<T: DeserializeOwned>(method: &str) -> Result<(T, Replies)> {
+pub(crate) fn stream<T: DeserializeOwned>(method: &str) -> Result<(T, Replies)> {
     let (first, rest) = with_hint(exchange(method, json!({}), true, TIMEOUT))?;
     Ok((unpack(first)?, rest))
 }
 
-pub fn status() -> Result<Status> {
+pub(crate) fn status() -> Result<Status> {
     call("GetStatus", json!({}))
 }
 
 /// Like [`status`], but its errors do not advise to run `doctor`, which is its caller.
-pub fn status_within(timeout: Duration) -> Result<Status> {
+pub(crate) fn status_within(timeout: Duration) -> Result<Status> {
     unpack(exchange("GetStatus", json!({}), false, timeout)?.0)
 }
 
-pub fn traffic() -> Result<Traffic> {
+pub(crate) fn traffic() -> Result<Traffic> {
     call("GetTraffic", json!({}))
 }

@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::text::{sanitize, table};
 use crate::{Output, client};
 
-pub fn list_nodes(output: Output, network: Option<&str>) -> Result<()> {
+pub(crate) fn list_nodes(output: Output, network: Option<&str>) -> Result<()> {
     let found: Nodes = client::call("ListNodes", json!({"network": network}))?;
     let mut networks = client::status()?.networks;
     networks.retain(|each| {
@@ -36,7 +36,7 @@ fn node(node: &Node) -> [String; 7] {
 }
 
 /// What is wrong with this host's membership, and what follows from it.
-pub fn problem(network: &Network) -> Option<String> {
+pub(crate) fn problem(network: &Network) -> Option<String> {
     let cluster = network.cluster.as_ref()?;
     let state = match (cluster.joined, cluster.consul_reachable) {
         (false, _) => "this host has not joined the cluster",
@@ -46,7 +46,7 @@ pub fn problem(network: &Network) -> Option<String> {
     Some(cluster.problem.as_ref().map_or(state.into(), |problem| format!("{state}: {problem}")))
 }
 
-pub fn endpoints(Endpoints { endpoints, .. }: &Endpoints) -> String {
+pub(crate) fn endpoints(Endpoints { endpoints, .. }: &Endpoints) -> String {
     if endpoints.is_empty() {
         return "No endpoint is found. Each TCP port on which a container of a multinode network listens is one."
             .into();

@@ -28,13 +28,13 @@ fn contents(note: &str, network: &str) -> String {
 }
 
 #[derive(Serialize)]
-pub struct Setting {
+pub(crate) struct Setting {
     /// `None` while a plain `podman run` joins no named network.
-    pub network: Option<String>,
-    pub file: Option<PathBuf>,
+    pub(crate) network: Option<String>,
+    pub(crate) file: Option<PathBuf>,
 }
 
-pub fn current() -> Setting {
+pub(crate) fn current() -> Setting {
     let files = conf::files();
     let applies = files.text(NETNS).is_some_and(|(mode, _)| mode == "bridge");
     let found = files.text(NETWORK).filter(|_| applies);
@@ -42,7 +42,7 @@ pub fn current() -> Setting {
     Setting { network, file }
 }
 
-pub fn run(output: Output, network: Option<&str>, undo: bool) -> Result<()> {
+pub(crate) fn run(output: Output, network: Option<&str>, undo: bool) -> Result<()> {
     let path = conf::search().user_drop_ins().context("HOME is not set")?.join(FILE);
     match network {
         Some(network) => set(&path, network)?,

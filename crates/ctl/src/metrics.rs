@@ -49,7 +49,7 @@ fn clusters(status: &Status) -> String {
     .concat()
 }
 
-pub fn render(status: &Status, traffic: &Traffic) -> String {
+pub(crate) fn render(status: &Status, traffic: &Traffic) -> String {
     let networks = status.networks.iter().map(|found| {
         let modes = [("mode", &*found.mode), ("configured_mode", &found.configured_mode), ("local", &found.local)];
         (labels("network", &found.name, &found.id, &modes), 1)

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::text::sanitize;
 use crate::{Output, client, cluster, show};
 
-pub fn run(output: Output) -> Result<()> {
+pub(crate) fn run(output: Output) -> Result<()> {
     loop {
         let (first, mut rest) = client::stream::<Event>("Monitor")?;
         output.print(&first, line)?;

@@ -32,14 +32,14 @@ fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&ended.stdout).trim().to_owned())
 }
 
-pub fn podman(arguments: &[impl AsRef<OsStr>]) -> Result<String> {
+pub(crate) fn podman(arguments: &[impl AsRef<OsStr>]) -> Result<String> {
     output(Command::new("podman").args(arguments))
 }
 
-pub fn inspect_network(name: &str, template: &str) -> Result<String> {
+pub(crate) fn inspect_network(name: &str, template: &str) -> Result<String> {
     podman(&["network", "inspect", &format!("--format={template}"), "--", name])
 }
 
-pub fn systemctl(arguments: &[&str]) -> Result<String> {
+pub(crate) fn systemctl(arguments: &[&str]) -> Result<String> {
     output(Command::new("systemctl").arg("--user").args(arguments).env("XDG_RUNTIME_DIR", client::paths().runtime()))
 }

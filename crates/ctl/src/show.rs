@@ -8,7 +8,7 @@ use bypassd_dbus::{ByReason, Connections, Container, Counts, Explanation, Networ
 use crate::cluster;
 use crate::text::{bytes, sanitize, table};
 
-pub fn status(status: &Status) -> String {
+pub(crate) fn status(status: &Status) -> String {
     let unsupported = |feature| sanitize(&format!("Nothing is switched: the kernel lacks {feature}."));
     let mut parts = Vec::from_iter(status.kernel_lack.iter().map(unsupported));
     if status.networks.is_empty() && status.containers.is_empty() {
@@ -92,7 +92,7 @@ fn container(container: &Container) -> [String; 9] {
 }
 
 /// The first few ports, written as `-p` takes them. All of a published range would fill the screen.
-pub fn ports(ports: &[Port]) -> String {
+pub(crate) fn ports(ports: &[Port]) -> String {
     const MAX: usize = 4;
     let one = |port: &Port| {
         let address = port.host_address.parse::<IpAddr>().ok().filter(|address| !address.is_unspecified());
@@ -104,11 +104,11 @@ pub fn ports(ports: &[Port]) -> String {
 }
 
 /// The counts of connections that were not switched, under each outcome's name in JSON.
-pub fn outcomes(counts: &Counts) -> [(&'static str, &ByReason); 3] {
+pub(crate) fn outcomes(counts: &Counts) -> [(&'static str, &ByReason); 3] {
     [("left", &counts.left), ("relayed", &counts.relayed), ("refused", &counts.refused)]
 }
 
-pub fn not_switched(counts: &Counts) -> u64 {
+pub(crate) fn not_switched(counts: &Counts) -> u64 {
     outcomes(counts).into_iter().flat_map(|(_, reasons)| reasons.values()).sum()
 }
 
@@ -125,7 +125,7 @@ fn reasons(container: &Container) -> Vec<[String; 4]> {
 }
 
 /// Why a container has a lower mode than its networks.
-pub fn remark(container: &Container) -> Option<String> {
+pub(crate) fn remark(container: &Container) -> Option<String> {
     let unsupervised = container.reason_text.as_ref().map(|why| format!("not supervised: {why}"));
     let limited =
         (container.mode_limit != Mode::HIGHEST.name()).then(|| format!("limited to mode {}", container.mode_limit));
@@ -133,12 +133,12 @@ pub fn remark(container: &Container) -> Option<String> {
 }
 
 /// Why a container has the pin in place of the seal.
-pub fn pinned(container: &Container) -> Option<String> {
+pub(crate) fn pinned(container: &Container) -> Option<String> {
     let why = container.guard_text.as_ref().filter(|_| container.guard.as_deref() == Some("pin"))?;
     Some(format!("pinned, not sealed: {why}"))
 }
 
-pub fn connections(Connections { connections }: &Connections) -> String {
+pub(crate) fn connections(Connections { connections }: &Connections) -> String {
     if connections.is_empty() {
         return "No switched connection is open. `ss` in a container shows those that are relayed or on the bridge."
             .into();
@@ -160,7 +160,7 @@ pub fn connections(Connections { connections }: &Connections) -> String {
     table(["CONTAINER", "DIRECTION", "WAY", "LOCAL", "PEER", "STATE", "SENT", "RECEIVED", "RTT", "PID"], rows)
 }
 
-pub fn explanation(found: &Explanation) -> String {
+pub(crate) fn explanation(found: &Explanation) -> String {
     let [reason, network, source, way] =
         [&found.reason, &found.network, &found.source, &found.way].map(|word| word.as_deref().unwrap_or("-"));
     sanitize(&match found.switched {
@@ -169,7 +169,7 @@ pub fn explanation(found: &Explanation) -> String {
     })
 }
 
-pub fn notices(done: &str, Notices { notices }: &Notices) -> String {
+pub(crate) fn notices(done: &str, Notices { notices }: &Notices) -> String {
     let lines = [done].into_iter().chain(notices.iter().map(String::as_str));
     lines.map(sanitize).collect::<Vec<_>>().join("\n")
 }

@@ -3,7 +3,7 @@
 use comfy_table::{Table, presets};
 
 /// Escapes every character that could control a terminal, or reorder what it shows.
-pub fn sanitize(text: &str) -> String {
+pub(crate) fn sanitize(text: &str) -> String {
     let is_control = |c: char| {
         c.is_control()
             || matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
@@ -12,7 +12,7 @@ pub fn sanitize(text: &str) -> String {
 }
 
 /// A table without borders, like Podman's. An empty cell shows a dash, so that columns can be counted.
-pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub(crate) fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);
     let cell = |text: String| if text.is_empty() { "-".into() } else { sanitize(&text) };
@@ -23,7 +23,7 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     table.trim_fmt()
 }
 
-pub fn bytes(count: u64) -> String {
+pub(crate) fn bytes(count: u64) -> String {
     let mut value = count as f64;
     for unit in ["kB", "MB", "GB", "TB", "PB", "EB"].into_iter().take_while(|_| count >= 1000) {
         value /= 1000.0;

@@ -91,7 +91,7 @@ fn render(frame: &Frame) -> String {
     format!("{}{}", if io::stdout().is_terminal() { CLEAR_SCREEN } else { "" }, table(header, rows))
 }
 
-pub fn run(output: Output, interval: Duration, count: Option<u64>) -> Result<()> {
+pub(crate) fn run(output: Output, interval: Duration, count: Option<u64>) -> Result<()> {
     let mut earlier = Sample::take()?;
     for _ in 0..count.unwrap_or(u64::MAX) {
         std::thread::sleep(interval);

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use crate::bind::Transport;
 
 /// Returns a text such as `nginx, pid 812`. In Podman's user namespace, only the processes inside it can be found.
-pub fn find(transport: Transport, wanted: SocketAddr) -> Option<String> {
+pub(crate) fn find(transport: Transport, wanted: SocketAddr) -> Option<String> {
     let tables = ["", "6"].map(|family| fs::read_to_string(format!("/proc/net/{}{family}", transport.name())));
     let rows = tables.iter().flatten().flat_map(|table| table.lines());
     let links: Vec<PathBuf> = rows.filter_map(|row| conflicting_socket(row, transport, wanted)).collect();

@@ -19,7 +19,7 @@ pub fn is_enabled() -> bool {
 }
 
 /// `None` without SELinux.
-pub fn label_of(tid: Tid) -> io::Result<Option<String>> {
+pub(crate) fn label_of(tid: Tid) -> io::Result<Option<String>> {
     let read = || fs::read_to_string(format!("/proc/{}/attr/current", tid.0));
     is_enabled().then(|| read().map(|label| label.trim_end_matches(['\0', '\n']).to_owned())).transpose()
 }

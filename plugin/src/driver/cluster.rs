@@ -12,7 +12,7 @@ use crate::podman::networks::{self, Definition, Subnet};
 use crate::podman::runtime_paths;
 
 /// Refuses options that make no sense together.
-pub fn check(definition: &Definition) -> Result<()> {
+pub(crate) fn check(definition: &Definition) -> Result<()> {
     let network = options::network(definition)?;
     if network.options.mode != Mode::Multinode {
         let misplaced =

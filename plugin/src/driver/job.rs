@@ -17,7 +17,7 @@ use crate::podman::networks::{Definition, Rest};
 #[derive(Debug, Deserialize)]
 pub struct Job {
     pub container_id: String,
-    pub container_name: String,
+    pub(crate) container_name: String,
     pub network: Definition,
     network_options: Rest,
     #[serde(flatten)]

@@ -18,7 +18,7 @@ fn option_name(label: &str) -> Option<String> {
 }
 
 /// Adds what the labels say to the options, which must be normalised. netavark hands no labels to `setup`.
-pub fn apply(definition: &mut Definition, podman: Version) -> Result<()> {
+pub(crate) fn apply(definition: &mut Definition, podman: Version) -> Result<()> {
     let labels = definition.rest.get("labels").and_then(Value::as_object).cloned().unwrap_or_default();
     let mut dns = None;
     for (label, value) in &labels {
@@ -50,7 +50,7 @@ fn set_option(definition: &mut Definition, name: &str, value: &str) -> Result<()
 }
 
 /// Overwrites the labels that set an option, so that a secret in their value is not stored.
-pub fn replace(definition: &mut Definition, name: &str, value: &str) {
+pub(crate) fn replace(definition: &mut Definition, name: &str, value: &str) {
     let labels = definition.rest.get_mut("labels").and_then(Value::as_object_mut).into_iter().flatten();
     for (_, old) in labels.filter(|(label, _)| option_name(label).as_deref() == Some(name)) {
         *old = value.into();

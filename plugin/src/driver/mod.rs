@@ -32,7 +32,7 @@ pub use host::Host;
 pub use job::Job;
 
 /// The driver's name, which is that of the plugin's file.
-pub const NAME: &str = "bypass";
+pub(crate) const NAME: &str = "bypass";
 
 pub fn info() -> Value {
     json!({"version": env!("CARGO_PKG_VERSION"), "api_version": "1.0.0"})

@@ -17,11 +17,11 @@ use crate::podman::process;
 const RESOLVER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A netavark process that has been started, and waits for its input.
-pub struct Netavark(Child);
+pub(crate) struct Netavark(Child);
 
 impl Netavark {
     /// `verb` is `setup` or `teardown`.
-    pub fn start(verb: &str) -> Result<Self> {
+    pub(crate) fn start(verb: &str) -> Result<Self> {
         let executable = process::parent().join("exe");
         let name =
             fs::read_link(&executable).ok().and_then(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
@@ -37,7 +37,7 @@ impl Netavark {
     }
 
     /// Sends the input, and returns netavark's answer, which is `null` after a teardown.
-    pub fn finish(mut self, input: &Value) -> Result<Value> {
+    pub(crate) fn finish(mut self, input: &Value) -> Result<Value> {
         // If netavark has gone already, its own error says more than the broken pipe.
         let written = self.0.stdin.take().context("netavark has no input")?.write_all(input.to_string().as_bytes());
         let output = self.0.wait_with_output()?;
@@ -51,7 +51,7 @@ impl Netavark {
 }
 
 /// Where netavark writes the files of aardvark-dns.
-pub fn resolver_directory() -> PathBuf {
+pub(crate) fn resolver_directory() -> PathBuf {
     let words = process::read_strings(&process::parent().join("cmdline"));
     let value = |pair: &[OsString]| match pair[0].to_str()? {
         "--config" | "-c" => Some(PathBuf::from(&pair[1])),
@@ -62,7 +62,7 @@ pub fn resolver_directory() -> PathBuf {
 
 /// If no network is left, waits for aardvark-dns to notice and exit. Podman is about to remove its directory, after
 /// which it would never exit, and later containers could resolve no names.
-pub fn await_resolver_exit(directory: &Path) {
+pub(crate) fn await_resolver_exit(directory: &Path) {
     let is_unused = || fs::read_dir(directory).is_ok_and(|all| all.flatten().all(|file| file.file_name() == PID_FILE));
     let deadline = Instant::now() + RESOLVER_TIMEOUT;
     while is_unused() && resolver::process(directory).is_some() && Instant::now() < deadline {

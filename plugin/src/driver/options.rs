@@ -18,7 +18,7 @@ const DOCKER_MTU: &str = "com.docker.network.driver.mtu";
 const DOCKER_BRIDGE: &str = "com.docker.network.bridge.name";
 
 /// Checks the options as typed, and puts them into the one spelling that netavark and [`network`] read.
-pub fn normalise(definition: &mut Definition) -> Result<()> {
+pub(crate) fn normalise(definition: &mut Definition) -> Result<()> {
     let mut typed = Definition::default();
     for (name, value) in &definition.options {
         add(&mut typed, &canonical_name(name), value)?;
@@ -31,22 +31,22 @@ pub fn normalise(definition: &mut Definition) -> Result<()> {
     Ok(())
 }
 
-pub fn canonical_name(typed: &str) -> String {
+pub(crate) fn canonical_name(typed: &str) -> String {
     let name = typed.trim().to_ascii_lowercase().replace('-', "_");
     if name == DOCKER_MTU { "mtu".to_owned() } else { name }
 }
 
 /// The names of all options: ours and the bridge driver's.
-pub fn names() -> Vec<&'static str> {
+pub(crate) fn names() -> Vec<&'static str> {
     [&Options::NAMES[..], &BRIDGE_NAMES].concat()
 }
 
-pub fn is_name(name: &str) -> bool {
+pub(crate) fn is_name(name: &str) -> bool {
     names().contains(&name) || name == DOCKER_BRIDGE
 }
 
 /// Checks and stores one option, whose name is canonical. It may be there already, but only with the same value.
-pub fn add(definition: &mut Definition, name: &str, value: &str) -> Result<()> {
+pub(crate) fn add(definition: &mut Definition, name: &str, value: &str) -> Result<()> {
     let Some(value) = canonical_value(name, value.trim())? else { return Ok(()) };
     let stored = match name {
         DOCKER_BRIDGE => &mut definition.network_interface,
@@ -91,7 +91,7 @@ fn number(name: &str, value: &str, range: RangeInclusive<u32>) -> Result<String>
     number.ok_or_else(|| anyhow!("{name} {value:?} is not a number from {} to {}", range.start(), range.end()))
 }
 
-pub fn boolean(name: &str, value: &str) -> Result<bool> {
+pub(crate) fn boolean(name: &str, value: &str) -> Result<bool> {
     match value.trim().to_ascii_lowercase().as_str() {
         "true" | "t" | "1" | "yes" | "on" => Ok(true),
         "false" | "f" | "0" | "no" | "off" => Ok(false),
@@ -100,7 +100,7 @@ pub fn boolean(name: &str, value: &str) -> Result<bool> {
 }
 
 /// A name that both Podman and the kernel take.
-pub fn interface_name<'a>(what: &str, name: &'a str) -> Result<&'a str> {
+pub(crate) fn interface_name<'a>(what: &str, name: &'a str) -> Result<&'a str> {
     let fits = name.len() <= 15
         && name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
@@ -121,17 +121,17 @@ fn is_ours(name: &str, value: &str) -> bool {
     Options::NAMES.contains(&name) && !(name == "mode" && is_bridge_mode(value))
 }
 
-pub fn is_unmanaged(definition: &Definition) -> bool {
+pub(crate) fn is_unmanaged(definition: &Definition) -> bool {
     definition.options.get("mode").is_some_and(|mode| mode == "unmanaged")
 }
 
 /// Whether the bridge may serve other networks too, and carry addresses that the host also has.
-pub fn shares_bridge(definition: &Definition) -> bool {
+pub(crate) fn shares_bridge(definition: &Definition) -> bool {
     is_unmanaged(definition) || definition.options.contains_key("vlan")
 }
 
 /// The ranges that all hosts share. There are none unless the network spans hosts.
-pub fn cluster_subnet(definition: &Definition) -> Vec<IpNet> {
+pub(crate) fn cluster_subnet(definition: &Definition) -> Vec<IpNet> {
     let mut options = Options::default();
     let _ = definition.options.get("cluster_subnet").map(|ranges| options.set("cluster_subnet", ranges));
     options.cluster_subnet
@@ -157,14 +157,14 @@ pub fn network(definition: &Definition) -> Result<Network> {
 
 /// Puts a switching network's default route before those with the bridge driver's metric, 100. Between equal metrics,
 /// the order in which netavark happens to set a container's networks up would decide.
-pub fn prefer_default_route(definition: &mut Definition, network: &Network) {
+pub(crate) fn prefer_default_route(definition: &mut Definition, network: &Network) {
     if !network.internal && network.options.mode != Mode::Off {
         definition.options.entry("metric".into()).or_insert_with(|| "99".into());
     }
 }
 
 /// The network as the bridge driver must see it, without our options.
-pub fn as_bridge(definition: &Definition) -> Definition {
+pub(crate) fn as_bridge(definition: &Definition) -> Definition {
     let mut bridge = Definition { driver: "bridge".into(), ..definition.clone() };
     bridge.options.retain(|name, value| name != FORMAT && !is_ours(name, value));
     bridge

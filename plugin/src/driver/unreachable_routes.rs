@@ -46,12 +46,12 @@ fn change(container: Option<&Path>, kind: u16, ranges: &[IpNet]) -> io::Result<(
 }
 
 /// Adds the routes to the container's namespace, and also to Podman's, in case the container deletes its own.
-pub fn add(ranges: &[IpNet], container: &Path) -> io::Result<()> {
+pub(crate) fn add(ranges: &[IpNet], container: &Path) -> io::Result<()> {
     [None, Some(container)].into_iter().try_for_each(|netns| change(netns, libc::RTM_NEWROUTE, ranges))
 }
 
 /// Deletes the routes from the container's namespace, if that still exists, and from Podman's once the bridge is gone.
-pub fn remove(ranges: &[IpNet], container: &Path, bridge: &str) {
+pub(crate) fn remove(ranges: &[IpNet], container: &Path, bridge: &str) {
     let _ = change(Some(container), libc::RTM_DELROUTE, ranges);
     if !ranges.is_empty() && nix::net::if_::if_nametoindex(bridge).is_err() {
         let _ = change(None, libc::RTM_DELROUTE, ranges);

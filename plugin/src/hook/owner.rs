@@ -14,7 +14,7 @@ use crate::podman::database::{Container, PortMapping};
 use crate::podman::networks;
 
 /// The container for which the plugin set this namespace up: `id` itself, its pod's infra, or one that it joins.
-pub fn of_namespace(paths: &Paths, id: &str, namespace: &Path) -> Option<String> {
+pub(crate) fn of_namespace(paths: &Paths, id: &str, namespace: &Path) -> Option<String> {
     let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
     let wanted = identity(namespace)?;
     // Inode numbers are reused, so a record counts only while its own path still leads to that namespace.
@@ -24,7 +24,7 @@ pub fn of_namespace(paths: &Paths, id: &str, namespace: &Path) -> Option<String>
 }
 
 /// What the plugin is going to report of a container whose namespace the runtime has yet to make.
-pub fn expected(container: &Container) -> Option<Expected> {
+pub(crate) fn expected(container: &Container) -> Option<Expected> {
     let names = Some(container.networks()).filter(|names| !names.is_empty())?;
     let conf = Conf::load();
     let stored = networks::stored(&conf);

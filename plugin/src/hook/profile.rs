@@ -42,16 +42,16 @@ const DEFAULT_FLAG: &str = "SECCOMP_FILTER_FLAG_SPEC_ALLOW";
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Profile {
+pub(crate) struct Profile {
     default_action: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     default_errno_ret: Option<u32>,
     #[serde(default, deserialize_with = "nullable", skip_serializing_if = "Vec::is_empty")]
     flags: Vec<String>,
     #[serde(default)]
-    pub listener_path: String,
+    pub(crate) listener_path: String,
     #[serde(default)]
-    pub listener_metadata: String,
+    pub(crate) listener_metadata: String,
     #[serde(default, deserialize_with = "nullable")]
     syscalls: Vec<Rule>,
     #[serde(flatten)]
@@ -86,7 +86,7 @@ enum Treatment {
 
 impl Profile {
     /// Allows everything. A filter kills the programs of an architecture that it does not name.
-    pub fn unconfined() -> Self {
+    pub(crate) fn unconfined() -> Self {
         let architectures: &[&str] = match std::env::consts::ARCH {
             "x86_64" => &["SCMP_ARCH_X86_64", "SCMP_ARCH_X86", "SCMP_ARCH_X32"],
             "aarch64" => &["SCMP_ARCH_AARCH64", "SCMP_ARCH_ARM"],
@@ -98,13 +98,13 @@ impl Profile {
     }
 
     /// Why no traps could keep a seal under it.
-    pub fn unsealed(&self) -> Option<Unsealed> {
+    pub(crate) fn unsealed(&self) -> Option<Unsealed> {
         let denies_rings =
             matches!(self.treatment("io_uring_setup"), Some(Treatment::DeniedByDefault | Treatment::DeniedByRule));
         (!denies_rings).then_some(Unsealed::IoUring)
     }
 
-    pub fn trapping(mut self, traps: Traps) -> Result<Self, Unsupervised> {
+    pub(crate) fn trapping(mut self, traps: Traps) -> Result<Self, Unsupervised> {
         let notifies = |rule: &Rule| rule.action == NOTIFY;
         if !self.listener_path.is_empty() || self.default_action == NOTIFY || self.syscalls.iter().any(notifies) {
             return Err(Unsupervised::OwnListener);

@@ -4,23 +4,23 @@ use serde::{Deserialize, Serialize};
 
 use crate::podman::networks::{Rest, nullable};
 
-pub const ALLOW: &str = "SCMP_ACT_ALLOW";
-pub const NOTIFY: &str = "SCMP_ACT_NOTIFY";
-pub const LOG: &str = "SCMP_ACT_LOG";
+pub(crate) const ALLOW: &str = "SCMP_ACT_ALLOW";
+pub(crate) const NOTIFY: &str = "SCMP_ACT_NOTIFY";
+pub(crate) const LOG: &str = "SCMP_ACT_LOG";
 
 const EQUAL: &str = "SCMP_CMP_EQ";
 const MASKED: &str = "SCMP_CMP_MASKED_EQ";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Rule {
+pub(crate) struct Rule {
     #[serde(deserialize_with = "nullable")]
-    pub names: Vec<String>,
-    pub action: String,
+    pub(crate) names: Vec<String>,
+    pub(crate) action: String,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub errno_ret: Option<u32>,
+    pub(crate) errno_ret: Option<u32>,
     #[serde(default, deserialize_with = "nullable", skip_serializing_if = "Vec::is_empty")]
-    pub args: Vec<Condition>,
+    pub(crate) args: Vec<Condition>,
     #[serde(flatten)]
     rest: Rest,
 }
@@ -28,8 +28,8 @@ pub struct Rule {
 /// For a masked comparison, `value` is the mask and `value_two` what the masked argument must be.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Condition {
-    pub index: u32,
+pub(crate) struct Condition {
+    pub(crate) index: u32,
     value: u64,
     #[serde(default)]
     value_two: u64,
@@ -37,38 +37,38 @@ pub struct Condition {
 }
 
 impl Condition {
-    pub fn equal(index: u32, value: u64) -> Self {
+    pub(crate) fn equal(index: u32, value: u64) -> Self {
         Self { index, value, value_two: 0, op: EQUAL.into() }
     }
 
-    pub fn masked(index: u32, mask: u64, value: u64) -> Self {
+    pub(crate) fn masked(index: u32, mask: u64, value: u64) -> Self {
         Self { index, value: mask, value_two: value, op: MASKED.into() }
     }
 
-    pub fn at_least(index: u32, value: u64) -> Self {
+    pub(crate) fn at_least(index: u32, value: u64) -> Self {
         Self { index, value, value_two: 0, op: "SCMP_CMP_GE".into() }
     }
 
-    pub fn always(index: u32) -> Self {
+    pub(crate) fn always(index: u32) -> Self {
         Self::at_least(index, 0)
     }
 }
 
 impl Rule {
-    pub fn new(name: &str, action: &str, args: Vec<Condition>) -> Self {
+    pub(crate) fn new(name: &str, action: &str, args: Vec<Condition>) -> Self {
         Self { names: vec![name.into()], action: action.into(), args, ..Self::default() }
     }
 
-    pub fn allows(&self) -> bool {
+    pub(crate) fn allows(&self) -> bool {
         self.action == ALLOW
     }
 
-    pub fn is_conditional(&self) -> bool {
+    pub(crate) fn is_conditional(&self) -> bool {
         !self.args.is_empty()
     }
 
     /// The value that the first argument must have, if that is the only condition.
-    pub fn first_argument(&self) -> Option<u64> {
+    pub(crate) fn first_argument(&self) -> Option<u64> {
         match &self.args[..] {
             [only] if *only == Condition::equal(0, only.value) => Some(only.value),
             _ => None,
@@ -77,7 +77,7 @@ impl Rule {
 
     /// This rule for one of its names, as rules whose conditions must all hold.
     /// Once two conditions are on the same argument, crun and runc make a rule of each.
-    pub fn only(&self, name: &str) -> Vec<Self> {
+    pub(crate) fn only(&self, name: &str) -> Vec<Self> {
         // libseccomp drops a comparison under an empty mask.
         let counts = |condition: &Condition| condition.op != MASKED || condition.value != 0;
         let with = |args: Vec<Condition>| Self {
@@ -96,7 +96,7 @@ impl Rule {
 
     /// Splits the rule by one bit of an argument: with the bit set it notifies, and otherwise it keeps its action.
     /// Returns `None` if the rule has a condition on that argument that cannot be combined with ours in one mask.
-    pub fn split(&self, index: u32, bit: u64) -> Option<Vec<Self>> {
+    pub(crate) fn split(&self, index: u32, bit: u64) -> Option<Vec<Self>> {
         let (mask, wanted) = match self.args.iter().find(|condition| condition.index == index) {
             None => (0, 0),
             Some(own) if own.op == MASKED => (own.value, own.value_two & own.value),

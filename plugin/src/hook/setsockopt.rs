@@ -8,7 +8,7 @@ use bypassd_core::policy::GUARDED_OPTIONS;
 
 use super::rule::{ALLOW, Condition, NOTIFY, Rule};
 
-pub const SETSOCKOPT: &str = "setsockopt";
+pub(crate) const SETSOCKOPT: &str = "setsockopt";
 /// The arguments that hold the level and the name, each with a power of two that is above all in common use.
 const LEVEL: (u32, u64) = (1, 512);
 const NAME: (u32, u64) = (2, 256);
@@ -30,7 +30,7 @@ fn outside((index, limit): (u32, u64), exceptions: &[u64]) -> impl Iterator<Item
     allowed.chain([(NOTIFY, Condition::at_least(index, limit))])
 }
 
-pub fn rules() -> Vec<Rule> {
+pub(crate) fn rules() -> Vec<Rule> {
     let mut levels: Vec<_> = GUARDED_OPTIONS.iter().map(|option| option.0 as u64).collect();
     levels.sort();
     levels.dedup();

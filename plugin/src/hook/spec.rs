@@ -62,7 +62,7 @@ impl Spec {
         self.own_profile().ok().and_then(|own| own.unsealed()).or((!fits).then_some(Unsealed::Profile))
     }
 
-    pub fn selinux_label(&self) -> Option<&str> {
+    pub(crate) fn selinux_label(&self) -> Option<&str> {
         self.0["process"]["selinuxLabel"].as_str().filter(|label| !label.is_empty())
     }
 

@@ -17,8 +17,8 @@ const POOLS: [&str; 5] = ["10.89.0.0/16", "10.90.0.0/15", "10.92.0.0/14", "10.96
 /// A range that is handed out in subnets of `size` bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 pub struct Pool {
-    pub base: Ipv4Net,
-    pub size: u8,
+    pub(crate) base: Ipv4Net,
+    pub(crate) size: u8,
 }
 
 /// The merged settings. The default value is that of a Podman with no configuration files.
@@ -31,7 +31,7 @@ impl Conf {
     }
 
     /// The configuration of the Podman that runs us. It has accepted the same files, so errors are passed over.
-    pub fn load() -> Self {
+    pub(crate) fn load() -> Self {
         let search = Search::new(super::host_uid(), process::variable);
         Self(Files::read(&search.paths(&process::option("--module"), version::get)))
     }
@@ -51,7 +51,7 @@ impl Conf {
     }
 
     /// Where the database is, if not under the storage root.
-    pub fn static_dir(&self) -> Option<PathBuf> {
+    pub(crate) fn static_dir(&self) -> Option<PathBuf> {
         self.path("engine.static_dir")
     }
 
@@ -64,12 +64,12 @@ impl Conf {
     }
 
     /// Whether Podman gives published ports to `rootlessport`. If not, no client can be handed over.
-    pub fn runs_port_helper(&self) -> bool {
+    pub(crate) fn runs_port_helper(&self) -> bool {
         self.0.pasta_forwarder(version::get).is_none()
     }
 
     /// Where Podman, whose executable is `podman`, looks for its helpers after `CONTAINERS_HELPER_BINARY_DIR`.
-    pub fn helper_binaries_dirs(&self, podman: Option<&Path>) -> Vec<PathBuf> {
+    pub(crate) fn helper_binaries_dirs(&self, podman: Option<&Path>) -> Vec<PathBuf> {
         let (list, bindir) = (self.0.list("engine.helper_binaries_dir"), podman.and_then(Path::parent));
         let mut dirs = if list.replaced_by.is_none() { built_in_helper_dirs(bindir) } else { Vec::new() };
         dirs.extend(list.items.iter().filter_map(|(dir, _)| match Path::new(dir).strip_prefix("$BINDIR") {

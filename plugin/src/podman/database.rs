@@ -15,11 +15,11 @@ use super::process;
 /// How long another Podman's transaction may hold us up.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct Database(Connection);
+pub(crate) struct Database(Connection);
 
 impl Database {
     /// Opens the database of the Podman that runs us. There is none under the old BoltDB backend.
-    pub fn find() -> Option<Self> {
+    pub(crate) fn find() -> Option<Self> {
         let configured = || Some(Conf::load().static_dir().or_else(super::storage_root)?.join("db.sql"));
         Self::open(&process::open_file("db.sql").or_else(configured)?)
     }
@@ -31,12 +31,12 @@ impl Database {
         Some(Self(connection))
     }
 
-    pub fn container(&self, id: &str) -> Option<Container> {
+    pub(crate) fn container(&self, id: &str) -> Option<Container> {
         let query = "SELECT CAST(JSON AS BLOB) FROM ContainerConfig WHERE ID = ?";
         Container::parse(&self.0.query_row(query, [id], |row| row.get::<_, Vec<u8>>(0)).ok()?)
     }
 
-    pub fn storage_root(&self) -> Option<PathBuf> {
+    pub(crate) fn storage_root(&self) -> Option<PathBuf> {
         self.0.query_row("SELECT GraphRoot FROM DBConfig", [], |row| row.get::<_, String>(0)).ok().map(PathBuf::from)
     }
 }
@@ -47,8 +47,8 @@ impl Database {
 pub struct Container {
     pub name: String,
     /// The name or the path of its OCI runtime.
-    pub runtime: String,
-    pub dns_server: Vec<IpAddr>,
+    pub(crate) runtime: String,
+    pub(crate) dns_server: Vec<IpAddr>,
     pub new_port_mappings: Vec<PortMapping>,
     network_mode: String,
     /// The networks, up to Podman 5.

@@ -2,9 +2,9 @@
 
 pub mod conf;
 pub mod database;
-pub mod networks;
-pub mod process;
-pub mod version;
+pub(crate) mod networks;
+pub(crate) mod process;
+pub(crate) mod version;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use bypassd_ipc::Paths;
 
 /// The paths of the user's daemon. `None` under rootful Podman, which has no daemon.
-pub fn runtime_paths() -> Option<Paths> {
+pub(crate) fn runtime_paths() -> Option<Paths> {
     let uid = host_uid()?;
     let runtime = process::variable("XDG_RUNTIME_DIR").map(PathBuf::from).filter(|dir| dir.is_absolute());
     Some(Paths::new(runtime.unwrap_or_else(|| format!("/run/user/{uid}").into())))

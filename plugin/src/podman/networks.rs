@@ -14,31 +14,31 @@ use super::database::Database;
 use super::process;
 
 /// Fields that we do not know, kept to be passed on.
-pub type Rest = Map<String, Value>;
+pub(crate) type Rest = Map<String, Value>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Definition {
     pub name: String,
-    pub id: String,
-    pub driver: String,
+    pub(crate) id: String,
+    pub(crate) driver: String,
     #[serde(deserialize_with = "nullable")]
-    pub network_interface: String,
+    pub(crate) network_interface: String,
     #[serde(deserialize_with = "nullable")]
     pub subnets: Vec<Subnet>,
-    pub ipv6_enabled: bool,
-    pub internal: bool,
+    pub(crate) ipv6_enabled: bool,
+    pub(crate) internal: bool,
     #[serde(deserialize_with = "nullable")]
-    pub options: BTreeMap<String, String>,
+    pub(crate) options: BTreeMap<String, String>,
     #[serde(deserialize_with = "nullable")]
-    pub ipam_options: BTreeMap<String, String>,
+    pub(crate) ipam_options: BTreeMap<String, String>,
     #[serde(flatten)]
-    pub rest: Rest,
+    pub(crate) rest: Rest,
 }
 
 impl Definition {
     /// The subnets, without host bits.
-    pub fn prefixes(&self) -> Vec<IpNet> {
+    pub(crate) fn prefixes(&self) -> Vec<IpNet> {
         self.subnets.iter().map(|entry| entry.subnet.trunc()).collect()
     }
 }
@@ -47,21 +47,23 @@ impl Definition {
 pub struct Subnet {
     pub subnet: IpNet,
     #[serde(flatten)]
-    pub rest: Rest,
+    pub(crate) rest: Rest,
 }
 
 /// Podman leaves out what is empty, and netavark writes `null` for it.
-pub fn nullable<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(deserializer: D) -> Result<T, D::Error> {
+pub(crate) fn nullable<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
+    deserializer: D,
+) -> Result<T, D::Error> {
     Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
 /// The stored networks of the Podman that runs us, of every driver. Its default network has no file.
-pub fn stored(conf: &Conf) -> Vec<Definition> {
+pub(crate) fn stored(conf: &Conf) -> Vec<Definition> {
     let files = directory(conf).into_iter().flat_map(json_files);
     files.flat_map(fs::read).flat_map(|json| serde_json::from_slice(&json)).collect()
 }
 
-pub fn directory(conf: &Conf) -> Option<PathBuf> {
+pub(crate) fn directory(conf: &Conf) -> Option<PathBuf> {
     let configured = || process::option("--network-config-dir").pop().map(PathBuf::from).or(conf.network_config_dir());
     if super::host_uid().is_none() {
         return Some(configured().unwrap_or_else(|| "/etc/containers/networks".into()));

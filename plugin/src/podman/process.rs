@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 use std::{env, fs};
 
 /// The `/proc` directory of whatever started us.
-pub fn parent() -> PathBuf {
+pub(crate) fn parent() -> PathBuf {
     format!("/proc/{}", parent_id()).into()
 }
 
@@ -27,14 +27,14 @@ fn podman() -> &'static Path {
 }
 
 /// The zero-terminated strings of a file such as `cmdline` or `environ`.
-pub fn read_strings(file: &Path) -> Vec<OsString> {
+pub(crate) fn read_strings(file: &Path) -> Vec<OsString> {
     let bytes = fs::read(file).unwrap_or_default();
     let strings = bytes.split_inclusive(|&byte| byte == 0);
     strings.map(|string| OsStr::from_bytes(string.strip_suffix(b"\0").unwrap_or(string)).to_owned()).collect()
 }
 
 /// A variable of our environment, or else of Podman's: a hook's own is empty. An empty value counts as none.
-pub fn variable(name: &str) -> Option<OsString> {
+pub(crate) fn variable(name: &str) -> Option<OsString> {
     let podmans = || {
         read_strings(&podman().join("environ")).iter().find_map(|entry| {
             let value = entry.as_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"=")?;
@@ -45,7 +45,7 @@ pub fn variable(name: &str) -> Option<OsString> {
 }
 
 /// Every value that Podman's command line gives to an option such as `--root`.
-pub fn option(name: &str) -> Vec<String> {
+pub(crate) fn option(name: &str) -> Vec<String> {
     values(&read_strings(&podman().join("cmdline")), name)
 }
 
@@ -65,16 +65,16 @@ fn values(arguments: &[OsString], name: &str) -> Vec<String> {
 }
 
 /// A link to Podman's running executable, which works even after an upgrade has replaced the file.
-pub fn executable_link() -> PathBuf {
+pub(crate) fn executable_link() -> PathBuf {
     podman().join("exe")
 }
 
-pub fn executable() -> Option<PathBuf> {
+pub(crate) fn executable() -> Option<PathBuf> {
     fs::read_link(executable_link()).ok()
 }
 
 /// Runs the same Podman again. Without these variables, it would look into root's home and fail.
-pub fn command() -> Command {
+pub(crate) fn command() -> Command {
     let mut command = Command::new(executable_link());
     let variables = ["HOME", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR"].map(|name| Some((name, variable(name)?)));
     command.arg0("podman").envs(variables.into_iter().flatten());
@@ -82,7 +82,7 @@ pub fn command() -> Command {
 }
 
 /// The path of a file of this name that Podman holds open, which is right under any `--root` or configuration.
-pub fn open_file(name: &str) -> Option<PathBuf> {
+pub(crate) fn open_file(name: &str) -> Option<PathBuf> {
     let descriptors = fs::read_dir(podman().join("fd")).ok()?.flatten();
     descriptors.flat_map(|entry| fs::read_link(entry.path())).find(|path| path.ends_with(name))
 }

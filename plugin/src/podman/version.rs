@@ -10,7 +10,7 @@ use bypassd_ipc::containers_conf::Version;
 
 use super::{process, runtime_paths};
 
-pub fn get() -> Version {
+pub(crate) fn get() -> Version {
     static VERSION: OnceLock<Version> = OnceLock::new();
     *VERSION.get_or_init(|| {
         let cache = runtime_paths().map(|paths| paths.root().join("podman-version"));

@@ -15,16 +15,16 @@ const MAX_PORTS: usize = 1 << 18;
 #[derive(Debug, PartialEq, Eq)]
 pub struct Config {
     pub container_id: String,
-    pub netns_path: PathBuf,
+    pub(crate) netns_path: PathBuf,
     pub exit_fd: RawFd,
     pub ready_fd: RawFd,
     /// The directory of the socket on which Podman announces a new address, if it will.
-    pub reload_dir: Option<PathBuf>,
-    pub target: Option<IpAddr>,
+    pub(crate) reload_dir: Option<PathBuf>,
+    pub(crate) target: Option<IpAddr>,
     pub tcp: Vec<Mapping>,
     pub udp: Vec<Mapping>,
     /// The first protocol that is neither TCP nor UDP.
-    pub unsupported: Option<String>,
+    pub(crate) unsupported: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -72,7 +72,7 @@ impl Range {
 }
 
 /// Podman writes no address as an empty string.
-pub fn parse_address(text: &str) -> Result<Option<IpAddr>> {
+pub(crate) fn parse_address(text: &str) -> Result<Option<IpAddr>> {
     if text.is_empty() {
         return Ok(None);
     }

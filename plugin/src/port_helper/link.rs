@@ -30,14 +30,14 @@ enum Acceptor {
 }
 
 /// The container and its published ports, which are sent to each new daemon.
-pub struct Published {
-    pub owner: String,
-    pub target: Option<IpAddr>,
-    pub tcp: Vec<Port>,
-    pub udp: Vec<Mapping>,
+pub(crate) struct Published {
+    pub(crate) owner: String,
+    pub(crate) target: Option<IpAddr>,
+    pub(crate) tcp: Vec<Port>,
+    pub(crate) udp: Vec<Mapping>,
 }
 
-pub struct Link {
+pub(crate) struct Link {
     path: PathBuf,
     token: u64,
     published: Published,
@@ -54,7 +54,7 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(path: PathBuf, token: u64, published: Published, now: Instant) -> Self {
+    pub(crate) fn new(path: PathBuf, token: u64, published: Published, now: Instant) -> Self {
         Self {
             path,
             token,
@@ -70,25 +70,25 @@ impl Link {
         }
     }
 
-    pub fn published(&self) -> &Published {
+    pub(crate) fn published(&self) -> &Published {
         &self.published
     }
 
-    pub fn helper_accepts(&self) -> bool {
+    pub(crate) fn helper_accepts(&self) -> bool {
         self.acceptor == Acceptor::Helper
     }
 
-    pub fn retarget(&mut self, target: Option<IpAddr>) {
+    pub(crate) fn retarget(&mut self, target: Option<IpAddr>) {
         self.published.target = target;
         self.send_queue.push_back((FromHelper::Target(target), None));
     }
 
-    pub fn count_refused(&mut self, clients: u64) {
+    pub(crate) fn count_refused(&mut self, clients: u64) {
         self.refused += clients;
     }
 
     /// The next client that the daemon wants relayed: the container's port, and the sockets that came with it.
-    pub fn receive(&mut self, now: Instant) -> Option<(u16, Vec<OwnedFd>)> {
+    pub(crate) fn receive(&mut self, now: Instant) -> Option<(u16, Vec<OwnedFd>)> {
         loop {
             match self.channel.as_ref()?.receive() {
                 Ok((ToHelper::Relay { container_port }, sockets)) => return Some((container_port, sockets)),
@@ -113,7 +113,7 @@ impl Link {
     }
 
     /// Connects, sends and gives up waiting, as each is due. Returns when to call again if no event comes first.
-    pub fn advance(&mut self, epoll: &Epoll, now: Instant) -> Option<Instant> {
+    pub(crate) fn advance(&mut self, epoll: &Epoll, now: Instant) -> Option<Instant> {
         if self.channel.is_none() && self.next_attempt <= now {
             self.next_attempt = now + self.backoff;
             self.backoff = MAX_BACKOFF.min(self.backoff * 2);
@@ -137,7 +137,7 @@ impl Link {
     }
 
     /// Frees the host's ports at once, even if a daemon is slow to close its copies of the listeners.
-    pub fn close(self) {
+    pub(crate) fn close(self) {
         drop(self.channel);
         for port in self.published.tcp {
             let _ = port.socket.shutdown(Shutdown::Both);

@@ -13,13 +13,13 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use super::config::parse_address;
 
 /// The listening socket. Dropping it removes its file.
-pub struct Listener {
+pub(crate) struct Listener {
     socket: Socket,
     path: PathBuf,
 }
 
 impl Listener {
-    pub fn open(directory: &Path, container_id: &str) -> io::Result<Self> {
+    pub(crate) fn open(directory: &Path, container_id: &str) -> io::Result<Self> {
         DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
         let path = directory.join(container_id);
         // A helper that was killed leaves its socket behind.
@@ -32,7 +32,7 @@ impl Listener {
         Ok(Self { socket, path })
     }
 
-    pub fn socket(&self) -> &Socket {
+    pub(crate) fn socket(&self) -> &Socket {
         &self.socket
     }
 }
@@ -44,7 +44,7 @@ impl Drop for Listener {
 }
 
 /// Reads the new address, which Podman must have sent already, and answers after `apply` has put it to use.
-pub fn serve(client: &Socket, apply: impl FnOnce(Option<IpAddr>)) {
+pub(crate) fn serve(client: &Socket, apply: impl FnOnce(Option<IpAddr>)) {
     let answer = match read_address(client).map(apply) {
         Ok(()) => "OK".to_owned(),
         Err(error) => format!("bypassd's port helper cannot read the container's new address: {error:#}"),

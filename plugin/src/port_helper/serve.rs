@@ -34,7 +34,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 /// Edge-triggered, so that a client that cannot be accepted does not make the loop spin.
 const ACCEPT_EVENTS: EpollFlags = EpollFlags::EPOLLIN.union(EpollFlags::EPOLLET);
 
-pub struct Server {
+pub(crate) struct Server {
     epoll: Epoll,
     exit: File,
     link: Link,
@@ -51,7 +51,7 @@ pub struct Server {
 
 impl Server {
     /// The thread must be in the container's network namespace.
-    pub fn new(
+    pub(crate) fn new(
         daemon: PathBuf,
         published: Published,
         udp: Vec<Port>,
@@ -83,7 +83,7 @@ impl Server {
     }
 
     /// Serves until the container ends.
-    pub fn run(mut self) -> io::Result<()> {
+    pub(crate) fn run(mut self) -> io::Result<()> {
         let mut events = [EpollEvent::empty(); 256];
         loop {
             let now = Instant::now();

@@ -21,7 +21,7 @@ const INSTALLED_PATH: &str = "bypassd/helpers/rootlessport";
 const VISITED_VARIABLE: &str = "BYPASSD_PORT_HELPERS_PASSED";
 
 /// Becomes the stock helper, with `input` on its stdin. It returns only to say why it could not.
-pub fn exec(input: &[u8]) -> Result<()> {
+pub(crate) fn exec(input: &[u8]) -> Result<()> {
     let mut stdin = File::from(memfd_create(NAME, MFdFlags::MFD_CLOEXEC)?);
     stdin.write_all(input)?;
     stdin.rewind()?;

@@ -6,21 +6,21 @@ use libseccomp::{ScmpAction, ScmpArch, ScmpArgCompare, ScmpCompareOp, ScmpFilter
 use nix::libc;
 use serde_json::Value;
 
-pub const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
-pub const LOG: u32 = libc::SECCOMP_RET_LOG;
-pub const NOTIFY: u32 = libc::SECCOMP_RET_USER_NOTIF;
+pub(crate) const ALLOW: u32 = libc::SECCOMP_RET_ALLOW;
+pub(crate) const LOG: u32 = libc::SECCOMP_RET_LOG;
+pub(crate) const NOTIFY: u32 = libc::SECCOMP_RET_USER_NOTIF;
 
 /// The kernel's `AUDIT_ARCH_*`. libseccomp builds for these on any machine.
-pub const X86_64: u32 = 0xc000_003e;
-pub const X86: u32 = 0x4000_0003;
+pub(crate) const X86_64: u32 = 0xc000_003e;
+pub(crate) const X86: u32 = 0x4000_0003;
 
-pub struct Filter(Vec<u8>);
+pub(crate) struct Filter(Vec<u8>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Outcome {
-    pub action: u32,
+pub(crate) struct Outcome {
+    pub(crate) action: u32,
     /// The filter read no argument, so the kernel can cache an allow and skip the filter.
-    pub constant: bool,
+    pub(crate) constant: bool,
 }
 
 fn action(name: &Value, errno: &Value) -> ScmpAction {
@@ -42,7 +42,7 @@ fn list(value: &Value) -> &[Value] {
 
 impl Filter {
     /// `None` if libseccomp refuses the profile, so that its container could not start.
-    pub fn compile(profile: &Value) -> Option<Self> {
+    pub(crate) fn compile(profile: &Value) -> Option<Self> {
         let default = action(&profile["defaultAction"], &profile["defaultErrnoRet"]);
         let mut context = ScmpFilterContext::new(default).unwrap();
         context.add_arch(ScmpArch::X8664).unwrap().add_arch(ScmpArch::X86).unwrap();
@@ -65,12 +65,12 @@ impl Filter {
         Some(Self(program))
     }
 
-    pub fn run(&self, arch: u32, number: u32, args: [u32; 4]) -> Outcome {
+    pub(crate) fn run(&self, arch: u32, number: u32, args: [u32; 4]) -> Outcome {
         self.run_wide(arch, number, args, [0; 4])
     }
 
     /// `high` has the upper halves of the arguments.
-    pub fn run_wide(&self, arch: u32, number: u32, args: [u32; 4], high: [u32; 4]) -> Outcome {
+    pub(crate) fn run_wide(&self, arch: u32, number: u32, args: [u32; 4], high: [u32; 4]) -> Outcome {
         // `struct seccomp_data`, in words.
         let data =
             [number, arch, 0, 0, args[0], high[0], args[1], high[1], args[2], high[2], args[3], high[3], 0, 0, 0, 0];

@@ -12,7 +12,7 @@ const UNITS: [&str; 2] = ["bypassd.socket", "bypassd.service"];
 /// Starting takes several tries, because systemd refuses the units until it has reloaded them.
 const MAX_TRIES: u32 = 30;
 
-pub struct Mask {
+pub(crate) struct Mask {
     /// Where `systemctl mask` may put its links, with and without `--runtime` and `--global`.
     links: Vec<PathBuf>,
     tries: u32,
@@ -20,7 +20,7 @@ pub struct Mask {
 
 impl Mask {
     /// `None` if neither unit is masked.
-    pub fn find(paths: &Paths) -> Option<Self> {
+    pub(crate) fn find(paths: &Paths) -> Option<Self> {
         let roots = [paths.runtime().into(), "/etc".into(), "/run".into()];
         let roots = roots.into_iter().chain(user_directory("XDG_CONFIG_HOME", ".config"));
         let links = roots.flat_map(|root: PathBuf| UNITS.map(|unit| root.join("systemd/user").join(unit))).collect();
@@ -32,7 +32,7 @@ impl Mask {
     }
 
     /// Gives whether to stop trying.
-    pub fn start_daemon_if_unmasked(&mut self) -> bool {
+    pub(crate) fn start_daemon_if_unmasked(&mut self) -> bool {
         if self.is_masked() {
             return false;
         }

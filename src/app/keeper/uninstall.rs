@@ -7,14 +7,14 @@ use std::path::PathBuf;
 
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 
-pub struct Program {
+pub(crate) struct Program {
     path: PathBuf,
     /// `None` if the user has no inotify instance to spare.
     inotify: Option<Inotify>,
 }
 
 impl Program {
-    pub fn watch() -> io::Result<Self> {
+    pub(crate) fn watch() -> io::Result<Self> {
         let path = std::env::current_exe()?;
         let directory = path.parent().ok_or(io::ErrorKind::NotFound)?;
         let removals = AddWatchFlags::IN_DELETE | AddWatchFlags::IN_MOVED_FROM | AddWatchFlags::IN_MOVE_SELF;
@@ -24,12 +24,12 @@ impl Program {
     }
 
     /// Turns readable when the program may have gone. If `None`, poll [`Self::is_installed`].
-    pub fn changes(&self) -> Option<BorrowedFd<'_>> {
+    pub(crate) fn changes(&self) -> Option<BorrowedFd<'_>> {
         self.inotify.as_ref().map(AsFd::as_fd)
     }
 
     /// An upgrade renames the new program over the old, so the path never stands empty.
-    pub fn is_installed(&self) -> bool {
+    pub(crate) fn is_installed(&self) -> bool {
         while self.inotify.as_ref().is_some_and(|inotify| inotify.read_events().is_ok()) {}
         !matches!(self.path.try_exists(), Ok(false))
     }

@@ -27,7 +27,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(4)).with_interval(Duration::from_secs(1)).with_retries(4);
 
-pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
+pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
 
@@ -38,7 +38,7 @@ impl Connection for Box<dyn Stream> {
 }
 
 #[derive(Clone)]
-pub struct Connector {
+pub(crate) struct Connector {
     address: Address,
     tls: Option<(TlsConnector, ServerName<'static>)>,
     source: Arc<Mutex<Option<IpAddr>>>,
@@ -57,7 +57,7 @@ async fn connect_tcp(host: &str, port: u16) -> io::Result<TcpStream> {
 }
 
 impl Connector {
-    pub fn new(access: &Access) -> Result<Self, String> {
+    pub(crate) fn new(access: &Access) -> Result<Self, String> {
         let tls = match &access.address {
             Address::Tcp { tls: true, host, .. } => Some(tls::connector(access, host)?),
             _ => None,
@@ -66,7 +66,7 @@ impl Connector {
     }
 
     /// The local address of the latest TCP connection.
-    pub fn source(&self) -> Option<IpAddr> {
+    pub(crate) fn source(&self) -> Option<IpAddr> {
         *lock(&self.source)
     }
 

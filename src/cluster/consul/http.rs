@@ -26,7 +26,7 @@ const MAX_IDLE: usize = 2;
 
 type Body = Full<Bytes>;
 
-pub struct Http {
+pub(crate) struct Http {
     address: Address,
     headers: HeaderMap,
     connector: Connector,
@@ -52,7 +52,7 @@ async fn send(client: &Client<Connector, Body>, mut request: Request<Body>) -> i
 }
 
 impl Http {
-    pub fn new(access: &Access) -> Result<Self> {
+    pub(crate) fn new(access: &Access) -> Result<Self> {
         let basic = access.basic.as_ref().map(|basic| format!("Basic {}", BASE64_STANDARD.encode(&basic.0)));
         let mut headers = HeaderMap::new();
         for (name, value) in [("authorization", basic.as_deref()), ("x-consul-token", access.token())] {
@@ -67,12 +67,17 @@ impl Http {
         Ok(Self { address: access.address.clone(), headers, connector, pooled, unpooled })
     }
 
-    pub fn source(&self) -> Option<IpAddr> {
+    pub(crate) fn source(&self) -> Option<IpAddr> {
         self.connector.source()
     }
 
     /// Sends a PUT if there is a body, or else a GET. The request may arrive twice.
-    pub async fn call(&self, path: &str, body: Option<Vec<u8>>, time_limit: Duration) -> Result<Response<Bytes>> {
+    pub(crate) async fn call(
+        &self,
+        path: &str,
+        body: Option<Vec<u8>>,
+        time_limit: Duration,
+    ) -> Result<Response<Bytes>> {
         // The connector ignores this URL: it supplies only the request's path and its `Host` header.
         let url = match &self.address {
             Address::Tcp { host, port, path: prefix, .. } => format!("http://{host}:{port}{prefix}/v1/{path}"),

@@ -2,7 +2,7 @@
 
 mod connector;
 mod http;
-pub mod store;
+pub(crate) mod store;
 mod tls;
 
 use std::net::IpAddr;
@@ -23,17 +23,17 @@ const TIMEOUT: Duration = Duration::from_secs(8);
 /// How long a blocking query waits. Consul adds up to a sixteenth, and version 1.22.4 cuts off any request after 30 s.
 const WAIT: Duration = Duration::from_secs(25);
 /// The most operations in one transaction. Newer servers take 128.
-pub const MAX_OPERATIONS: usize = 64;
+pub(crate) const MAX_OPERATIONS: usize = 64;
 
 /// A key and its value.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-pub struct Entry {
-    pub key: String,
+pub(crate) struct Entry {
+    pub(crate) key: String,
     #[serde(deserialize_with = "decode")]
-    pub value: Vec<u8>,
-    pub flags: u64,
-    pub modify_index: u64,
+    pub(crate) value: Vec<u8>,
+    pub(crate) flags: u64,
+    pub(crate) modify_index: u64,
 }
 
 fn decode<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Vec<u8>, D::Error> {
@@ -41,21 +41,21 @@ fn decode<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Vec
 }
 
 /// Operations on keys, for [`Consul::transact`].
-pub mod kv {
+pub(crate) mod kv {
     use super::{BASE64_STANDARD, Engine, Value, json};
 
     /// With an index, writes only if the key was last changed at that index. 0 means that the key must not exist.
-    pub fn set(key: &str, value: &[u8], flags: u64, index: Option<u64>) -> Value {
+    pub(crate) fn set(key: &str, value: &[u8], flags: u64, index: Option<u64>) -> Value {
         let (verb, value) = (index.map_or("set", |_| "cas"), BASE64_STANDARD.encode(value));
         json!({"KV": {"Verb": verb, "Key": key, "Value": value, "Flags": flags, "Index": index.unwrap_or(0)}})
     }
 
     /// An operation that takes only a key: `get-tree`, `delete` or `delete-tree`.
-    pub fn on_key(verb: &str, key: &str) -> Value {
+    pub(crate) fn on_key(verb: &str, key: &str) -> Value {
         json!({"KV": {"Verb": verb, "Key": key}})
     }
 
-    pub fn check_index(key: &str, index: u64) -> Value {
+    pub(crate) fn check_index(key: &str, index: u64) -> Value {
         json!({"KV": {"Verb": "check-index", "Key": key, "Index": index}})
     }
 }
@@ -63,9 +63,9 @@ pub mod kv {
 /// The operation that has rolled a transaction back.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Rollback {
-    pub op_index: usize,
-    pub what: String,
+pub(crate) struct Rollback {
+    pub(crate) op_index: usize,
+    pub(crate) what: String,
 }
 
 #[derive(Deserialize)]
@@ -81,7 +81,7 @@ struct TxnResult {
     entry: Option<Entry>,
 }
 
-pub struct Consul {
+pub(crate) struct Consul {
     access: Access,
     http: Http,
     /// The ACL rules that a token needs, for the error message.
@@ -89,12 +89,12 @@ pub struct Consul {
 }
 
 impl Consul {
-    pub fn new(access: Access, required_acl: String) -> Result<Self> {
+    pub(crate) fn new(access: Access, required_acl: String) -> Result<Self> {
         Ok(Self { http: Http::new(&access)?, access, required_acl })
     }
 
     /// The address from which this host reaches Consul.
-    pub fn source(&self) -> Option<IpAddr> {
+    pub(crate) fn source(&self) -> Option<IpAddr> {
         self.http.source()
     }
 
@@ -134,16 +134,16 @@ impl Consul {
         parsed.filter(|_| expected).ok_or_else(|| self.unexpected(response))
     }
 
-    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+    pub(crate) async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
         self.parse(&self.http.call(path, None, TIMEOUT).await?)
     }
 
-    pub async fn put<T: DeserializeOwned>(&self, path: &str, body: &Value) -> Result<T> {
+    pub(crate) async fn put<T: DeserializeOwned>(&self, path: &str, body: &Value) -> Result<T> {
         self.parse(&self.http.call(path, Some(body.to_string().into()), TIMEOUT).await?)
     }
 
     /// The keys that start with `prefix`, and their index. With `after`, blocks up to [`WAIT`] for a higher index.
-    pub async fn list(&self, prefix: &str, after: Option<u64>) -> Result<(Vec<Entry>, u64)> {
+    pub(crate) async fn list(&self, prefix: &str, after: Option<u64>) -> Result<(Vec<Entry>, u64)> {
         let (query, time_limit) = match after {
             Some(index) => (format!("&index={}&wait={}s", index.max(1), WAIT.as_secs()), WAIT + TIMEOUT),
             None => (String::new(), TIMEOUT),
@@ -155,7 +155,7 @@ impl Consul {
     }
 
     /// Runs all of the operations or none. Gives the keys that were read or written, or the operation that failed.
-    pub async fn transact(&self, operations: Vec<Value>) -> Result<std::result::Result<Vec<Entry>, Rollback>> {
+    pub(crate) async fn transact(&self, operations: Vec<Value>) -> Result<std::result::Result<Vec<Entry>, Rollback>> {
         let TxnResponse { results, errors } = self.put("txn", &Value::Array(operations)).await?;
         let errors = errors.unwrap_or_default();
         if let Some(denial) = errors.iter().find(|error| error.what.contains("Permission denied")) {
@@ -168,7 +168,7 @@ impl Consul {
     }
 
     /// Runs a transaction that has no conditions, so that a rollback is an error.
-    pub async fn apply(&self, operations: Vec<Value>) -> Result<Vec<Entry>> {
+    pub(crate) async fn apply(&self, operations: Vec<Value>) -> Result<Vec<Entry>> {
         let refused = |rollback: Rollback| Error::Other(format!("Consul refuses a change: {}", rollback.what));
         self.transact(operations).await?.map_err(refused)
     }

@@ -20,50 +20,50 @@ use crate::shared::peers::node::{FORMAT, Health};
 /// The flags of a node's key are an index into this list, or [`LEFT`].
 const HEALTHS: [Health; 3] = [Health::Up, Health::Suspect, Health::Down];
 /// Flags a node that has left after Consul lost its data, so that the other nodes do not write its key back.
-pub const LEFT: u64 = 3;
+pub(crate) const LEFT: u64 = 3;
 
-pub fn health(entry: &Entry) -> Option<Health> {
+pub(crate) fn health(entry: &Entry) -> Option<Health> {
     HEALTHS.get(usize::try_from(entry.flags).ok()?).copied()
 }
 
 /// The key `cluster`. Every new lease rewrites it with check-and-set, so two nodes cannot lease at the same time.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ClusterRecord {
-    pub format: u32,
+    pub(crate) format: u32,
     pub subnets: Vec<IpNet>,
     /// Changes whenever the key is created again, which shows that Consul has lost its data.
-    pub generation: Id,
+    pub(crate) generation: Id,
     /// Random, because Consul ignores a write that changes nothing.
-    pub mark: Id,
+    pub(crate) mark: Id,
 }
 
 /// The fields of a node's key that every format has, so that the lease of a newer bypassd is respected too.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Lease {
-    pub name: String,
-    pub address: String,
+    pub(crate) name: String,
+    pub(crate) address: String,
     pub subnets: Vec<IpNet>,
 }
 
 /// A key under `news/`.
 #[derive(Default, Serialize, Deserialize)]
-pub struct ChangeMarker {
+pub(crate) struct ChangeMarker {
     /// The one node that has changed since this key had the index `after`. `None` if there may be others.
-    pub node: Option<Id>,
-    pub after: u64,
+    pub(crate) node: Option<Id>,
+    pub(crate) after: u64,
     mark: Id,
 }
 
 /// The keys that one read has returned. Each `u64` is a Consul index.
 #[derive(Default)]
 pub struct Snapshot {
-    pub index: u64,
+    pub(crate) index: u64,
     pub cluster: Option<(ClusterRecord, u64)>,
-    pub secret: Option<(Secret, u64)>,
-    pub nodes: BTreeMap<Id, Entry>,
+    pub(crate) secret: Option<(Secret, u64)>,
+    pub(crate) nodes: BTreeMap<Id, Entry>,
     /// By the first digit of the node IDs that each stands for.
-    pub markers: BTreeMap<String, (ChangeMarker, u64)>,
+    pub(crate) markers: BTreeMap<String, (ChangeMarker, u64)>,
 }
 
 impl Snapshot {
@@ -113,7 +113,7 @@ fn first_digit(id: Id) -> String {
     format!("{:x}", id.0 >> 60)
 }
 
-pub struct ConsulStore {
+pub(crate) struct ConsulStore {
     consul: Consul,
     prefix: String,
     /// The last known index of each change marker.
@@ -121,22 +121,22 @@ pub struct ConsulStore {
 }
 
 impl ConsulStore {
-    pub fn open(access: Access, network: &str) -> Result<Self> {
+    pub(crate) fn open(access: Access, network: &str) -> Result<Self> {
         let prefix = format!("bypassd/{network}/");
         let required_acl =
             format!("key_prefix \"{prefix}\", node_prefix \"bypassd-{network}-\" and service_prefix \"{network}-\"");
         Ok(Self { consul: Consul::new(access, required_acl)?, prefix, markers: Mutex::default() })
     }
 
-    pub fn consul(&self) -> &Consul {
+    pub(crate) fn consul(&self) -> &Consul {
         &self.consul
     }
 
-    pub fn key(&self, name: &str) -> String {
+    pub(crate) fn key(&self, name: &str) -> String {
         format!("{}{name}", self.prefix)
     }
 
-    pub fn node_key(&self, id: Id) -> String {
+    pub(crate) fn node_key(&self, id: Id) -> String {
         self.key(&format!("nodes/{id}"))
     }
 
@@ -147,13 +147,13 @@ impl ConsulStore {
     }
 
     /// Reads the keys whose names begin with `start`. With `after`, blocks for a while until they change.
-    pub async fn read(&self, start: &str, after: Option<u64>) -> Result<Snapshot> {
+    pub(crate) async fn read(&self, start: &str, after: Option<u64>) -> Result<Snapshot> {
         let (entries, index) = self.consul.list(&self.key(start), after).await?;
         self.collect(entries, index)
     }
 
     /// Reads the nodes with these ID prefixes, and `cluster`, whose generation tells a node's leaving from data loss.
-    pub async fn read_nodes(&self, prefixes: &[String]) -> Result<Snapshot> {
+    pub(crate) async fn read_nodes(&self, prefixes: &[String]) -> Result<Snapshot> {
         let names = prefixes.iter().map(|start| format!("nodes/{start}")).chain(["cluster".into()]);
         self.collect(self.consul.apply(names.map(|name| kv::on_key("get-tree", &self.key(&name))).collect()).await?, 0)
     }
@@ -165,12 +165,12 @@ impl ConsulStore {
     }
 
     /// The operations that make every node read the keys of `ids` again.
-    pub fn announce(&self, ids: impl Iterator<Item = Id>) -> Vec<Value> {
+    pub(crate) fn announce(&self, ids: impl Iterator<Item = Id>) -> Vec<Value> {
         ids.map(first_digit).collect::<BTreeSet<_>>().iter().map(|digit| self.set_marker(digit, None)).collect()
     }
 
     /// Runs `operations` on one node's key and writes its change marker. Gives the index of the change.
-    pub async fn change_node(&self, id: Id, operations: &[Value]) -> Result<std::result::Result<u64, Rollback>> {
+    pub(crate) async fn change_node(&self, id: Id, operations: &[Value]) -> Result<std::result::Result<u64, Rollback>> {
         let digit = first_digit(id);
         let after = lock(&self.markers).get(&digit).copied().unwrap_or(0);
         let with = |node| [operations, &[self.set_marker(&digit, node)]].concat();

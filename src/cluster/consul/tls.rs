@@ -102,7 +102,7 @@ fn certificates(file: &CredentialFile) -> Result<Vec<CertificateDer<'static>>, S
     if found.is_empty() { Err(format!("{file} holds no certificate in PEM format")) } else { Ok(found) }
 }
 
-pub fn connector(access: &Access, host: &str) -> Result<(TlsConnector, ServerName<'static>), String> {
+pub(crate) fn connector(access: &Access, host: &str) -> Result<(TlsConnector, ServerName<'static>), String> {
     let given = access.authorities.iter().map(certificates).collect::<Result<Vec<_>, _>>()?.concat();
     #[allow(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc is a far larger build")]
     let provider = Arc::new(crypto::ring::default_provider());
@@ -132,7 +132,7 @@ pub fn connector(access: &Access, host: &str) -> Result<(TlsConnector, ServerNam
 }
 
 /// What the user can do about a TLS error.
-pub fn hint(error: &Error) -> &'static str {
+pub(crate) fn hint(error: &Error) -> &'static str {
     use CertificateError::{NotValidForName, NotValidForNameContext};
     match error {
         Error::InvalidCertificate(NotValidForName | NotValidForNameContext { .. }) => {

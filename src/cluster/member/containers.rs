@@ -28,10 +28,10 @@ const RESCAN_FOR: Duration = Duration::from_millis(100);
 
 /// What the registry has recorded of one container or pod on the network.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ContainerRecord {
-    pub owner: String,
+pub(crate) struct ContainerRecord {
+    pub(crate) owner: String,
     /// aardvark-dns's directory.
-    pub resolver: PathBuf,
+    pub(crate) resolver: PathBuf,
     names: Vec<String>,
     addresses: Vec<IpAddr>,
     /// Whether its supervisor can hand it clients from other nodes.
@@ -41,7 +41,7 @@ pub struct ContainerRecord {
 }
 
 impl ContainerRecord {
-    pub fn new(record: &Record, attachment: &Attachment) -> Self {
+    pub(crate) fn new(record: &Record, attachment: &Attachment) -> Self {
         let mut names = Vec::new();
         for name in [&record.name].into_iter().chain(&attachment.aliases).filter(|name| is_name(name)) {
             if !names.contains(name) && names.len() < MAX_NAMES {
@@ -65,7 +65,7 @@ impl ContainerRecord {
 }
 
 /// A container that other nodes can reach. The main thread and the node port's thread share it.
-pub struct LocalContainer {
+pub(crate) struct LocalContainer {
     id: Id,
     record: ContainerRecord,
     interface: u32,
@@ -86,21 +86,21 @@ impl LocalContainer {
         Ok(Self { id: Id::of_container(&record.owner), record, interface, lookup, list, found: Mutex::default() })
     }
 
-    pub fn id(&self) -> Id {
+    pub(crate) fn id(&self) -> Id {
         self.id
     }
 
-    pub fn owner(&self) -> &str {
+    pub(crate) fn owner(&self) -> &str {
         &self.record.owner
     }
 
-    pub fn listens_at(&self, address: SocketAddr) -> bool {
+    pub(crate) fn listens_at(&self, address: SocketAddr) -> bool {
         lock(&self.lookup).takes(address, self.interface)
     }
 
     /// Like [`Self::listens_at`], but does not ask the kernel for each client of a burst. A client that comes just
     /// after the port has closed is reset either way.
-    pub fn listens_at_cached(&self, address: SocketAddr) -> bool {
+    pub(crate) fn listens_at_cached(&self, address: SocketAddr) -> bool {
         let (mut found, now) = (lock(&self.found), Instant::now());
         if !found.is_some_and(|(last, at)| last == address && now < at + CACHE_FOR) {
             *found = self.listens_at(address).then_some((address, now));
@@ -121,7 +121,7 @@ impl LocalContainer {
 }
 
 #[derive(Default)]
-pub struct LocalContainers {
+pub(crate) struct LocalContainers {
     records: Vec<ContainerRecord>,
     /// The containers that other nodes can reach, by owner, each with the result of its last scan.
     reachable: BTreeMap<String, (Arc<LocalContainer>, Container)>,
@@ -130,22 +130,22 @@ pub struct LocalContainers {
 }
 
 impl LocalContainers {
-    pub fn records(&self) -> &[ContainerRecord] {
+    pub(crate) fn records(&self) -> &[ContainerRecord] {
         &self.records
     }
 
     /// The containers as this node's record lists them.
-    pub fn listed(&self) -> Vec<Container> {
+    pub(crate) fn listed(&self) -> Vec<Container> {
         self.reachable.values().map(|(_, listed)| listed.clone()).collect()
     }
 
-    pub fn by_address(&self) -> HashMap<IpAddr, Arc<LocalContainer>> {
+    pub(crate) fn by_address(&self) -> HashMap<IpAddr, Arc<LocalContainer>> {
         let containers = self.reachable.values().map(|(container, _)| container);
         containers.flat_map(|found| found.record.addresses.iter().map(|&ip| (ip, Arc::clone(found)))).collect()
     }
 
     /// Gives whether anything has changed.
-    pub fn replace(&mut self, found: Vec<(ContainerRecord, &OwnedFd)>) -> bool {
+    pub(crate) fn replace(&mut self, found: Vec<(ContainerRecord, &OwnedFd)>) -> bool {
         if self.records.iter().eq(found.iter().map(|(record, _)| record)) {
             return false;
         }
@@ -163,12 +163,12 @@ impl LocalContainers {
     }
 
     /// Gives whether `owner` is one of the containers that are scanned.
-    pub fn note_listen(&mut self, owner: &str) -> bool {
+    pub(crate) fn note_listen(&mut self, owner: &str) -> bool {
         self.reachable.contains_key(owner).then(|| self.recent_listens.insert(owner.to_owned(), None)).is_some()
     }
 
     /// Scans `all` containers, or those with a recent `listen`. Gives whether a port changed, and the CPU time used.
-    pub fn scan(&mut self, all: bool, now: Instant) -> (bool, Duration) {
+    pub(crate) fn scan(&mut self, all: bool, now: Instant) -> (bool, Duration) {
         let clock = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from).unwrap_or_default();
         let (started, mut changed) = (clock(), false);
         for (owner, (container, listed)) in &mut self.reachable {
@@ -182,7 +182,7 @@ impl LocalContainers {
 
     /// The time until the next scan, or `None` if there is nothing to scan. After a `listen`, each pause is as long as
     /// the time since its first scan, so the pauses double.
-    pub fn next_scan(&self, next_full_scan: Instant, now: Instant) -> Option<Duration> {
+    pub(crate) fn next_scan(&self, next_full_scan: Instant, now: Instant) -> Option<Duration> {
         let rescan = self.recent_listens.values().map(|first_scan| now - first_scan.unwrap_or(now)).min();
         (!self.reachable.is_empty()).then(|| rescan.unwrap_or(next_full_scan.saturating_duration_since(now)))
     }

@@ -14,23 +14,23 @@ use super::saved::Membership;
 use crate::shared::peers::Id;
 use crate::shared::peers::ticket::Ticket;
 
-pub use containers::{ContainerRecord, LocalContainer};
-pub use state::State;
+pub(crate) use containers::{ContainerRecord, LocalContainer};
+pub(crate) use state::State;
 
 const MAX_NOTICES: usize = 256;
 
 /// How the [`State`] wakes the tasks that follow it.
 #[derive(Default)]
-pub struct Signals {
+pub(crate) struct Signals {
     /// This node's record has changed, here or in Consul.
-    pub own_record: watch::Sender<()>,
+    pub(crate) own_record: watch::Sender<()>,
     /// A port may have opened or closed in a local container.
-    pub ports: Notify,
+    pub(crate) ports: Notify,
     /// Another node's names have changed, or the local containers that may resolve them.
-    pub names: Notify,
+    pub(crate) names: Notify,
 }
 
-pub struct Member {
+pub(crate) struct Member {
     id: Id,
     network: String,
     network_id: String,
@@ -41,36 +41,36 @@ pub struct Member {
 }
 
 impl Member {
-    pub fn new(membership: Membership, handles: &Handles) -> io::Result<Arc<Self>> {
+    pub(crate) fn new(membership: Membership, handles: &Handles) -> io::Result<Arc<Self>> {
         let (id, network, network_id) = (membership.id, membership.network.clone(), membership.network_id.clone());
         let (signals, (sender, notices)) = (Arc::default(), mpsc::channel(MAX_NOTICES));
         let state = State::new(membership, handles.clone(), Arc::clone(&signals), sender)?;
         Ok(Arc::new(Self { id, network, network_id, state: state.into(), signals, notices: notices.into() }))
     }
 
-    pub fn id(&self) -> Id {
+    pub(crate) fn id(&self) -> Id {
         self.id
     }
 
     /// The network's name.
-    pub fn network(&self) -> &str {
+    pub(crate) fn network(&self) -> &str {
         &self.network
     }
 
-    pub fn network_id(&self) -> &str {
+    pub(crate) fn network_id(&self) -> &str {
         &self.network_id
     }
 
-    pub fn state(&self) -> MutexGuard<'_, State> {
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
     }
 
-    pub fn signals(&self) -> &Signals {
+    pub(crate) fn signals(&self) -> &Signals {
         &self.signals
     }
 
     /// The next ticket that the node port has passed on to the main thread.
-    pub async fn next_notice(&self) -> Option<Ticket> {
+    pub(crate) async fn next_notice(&self) -> Option<Ticket> {
         self.notices.lock().await.recv().await
     }
 }

@@ -27,7 +27,7 @@ use crate::shared::peers::table::{NodeRoute, Table};
 use crate::shared::peers::ticket::{Key, Signer, Ticket};
 use crate::shared::peers::{Id, Peer, RecentAddresses};
 
-pub struct State {
+pub(crate) struct State {
     membership: Membership,
     signer: Arc<Signer>,
     /// This node's record, as Consul should have it.
@@ -56,7 +56,7 @@ fn own_record(membership: &Membership, boot: u64, signer: &Signer, containers: V
 }
 
 impl State {
-    pub fn new(
+    pub(crate) fn new(
         mut membership: Membership,
         handles: Handles,
         signals: Arc<Signals>,
@@ -84,36 +84,36 @@ impl State {
         })
     }
 
-    pub fn membership(&self) -> &Membership {
+    pub(crate) fn membership(&self) -> &Membership {
         &self.membership
     }
 
-    pub fn own(&self) -> Arc<Peer> {
+    pub(crate) fn own(&self) -> Arc<Peer> {
         Arc::clone(&self.own)
     }
 
-    pub fn containers(&self) -> &LocalContainers {
+    pub(crate) fn containers(&self) -> &LocalContainers {
         &self.containers
     }
 
-    pub fn peers(&self) -> &BTreeMap<Id, KnownPeer> {
+    pub(crate) fn peers(&self) -> &BTreeMap<Id, KnownPeer> {
         &self.peers
     }
 
-    pub fn live_peers(&self) -> impl Iterator<Item = &Arc<Peer>> {
+    pub(crate) fn live_peers(&self) -> impl Iterator<Item = &Arc<Peer>> {
         self.peers.values().map(|known| &known.peer).filter(|peer| peer.is_live())
     }
 
-    pub fn route_to(&self, peer: &Peer, server: SocketAddr, container: Option<Id>) -> NodeRoute {
+    pub(crate) fn route_to(&self, peer: &Peer, server: SocketAddr, container: Option<Id>) -> NodeRoute {
         NodeRoute::new(&self.signer, peer, server, container)
     }
 
-    pub fn has_lease_conflict(&self) -> bool {
+    pub(crate) fn has_lease_conflict(&self) -> bool {
         matches!(self.session, Some(Err(Error::LeaseConflict(_))))
     }
 
     /// Changes the membership and saves it. The change takes effect even if it cannot be saved.
-    pub fn try_update(&mut self, edit: impl FnOnce(&mut Membership)) -> io::Result<()> {
+    pub(crate) fn try_update(&mut self, edit: impl FnOnce(&mut Membership)) -> io::Result<()> {
         let before = self.membership.clone();
         edit(&mut self.membership);
         if self.membership == before {
@@ -125,20 +125,20 @@ impl State {
         self.membership.save()
     }
 
-    pub fn update(&mut self, edit: impl FnOnce(&mut Membership)) {
+    pub(crate) fn update(&mut self, edit: impl FnOnce(&mut Membership)) {
         let saved = self.try_update(edit);
         self.warn_if_unsaved(saved);
     }
 
     /// A file that cannot be written matters only if the daemon restarts while Consul is down.
-    pub fn warn_if_unsaved(&self, saved: io::Result<()>) {
+    pub(crate) fn warn_if_unsaved(&self, saved: io::Result<()>) {
         if let Err(error) = saved {
             warn!("network {}: a change will not outlive a restart: {error}", self.membership.network);
         }
     }
 
     /// Reads the token and certificate files again, and makes a Consul client with them.
-    pub fn open_store(&mut self) -> Result<ConsulStore> {
+    pub(crate) fn open_store(&mut self) -> Result<ConsulStore> {
         let mut access = self.membership.access.clone();
         access.refresh().map_err(Error::Other)?;
         self.update(|membership| membership.access = access.clone());
@@ -146,7 +146,7 @@ impl State {
     }
 
     /// Opens the node port unless it is open. `stored` is the socket that an earlier daemon has left with systemd.
-    pub fn open_port(&mut self, stored: Option<Socket>) -> io::Result<()> {
+    pub(crate) fn open_port(&mut self, stored: Option<Socket>) -> io::Result<()> {
         if self.port.is_some() {
             return Ok(());
         }
@@ -168,12 +168,12 @@ impl State {
     }
 
     /// Stops serving the node port, and leaves it open for the next daemon.
-    pub fn pause_port(&mut self) {
+    pub(crate) fn pause_port(&mut self) {
         self.port = None;
     }
 
     /// Closes the node port and removes the supervisors' table, so that no new connection crosses in either direction.
-    pub fn close(&mut self) {
+    pub(crate) fn close(&mut self) {
         if let Some(port) = self.port.take() {
             port.close(self.membership.id);
         }
@@ -187,7 +187,7 @@ impl State {
     }
 
     /// Takes the containers that are now on the network, each with its network namespace.
-    pub fn set_containers(&mut self, found: Vec<(ContainerRecord, &OwnedFd)>) {
+    pub(crate) fn set_containers(&mut self, found: Vec<(ContainerRecord, &OwnedFd)>) {
         if self.containers.replace(found) {
             self.configure_port();
             self.rebuild_own();
@@ -197,14 +197,14 @@ impl State {
     }
 
     /// A program in the namespace of `owner` is about to listen.
-    pub fn note_listen(&mut self, owner: &str) {
+    pub(crate) fn note_listen(&mut self, owner: &str) {
         if self.containers.note_listen(owner) {
             self.signals.ports.notify_one();
         }
     }
 
     /// Reads which ports listen: in `all` containers, or in those with a recent `listen`. Gives the CPU time used.
-    pub fn scan_ports(&mut self, all: bool, now: Instant) -> Duration {
+    pub(crate) fn scan_ports(&mut self, all: bool, now: Instant) -> Duration {
         let (changed, cost) = self.containers.scan(all, now);
         if changed {
             self.rebuild_own();
@@ -222,7 +222,7 @@ impl State {
     }
 
     /// Replaces or removes another node's record. Call [`Self::publish`] after the last of a batch.
-    pub fn set_peer(&mut self, id: Id, known: Option<KnownPeer>) {
+    pub(crate) fn set_peer(&mut self, id: Id, known: Option<KnownPeer>) {
         self.warn_if_unsaved(self.membership.save_peer(id, known.as_ref()));
         let new = known.as_ref().map(|known| Arc::clone(&known.peer));
         let old = match known {
@@ -242,7 +242,7 @@ impl State {
     }
 
     /// Records that a session with Consul has started or failed. A run of errors of one kind is logged once.
-    pub fn set_session_result(&mut self, result: Result<()>) {
+    pub(crate) fn set_session_result(&mut self, result: Result<()>) {
         let kind = |result: &Result<()>| result.as_ref().err().map(std::mem::discriminant);
         match (self.session.as_ref().map(kind), &result) {
             (Some(before), _) if before == kind(&result) => {}
@@ -257,7 +257,7 @@ impl State {
         }
     }
 
-    pub fn set_catalog_error(&mut self, error: Option<Error>) {
+    pub(crate) fn set_catalog_error(&mut self, error: Option<Error>) {
         if let (None, Some(error)) = (&self.catalog_error, &error) {
             warn!("network {}: its endpoints work, but the catalog is out of date: {error}", self.membership.network);
         }
@@ -268,7 +268,7 @@ impl State {
     }
 
     /// Gives the supervisors a new table, and the status a new report. Does nothing before the first lease.
-    pub fn publish(&self) {
+    pub(crate) fn publish(&self) {
         let (membership, conflict) = (&self.membership, self.has_lease_conflict());
         if membership.generation.is_none() {
             return;

@@ -14,15 +14,15 @@ use crate::shared::peers::ticket::{self, Key, ProbeReply, Purpose, Ticket};
 
 /// The keys that a ticket may be signed with, and the containers that it may lead to.
 #[derive(Default)]
-pub struct HandlerConfig {
-    pub keys: Vec<Key>,
-    pub containers: HashMap<IpAddr, Arc<LocalContainer>>,
+pub(crate) struct HandlerConfig {
+    pub(crate) keys: Vec<Key>,
+    pub(crate) containers: HashMap<IpAddr, Arc<LocalContainer>>,
 }
 
 /// The main thread replaces the inner `Arc` at each change, so the node port's thread locks only to clone it.
-pub type SharedConfig = Arc<Mutex<Arc<HandlerConfig>>>;
+pub(crate) type SharedConfig = Arc<Mutex<Arc<HandlerConfig>>>;
 
-pub struct TicketHandler {
+pub(crate) struct TicketHandler {
     id: Id,
     boot: u64,
     config: SharedConfig,
@@ -31,18 +31,24 @@ pub struct TicketHandler {
     notices: mpsc::Sender<Ticket>,
 }
 
-pub enum Action {
+pub(crate) enum Action {
     Deliver { to: Arc<LocalContainer>, client: SocketAddr, server: SocketAddr },
     Answer(u8),
     Reset,
 }
 
 impl TicketHandler {
-    pub fn new(id: Id, boot: u64, config: SharedConfig, used: UsedTickets, notices: mpsc::Sender<Ticket>) -> Self {
+    pub(crate) fn new(
+        id: Id,
+        boot: u64,
+        config: SharedConfig,
+        used: UsedTickets,
+        notices: mpsc::Sender<Ticket>,
+    ) -> Self {
         Self { id, boot, config, used, notices }
     }
 
-    pub fn decide(&mut self, bytes: &[u8; ticket::LENGTH], source_port: u16) -> Action {
+    pub(crate) fn decide(&mut self, bytes: &[u8; ticket::LENGTH], source_port: u16) -> Action {
         let config = Arc::clone(&lock(&self.config));
         let Some(ticket) = Ticket::verify(bytes, &config.keys) else { return Action::Reset };
         let Ticket { purpose, sender, receiver, boot, serial, mut client, server, container } = ticket;

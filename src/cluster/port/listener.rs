@@ -30,7 +30,7 @@ struct Client {
     read: usize,
 }
 
-pub struct TicketListener {
+pub(crate) struct TicketListener {
     listener: Arc<Socket>,
     handler: TicketHandler,
     sender: InboxSender,
@@ -41,14 +41,19 @@ pub struct TicketListener {
 }
 
 impl TicketListener {
-    pub fn new(listener: Arc<Socket>, stop: &EventFd, handler: TicketHandler, sender: InboxSender) -> io::Result<Self> {
+    pub(crate) fn new(
+        listener: Arc<Socket>,
+        stop: &EventFd,
+        handler: TicketHandler,
+        sender: InboxSender,
+    ) -> io::Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
         epoll.add(stop, EpollEvent::new(EpollFlags::EPOLLIN, STOP))?;
         Ok(Self { listener, handler, sender, epoll, waiting: BTreeMap::new(), last_token: STOP })
     }
 
-    pub fn run(mut self) {
+    pub(crate) fn run(mut self) {
         let mut events = [EpollEvent::empty(); 16];
         loop {
             let time_limit = if self.waiting.is_empty() { EpollTimeout::NONE } else { EpollTimeout::from(500u16) };

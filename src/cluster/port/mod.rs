@@ -2,7 +2,7 @@
 
 mod handler;
 mod listener;
-pub mod replay;
+pub(crate) mod replay;
 #[cfg(test)]
 mod tests;
 
@@ -23,7 +23,7 @@ use crate::shared::peers::Id;
 use crate::shared::store;
 use listener::TicketListener;
 
-pub use handler::{HandlerConfig, SharedConfig, TicketHandler};
+pub(crate) use handler::{HandlerConfig, SharedConfig, TicketHandler};
 
 /// Each network of each user takes the first of these that is free.
 const DEFAULT_PORTS: RangeInclusive<u16> = 7490..=7553;
@@ -31,12 +31,12 @@ const DEFAULT_PORTS: RangeInclusive<u16> = 7490..=7553;
 const STORED_PREFIX: &str = "1c.";
 
 /// The node that a stored descriptor belongs to, if it is a node port.
-pub fn stored_port_node(name: &str) -> Option<Id> {
+pub(crate) fn stored_port_node(name: &str) -> Option<Id> {
     name.strip_prefix(STORED_PREFIX)?.parse().ok()
 }
 
 /// Frees the port at once, though systemd drops its copy only later.
-pub fn close(node: Id, listener: &Socket) {
+pub(crate) fn close(node: Id, listener: &Socket) {
     let _ = listener.shutdown(Shutdown::Read);
     let _ = store::notify(&format!("FDSTOREREMOVE=1\nFDNAME={STORED_PREFIX}{node}"), &[]);
 }
@@ -62,7 +62,7 @@ fn listen_at(port: u16) -> io::Result<Socket> {
 }
 
 /// `given` is the port that the user has asked for, and `last` the one that other nodes know. 0 stands for none.
-pub fn listen(given: u16, last: u16) -> io::Result<Socket> {
+pub(crate) fn listen(given: u16, last: u16) -> io::Result<Socket> {
     if given != 0 {
         let hint = "give another in -o advertise=IP:PORT";
         return listen_at(given)
@@ -76,14 +76,14 @@ pub fn listen(given: u16, last: u16) -> io::Result<Socket> {
 }
 
 /// The port is served until this is dropped. It then stays open in systemd's store, and clients wait in its backlog.
-pub struct NodePort {
+pub(crate) struct NodePort {
     listener: Arc<Socket>,
     stop: EventFd,
     thread: Option<JoinHandle<()>>,
 }
 
 impl NodePort {
-    pub fn serve(inboxes: &Directory, listener: Socket, handler: TicketHandler) -> io::Result<Self> {
+    pub(crate) fn serve(inboxes: &Directory, listener: Socket, handler: TicketHandler) -> io::Result<Self> {
         let (listener, stop) = (Arc::new(listener), EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?);
         let server = TicketListener::new(Arc::clone(&listener), &stop, handler, InboxSender::new(inboxes)?)?;
         let thread = thread::Builder::new().name("node port".into()).spawn(|| server.run())?;
@@ -91,20 +91,20 @@ impl NodePort {
     }
 
     /// Gives systemd a copy, so that the port stays open while the daemon restarts.
-    pub fn store(&self, node: Id) {
+    pub(crate) fn store(&self, node: Id) {
         let message = format!("FDSTORE=1\nFDNAME={STORED_PREFIX}{node}\nFDPOLL=0");
         if let Err(error) = store::notify(&message, &[self.listener.as_fd()]) {
             warn!("systemd did not take the node port, which will refuse clients during a restart: {error}");
         }
     }
 
-    pub fn close(self, node: Id) {
+    pub(crate) fn close(self, node: Id) {
         let listener = Arc::clone(&self.listener);
         drop(self);
         close(node, &listener);
     }
 
-    pub fn number(&self) -> io::Result<u16> {
+    pub(crate) fn number(&self) -> io::Result<u16> {
         Ok(self.listener.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidData)?.port())
     }
 }

@@ -23,13 +23,13 @@ const SLOTS: u64 = 1024;
 const SLOT_WORDS: usize = 3;
 const MAX_OPEN: usize = 256;
 
-pub fn directory(paths: &Paths, node: Id) -> PathBuf {
+pub(crate) fn directory(paths: &Paths, node: Id) -> PathBuf {
     paths.root().join(format!("tickets/{node}"))
 }
 
 /// The boot number that tickets for this node must carry. It lasts as long as the files in `directory`, so a ticket
 /// whose use has been forgotten is refused. `fresh` is a number that was never used.
-pub fn boot_number(directory: &Path, fresh: u64) -> io::Result<u64> {
+pub(crate) fn boot_number(directory: &Path, fresh: u64) -> io::Result<u64> {
     let path = directory.join("boot-1");
     match fs::read_to_string(&path).ok().and_then(|text| text.parse().ok()) {
         Some(boot_number) => Ok(boot_number),
@@ -37,18 +37,18 @@ pub fn boot_number(directory: &Path, fresh: u64) -> io::Result<u64> {
     }
 }
 
-pub struct UsedTickets {
+pub(crate) struct UsedTickets {
     directory: PathBuf,
     files: HashMap<Id, SharedWords>,
 }
 
 impl UsedTickets {
-    pub fn new(directory: PathBuf) -> Self {
+    pub(crate) fn new(directory: PathBuf) -> Self {
         Self { directory, files: HashMap::new() }
     }
 
     /// Gives whether this is the ticket's first use.
-    pub fn mark_used(&mut self, sender: Id, serial: Serial) -> io::Result<bool> {
+    pub(crate) fn mark_used(&mut self, sender: Id, serial: Serial) -> io::Result<bool> {
         if self.files.len() >= MAX_OPEN && !self.files.contains_key(&sender) {
             self.files.clear();
         }

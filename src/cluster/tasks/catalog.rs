@@ -44,7 +44,7 @@ struct Registered {
     services: Option<Services>,
 }
 
-pub fn node_name(network: &str, host: &str, id: Id) -> String {
+pub(crate) fn node_name(network: &str, host: &str, id: Id) -> String {
     format!("bypassd-{network}-{host}-{id:.8}")
 }
 
@@ -72,7 +72,7 @@ fn alive_check(node: &str, status: &str, output: String) -> Value {
 }
 
 /// The operation with which `reporter` fails another node's check.
-pub fn mark_dead(node: &str, reporter: &str) -> Value {
+pub(crate) fn mark_dead(node: &str, reporter: &str) -> Value {
     let output = format!("It answers neither node {reporter} nor through Consul");
     json!({"Check": {"Verb": "set", "Check": alive_check(node, "critical", output)}})
 }
@@ -94,7 +94,7 @@ fn remove(node: &str, service: &Service) -> Value {
     json!({"Service": {"Verb": "delete", "Node": node, "Service": {"ID": service.id, "Service": service.service}}})
 }
 
-pub async fn remove_node(store: &ConsulStore, node: &str) -> Result<()> {
+pub(crate) async fn remove_node(store: &ConsulStore, node: &str) -> Result<()> {
     store.consul().put::<Value>("catalog/deregister", &json!({"Node": node})).await.map(drop)
 }
 
@@ -112,7 +112,7 @@ async fn register(member: &Member, store: &ConsulStore) -> Result<String> {
 }
 
 /// Fails unless the token may write this node and its services. The test write is always rolled back.
-pub async fn check_permissions(member: &Member, store: &ConsulStore) -> Result<()> {
+pub(crate) async fn check_permissions(member: &Member, store: &ConsulStore) -> Result<()> {
     let (node, name) = (register(member, store).await?, format!("{}-{}", member.network(), member.id()));
     let service = Service { id: name.clone(), service: name, ..Service::default() };
     let [write, _] = add(&node, &service);
@@ -155,7 +155,7 @@ async fn keep_current(member: &Member, store: &ConsulStore, reread: &Notify) -> 
 }
 
 /// Never returns: containers reach each other without the catalog, so its errors do not end the session.
-pub async fn run(member: &Member, store: &ConsulStore, reread: &Notify) -> Result<()> {
+pub(crate) async fn run(member: &Member, store: &ConsulStore, reread: &Notify) -> Result<()> {
     loop {
         if let Err(error) = keep_current(member, store, reread).await {
             member.state().set_catalog_error(Some(error));

@@ -143,7 +143,7 @@ fn missing_writes(member: &Member, store: &ConsulStore, snapshot: &Snapshot, giv
 }
 
 /// Writes until Consul has `cluster`, `secret` and every lease that this node knows of. Gives all of those keys.
-pub async fn establish(member: &Member, store: &ConsulStore) -> Result<Snapshot> {
+pub(crate) async fn establish(member: &Member, store: &ConsulStore) -> Result<Snapshot> {
     let (given, mut conflicts) = (member.state().membership().subnets.clone(), 0);
     for _ in 0..200 {
         let snapshot = store.read("", None).await?;
@@ -160,7 +160,7 @@ pub async fn establish(member: &Member, store: &ConsulStore) -> Result<Snapshot>
 }
 
 /// The last node to release its lease also deletes all of the cluster's keys.
-pub async fn release(saved: &Membership, store: &ConsulStore) -> Result<()> {
+pub(crate) async fn release(saved: &Membership, store: &ConsulStore) -> Result<()> {
     let (id, snapshot) = (saved.id, store.read("", None).await?);
     let data_lost = snapshot.generation() != saved.generation && !saved.load_peers().is_empty();
     let key = store.node_key(id);

@@ -112,7 +112,7 @@ async fn ping(member: &Member, silent_before: usize) -> Vec<Id> {
     pings.join_all().await.into_iter().flatten().collect()
 }
 
-pub async fn run(member: &Member, store: &ConsulStore) -> Result<()> {
+pub(crate) async fn run(member: &Member, store: &ConsulStore) -> Result<()> {
     let (mut silent, mut secrets_unused) = (BTreeMap::<Id, MissedPings>::new(), false);
     let mut rounds = interval(TIMEOUT);
     rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);

@@ -1,13 +1,13 @@
 //! The tasks that keep one [`Member`] current. `session` runs `lease`, `liveness` and `catalog` while Consul answers.
 //! The others need no Consul.
 
-pub mod catalog;
-pub mod lease;
+pub(crate) mod catalog;
+pub(crate) mod lease;
 mod liveness;
-pub mod names;
+pub(crate) mod names;
 mod notices;
 mod port_scan;
-pub mod session;
+pub(crate) mod session;
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 use super::member::Member;
 
 /// The tasks end when the set is dropped.
-pub fn spawn(member: &Arc<Member>) -> JoinSet<()> {
+pub(crate) fn spawn(member: &Arc<Member>) -> JoinSet<()> {
     let mut tasks = JoinSet::new();
     tasks.spawn(session::run(Arc::clone(member)));
     tasks.spawn(port_scan::run(Arc::clone(member)));

@@ -32,7 +32,7 @@ fn render<'a>(node: Id, local: impl Iterator<Item = &'a str>, peers: impl Iterat
     text
 }
 
-pub fn refresh(member: &Member) {
+pub(crate) fn refresh(member: &Member) {
     let state = member.state();
     let records = state.containers().records();
     let Some(directory) = records.first().map(|first| &first.resolver) else { return };
@@ -43,7 +43,7 @@ pub fn refresh(member: &Member) {
     }
 }
 
-pub async fn run(member: Arc<Member>) {
+pub(crate) async fn run(member: Arc<Member>) {
     loop {
         let started = Instant::now();
         refresh(&member);

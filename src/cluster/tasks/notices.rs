@@ -17,11 +17,11 @@ use crate::shared::peers::table::NodeRoute;
 use crate::shared::peers::ticket::{NO_ADDRESS, ProbeReply, Purpose, Ticket};
 use crate::shared::peers::{Id, Peer};
 
-pub const TIMEOUT: Duration = Duration::from_millis(1500);
+pub(crate) const TIMEOUT: Duration = Duration::from_millis(1500);
 const MAX_IN_FLIGHT: usize = 64;
 
 /// Sends a notice or a ping, and gives whether the node has answered.
-pub async fn send(route: NodeRoute, purpose: Purpose) -> bool {
+pub(crate) async fn send(route: NodeRoute, purpose: Purpose) -> bool {
     let exchange = async {
         let mut stream = TcpStream::connect(route.node).await?;
         stream.write_all(&route.ticket(purpose, NO_ADDRESS)).await?;
@@ -52,7 +52,7 @@ fn handle(state: &mut State, ticket: Ticket) -> Option<(NodeRoute, Purpose)> {
     None
 }
 
-pub async fn run(member: Arc<Member>) {
+pub(crate) async fn run(member: Arc<Member>) {
     let (mut sends, mut in_flight) = (JoinSet::new(), BTreeSet::new());
     loop {
         let ticket = tokio::select! {

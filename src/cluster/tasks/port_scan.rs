@@ -15,7 +15,7 @@ const MAX_INTERVAL: Duration = Duration::from_secs(5);
 /// Within those bounds, the interval between full scans is this many times the CPU time that one takes.
 const INTERVAL_PER_COST: u32 = 400;
 
-pub async fn run(member: Arc<Member>) {
+pub(crate) async fn run(member: Arc<Member>) {
     let mut next_full_scan = Instant::now();
     loop {
         let now = Instant::now();

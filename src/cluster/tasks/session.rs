@@ -35,7 +35,7 @@ struct OwnKey {
     node: Option<Node>,
 }
 
-pub struct Session<'a> {
+pub(crate) struct Session<'a> {
     member: &'a Member,
     store: &'a ConsulStore,
     own_key: Mutex<OwnKey>,
@@ -60,7 +60,7 @@ fn apply_peer(state: &mut State, id: Id, entry: &Entry, generation: Id) {
 
 impl<'a> Session<'a> {
     /// Makes sure of this node's lease, and applies all that Consul holds. Also gives those keys.
-    pub async fn start(member: &'a Member, store: &'a ConsulStore) -> Result<(Self, Snapshot)> {
+    pub(crate) async fn start(member: &'a Member, store: &'a ConsulStore) -> Result<(Self, Snapshot)> {
         let snapshot = lease::establish(member, store).await?;
         let alone = member.state().peers().is_empty();
         member.state().update(|membership| {
@@ -203,7 +203,7 @@ fn backoff(failures: u32, nodes: usize) -> Duration {
     own.min(MAX_BACKOFF) + Duration::from_millis(20 * nodes as u64)
 }
 
-pub async fn run(member: Arc<Member>) {
+pub(crate) async fn run(member: Arc<Member>) {
     let mut failures = 0;
     loop {
         if let Err(error) = run_once(&member, &mut failures).await {

@@ -18,10 +18,10 @@ fn object_path(path: String) -> Result<OwnedObjectPath, Error> {
     Ok(path.try_into().map_err(zbus::Error::from)?)
 }
 
-pub struct Manager(Arc<Model>);
+pub(crate) struct Manager(Arc<Model>);
 
 impl Manager {
-    pub fn new(model: Arc<Model>) -> Self {
+    pub(crate) fn new(model: Arc<Model>) -> Self {
         Self(model)
     }
 }

@@ -17,7 +17,7 @@ use objects::export;
 /// The pauses between tries to reach the bus. After the last, only a change of the status brings another try.
 const RETRY_DELAYS: [Duration; 3] = [Duration::from_millis(100), Duration::from_secs(1), Duration::from_secs(5)];
 
-pub async fn serve(model: Arc<Model>) {
+pub(crate) async fn serve(model: Arc<Model>) {
     let (mut statuses, mut failures) = (model.subscribe(), 0);
     loop {
         let error = session(&model, &mut failures).await.err().map_or("it has closed".into(), |why| why.to_string());

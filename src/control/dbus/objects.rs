@@ -15,7 +15,7 @@ use crate::control::model::Model;
 use crate::control::{connections, explain, is_owner, modes};
 
 /// Refuses a caller that is another user. A session bus admits only its own, but it can be configured to admit more.
-pub async fn authorize(bus: &zbus::Connection, call: &Header<'_>) -> Result<(), Error> {
+pub(crate) async fn authorize(bus: &zbus::Connection, call: &Header<'_>) -> Result<(), Error> {
     let sender = call.sender().ok_or(zbus::Error::MissingField)?.as_ref();
     let broker = DBusProxy::builder(bus).cache_properties(CacheProperties::No).build().await?;
     match broker.get_connection_unix_user(sender.into()).await {
@@ -24,14 +24,14 @@ pub async fn authorize(bus: &zbus::Connection, call: &Header<'_>) -> Result<(), 
     }
 }
 
-pub struct Object<T> {
+pub(crate) struct Object<T> {
     model: Arc<Model>,
     /// The properties as of the last `PropertiesChanged` signal.
     shown: T,
 }
 
 /// Adds, updates and removes objects of one kind, to match `wanted`. `exported` holds the paths of those on the bus.
-pub async fn export<T: Clone + PartialEq>(
+pub(crate) async fn export<T: Clone + PartialEq>(
     bus: &zbus::Connection,
     model: &Arc<Model>,
     exported: &mut BTreeSet<String>,

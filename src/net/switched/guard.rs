@@ -17,30 +17,30 @@ const NOWHERE: u32 = i32::MAX as u32;
 
 /// A seal, a pin, or both.
 #[derive(Clone, Copy, Debug)]
-pub struct Guard {
+pub(crate) struct Guard {
     seal: Option<u16>,
     pin: Option<u32>,
 }
 
 impl Guard {
     /// For a socket that must never carry a packet again.
-    pub const DEAD: Self = Self { seal: None, pin: Some(NOWHERE) };
+    pub(crate) const DEAD: Self = Self { seal: None, pin: Some(NOWHERE) };
 
     /// `seal` is the held port, if the seal holds in the container. Without one, the socket is pinned in any case.
-    pub fn new(route: Route, seal: Option<u16>) -> Self {
+    pub(crate) fn new(route: Route, seal: Option<u16>) -> Self {
         Self { seal, pin: (route.pinned || seal.is_none()).then_some(route.interface) }
     }
 
-    pub fn pinned(interface: u32, seal: Option<u16>) -> Self {
+    pub(crate) fn pinned(interface: u32, seal: Option<u16>) -> Self {
         Self { seal, pin: Some(interface) }
     }
 
-    pub fn interface(self) -> u32 {
+    pub(crate) fn interface(self) -> u32 {
         self.pin.unwrap_or(0)
     }
 
     /// The part that has to come before `connect`.
-    pub fn pin(self, socket: &Socket) -> io::Result<()> {
+    pub(crate) fn pin(self, socket: &Socket) -> io::Result<()> {
         let Some(interface) = self.pin else { return Ok(()) };
         // An earlier try may have pinned it, and that cannot be done twice.
         let _ = tcp::bind_to_interface(socket, interface);
@@ -51,7 +51,7 @@ impl Guard {
     }
 
     /// The part that comes after `connect`, once the program's options are set.
-    pub fn finish(self, socket: &Socket) -> io::Result<()> {
+    pub(crate) fn finish(self, socket: &Socket) -> io::Result<()> {
         match self.seal {
             Some(port) => seal::seal(socket, port),
             // Users pass in sockets that are bound to a device too. This tells ours from theirs, and cannot be undone.
@@ -60,12 +60,12 @@ impl Guard {
     }
 
     /// Both parts, for a socket that needs no `connect`.
-    pub fn apply(self, socket: &Socket) -> io::Result<()> {
+    pub(crate) fn apply(self, socket: &Socket) -> io::Result<()> {
         self.pin(socket).and_then(|()| self.finish(socket))
     }
 }
 
-pub fn is_pinned(socket: &Socket) -> bool {
+pub(crate) fn is_pinned(socket: &Socket) -> bool {
     tcp::interface(socket).is_ok_and(|index| index != 0)
 }
 

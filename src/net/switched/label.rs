@@ -33,7 +33,7 @@ const KIND_SHIFT: u32 = INDEX_BITS + 16;
 
 /// How a switched connection travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PathKind {
+pub(crate) enum PathKind {
     Host,
     /// Through the host, to or from a container of another host. Its address is never IPv4-mapped.
     Remote(SocketAddr),
@@ -42,7 +42,7 @@ pub enum PathKind {
 }
 
 impl PathKind {
-    pub fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Host => "host",
             Self::Remote(_) => "remote",
@@ -51,7 +51,7 @@ impl PathKind {
         }
     }
 
-    pub fn is_pair(self) -> bool {
+    pub(crate) fn is_pair(self) -> bool {
         matches!(self, Self::Pair | Self::Sockmap)
     }
 }
@@ -71,17 +71,17 @@ pub struct Label {
     pub bound: bool,
     pub inbound: bool,
     /// The host socket is IPv6, but the program expects an IPv4 one.
-    pub as_ipv4: bool,
-    pub path: PathKind,
+    pub(crate) as_ipv4: bool,
+    pub(crate) path: PathKind,
 }
 
 impl Label {
-    pub fn new(address: SocketAddr, inbound: bool, path: PathKind) -> Self {
+    pub(crate) fn new(address: SocketAddr, inbound: bool, path: PathKind) -> Self {
         Self { address, bound: false, inbound, as_ipv4: false, path }
     }
 
     /// What `getsockname` gives, unmapped, for a socket whose real address is `real`.
-    pub fn local_address(self, real: SocketAddr) -> SocketAddr {
+    pub(crate) fn local_address(self, real: SocketAddr) -> SocketAddr {
         let dropped = real.ip().to_canonical().is_unspecified() && !self.bound;
         let port = if self.address.port() == 0 { real.port() } else { self.address.port() };
         (if dropped { real.ip() } else { self.address.ip() }, port).into()
@@ -90,7 +90,7 @@ impl Label {
     /// What `getpeername` gives for a socket whose real peer is `peer`.
     ///
     /// Servers trust loopback addresses, so a client on the host's loopback appears as a relayed one would.
-    pub fn peer_address(self, peer: SocketAddr) -> SocketAddr {
+    pub(crate) fn peer_address(self, peer: SocketAddr) -> SocketAddr {
         match self.path {
             PathKind::Remote(remote) => remote,
             _ if peer.ip().to_canonical().is_loopback() => (self.address.ip(), peer.port()).into(),
@@ -126,7 +126,7 @@ impl Labels {
         Ok(hasher.finish() >> 33)
     }
 
-    pub fn write(&self, socket: &Socket, label: Label) -> io::Result<()> {
+    pub(crate) fn write(&self, socket: &Socket, label: Label) -> io::Result<()> {
         let own = label.address.ip();
         let index = self.addresses.iter().position(|&known| known == own).ok_or(io::ErrorKind::AddrNotAvailable)?;
         let (kind, peer) = match label.path {
@@ -175,7 +175,7 @@ impl Labels {
 
     /// Rebuilds a label that the program has overwritten, from the socket's real address. For a pair, that is the
     /// container's already. `published` maps a port of the host to the container's.
-    pub fn infer(&self, socket: &Socket, paired: bool, published: impl Fn(u16) -> Option<u16>) -> Option<Label> {
+    pub(crate) fn infer(&self, socket: &Socket, paired: bool, published: impl Fn(u16) -> Option<u16>) -> Option<Label> {
         let real = local_address(socket).ok()?;
         let ip = real.ip().to_canonical();
         if paired {
@@ -188,7 +188,7 @@ impl Labels {
 
     /// Whether a socket from outside the container's namespace is one of ours, rather than one that the user passed
     /// in on purpose, as with socket activation. Before labels were signed, ours had only the pin and the label.
-    pub fn is_ours(&self, socket: &Socket) -> bool {
+    pub(crate) fn is_ours(&self, socket: &Socket) -> bool {
         is_guarded(socket) || (self.key.is_none() && is_pinned(socket) && is_tcp(socket) && self.read(socket).is_some())
     }
 }

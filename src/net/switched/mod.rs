@@ -3,13 +3,14 @@
 mod guard;
 mod label;
 mod scan;
-pub mod seal;
+pub(crate) mod seal;
 mod settings;
 mod spares;
 
-pub use guard::{Guard, is_pinned};
-pub use label::{Label, Labels, PathKind};
-pub use scan::{Connection, SwitchedSocket, scan_sockets};
-pub use seal::Seal;
-pub use settings::{Defaults, Purpose, Settings};
-pub use spares::Spares;
+pub(crate) use guard::{Guard, is_pinned};
+pub use label::Labels;
+pub(crate) use label::{Label, PathKind};
+pub(crate) use scan::{Connection, SwitchedSocket, scan_sockets};
+pub(crate) use seal::Seal;
+pub(crate) use settings::{Defaults, Purpose, Settings};
+pub(crate) use spares::Spares;

@@ -14,27 +14,27 @@ use socket2::Socket;
 use super::{Label, Labels, PathKind};
 
 /// A switched socket, open or closed, and a process that holds it.
-pub struct SwitchedSocket {
-    pub process: Tid,
-    pub socket: Socket,
+pub(crate) struct SwitchedSocket {
+    pub(crate) process: Tid,
+    pub(crate) socket: Socket,
     /// The socket is an end of a pair, and so not in the host's namespace.
-    pub paired: bool,
+    pub(crate) paired: bool,
 }
 
 /// An open, switched connection. No address in it is IPv4-mapped.
-pub struct Connection {
+pub(crate) struct Connection {
     /// The two ends as the program sees them.
-    pub local: SocketAddr,
-    pub peer: SocketAddr,
+    pub(crate) local: SocketAddr,
+    pub(crate) peer: SocketAddr,
     /// The two ends on the wire.
-    pub real: [SocketAddr; 2],
-    pub inbound: bool,
-    pub path: PathKind,
+    pub(crate) real: [SocketAddr; 2],
+    pub(crate) inbound: bool,
+    pub(crate) path: PathKind,
 }
 
 impl SwitchedSocket {
     /// `None` once the connection has closed.
-    pub fn connection(&self, label: Option<Label>) -> Option<Connection> {
+    pub(crate) fn connection(&self, label: Option<Label>) -> Option<Connection> {
         let own = local_address(&self.socket).ok()?;
         let real = [own, tcp::peer(&self.socket, own.is_ipv6())?].map(canonical);
         let local = label.map_or(real[0], |label| label.local_address(real[0]));
@@ -72,7 +72,7 @@ fn processes_of(netns_inode: u64) -> Vec<Tid> {
 
 /// Calls `each` once for every switched socket. This is too slow to run during a trapped call. `is_paired` tells an
 /// end of a pair from an imitation that a program has made in a namespace of its own.
-pub fn scan_sockets(
+pub(crate) fn scan_sockets(
     netns_inode: u64,
     labels: &Labels,
     is_paired: impl Fn(&Socket) -> bool,

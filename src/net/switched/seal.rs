@@ -46,22 +46,22 @@ fn set_range(socket: impl AsFd, ports: &RangeInclusive<u16>) -> io::Result<()> {
 }
 
 /// Seals a socket that has connected or been accepted.
-pub fn seal(socket: impl AsFd, port: u16) -> io::Result<()> {
+pub(crate) fn seal(socket: impl AsFd, port: u16) -> io::Result<()> {
     set_range(socket, &(port..=port))
 }
 
 /// The port that a value of `IP_LOCAL_PORT_RANGE` would seal a socket with.
-pub fn sealing_port(range: u32) -> Option<u16> {
+pub(crate) fn sealing_port(range: u32) -> Option<u16> {
     Some(range as u16).filter(|&port| port != 0 && u32::from(port) == range >> 16)
 }
 
-pub fn is_sealed(socket: impl AsFd) -> bool {
+pub(crate) fn is_sealed(socket: impl AsFd) -> bool {
     tcp::get_int(socket, IPPROTO_IP, IP_LOCAL_PORT_RANGE).is_ok_and(|range| sealing_port(range as u32).is_some())
 }
 
 /// Seals need no held port in a namespace of the daemon's own, where it can tell the kernel never to pick one.
 /// Call this inside the namespace. It gives the port to seal with.
-pub fn reserve_port() -> io::Result<u16> {
+pub(crate) fn reserve_port() -> io::Result<u16> {
     let port = *local_ports()?.start();
     std::fs::write("/proc/sys/net/ipv4/ip_local_reserved_ports", port.to_string()).map(|()| port)
 }
@@ -114,7 +114,7 @@ fn trial(port: u16) -> io::Result<()> {
 
 /// The host's seal, which all supervisors share.
 #[derive(Debug)]
-pub struct Seal {
+pub(crate) struct Seal {
     problem: Option<String>,
     /// The earliest port with which open sockets may have been sealed.
     first: u16,
@@ -132,7 +132,7 @@ struct HeldPorts {
 
 impl Seal {
     /// `held` are the ports of earlier daemons. `keep` must keep a new one's socket open for good.
-    pub fn start(held: Vec<u16>, has_vrf: bool, keep: impl FnOnce(u16, Socket)) -> Self {
+    pub(crate) fn start(held: Vec<u16>, has_vrf: bool, keep: impl FnOnce(u16, Socket)) -> Self {
         let usable = local_ports().ok().and_then(|range| held.iter().copied().find(|port| range.contains(port)));
         let port = usable.map_or_else(|| hold().map(|(port, socket)| (keep(port, socket), port).1), Ok);
         let current = *port.as_ref().unwrap_or(&0);
@@ -149,17 +149,17 @@ impl Seal {
     }
 
     /// Why it must not be relied on.
-    pub fn problem(&self) -> Option<&str> {
+    pub(crate) fn problem(&self) -> Option<&str> {
         self.problem.as_deref()
     }
 
-    pub fn first_port(&self) -> u16 {
+    pub(crate) fn first_port(&self) -> u16 {
         self.first
     }
 
     /// The port to seal with. If it is another than before, sockets that have the old one are no longer sealed.
     /// `keep` is as for [`Self::start`].
-    pub fn port(&self, keep: impl FnOnce(u16, Socket) -> io::Result<()>) -> io::Result<u16> {
+    pub(crate) fn port(&self, keep: impl FnOnce(u16, Socket) -> io::Result<()>) -> io::Result<u16> {
         let HeldPorts { current, checked, all } = &mut *lock(&self.ports);
         // A want of descriptors is no sign of a change, and the next call looks again.
         if checked.elapsed() > FRESH_FOR

@@ -117,7 +117,7 @@ struct FamilyDefaults {
 
 /// The options of new sockets, for each address family.
 #[derive(Debug)]
-pub struct Defaults {
+pub(crate) struct Defaults {
     families: [Option<FamilyDefaults>; 2],
     /// Unless the program picks another, congestion control is the host's choice, as it is for unswitched traffic.
     own_congestion: Option<Value>,
@@ -129,7 +129,7 @@ const _: () = assert!(OPTIONS.len() <= 64);
 
 impl Defaults {
     /// `own` is a new socket of the container's namespace.
-    pub fn new(own: &Socket) -> Self {
+    pub(crate) fn new(own: &Socket) -> Self {
         Self { families: [None, None], used: 0, own_congestion: Value::of(own, TCP, libc::TCP_CONGESTION) }
     }
 
@@ -152,7 +152,7 @@ impl Defaults {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Purpose {
+pub(crate) enum Purpose {
     Connect,
     /// For a thread that does nothing but connect: rare options that the container has never set are not read.
     HighRateConnect,
@@ -161,14 +161,14 @@ pub enum Purpose {
 
 /// How one socket differs from a new one.
 #[derive(Debug, Default)]
-pub struct Settings {
+pub(crate) struct Settings {
     changes: Vec<(i32, i32, Value)>,
     /// The socket has an option that a host socket cannot honour, so it must not be switched.
-    pub prevents_switch: bool,
+    pub(crate) prevents_switch: bool,
 }
 
 impl Settings {
-    pub fn read(socket: &Socket, ipv6: bool, purpose: Purpose, defaults: &mut Defaults) -> io::Result<Self> {
+    pub(crate) fn read(socket: &Socket, ipv6: bool, purpose: Purpose, defaults: &mut Defaults) -> io::Result<Self> {
         let (used, mut found) = (defaults.used, 0);
         let expected = defaults.of(ipv6)?;
         let mut settings =
@@ -203,12 +203,12 @@ impl Settings {
         Ok(settings)
     }
 
-    pub fn has(&self, level: i32, name: i32) -> bool {
+    pub(crate) fn has(&self, level: i32, name: i32) -> bool {
         self.changes.iter().any(|change| (change.0, change.1) == (level, name))
     }
 
     /// Sets the options on `socket`, apart from the bound interface. Returns whether the kernel accepted them all.
-    pub fn apply(&self, socket: &Socket) -> bool {
+    pub(crate) fn apply(&self, socket: &Socket) -> bool {
         let wanted = self.changes.iter().filter(|change| (change.0, change.1) != (SOCKET, libc::SO_BINDTOIFINDEX));
         let results = wanted.map(|(level, name, value)| tcp::set(socket, *level, *name, &value.bytes[..value.length]));
         results.filter(Result::is_err).count() == 0

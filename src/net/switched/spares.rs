@@ -10,11 +10,11 @@ const MAX_BATCH: usize = 32;
 
 /// For each address family: the sockets, and how many were made last time.
 #[derive(Default)]
-pub struct Spares([(Vec<Socket>, usize); 2]);
+pub(crate) struct Spares([(Vec<Socket>, usize); 2]);
 
 impl Spares {
     /// `namespace` must be the same each time.
-    pub fn take(&mut self, namespace: &NetNs, ipv6: bool) -> io::Result<Socket> {
+    pub(crate) fn take(&mut self, namespace: &NetNs, ipv6: bool) -> io::Result<Socket> {
         let (sockets, made) = &mut self.0[usize::from(ipv6)];
         if sockets.is_empty() {
             *made = (2 * *made).clamp(2, MAX_BATCH);

@@ -12,12 +12,12 @@ use super::routes::{self, Query, Routes};
 use super::via_default_route;
 
 /// Whether the host has a VRF device. If the links cannot be read, it counts as having one.
-pub fn has_vrf() -> bool {
+pub(crate) fn has_vrf() -> bool {
     Routes::open().and_then(|mut routes| routes.has_vrf()).unwrap_or(true)
 }
 
 /// The host's source address on its default route. The kernel is only asked; no packet is sent.
-pub fn default_source() -> Option<IpAddr> {
+pub(crate) fn default_source() -> Option<IpAddr> {
     let mut routes = Routes::open().ok()?;
     let families = [IpAddr::from(Ipv4Addr::UNSPECIFIED), Ipv6Addr::UNSPECIFIED.into()];
     families.into_iter().find_map(|family| routes.preferred_source(via_default_route(family)))
@@ -33,7 +33,7 @@ struct PinFacts {
 }
 
 #[derive(Debug)]
-pub struct Host {
+pub(crate) struct Host {
     routes: Routes,
     events: Netlink,
     /// `None` while no socket is to be pinned.
@@ -43,16 +43,16 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn open() -> io::Result<Self> {
+    pub(crate) fn open() -> io::Result<Self> {
         Ok(Self { events: routes::subscribe()?, routes: Routes::open()?, pin_facts: None, new_mark_rule: false })
     }
 
-    pub fn events(&self) -> BorrowedFd<'_> {
+    pub(crate) fn events(&self) -> BorrowedFd<'_> {
         self.events.as_fd()
     }
 
     /// Reads the queued events, and returns whether there were any. `pins` says that new sockets may be pinned.
-    pub fn reload(&mut self, pins: bool) -> io::Result<bool> {
+    pub(crate) fn reload(&mut self, pins: bool) -> io::Result<bool> {
         let changed = self.events.drain(|_, _| true);
         let had_mark_rule = self.pin_facts.as_ref().map(|facts| facts.has_mark_rule);
         self.pin_facts.take_if(|_| changed || !pins);
@@ -64,17 +64,17 @@ impl Host {
         Ok(changed)
     }
 
-    pub fn take_new_mark_rule(&mut self) -> bool {
+    pub(crate) fn take_new_mark_rule(&mut self) -> bool {
         std::mem::take(&mut self.new_mark_rule)
     }
 
     /// Undoes [`Self::take_new_mark_rule`], for a caller that could not act on what it took.
-    pub fn restore_new_mark_rule(&mut self, taken: bool) {
+    pub(crate) fn restore_new_mark_rule(&mut self, taken: bool) {
         self.new_mark_rule |= taken;
     }
 
     /// Where the host would send a segment. `chosen` is the outbound interface, if the user has named one.
-    pub fn hop(&mut self, to: IpAddr, query: Query, chosen: Option<&str>) -> Hop<HostHop> {
+    pub(crate) fn hop(&mut self, to: IpAddr, query: Query, chosen: Option<&str>) -> Hop<HostHop> {
         let hop = match (self.routes.lookup(to, query), chosen) {
             (Hop::Local, _) => Hop::Local,
             (_, Some(name)) => match self.routes.link_named(name) {
@@ -97,7 +97,7 @@ impl Host {
     }
 
     /// The interface that has this address of the host's.
-    pub fn interface_with(&mut self, own: IpAddr) -> Option<u32> {
+    pub(crate) fn interface_with(&mut self, own: IpAddr) -> Option<u32> {
         self.routes.addresses().ok()?.into_iter().rfind(|(address, _)| address.addr() == own).map(|found| found.1)
     }
 }

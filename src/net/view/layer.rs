@@ -25,13 +25,13 @@ const LEGACY_TABLES: [&str; 2] = ["/proc/self/net/ip_tables_names", "/proc/self/
 /// The last snapshot of the ruleset in Podman's namespace, shared by all clones. That ruleset grows with the number
 /// of containers, and every supervisor wants it after each change.
 #[derive(Clone, Debug, Default)]
-pub struct RulesetCache(Arc<Mutex<Option<(RulesetKey, Snapshot)>>>);
+pub(crate) struct RulesetCache(Arc<Mutex<Option<(RulesetKey, Snapshot)>>>);
 
 /// The namespace's cookie, and the ruleset's generation.
 type RulesetKey = (u64, u32);
 
 #[derive(Debug)]
-pub struct Layer {
+pub(crate) struct Layer {
     namespace: NetNs,
     cookie: u64,
     routes: Routes,
@@ -64,7 +64,7 @@ fn optional<T>(opened: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 impl Layer {
-    pub fn open(namespace: NetNs, cache: Option<RulesetCache>) -> io::Result<Self> {
+    pub(crate) fn open(namespace: NetNs, cache: Option<RulesetCache>) -> io::Result<Self> {
         namespace.try_clone()?.enter(|| {
             let filter_events = [
                 optional(Netlink::subscribe(libc::NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32]))?,
@@ -89,29 +89,29 @@ impl Layer {
         })
     }
 
-    pub fn namespace(&self) -> &NetNs {
+    pub(crate) fn namespace(&self) -> &NetNs {
         &self.namespace
     }
 
-    pub fn cookie(&self) -> u64 {
+    pub(crate) fn cookie(&self) -> u64 {
         self.cookie
     }
 
-    pub fn routes(&mut self) -> &mut Routes {
+    pub(crate) fn routes(&mut self) -> &mut Routes {
         &mut self.routes
     }
 
     /// The rules as of the last [`Self::reload`].
-    pub fn rules(&self) -> &Rules {
+    pub(crate) fn rules(&self) -> &Rules {
         &self.rules
     }
 
-    pub fn event_sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+    pub(crate) fn event_sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         std::iter::once(&self.route_events).chain(&self.filter_events).map(AsFd::as_fd)
     }
 
     /// Whether `iptables-legacy` has come into use since the rules were read.
-    pub fn legacy_appeared(&self) -> bool {
+    pub(crate) fn legacy_appeared(&self) -> bool {
         !self.legacy_seen && self.has_legacy_tables()
     }
 
@@ -128,7 +128,7 @@ impl Layer {
     }
 
     /// Brings the rules up to date. Returns whether a change may affect open connections.
-    pub fn reload(&mut self) -> io::Result<bool> {
+    pub(crate) fn reload(&mut self) -> io::Result<bool> {
         self.open_new_legacy_files();
         let is_podmans = self.cache.is_some();
         let routes_changed = self.route_events.drain(|kind, body| !is_podmans || routes::is_user_change(kind, body));

@@ -25,8 +25,8 @@ use layer::Layer;
 use trace::{Target, Tracer, attachment_of};
 use uplink::Uplink;
 
-pub use host::{default_source, has_vrf};
-pub use layer::RulesetCache;
+pub(crate) use host::{default_source, has_vrf};
+pub(crate) use layer::RulesetCache;
 
 const MAX_CACHED_PATHS: usize = 1024;
 /// How long a change can go unseen if the kernel does not announce it.
@@ -49,7 +49,7 @@ fn via_default_route(like: IpAddr) -> IpAddr {
 }
 
 #[derive(Debug)]
-pub struct View {
+pub(crate) struct View {
     own: Layer,
     podman: Layer,
     host: Host,
@@ -70,7 +70,7 @@ pub struct View {
 }
 
 impl View {
-    pub fn open(own_netns: OwnedFd, podman_netns: OwnedFd, cache: RulesetCache) -> io::Result<Self> {
+    pub(crate) fn open(own_netns: OwnedFd, podman_netns: OwnedFd, cache: RulesetCache) -> io::Result<Self> {
         let host = Host::open()?;
         Ok(Self {
             podman_inode: nix::sys::stat::fstat(&podman_netns)?.st_ino,
@@ -90,66 +90,66 @@ impl View {
         })
     }
 
-    pub fn namespace(&self) -> &NetNs {
+    pub(crate) fn namespace(&self) -> &NetNs {
         self.own.namespace()
     }
 
-    pub fn podman_namespace(&self) -> &NetNs {
+    pub(crate) fn podman_namespace(&self) -> &NetNs {
         self.podman.namespace()
     }
 
-    pub fn is_multinode(&self) -> bool {
+    pub(crate) fn is_multinode(&self) -> bool {
         self.attachments.iter().any(|attachment| !attachment.network.options.cluster_subnet.is_empty())
     }
 
-    pub fn attachments(&self) -> &[Attachment] {
+    pub(crate) fn attachments(&self) -> &[Attachment] {
         &self.attachments
     }
 
-    pub fn labels(&self) -> &Labels {
+    pub(crate) fn labels(&self) -> &Labels {
         &self.labels
     }
 
-    pub fn host_cookie(&self) -> u64 {
+    pub(crate) fn host_cookie(&self) -> u64 {
         self.host_cookie
     }
 
-    pub fn podman_inode(&self) -> u64 {
+    pub(crate) fn podman_inode(&self) -> u64 {
         self.podman_inode
     }
 
     /// Whether the event sockets have been drained since the last time that this was asked.
-    pub fn take_drained(&mut self) -> bool {
+    pub(crate) fn take_drained(&mut self) -> bool {
         std::mem::take(&mut self.drained)
     }
 
     /// Whether something has changed, since [`Self::begin_recheck`], that may forbid open connections.
-    pub fn needs_recheck(&self) -> bool {
+    pub(crate) fn needs_recheck(&self) -> bool {
         self.needs_recheck
     }
 
     /// Asks for a check of open connections, after a change that the kernel has not announced to this view.
-    pub fn request_recheck(&mut self) {
+    pub(crate) fn request_recheck(&mut self) {
         self.needs_recheck = true;
     }
 
     /// The cookie of the container's network namespace.
-    pub fn cookie(&self) -> u64 {
+    pub(crate) fn cookie(&self) -> u64 {
         self.own.cookie()
     }
 
     /// Call [`Self::invalidate`] when one of these turns readable. `true` marks those of the container's namespace.
-    pub fn event_sockets(&self) -> impl Iterator<Item = (BorrowedFd<'_>, bool)> {
+    pub(crate) fn event_sockets(&self) -> impl Iterator<Item = (BorrowedFd<'_>, bool)> {
         let outer = self.podman.event_sockets().chain([self.host.events()]);
         self.own.event_sockets().map(|fd| (fd, true)).chain(outer.map(|fd| (fd, false)))
     }
 
-    pub fn invalidate(&mut self) {
+    pub(crate) fn invalidate(&mut self) {
         self.read_at = None;
     }
 
     /// Takes the container's networks from its record. `host_seals` says that this host can seal sockets.
-    pub fn configure(&mut self, record: &Record, host_seals: bool) {
+    pub(crate) fn configure(&mut self, record: &Record, host_seals: bool) {
         let sealed = host_seals && record.unsealed(&record.owner).is_none();
         self.needs_recheck |= self.sealed && !sealed;
         (self.attachments, self.labels, self.sealed) = (record.attachments.clone(), Labels::of(record), sealed);
@@ -157,21 +157,21 @@ impl View {
         self.invalidate();
     }
 
-    pub fn is_sealed(&self) -> bool {
+    pub(crate) fn is_sealed(&self) -> bool {
         self.sealed
     }
 
     /// The smallest `mtu` option among the container's networks.
-    pub fn mtu(&self) -> Option<u16> {
+    pub(crate) fn mtu(&self) -> Option<u16> {
         self.attachments.iter().filter_map(|attachment| attachment.network.options.mtu).min()
     }
 
-    pub fn has_net_admin(&self) -> bool {
+    pub(crate) fn has_net_admin(&self) -> bool {
         self.has_net_admin
     }
 
     /// Reads the routes and rules again, if they were invalidated or are too old.
-    pub fn refresh(&mut self) -> io::Result<()> {
+    pub(crate) fn refresh(&mut self) -> io::Result<()> {
         let is_fresh = self.read_at.is_some_and(|at| at.elapsed() < MAX_AGE);
         if is_fresh && !(self.has_net_admin && self.own.legacy_appeared()) {
             return Ok(());
@@ -194,7 +194,7 @@ impl View {
     }
 
     /// Whether rules in either namespace keep every connection on the bridge.
-    pub fn has_filters(&mut self) -> bool {
+    pub(crate) fn has_filters(&mut self) -> bool {
         self.refresh().is_err() || self.own.rules().filters || self.podman.rules().filters
     }
 
@@ -215,18 +215,18 @@ impl View {
     }
 
     /// The facts for a `connect` from the address `bound`. No method of this type takes an IPv4-mapped address.
-    pub fn outbound_facts(&mut self, to: SocketAddr, bound: Option<IpAddr>) -> io::Result<Facts<'_>> {
+    pub(crate) fn outbound_facts(&mut self, to: SocketAddr, bound: Option<IpAddr>) -> io::Result<Facts<'_>> {
         self.facts(Target::Outbound(to, bound))
     }
 
     /// The facts for a connection with `peer`, a container of the host at `node`.
-    pub fn peer_facts(&mut self, peer: IpAddr, node: IpAddr) -> io::Result<Facts<'_>> {
+    pub(crate) fn peer_facts(&mut self, peer: IpAddr, node: IpAddr) -> io::Result<Facts<'_>> {
         self.facts(Target::Container(peer, Some(node)))
     }
 
     /// The verdict on a connection between the container's `port` and `peer`, a container of the host at `node`.
     /// `arrived` is the interface on which a client came in.
-    pub fn remote(
+    pub(crate) fn remote(
         &mut self,
         max_mode: Mode,
         port: u16,
@@ -244,7 +244,13 @@ impl View {
     }
 
     /// The verdict on a client of a published port, which connected to `host_address` on the interface `arrived`.
-    pub fn inbound(&mut self, max_mode: Mode, client: IpAddr, host_address: IpAddr, arrived: Option<u32>) -> Verdict {
+    pub(crate) fn inbound(
+        &mut self,
+        max_mode: Mode,
+        client: IpAddr,
+        host_address: IpAddr,
+        arrived: Option<u32>,
+    ) -> Verdict {
         let decided = self.is_host_address(client, Some(host_address)).and_then(|local| {
             if local {
                 return Ok(policy::inbound_local(&self.facts(Target::local_client(client))?, max_mode, arrived));
@@ -255,7 +261,7 @@ impl View {
     }
 
     /// Where the host would now send an open connection's packets, if pinned only to an interface that the user named.
-    pub fn host_hop(&mut self, connection: &Connection) -> io::Result<Hop<HostHop>> {
+    pub(crate) fn host_hop(&mut self, connection: &Connection) -> io::Result<Hop<HostHop>> {
         let [own, peer] = connection.real;
         let target = match connection.path {
             PathKind::Remote(remote) => Target::Container(remote.ip(), Some(peer.ip())),
@@ -266,20 +272,20 @@ impl View {
     }
 
     /// Starts a check of open connections. Returns whether the host has got a rule for firewall marks since the last.
-    pub fn begin_recheck(&mut self) -> bool {
+    pub(crate) fn begin_recheck(&mut self) -> bool {
         self.needs_recheck = false;
         self.host.take_new_mark_rule()
     }
 
     /// Keeps the check due after it has failed. Pass what [`Self::begin_recheck`] returned.
-    pub fn fail_recheck(&mut self, new_mark_rule: bool) {
+    pub(crate) fn fail_recheck(&mut self, new_mark_rule: bool) {
         self.needs_recheck = true;
         self.host.restore_new_mark_rule(new_mark_rule);
     }
 
     /// Whether an open, switched connection has to end. `own` is the address that the program sees, and
     /// `outside` says that the peer is no container.
-    pub fn must_reset(&mut self, own: SocketAddr, peer: SocketAddr, outside: bool) -> io::Result<bool> {
+    pub(crate) fn must_reset(&mut self, own: SocketAddr, peer: SocketAddr, outside: bool) -> io::Result<bool> {
         let mut addresses = self.attachments.iter().flat_map(|attachment| &attachment.addresses);
         if !addresses.any(|address| address.addr() == own.ip()) {
             return Ok(true);

@@ -37,7 +37,7 @@ impl Nftables {
         self.in_dump
     }
 
-    pub fn generation(&mut self) -> Option<u32> {
+    pub(crate) fn generation(&mut self) -> Option<u32> {
         nftables::generation(&self.netlink.get(message_type(libc::NFT_MSG_GETGEN), &EVERY_FAMILY).ok()?)
     }
 

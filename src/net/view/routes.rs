@@ -36,7 +36,7 @@ const EVENT_GROUPS: [u32; 10] = [
 ];
 
 /// Opens a socket that turns readable when a query about the calling thread's namespace may get a new answer.
-pub fn subscribe() -> io::Result<Netlink> {
+pub(crate) fn subscribe() -> io::Result<Netlink> {
     Netlink::subscribe(libc::NETLINK_ROUTE, &EVENT_GROUPS)
 }
 
@@ -46,7 +46,7 @@ fn is_user_qdisc(qdisc: TcHeader) -> bool {
 }
 
 /// Whether an event in Podman's namespace is more than the side effect of a container's start or stop.
-pub fn is_user_change(kind: u16, body: &[u8]) -> bool {
+pub(crate) fn is_user_change(kind: u16, body: &[u8]) -> bool {
     match kind {
         libc::RTM_NEWROUTE | libc::RTM_DELROUTE => {
             !RouteHeader::parse(body).is_ok_and(|route| route.protocol == RouteProtocol::Kernel)
@@ -59,35 +59,35 @@ pub fn is_user_change(kind: u16, body: &[u8]) -> bool {
 
 /// What a route lookup knows of a TCP segment, besides its destination address.
 #[derive(Clone, Copy, Default)]
-pub struct Query {
-    pub source: Option<IpAddr>,
+pub(crate) struct Query {
+    pub(crate) source: Option<IpAddr>,
     /// The destination port, or 0.
-    pub port: u16,
+    pub(crate) port: u16,
     /// The interface from which the segment is being forwarded. Without one, it is sent locally.
-    pub input: Option<u32>,
+    pub(crate) input: Option<u32>,
     /// The interface that the sending socket is bound to.
-    pub output: Option<u32>,
+    pub(crate) output: Option<u32>,
 }
 
 /// The result of a route lookup that leads out of the namespace.
 #[derive(Clone, Copy, Debug)]
-pub struct NextHop {
-    pub interface: u32,
-    pub gateway: Option<IpAddr>,
+pub(crate) struct NextHop {
+    pub(crate) interface: u32,
+    pub(crate) gateway: Option<IpAddr>,
     /// The destination is on the link, with no gateway of either family.
-    pub direct: bool,
-    pub source: Option<IpAddr>,
+    pub(crate) direct: bool,
+    pub(crate) source: Option<IpAddr>,
 }
 
 #[derive(Debug)]
-pub struct Link {
-    pub index: u32,
-    pub name: String,
+pub(crate) struct Link {
+    pub(crate) index: u32,
+    pub(crate) name: String,
     /// `None` for a physical device.
-    pub kind: Option<InfoKind>,
-    pub ethernet: bool,
+    pub(crate) kind: Option<InfoKind>,
+    pub(crate) ethernet: bool,
     /// For a veth device, the index of its other end, in that end's namespace.
-    pub peer: Option<u32>,
+    pub(crate) peer: Option<u32>,
 }
 
 fn link_kind(link: Attributes<'_>) -> Option<InfoKind> {
@@ -107,10 +107,10 @@ fn parse_link(body: &[u8]) -> Option<Link> {
 
 /// Answers for the namespace in which it was opened.
 #[derive(Debug)]
-pub struct Routes(Netlink);
+pub(crate) struct Routes(Netlink);
 
 impl Routes {
-    pub fn open() -> io::Result<Self> {
+    pub(crate) fn open() -> io::Result<Self> {
         Netlink::open(libc::NETLINK_ROUTE).map(Self)
     }
 
@@ -144,14 +144,14 @@ impl Routes {
     }
 
     /// Whether the route has several next hops, of which each connection's ports pick one.
-    pub fn is_multipath(&mut self, to: IpAddr, query: Query) -> bool {
+    pub(crate) fn is_multipath(&mut self, to: IpAddr, query: Query) -> bool {
         self.get_route(to, query, RouteFlags::FibMatch).is_ok_and(|reply| {
             split(&reply, RouteHeader::parse).is_none_or(|(_, route)| route.has_any(&[libc::RTA_MULTIPATH]))
         })
     }
 
     /// Where a TCP segment would go. A lookup that fails, for whatever reason, leads nowhere.
-    pub fn lookup(&mut self, to: IpAddr, query: Query) -> Hop<NextHop> {
+    pub(crate) fn lookup(&mut self, to: IpAddr, query: Query) -> Hop<NextHop> {
         let reply = self.get_route(to, query, RouteFlags::empty()).unwrap_or_default();
         let Some((header, route)) = split(&reply, RouteHeader::parse) else { return Hop::Nowhere };
         match (header.kind, route.get(libc::RTA_OIF, parse_u32)) {
@@ -167,13 +167,13 @@ impl Routes {
     }
 
     /// The source address that the kernel would choose for `to`, on a route of any type.
-    pub fn preferred_source(&mut self, to: IpAddr) -> Option<IpAddr> {
+    pub(crate) fn preferred_source(&mut self, to: IpAddr) -> Option<IpAddr> {
         let reply = self.0.get(libc::RTM_GETROUTE, &encode(&route_to(to))).ok()?;
         split(&reply, RouteHeader::parse)?.1.get(libc::RTA_PREFSRC, parse_ip)
     }
 
     /// Whether `to`, which is in `range`, is rejected by the range's `unreachable` route and by no other, in any table.
-    pub fn is_rejected_only_by(&mut self, range: IpNet, to: IpAddr) -> bool {
+    pub(crate) fn is_rejected_only_by(&mut self, range: IpNet, to: IpAddr) -> bool {
         let (mut found, mut others) = (false, false);
         let request = RouteHeader { address_family: family(to), ..RouteHeader::default() };
         let dumped = self.dump(libc::RTM_GETROUTE, request, RouteHeader::parse, |header, route| {
@@ -189,7 +189,7 @@ impl Routes {
     }
 
     /// The namespace's own addresses, each with its interface.
-    pub fn addresses(&mut self) -> io::Result<Vec<(IpNet, u32)>> {
+    pub(crate) fn addresses(&mut self) -> io::Result<Vec<(IpNet, u32)>> {
         let mut all = Vec::new();
         self.dump(libc::RTM_GETADDR, AddressHeader::default(), AddressHeader::parse, |header, entry| {
             let address = entry.get(libc::IFA_LOCAL, parse_ip).or_else(|| entry.get(libc::IFA_ADDRESS, parse_ip));
@@ -198,17 +198,17 @@ impl Routes {
         Ok(all)
     }
 
-    pub fn link_at(&mut self, index: u32) -> Option<Link> {
+    pub(crate) fn link_at(&mut self, index: u32) -> Option<Link> {
         parse_link(&self.0.get(libc::RTM_GETLINK, &encode(&LinkHeader { index, ..LinkHeader::default() })).ok()?)
     }
 
-    pub fn link_named(&mut self, name: &str) -> Option<Link> {
+    pub(crate) fn link_named(&mut self, name: &str) -> Option<Link> {
         let mut request = LinkMessage::default();
         request.attributes.push(LinkAttribute::IfName(name.into()));
         parse_link(&self.0.get(libc::RTM_GETLINK, &encode(&request)).ok()?)
     }
 
-    pub fn has_vrf(&mut self) -> io::Result<bool> {
+    pub(crate) fn has_vrf(&mut self) -> io::Result<bool> {
         let mut found = false;
         self.dump(libc::RTM_GETLINK, LinkHeader::default(), LinkHeader::parse, |_, link| {
             found |= link_kind(link) == Some(InfoKind::Vrf);
@@ -223,16 +223,16 @@ impl Routes {
     }
 
     /// Whether a routing rule tells connections apart by something that [`Self::lookup`] does not ask about.
-    pub fn has_selective_rule(&mut self) -> io::Result<bool> {
+    pub(crate) fn has_selective_rule(&mut self) -> io::Result<bool> {
         self.any_rule(|header, rule| header.tos != 0 || rule.has_any(&UNQUERIED_SELECTORS))
     }
 
-    pub fn has_mark_rule(&mut self) -> io::Result<bool> {
+    pub(crate) fn has_mark_rule(&mut self) -> io::Result<bool> {
         self.any_rule(|_, rule| rule.has_any(&MARK_SELECTORS))
     }
 
     /// Whether anyone has added a qdisc, to shape or filter traffic.
-    pub fn has_user_qdisc(&mut self) -> io::Result<bool> {
+    pub(crate) fn has_user_qdisc(&mut self) -> io::Result<bool> {
         let (request, mut found) = (TcHeader::default(), false);
         let dumped = self.dump(libc::RTM_GETQDISC, request, TcHeader::parse, |qdisc, _| found |= is_user_qdisc(qdisc));
         unless_unsupported(dumped).map(|()| found)

@@ -14,7 +14,7 @@ use super::via_default_route;
 
 /// The other end of a connection, with all else that its path depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Target {
+pub(crate) enum Target {
     /// A destination, and the address that the program has bound.
     Outbound(SocketAddr, Option<IpAddr>),
     /// A client, and the host's address that it connected to.
@@ -25,29 +25,29 @@ pub enum Target {
 
 impl Target {
     /// A client on the host itself is judged as one beyond the gateway would be.
-    pub fn local_client(client: IpAddr) -> Self {
+    pub(crate) fn local_client(client: IpAddr) -> Self {
         Self::Inbound(via_default_route(client), None)
     }
 }
 
 /// The container's interface on a bypass network that `hop` uses.
-pub fn attachment_of(attachments: &[Attachment], hop: Hop<OwnHop>) -> Option<&Attachment> {
+pub(crate) fn attachment_of(attachments: &[Attachment], hop: Hop<OwnHop>) -> Option<&Attachment> {
     match hop {
         Hop::Out(hop) => attachments.get(hop.attachment?),
         _ => None,
     }
 }
 
-pub struct Tracer<'a> {
-    pub own: &'a mut Routes,
-    pub podman: &'a mut Routes,
-    pub host: &'a mut Host,
-    pub uplink: &'a Uplink,
-    pub attachments: &'a [Attachment],
+pub(crate) struct Tracer<'a> {
+    pub(crate) own: &'a mut Routes,
+    pub(crate) podman: &'a mut Routes,
+    pub(crate) host: &'a mut Host,
+    pub(crate) uplink: &'a Uplink,
+    pub(crate) attachments: &'a [Attachment],
 }
 
 impl Tracer<'_> {
-    pub fn trace(mut self, target: Target) -> Path {
+    pub(crate) fn trace(mut self, target: Target) -> Path {
         let (to, port, own_source, host_source) = match target {
             Target::Outbound(to, bound) => (to.ip(), to.port(), bound, None),
             Target::Inbound(client, host_address) => (client, 0, None, host_address),

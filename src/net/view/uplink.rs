@@ -23,7 +23,7 @@ const SHORT_FLAGS: &[char] = &['4', '6', 'd', 'e', 'f', 'q'];
 
 /// Each array has IPv4 first, then IPv6.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Uplink {
+pub(crate) struct Uplink {
     sources: [Option<IpAddr>; 2],
     interfaces: [Option<String>; 2],
     /// The addresses that pasta maps to others.
@@ -52,7 +52,7 @@ fn parse_option(word: &str) -> Option<(&str, Option<&str>)> {
 
 impl Uplink {
     /// Reads the command line of the running pasta or slirp4netns, if any. `directory` is Podman's for networks.
-    pub fn read(directory: &Path) -> Self {
+    pub(crate) fn read(directory: &Path) -> Self {
         let pid = fs::read_to_string(directory.join(PID_FILE)).ok().and_then(|text| text.trim().parse::<u32>().ok());
         let line = pid.and_then(|pid| fs::read(format!("/proc/{pid}/cmdline")).ok()).unwrap_or_default();
         Self::parse(String::from_utf8_lossy(&line).split('\0'))
@@ -94,20 +94,20 @@ impl Uplink {
     }
 
     /// The host's address from which connections to `to` leave, if the user has named one.
-    pub fn source(&self, to: IpAddr) -> Option<IpAddr> {
+    pub(crate) fn source(&self, to: IpAddr) -> Option<IpAddr> {
         self.sources[family_index(to)]
     }
 
-    pub fn interface(&self, to: IpAddr) -> Option<&str> {
+    pub(crate) fn interface(&self, to: IpAddr) -> Option<&str> {
         self.interfaces[family_index(to)].as_deref()
     }
 
-    pub fn names_an_interface(&self) -> bool {
+    pub(crate) fn names_an_interface(&self) -> bool {
         self.interfaces.iter().any(Option::is_some)
     }
 
     /// Whether pasta would drop or redirect a connection to `to`. `gateway` looks up the gateway of Podman's namespace.
-    pub fn translates(&self, to: IpAddr, gateway: impl FnOnce() -> Option<IpAddr>) -> bool {
+    pub(crate) fn translates(&self, to: IpAddr, gateway: impl FnOnce() -> Option<IpAddr>) -> bool {
         self.no_tcp || self.translated.contains(&to) || (self.maps_gateway[family_index(to)] && gateway() == Some(to))
     }
 }

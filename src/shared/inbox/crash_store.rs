@@ -16,7 +16,7 @@ use super::{InboxMessage, MessageQueue};
 const MAX_DESCRIPTORS: usize = 512;
 
 #[derive(Debug)]
-pub struct CrashStore {
+pub(crate) struct CrashStore {
     queue: MessageQueue,
     /// The descriptors in all crash stores.
     total: Arc<AtomicUsize>,
@@ -29,25 +29,25 @@ pub struct CrashStore {
 
 /// One client's entry in a crash store. Dropping it takes the copies out.
 #[derive(Debug)]
-pub struct StoredClient {
+pub(crate) struct StoredClient {
     crash_store: Rc<CrashStore>,
     number: u64,
     descriptors: usize,
 }
 
 impl CrashStore {
-    pub fn new(queue: MessageQueue, total: Arc<AtomicUsize>) -> Rc<Self> {
+    pub(crate) fn new(queue: MessageQueue, total: Arc<AtomicUsize>) -> Rc<Self> {
         let (order, next_number, frozen) = Default::default();
         Rc::new(Self { queue, total, order, next_number, frozen })
     }
 
     /// Takes out the next client that an earlier daemon left. Take them all before the first [`Self::put`].
-    pub fn recover(&self) -> Option<(Option<InboxMessage>, Vec<OwnedFd>)> {
+    pub(crate) fn recover(&self) -> Option<(Option<InboxMessage>, Vec<OwnedFd>)> {
         self.queue.receive()
     }
 
     /// `None` if there is no room. Once frozen, for the moment of a restart, only the queue's own size limits it.
-    pub fn put(self: &Rc<Self>, message: &InboxMessage, sockets: &[BorrowedFd<'_>]) -> Option<StoredClient> {
+    pub(crate) fn put(self: &Rc<Self>, message: &InboxMessage, sockets: &[BorrowedFd<'_>]) -> Option<StoredClient> {
         let held = self.total.fetch_add(sockets.len(), Relaxed) + sockets.len();
         let number = self.next_number.replace(self.next_number.get() + 1);
         let stored = StoredClient { crash_store: Rc::clone(self), number, descriptors: sockets.len() };
@@ -56,7 +56,7 @@ impl CrashStore {
     }
 
     /// From now on, dropping a [`StoredClient`] leaves its copies for the next daemon.
-    pub fn freeze(&self) {
+    pub(crate) fn freeze(&self) {
         self.frozen.set(true);
     }
 

@@ -21,7 +21,7 @@ const MAX_PORTS: usize = 4096;
 
 /// Every namespace's inbox, for the threads that send to one. Clones share it.
 #[derive(Clone, Default)]
-pub struct Directory(Arc<Entries>);
+pub(crate) struct Directory(Arc<Entries>);
 
 #[derive(Default)]
 struct Entries {
@@ -39,7 +39,7 @@ impl Directory {
 
     /// The container that takes a pair for `to`, which must not be IPv4-mapped. Its listener may have closed since
     /// it was added, which the connection over the bridge will show.
-    pub fn neighbour(&self, network_id: &str, to: SocketAddr) -> Option<Neighbour> {
+    pub(crate) fn neighbour(&self, network_id: &str, to: SocketAddr) -> Option<Neighbour> {
         let handle = lock(&self.0.addresses)
             .get(&to.ip())
             .filter(|entry| entry.0 == network_id)
@@ -66,12 +66,12 @@ pub(super) fn main_table() -> io::Result<PidFd> {
 
 /// A program's listener, as far as a neighbour's supervisor needs to know it to offer a pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PairListener {
-    pub address: SocketAddr,
-    pub only_v6: bool,
+pub(crate) struct PairListener {
+    pub(crate) address: SocketAddr,
+    pub(crate) only_v6: bool,
     /// It has `TCP_DEFER_ACCEPT`, or may have by now.
-    pub may_defer: bool,
-    pub takes_pairs: bool,
+    pub(crate) may_defer: bool,
+    pub(crate) takes_pairs: bool,
 }
 
 impl PairListener {
@@ -84,7 +84,7 @@ impl PairListener {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum OfferState {
+pub(crate) enum OfferState {
     /// The client is still trying its connection over the bridge.
     Open,
     Confirmed,
@@ -94,7 +94,7 @@ pub enum OfferState {
 
 /// What a namespace's supervisor shares with the threads that send to its inbox.
 #[derive(Default)]
-pub struct InboxHandle {
+pub(crate) struct InboxHandle {
     directory: Directory,
     last_offer: AtomicU64,
     /// The inbox and the crash store in the main thread's table, for as long as they are open there.
@@ -121,13 +121,13 @@ impl InboxHandle {
     }
 
     /// Copies the inbox and the crash store into the supervisor's descriptor table.
-    pub fn open(&self) -> io::Result<(MessageQueue, Rc<CrashStore>)> {
+    pub(crate) fn open(&self) -> io::Result<(MessageQueue, Rc<CrashStore>)> {
         let main = main_table()?;
         Ok((self.inbox(&main)?, CrashStore::new(self.crash_store(&main)?, Arc::clone(&self.directory.0.stored))))
     }
 
     /// Names the addresses at which the namespace takes pairs from now on, each with its network's ID.
-    pub fn advertise(self: &Arc<Self>, netns_cookie: u64, addresses: &[(String, IpAddr)]) {
+    pub(crate) fn advertise(self: &Arc<Self>, netns_cookie: u64, addresses: &[(String, IpAddr)]) {
         self.netns_cookie.store(netns_cookie, Relaxed);
         let mut all = lock(&self.directory.0.addresses);
         all.retain(|_, (_, handle)| !Arc::ptr_eq(handle, self));
@@ -137,17 +137,17 @@ impl InboxHandle {
     }
 
     /// Whether every container here that can accept a pair has the traps that one joined by sockmap needs.
-    pub fn set_guards_streams(&self, guards: bool) {
+    pub(crate) fn set_guards_streams(&self, guards: bool) {
         self.guards_streams.store(guards, Relaxed);
     }
 
     /// The SELinux label that the server's end of a pair has to carry.
-    pub fn set_selinux_label(&self, label: Option<String>) {
+    pub(crate) fn set_selinux_label(&self, label: Option<String>) {
         *lock(&self.selinux_label) = label;
     }
 
     /// A `close` is not trapped, so a listener added `at_listen` replaces those that it could not listen beside.
-    pub fn add_listener(&self, listener: PairListener, at_listen: bool) {
+    pub(crate) fn add_listener(&self, listener: PairListener, at_listen: bool) {
         let mut ports = lock(&self.listeners);
         // Each listener is added again at its next `accept`.
         if ports.len() >= MAX_PORTS {
@@ -162,7 +162,7 @@ impl InboxHandle {
     }
 
     /// No more pairs are offered for this port until a listener is added.
-    pub fn remove_listeners(&self, port: u16) {
+    pub(crate) fn remove_listeners(&self, port: u16) {
         lock(&self.listeners).remove(&port);
     }
 
@@ -179,25 +179,25 @@ impl InboxHandle {
         lock(&self.offers).entry(offer).and_modify(|state| *state = OfferState::Confirmed);
     }
 
-    pub fn offer_state(&self, offer: u64) -> OfferState {
+    pub(crate) fn offer_state(&self, offer: u64) -> OfferState {
         lock(&self.offers).get(&offer).copied().unwrap_or(OfferState::Closed)
     }
 
     /// The server calls this to claim an offer, and the client to withdraw it. Only the first gets `true`.
-    pub fn close_offer(&self, offer: u64) -> bool {
+    pub(crate) fn close_offer(&self, offer: u64) -> bool {
         lock(&self.offers).remove(&offer).is_some()
     }
 }
 
 /// Keeps a namespace's inbox and crash store open in the main thread. Nothing can be sent once this is dropped.
-pub struct InboxOwner {
+pub(crate) struct InboxOwner {
     handle: Arc<InboxHandle>,
     queues: [MessageQueue; 2],
 }
 
 impl InboxOwner {
     /// `crash_store` is the one that an earlier daemon stored, if there is one.
-    pub fn new(directory: &Directory, owner: &str, crash_store: Option<OwnedFd>) -> io::Result<Self> {
+    pub(crate) fn new(directory: &Directory, owner: &str, crash_store: Option<OwnedFd>) -> io::Result<Self> {
         let queues = [MessageQueue::new()?, crash_store.map_or_else(MessageQueue::new, |stored| Ok(stored.into()))?];
         let numbers = queues.each_ref().map(|queue| TargetFd(queue.as_fd().as_raw_fd()));
         let handle = Arc::new(InboxHandle {
@@ -209,11 +209,11 @@ impl InboxOwner {
         Ok(Self { handle, queues })
     }
 
-    pub fn inbox_handle(&self) -> Arc<InboxHandle> {
+    pub(crate) fn inbox_handle(&self) -> Arc<InboxHandle> {
         Arc::clone(&self.handle)
     }
 
-    pub fn crash_store(&self) -> BorrowedFd<'_> {
+    pub(crate) fn crash_store(&self) -> BorrowedFd<'_> {
         self.queues[1].as_fd()
     }
 }
@@ -228,12 +228,12 @@ impl Drop for InboxOwner {
 
 /// A container on this host whose listener can take a pair.
 #[derive(Clone)]
-pub struct Neighbour {
-    pub netns_cookie: u64,
+pub(crate) struct Neighbour {
+    pub(crate) netns_cookie: u64,
     /// The listener's family, which the server's end must have.
-    pub ipv6: bool,
-    pub guards_streams: bool,
-    pub selinux_label: Option<String>,
+    pub(crate) ipv6: bool,
+    pub(crate) guards_streams: bool,
+    pub(crate) selinux_label: Option<String>,
     pub(super) may_defer: bool,
     pub(super) handle: Arc<InboxHandle>,
 }

@@ -14,7 +14,7 @@ const BUFFER_SIZE: usize = 192 << 10;
 /// The next daemon reads those that a crash store holds, so variants are only ever added. No address is IPv4-mapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum InboxMessage {
+pub(crate) enum InboxMessage {
     /// With a client from another host.
     Remote { peer: SocketAddr, local: SocketAddr },
     /// With the server's end of a pair, and then the client's connection over the bridge if it is still there.
@@ -31,10 +31,10 @@ pub enum InboxMessage {
 
 /// A datagram socket that is connected to itself, so that only those who hold it can send to it.
 #[derive(Debug)]
-pub struct MessageQueue(Socket);
+pub(crate) struct MessageQueue(Socket);
 
 impl MessageQueue {
-    pub fn new() -> io::Result<Self> {
+    pub(crate) fn new() -> io::Result<Self> {
         let socket = Socket::new(Domain::UNIX, Type::DGRAM.nonblocking(), None)?;
         // With an empty name, the kernel picks one.
         socket.bind(&SockAddr::unix("")?)?;
@@ -46,24 +46,24 @@ impl MessageQueue {
         Ok(queue)
     }
 
-    pub fn send(&self, message: &InboxMessage, sockets: &[BorrowedFd<'_>]) -> io::Result<()> {
+    pub(crate) fn send(&self, message: &InboxMessage, sockets: &[BorrowedFd<'_>]) -> io::Result<()> {
         passing::send(self.as_fd(), &serde_json::to_vec(message)?, sockets).map(drop)
     }
 
     /// `None` if it is empty. The message is `None` if a newer daemon wrote it.
-    pub fn receive(&self) -> Option<(Option<InboxMessage>, Vec<OwnedFd>)> {
+    pub(crate) fn receive(&self) -> Option<(Option<InboxMessage>, Vec<OwnedFd>)> {
         let mut bytes = [0; 256];
         let (size, sockets) = passing::receive(self.as_fd(), &mut bytes, 0).ok().filter(|got| got.0 > 0)?;
         Some((serde_json::from_slice(&bytes[..size]).ok(), sockets))
     }
 
     /// Drops the first message with its sockets, and gives whether there was one.
-    pub fn discard(&self) -> bool {
+    pub(crate) fn discard(&self) -> bool {
         self.0.recv(&mut []).is_ok()
     }
 
     /// Later messages fail with `EPIPE`. Earlier ones can still be read.
-    pub fn shut_down(&self) {
+    pub(crate) fn shut_down(&self) {
         let _ = self.0.shutdown(Shutdown::Read);
     }
 }

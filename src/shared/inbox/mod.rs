@@ -8,10 +8,10 @@ mod directory;
 mod message;
 mod sender;
 
-pub use crash_store::{CrashStore, StoredClient};
-pub use directory::{Directory, InboxHandle, InboxOwner, Neighbour, OfferState, PairListener};
-pub use message::{InboxMessage, MessageQueue};
-pub use sender::{InboxSender, Offer};
+pub(crate) use crash_store::{CrashStore, StoredClient};
+pub(crate) use directory::{Directory, InboxHandle, InboxOwner, Neighbour, OfferState, PairListener};
+pub(crate) use message::{InboxMessage, MessageQueue};
+pub(crate) use sender::InboxSender;
 
 #[cfg(test)]
 mod tests;

@@ -13,19 +13,25 @@ use super::{Directory, InboxMessage, Neighbour};
 
 /// It holds a descriptor, so it is for the threads that share a table with the one that made it. Nothing here blocks.
 #[derive(Clone)]
-pub struct InboxSender {
+pub(crate) struct InboxSender {
     main_table: Arc<PidFd>,
     directory: Directory,
 }
 
 impl InboxSender {
-    pub fn new(directory: &Directory) -> io::Result<Self> {
+    pub(crate) fn new(directory: &Directory) -> io::Result<Self> {
         Ok(Self { main_table: Arc::new(main_table()?), directory: directory.clone() })
     }
 
     /// Gives the namespace of `owner` a client from another host, which its server is to see as coming from `peer` to
     /// `local`. The socket is non-blocking and not pinned. On an error the caller still has it, and should reset it.
-    pub fn deliver(&self, owner: &str, socket: BorrowedFd<'_>, peer: SocketAddr, local: SocketAddr) -> io::Result<()> {
+    pub(crate) fn deliver(
+        &self,
+        owner: &str,
+        socket: BorrowedFd<'_>,
+        peer: SocketAddr,
+        local: SocketAddr,
+    ) -> io::Result<()> {
         let handle = self.directory.of_owner(owner).ok_or(io::ErrorKind::NotFound)?;
         let message = InboxMessage::Remote { peer: canonical(peer), local: canonical(local) };
         match handle.inbox(&self.main_table)?.send(&message, &[socket]) {
@@ -39,7 +45,7 @@ impl InboxSender {
 
     /// Offers `server_end` in place of the connection that `bridge_check` is about to make from `peer` to `local`.
     /// Both are non-blocking. `joined` tells whether the sockmap helper has joined the pair.
-    pub fn offer(
+    pub(crate) fn offer(
         &self,
         to: &Neighbour,
         server_end: BorrowedFd<'_>,
@@ -59,7 +65,7 @@ impl InboxSender {
 }
 
 /// A pair that a neighbour has been sent, while its connection over the bridge is tried. Dropping it withdraws it.
-pub struct Offer {
+pub(crate) struct Offer {
     sender: InboxSender,
     to: Neighbour,
     number: u64,
@@ -69,7 +75,7 @@ pub struct Offer {
 
 impl Offer {
     /// The connection over the bridge has succeeded.
-    pub fn confirm(mut self) {
+    pub(crate) fn confirm(mut self) {
         self.decided = true;
         self.to.handle.confirm(self.number);
         // A listener with `TCP_DEFER_ACCEPT` sees that connection only once its supervisor has sent a byte on it.
@@ -79,7 +85,7 @@ impl Offer {
     }
 
     /// Gives `false` if it is too late: the server has accepted the bridge connection, and got its end of the pair.
-    pub fn withdraw(mut self) -> bool {
+    pub(crate) fn withdraw(mut self) -> bool {
         self.withdraw_if_open()
     }
 

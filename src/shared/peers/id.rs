@@ -14,17 +14,17 @@ use serde::{Deserialize, Serialize};
 pub struct Id(pub u64);
 
 impl Id {
-    pub fn random() -> Self {
+    pub(crate) fn random() -> Self {
         let bytes = generate(&SystemRandom::new()).expect("every supported kernel has getrandom");
         Self(u64::from_be_bytes(bytes.expose()))
     }
 
-    pub fn digest_of(bytes: &[u8]) -> Self {
+    pub(crate) fn digest_of(bytes: &[u8]) -> Self {
         Self(u64::from_be_bytes(field(digest(&SHA256, bytes).as_ref(), 0)))
     }
 
     /// Takes the start of Podman's container ID, which is random already.
-    pub fn of_container(id: &str) -> Self {
+    pub(crate) fn of_container(id: &str) -> Self {
         id.get(..16).and_then(|start| start.parse().ok()).unwrap_or_else(|| Self::digest_of(id.as_bytes()))
     }
 }

@@ -4,8 +4,8 @@
 mod id;
 pub mod node;
 mod peer;
-pub mod table;
+pub(crate) mod table;
 pub mod ticket;
 
-pub use id::Id;
-pub use peer::{Peer, RecentAddresses};
+pub(crate) use id::Id;
+pub(crate) use peer::{Peer, RecentAddresses};

@@ -10,24 +10,24 @@ use serde::{Deserialize, Serialize};
 use super::Id;
 
 /// The version of every value in Consul. Give a new field a default, so that the version need not change.
-pub const FORMAT: u32 = 1;
+pub(crate) const FORMAT: u32 = 1;
 /// The largest record. Consul takes 512 KiB in a transaction, and base64 makes a value a third larger.
-pub const MAX_BYTES: usize = 360 << 10;
+pub(crate) const MAX_BYTES: usize = 360 << 10;
 /// The most endpoints that one node lists. Other nodes find its remaining ports with a probe.
 const MAX_ENDPOINTS: usize = 16384;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {
-    pub format: u32,
+    pub(crate) format: u32,
     /// The host's name, which need not be unique.
     pub name: String,
     /// The address of its node port.
     pub address: SocketAddr,
-    pub subnets: Vec<IpNet>,
+    pub(crate) subnets: Vec<IpNet>,
     /// The boot number that tickets for this node must carry.
-    pub boot: u64,
+    pub(crate) boot: u64,
     /// The ID of the secret that tickets for this node should be signed with.
-    pub key: Id,
+    pub(crate) key: Id,
     #[serde(default)]
     pub containers: Vec<Container>,
 }
@@ -39,7 +39,7 @@ pub struct Container {
     /// Its name, then its aliases.
     pub names: Vec<String>,
     /// Each of its addresses, with the TCP ports that listen there.
-    pub ports: BTreeMap<IpAddr, BTreeSet<u16>>,
+    pub(crate) ports: BTreeMap<IpAddr, BTreeSet<u16>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,12 +91,12 @@ impl Node {
         Ok(node)
     }
 
-    pub fn to_json(&self) -> Vec<u8> {
+    pub(crate) fn to_json(&self) -> Vec<u8> {
         serde_json::to_vec(self).unwrap_or_default()
     }
 
     /// Cuts the longest lists of ports and of names first, so that no container can crowd out another.
-    pub fn truncate_to_limits(mut self) -> Self {
+    pub(crate) fn truncate_to_limits(mut self) -> Self {
         let mut lists: Vec<_> = self.containers.iter_mut().flat_map(|found| found.ports.values_mut()).collect();
         lists.sort_by_key(|ports| ports.len());
         let mut budget = MAX_ENDPOINTS;
@@ -117,7 +117,7 @@ impl Node {
     }
 
     /// Whether the same names lead to the same containers and addresses.
-    pub fn has_same_names(&self, other: &Self) -> bool {
+    pub(crate) fn has_same_names(&self, other: &Self) -> bool {
         let same = |(one, other): (&Container, &Container)| {
             (one.id, &one.names) == (other.id, &other.names) && one.ports.keys().eq(other.ports.keys())
         };
@@ -130,7 +130,7 @@ impl Node {
 }
 
 #[cfg(test)]
-pub mod tests {
+pub(crate) mod tests {
     use serde_json::{Value, json};
 
     use super::*;
@@ -148,7 +148,7 @@ pub mod tests {
         })
     }
 
-    pub fn node(n: u8) -> Node {
+    pub(crate) fn node(n: u8) -> Node {
         parse(&stored(n)).unwrap()
     }
 

@@ -11,7 +11,7 @@ use super::node::{Container, Health, Node};
 /// Threads share it in an `Arc`, so its visible fields never change. A new record makes a new `Peer`.
 #[derive(Debug)]
 pub struct Peer {
-    pub id: Id,
+    pub(crate) id: Id,
     pub node: Node,
     pub health: Health,
     pub endpoints: usize,
@@ -22,13 +22,13 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn new(id: Id, node: Node, health: Health) -> Self {
+    pub(crate) fn new(id: Id, node: Node, health: Health) -> Self {
         let containers = node.containers.iter().enumerate();
         let by_address = containers.flat_map(|(at, found)| found.ports.keys().map(move |&ip| (ip, at))).collect();
         Self { id, endpoints: node.endpoints(), node, health, by_address, stale: RwLock::default() }
     }
 
-    pub fn is_live(&self) -> bool {
+    pub(crate) fn is_live(&self) -> bool {
         self.health != Health::Down
     }
 
@@ -37,14 +37,14 @@ impl Peer {
     }
 
     /// The container with this address, and whether it is known to listen on this port.
-    pub fn find(&self, to: SocketAddr) -> Option<(Id, bool)> {
+    pub(crate) fn find(&self, to: SocketAddr) -> Option<(Id, bool)> {
         let container = self.container_at(to.ip())?;
         let fresh = || self.stale.read().is_ok_and(|stale| !stale.contains(&to));
         Some((container.id, container.ports[&to.ip()].contains(&to.port()) && fresh()))
     }
 
     /// Notes that a port has closed. The container stays listed, or its name could lead to the address's next owner.
-    pub fn mark_stale(&self, endpoint: SocketAddr, container: Option<Id>) {
+    pub(crate) fn mark_stale(&self, endpoint: SocketAddr, container: Option<Id>) {
         if container.is_some_and(|id| self.find(endpoint) == Some((id, true))) {
             self.stale.write().unwrap_or_else(PoisonError::into_inner).insert(endpoint);
         }
@@ -54,13 +54,13 @@ impl Peer {
 /// Addresses that containers have just freed, each with the container's ID and name, and until when it stays reserved.
 /// The resolver may still give them out, and a program may be between its lookup and its `connect`.
 #[derive(Clone, Debug, Default)]
-pub struct RecentAddresses(HashMap<IpAddr, (Id, String, Instant)>);
+pub(crate) struct RecentAddresses(HashMap<IpAddr, (Id, String, Instant)>);
 
 impl RecentAddresses {
-    pub const RESERVED_FOR: Duration = Duration::from_secs(1);
+    pub(crate) const RESERVED_FOR: Duration = Duration::from_secs(1);
 
     /// Reserves the addresses that a node's containers lose when its record changes from `old` to `new`.
-    pub fn reserve(&mut self, old: &Peer, new: Option<&Peer>, now: Instant) {
+    pub(crate) fn reserve(&mut self, old: &Peer, new: Option<&Peer>, now: Instant) {
         self.0.retain(|_, (.., until)| now < *until);
         for container in &old.node.containers {
             let kept = |ip| new.and_then(|new| new.container_at(ip)).is_some_and(|owner| owner.id == container.id);
@@ -71,7 +71,7 @@ impl RecentAddresses {
     }
 
     /// The container for which `address` is reserved. A new container of the same name ends the reservation.
-    pub fn owner(&self, address: IpAddr, peer: &Peer) -> Option<Id> {
+    pub(crate) fn owner(&self, address: IpAddr, peer: &Peer) -> Option<Id> {
         let (id, name, until) = self.0.get(&address)?;
         let replaced = peer.container_at(address).is_some_and(|new| new.name() == name);
         (!replaced && Instant::now() < *until).then_some(*id)

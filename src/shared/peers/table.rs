@@ -11,7 +11,7 @@ use super::node::Node;
 use super::ticket::{self, Purpose, Signer, Ticket};
 use super::{Id, Peer, RecentAddresses};
 
-pub struct Table {
+pub(crate) struct Table {
     signer: Arc<Signer>,
     /// The live nodes, by the first address of each lease.
     leases: BTreeMap<IpAddr, (IpNet, Arc<Peer>)>,
@@ -19,7 +19,11 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn new<'a>(signer: Arc<Signer>, peers: impl Iterator<Item = &'a Arc<Peer>>, recent: RecentAddresses) -> Self {
+    pub(crate) fn new<'a>(
+        signer: Arc<Signer>,
+        peers: impl Iterator<Item = &'a Arc<Peer>>,
+        recent: RecentAddresses,
+    ) -> Self {
         let live = peers.filter(|peer| peer.is_live());
         let leases =
             live.flat_map(|peer| peer.node.subnets.iter().map(|&net| (net.network(), (net, Arc::clone(peer)))));
@@ -39,11 +43,11 @@ impl Table {
 
 /// The table of each multinode network, by network ID. Clones share them.
 #[derive(Clone, Default)]
-pub struct Tables(Arc<RwLock<BTreeMap<String, Arc<Table>>>>);
+pub(crate) struct Tables(Arc<RwLock<BTreeMap<String, Arc<Table>>>>);
 
 impl Tables {
     /// Replaces a network's table, or removes it.
-    pub fn install(&self, network_id: &str, table: Option<Table>) {
+    pub(crate) fn install(&self, network_id: &str, table: Option<Table>) {
         let mut tables = self.0.write().unwrap_or_else(PoisonError::into_inner);
         let old = match table {
             Some(table) => tables.insert(network_id.to_owned(), Arc::new(table)),
@@ -55,18 +59,18 @@ impl Tables {
     }
 
     /// How to reach a container of another node. It does no I/O.
-    pub fn route_to(&self, network_id: &str, to: SocketAddr) -> Option<NodeRoute> {
+    pub(crate) fn route_to(&self, network_id: &str, to: SocketAddr) -> Option<NodeRoute> {
         self.0.read().unwrap_or_else(PoisonError::into_inner).get(network_id)?.route_to(to)
     }
 }
 
 /// How to reach one endpoint on another node: where to connect, and what the ticket must say.
 #[derive(Clone, Debug)]
-pub struct NodeRoute {
+pub(crate) struct NodeRoute {
     /// The address of the other node's node port.
-    pub node: SocketAddr,
+    pub(crate) node: SocketAddr,
     /// Whether the endpoint is known to listen.
-    pub listed: bool,
+    pub(crate) listed: bool,
     signer: Arc<Signer>,
     key: Id,
     receiver: Id,
@@ -76,13 +80,13 @@ pub struct NodeRoute {
 }
 
 impl NodeRoute {
-    pub fn new(signer: &Arc<Signer>, peer: &Peer, server: SocketAddr, container: Option<Id>) -> Self {
+    pub(crate) fn new(signer: &Arc<Signer>, peer: &Peer, server: SocketAddr, container: Option<Id>) -> Self {
         let Node { address: node, key, boot, .. } = peer.node;
         Self { node, listed: false, signer: Arc::clone(signer), key, receiver: peer.id, boot, server, container }
     }
 
     /// Signs a ticket for one connection. Port 0 in `client` stands for that connection's own source port.
-    pub fn ticket(&self, purpose: Purpose, client: SocketAddr) -> [u8; ticket::LENGTH] {
+    pub(crate) fn ticket(&self, purpose: Purpose, client: SocketAddr) -> [u8; ticket::LENGTH] {
         let Self { key, receiver, boot, server, container, .. } = *self;
         let ticket = |sender, serial| Ticket { purpose, sender, receiver, boot, serial, client, server, container };
         self.signer.sign(key, ticket)

@@ -15,10 +15,10 @@ const MAGIC: [u8; 4] = *b"bpd\x01";
 const BODY_LENGTH: usize = 89;
 pub const LENGTH: usize = BODY_LENGTH + 32;
 /// Fills an address field that the ticket's purpose does not use.
-pub const NO_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
+pub(crate) const NO_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Purpose {
+pub(crate) enum Purpose {
     /// The program's bytes follow.
     Connect = 1,
     /// Asks whether the port is open. The answer is a [`ProbeReply`].
@@ -37,14 +37,14 @@ impl Purpose {
 
 /// The one-byte answer to a probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ProbeReply {
+pub(crate) enum ProbeReply {
     Open = b'o' as isize,
     Closed = b'c' as isize,
     NoContainer = b'n' as isize,
 }
 
 impl ProbeReply {
-    pub fn from_byte(byte: u8) -> Option<Self> {
+    pub(crate) fn from_byte(byte: u8) -> Option<Self> {
         [Self::Open, Self::Closed, Self::NoContainer].into_iter().find(|&answer| answer as u8 == byte)
     }
 }
@@ -63,14 +63,14 @@ impl Key {
     }
 
     /// Identifies the secret without revealing it.
-    pub fn id(&self) -> Id {
+    pub(crate) fn id(&self) -> Id {
         self.id
     }
 }
 
 /// This node's identity, keys and ticket counter.
 #[derive(Debug)]
-pub struct Signer {
+pub(crate) struct Signer {
     node: Id,
     run: u64,
     /// Shared by all signers of one run: receivers refuse a serial number that they have seen.
@@ -80,20 +80,20 @@ pub struct Signer {
 
 impl Signer {
     /// `keys` must not be empty. The first is the cluster's secret, and some nodes still use the others.
-    pub fn new(node: Id, run: u64, keys: Vec<Key>) -> Self {
+    pub(crate) fn new(node: Id, run: u64, keys: Vec<Key>) -> Self {
         Self { node, run, count: Arc::default(), keys }
     }
 
-    pub fn with_keys(&self, keys: Vec<Key>) -> Self {
+    pub(crate) fn with_keys(&self, keys: Vec<Key>) -> Self {
         Self { count: Arc::clone(&self.count), keys, ..*self }
     }
 
-    pub fn keys(&self) -> &[Key] {
+    pub(crate) fn keys(&self) -> &[Key] {
         &self.keys
     }
 
     /// Signs what `ticket` builds from this node's ID and a new serial number. Uses `key` if this node has it.
-    pub fn sign(&self, key: Id, ticket: impl FnOnce(Id, Serial) -> Ticket) -> [u8; LENGTH] {
+    pub(crate) fn sign(&self, key: Id, ticket: impl FnOnce(Id, Serial) -> Ticket) -> [u8; LENGTH] {
         let serial = Serial { run: self.run, count: self.count.fetch_add(1, Ordering::Relaxed) };
         ticket(self.node, serial).sign(self.keys.iter().find(|found| found.id == key).unwrap_or(&self.keys[0]))
     }
@@ -101,25 +101,25 @@ impl Signer {
 
 /// Unique among the tickets of one sender, so that the receiver can refuse a replay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Serial {
+pub(crate) struct Serial {
     /// Grows at each start of the sender's daemon.
-    pub run: u64,
-    pub count: u64,
+    pub(crate) run: u64,
+    pub(crate) count: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ticket {
-    pub purpose: Purpose,
-    pub sender: Id,
-    pub receiver: Id,
+    pub(crate) purpose: Purpose,
+    pub(crate) sender: Id,
+    pub(crate) receiver: Id,
     /// The receiver's boot number, which changes whenever it forgets the serial numbers that it has seen.
-    pub boot: u64,
-    pub serial: Serial,
+    pub(crate) boot: u64,
+    pub(crate) serial: Serial,
     /// Port 0 stands for the connection's real source port.
-    pub client: SocketAddr,
-    pub server: SocketAddr,
+    pub(crate) client: SocketAddr,
+    pub(crate) server: SocketAddr,
     /// The container that the sender believes to have the server's address.
-    pub container: Option<Id>,
+    pub(crate) container: Option<Id>,
 }
 
 fn ipv6_octets(address: SocketAddr) -> [u8; 16] {

@@ -14,16 +14,16 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use tracing::{info, warn};
 
 /// How long the daemon and the keeper wait for each other.
-pub const TIMEOUT: Duration = Duration::from_secs(2);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(2);
 /// systemd takes names of up to 255 bytes.
-pub const MAX_MESSAGE: usize = 512;
+pub(crate) const MAX_MESSAGE: usize = 512;
 /// Follows the last descriptor that the keeper sends to a new daemon.
-pub const END_OF_LIST: &str = "END=1";
+pub(crate) const END_OF_LIST: &str = "END=1";
 
 /// `None` while no keeper answers. The parent module says why this is process-wide.
 static KEEPER: Mutex<Option<Socket>> = Mutex::new(None);
 
-pub fn socket_path(paths: &Paths) -> PathBuf {
+pub(crate) fn socket_path(paths: &Paths) -> PathBuf {
     paths.root().join("keeper.sock")
 }
 
@@ -55,7 +55,7 @@ fn fetch(paths: &Paths) -> io::Result<(Socket, BTreeMap<String, OwnedFd>)> {
 }
 
 /// Adds to what systemd has `passed` all that only the keeper still has, and brings both stores up to date.
-pub fn reconcile(paths: &Paths, passed: &mut Vec<(String, OwnedFd)>) {
+pub(crate) fn reconcile(paths: &Paths, passed: &mut Vec<(String, OwnedFd)>) {
     let (socket, mut held) = match fetch(paths) {
         Ok(fetched) => fetched,
         Err(error) => return warn_of_no_keeper(&error),

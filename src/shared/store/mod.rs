@@ -3,7 +3,7 @@
 //! The sockets to systemd and to the keeper are process-wide, not handles. A service has one store, systemd names its
 //! socket in the process's environment, and the keeper's copy is right only if every change goes over one connection.
 
-pub mod mirror;
+pub(crate) mod mirror;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
@@ -15,16 +15,16 @@ use bypassd_sys::passing;
 
 // systemd passes all names in one environment variable, which the kernel limits to 128 KiB. With more stored than
 // these three allow, the daemon could never start again.
-pub const MAX_NAMESPACES: usize = 1000;
-pub const MAX_LISTENERS: usize = 1450;
-pub const MAX_HANDSHAKES: usize = 128;
+pub(crate) const MAX_NAMESPACES: usize = 1000;
+pub(crate) const MAX_LISTENERS: usize = 1450;
+pub(crate) const MAX_HANDSHAKES: usize = 128;
 
 /// The first lines of the messages that add to the store, and that remove from it.
 const ADD: &str = "FDSTORE=1";
-pub const REMOVE: &str = "FDSTOREREMOVE=1";
+pub(crate) const REMOVE: &str = "FDSTOREREMOVE=1";
 
 /// Whether systemd passes this name from its store, and not from the socket unit.
-pub fn is_stored(name: &str) -> bool {
+pub(crate) fn is_stored(name: &str) -> bool {
     name.starts_with(|first: char| first.is_ascii_digit())
 }
 
@@ -34,7 +34,7 @@ fn add_message(name: &str) -> String {
 }
 
 /// The first 12 characters of a container's ID, which are all that a stored name has space for.
-pub fn short(id: &str) -> &str {
+pub(crate) fn short(id: &str) -> &str {
     id.get(..12).unwrap_or(id)
 }
 
@@ -90,19 +90,19 @@ impl Stored {
         })
     }
 
-    pub fn keep(&self, fd: BorrowedFd<'_>) {
+    pub(crate) fn keep(&self, fd: BorrowedFd<'_>) {
         if let Err(error) = notify(&add_message(&self.to_string()), &[fd]) {
             tracing::warn!("systemd did not take {self}, which will not outlive a restart: {error}");
         }
     }
 
     /// systemd allows several descriptors of one name, so an old one has to go first.
-    pub fn replace(&self, fd: BorrowedFd<'_>) {
+    pub(crate) fn replace(&self, fd: BorrowedFd<'_>) {
         self.forget();
         self.keep(fd);
     }
 
-    pub fn forget(&self) {
+    pub(crate) fn forget(&self) {
         if let Err(error) = notify(&format!("{REMOVE}\nFDNAME={self}"), &[]) {
             tracing::warn!("systemd did not drop {self}: {error}");
         }
@@ -111,7 +111,7 @@ impl Stored {
 
 /// `sd_notify`, for the main thread. The keeper hears of each change to the store too, in such an order that a
 /// crash in between never leaves it with a descriptor that systemd has rightly dropped.
-pub fn notify(message: &str, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+pub(crate) fn notify(message: &str, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     if message.starts_with(REMOVE) {
         mirror::send(message, fds);
     }
@@ -143,7 +143,7 @@ fn notify_systemd(message: &str, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
 }
 
 /// The descriptors that systemd has passed, with names: the socket unit's, and those that an earlier daemon stored.
-pub fn inherited() -> io::Result<Vec<(String, OwnedFd)>> {
+pub(crate) fn inherited() -> io::Result<Vec<(String, OwnedFd)>> {
     let names = std::env::var("LISTEN_FDNAMES").unwrap_or_default();
     if std::env::var("LISTEN_PID").ok() != Some(std::process::id().to_string()) {
         return Ok(Vec::new());

@@ -46,7 +46,7 @@ const MAX_ROUNDS: usize = 64;
 /// More messages than an inbox holds. Any that are left after these came meanwhile, and have raised an event.
 const MAX_MESSAGES: usize = 1024;
 
-pub struct Acceptor {
+pub(crate) struct Acceptor {
     /// Dropped first, so that neighbours stop offering pairs before the waiting clients close.
     inbox: Inbox,
     queues: AcceptQueues<Socket>,
@@ -64,7 +64,7 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    pub fn new(handles: &Handles, events: Rc<Events>, counters: Rc<Counters>) -> io::Result<Self> {
+    pub(crate) fn new(handles: &Handles, events: Rc<Events>, counters: Rc<Counters>) -> io::Result<Self> {
         let (queue, crash_store) = handles.inbox.open()?;
         Ok(Self {
             inbox: Inbox::new(Arc::clone(&handles.inbox), queue),
@@ -85,7 +85,7 @@ impl Acceptor {
     // Start, stop and changes of the network.
 
     /// Takes in the clients that an earlier daemon left, and starts to read the inbox.
-    pub fn start(&mut self, view: &mut View) -> io::Result<()> {
+    pub(crate) fn start(&mut self, view: &mut View) -> io::Result<()> {
         while let Some((message, sockets)) = self.crash_store.recover() {
             self.on_inbox_message(message, sockets, view);
         }
@@ -94,7 +94,7 @@ impl Acceptor {
     }
 
     /// The daemon is stopping: leaves the waiting clients to the next one, or else to the relay.
-    pub fn save_all(&mut self, view: &mut View) {
+    pub(crate) fn save_all(&mut self, view: &mut View) {
         self.inbox.queue().shut_down();
         self.on_inbox(view);
         self.crash_store.freeze();
@@ -110,7 +110,7 @@ impl Acceptor {
     }
 
     /// `max_mode` is the highest among the containers whose `accept` is trapped, if there is one.
-    pub fn configure(&mut self, max_mode: Option<Mode>, view: &mut View) {
+    pub(crate) fn configure(&mut self, max_mode: Option<Mode>, view: &mut View) {
         if std::mem::replace(&mut self.max_mode, max_mode) != max_mode {
             self.queues.end_diversions();
         }
@@ -121,7 +121,7 @@ impl Acceptor {
     }
 
     /// Routes or rules have changed, in the container's `own` namespace or outside it.
-    pub fn on_network_change(&mut self, own: bool, view: &mut View) {
+    pub(crate) fn on_network_change(&mut self, own: bool, view: &mut View) {
         if own {
             self.inbox.advertise(view, self.max_mode);
         }
@@ -136,7 +136,7 @@ impl Acceptor {
 
     // The port helper, and clients of published ports.
 
-    pub fn adopt_helper(&mut self, link: OwnedFd) -> io::Result<()> {
+    pub(crate) fn adopt_helper(&mut self, link: OwnedFd) -> io::Result<()> {
         self.drop_helper();
         let link = Channel::from(link);
         self.events.watch(&link, Token::Helper, libc::EPOLLIN)?;
@@ -152,7 +152,7 @@ impl Acceptor {
     }
 
     /// Reads the port helper's messages. Gives whether the list of published ports has changed.
-    pub fn read_helper(&mut self) -> bool {
+    pub(crate) fn read_helper(&mut self) -> bool {
         let mut changed = false;
         while let Some(received) = self.relay_link.helper().map(Channel::receive) {
             match received {
@@ -192,7 +192,7 @@ impl Acceptor {
     }
 
     /// The host port of [`Token::Client`] has a client in its backlog.
-    pub fn on_client(&mut self, position: usize) {
+    pub(crate) fn on_client(&mut self, position: usize) {
         self.host_ports.set_readable(position).inspect(|&port| self.queues.activate(port));
     }
 
@@ -201,7 +201,7 @@ impl Acceptor {
     }
 
     /// Takes one client of this port from the host's backlog, and queues or relays it. Gives whether there was one.
-    pub fn admit(&mut self, port: u16, view: &mut View) -> bool {
+    pub(crate) fn admit(&mut self, port: u16, view: &mut View) -> bool {
         if !self.may_admit(port) {
             return false;
         }
@@ -230,7 +230,7 @@ impl Acceptor {
         true
     }
 
-    pub fn on_inbox(&mut self, view: &mut View) {
+    pub(crate) fn on_inbox(&mut self, view: &mut View) {
         self.read_inbox(view);
     }
 
@@ -283,12 +283,12 @@ impl Acceptor {
     // Wake-up connections and timers.
 
     /// Whether a client that has no wake-up connection yet would go to a listener with this address.
-    pub fn has_client_for(&self, address: SocketAddr) -> bool {
+    pub(crate) fn has_client_for(&self, address: SocketAddr) -> bool {
         self.queues.has_client_for(address)
     }
 
     /// Makes the port's listener readable for each waiting client whose turn it is.
-    pub fn wake_listener(&mut self, port: u16, view: &View) {
+    pub(crate) fn wake_listener(&mut self, port: u16, view: &View) {
         while let Some(turn) = self.queues.next_to_wake(port) {
             let diversion = self.queues.diversion(port, Instant::now).filter(|_| turn.is_switched);
             match diversion.map_or_else(|| self.waker.wake(turn.to, turn.new_port, view.namespace()), Err) {
@@ -322,7 +322,7 @@ impl Acceptor {
     }
 
     /// Does what is due, and gives the container's ports that have clients to admit or to wake a listener for.
-    pub fn tend(&mut self, now: Instant, view: &View) -> Vec<u16> {
+    pub(crate) fn tend(&mut self, now: Instant, view: &View) -> Vec<u16> {
         self.waker.tend(now);
         self.host_ports.tend(now);
         self.relay_link.flush();
@@ -340,7 +340,7 @@ impl Acceptor {
         self.queues.next_to_wake(port).is_some() || self.may_admit(port)
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
+    pub(crate) fn deadline(&self) -> Option<Instant> {
         let has_work = self.waker.has_work() || self.relay_link.has_undialled();
         if has_work || self.queues.active_ports().any(|port| self.has_work(port)) {
             return Some(Instant::now());
@@ -353,7 +353,7 @@ impl Acceptor {
     // The trapped calls.
 
     /// The program is about to listen on `socket`.
-    pub fn before_listen(&mut self, network: &mut Network, socket: &Socket) {
+    pub(crate) fn before_listen(&mut self, network: &mut Network, socket: &Socket) {
         let Ok(address) = tcp::local_address(socket) else { return };
         self.queues.forget_listener(address.port(), Instant::now());
         // The listener's first client can have a pair only if neighbours know of the listener.
@@ -418,7 +418,7 @@ impl Acceptor {
     }
 
     /// `accept` and `accept4`. `resumed` is what the call has been parked for, if it has.
-    pub fn accept(
+    pub(crate) fn accept(
         &mut self,
         call: &Call,
         resumed: Option<Wait>,

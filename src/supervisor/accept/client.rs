@@ -33,7 +33,7 @@ enum Kind {
 
 /// `S` is another type than `Socket` only in tests. The methods for any `S` do no I/O and read no clock.
 #[derive(Debug)]
-pub struct PendingClient<S = Socket> {
+pub(crate) struct PendingClient<S = Socket> {
     socket: S,
     kind: Kind,
     /// The two addresses as the program is to see them, but never IPv4-mapped.
@@ -60,7 +60,7 @@ impl<S> PendingClient<S> {
     }
 
     /// `socket` is non-blocking, and `ipv6` is its family.
-    pub fn switched(socket: S, ipv6: bool, source: ClientSource, route: Route, now: Instant) -> Self {
+    pub(crate) fn switched(socket: S, ipv6: bool, source: ClientSource, route: Route, now: Instant) -> Self {
         let (peer, label) = match source {
             ClientSource::Published { client, port, .. } => {
                 let label = Label::new((route.source, port).into(), true, PathKind::Host);
@@ -75,55 +75,55 @@ impl<S> PendingClient<S> {
     }
 
     /// Makes it a pair on offer. The neighbour's connection over the bridge serves as its wake-up connection.
-    pub fn offered(self, offer: Option<u64>, bridge_check: Option<S>) -> Self {
+    pub(crate) fn offered(self, offer: Option<u64>, bridge_check: Option<S>) -> Self {
         let wakeup = bridge_check.map(|socket| Wakeup::new(socket, self.peer, self.local, WakeupKind::BridgeCheck));
         Self { offer, wakeup, ..self }
     }
 
-    pub fn socket(&self) -> &S {
+    pub(crate) fn socket(&self) -> &S {
         &self.socket
     }
 
-    pub fn into_socket(self) -> S {
+    pub(crate) fn into_socket(self) -> S {
         self.socket
     }
 
-    pub fn peer(&self) -> SocketAddr {
+    pub(crate) fn peer(&self) -> SocketAddr {
         self.peer
     }
 
-    pub fn local(&self) -> SocketAddr {
+    pub(crate) fn local(&self) -> SocketAddr {
         self.local
     }
 
     /// `None` for a native socket, which needs no switch.
-    pub fn source(&self) -> Option<ClientSource> {
+    pub(crate) fn source(&self) -> Option<ClientSource> {
         match self.kind {
             Kind::Switched { source, .. } => Some(source),
             Kind::Native { .. } => None,
         }
     }
 
-    pub fn is_switched(&self) -> bool {
+    pub(crate) fn is_switched(&self) -> bool {
         self.source().is_some()
     }
 
-    pub fn is_published(&self) -> bool {
+    pub(crate) fn is_published(&self) -> bool {
         matches!(self.source(), Some(ClientSource::Published { .. }))
     }
 
-    pub fn is_stored(&self) -> bool {
+    pub(crate) fn is_stored(&self) -> bool {
         self.stored.is_some()
     }
 
     /// Whether a listener with this address would get it. An IPv6 listener may yet refuse IPv4.
-    pub fn is_for(&self, address: SocketAddr) -> bool {
+    pub(crate) fn is_for(&self, address: SocketAddr) -> bool {
         let bound = address.ip().to_canonical();
         bound == self.local.ip() || (bound.is_unspecified() && (bound.is_ipv6() || self.local.is_ipv4()))
     }
 
     /// Whether it is certain to go to `listener`, so that no wake-up connection has to be accepted to find that out.
-    pub fn belongs_to(&self, listener: &Listener) -> bool {
+    pub(crate) fn belongs_to(&self, listener: &Listener) -> bool {
         if let Kind::Native { listener: cookie } = self.kind {
             return cookie == listener.cookie;
         }
@@ -131,28 +131,28 @@ impl<S> PendingClient<S> {
         listener.gets_every_client() && reached && self.bridge_check().is_none()
     }
 
-    pub fn offer(&self) -> Option<u64> {
+    pub(crate) fn offer(&self) -> Option<u64> {
         self.offer
     }
 
-    pub fn take_offer(&mut self) -> Option<u64> {
+    pub(crate) fn take_offer(&mut self) -> Option<u64> {
         self.offer.take()
     }
 
-    pub fn wakeup(&self) -> Option<&Wakeup<S>> {
+    pub(crate) fn wakeup(&self) -> Option<&Wakeup<S>> {
         self.wakeup.as_ref()
     }
 
-    pub fn wakeup_mut(&mut self) -> Option<&mut Wakeup<S>> {
+    pub(crate) fn wakeup_mut(&mut self) -> Option<&mut Wakeup<S>> {
         self.wakeup.as_mut()
     }
 
-    pub fn take_wakeup(&mut self) -> Option<Wakeup<S>> {
+    pub(crate) fn take_wakeup(&mut self) -> Option<Wakeup<S>> {
         self.wakeup.take()
     }
 
     /// The new wake-up connection is checked soon, however long the client has waited for its turn.
-    pub fn set_wakeup(&mut self, wakeup: Wakeup<S>, now: Instant) {
+    pub(crate) fn set_wakeup(&mut self, wakeup: Wakeup<S>, now: Instant) {
         (self.wakeup, self.check_at) = (Some(wakeup), now + MIN_CHECK_INTERVAL);
     }
 
@@ -160,36 +160,36 @@ impl<S> PendingClient<S> {
         self.wakeup().filter(|wakeup| wakeup.is_bridge_check())
     }
 
-    pub fn since(&self) -> Instant {
+    pub(crate) fn since(&self) -> Instant {
         self.since
     }
 
     /// When its wake-up connection is to be checked, if it has one.
-    pub fn next_check(&self) -> Option<Instant> {
+    pub(crate) fn next_check(&self) -> Option<Instant> {
         self.wakeup().map(|_| self.check_at)
     }
 
-    pub fn check_at(&mut self, at: Instant) {
+    pub(crate) fn check_at(&mut self, at: Instant) {
         self.check_at = at;
     }
 
     /// The longer it has waited, the later the next check comes.
-    pub fn postpone_check(&mut self, now: Instant) {
+    pub(crate) fn postpone_check(&mut self, now: Instant) {
         self.check_at = now + (now - self.since).clamp(MIN_CHECK_INTERVAL, MAX_CHECK_INTERVAL);
     }
 
-    pub fn was_checked(&self) -> bool {
+    pub(crate) fn was_checked(&self) -> bool {
         self.checked
     }
 
-    pub fn set_checked(&mut self) {
+    pub(crate) fn set_checked(&mut self) {
         self.checked = true;
     }
 }
 
 impl PendingClient {
     /// A non-blocking client of the container's published `port`, or its socket back with the reason to relay it.
-    pub fn published(
+    pub(crate) fn published(
         (socket, peer): (Socket, SocketAddr),
         port: u16,
         view: &mut View,
@@ -205,7 +205,7 @@ impl PendingClient {
     }
 
     /// A non-blocking client from another host, or its socket back with what to do instead.
-    pub fn remote(
+    pub(crate) fn remote(
         socket: Socket,
         [peer, local]: [SocketAddr; 2],
         view: &mut View,
@@ -222,20 +222,20 @@ impl PendingClient {
     }
 
     /// The server's end of a pair.
-    pub fn pair(socket: Socket, [peer, local]: [SocketAddr; 2], joined: bool) -> Self {
+    pub(crate) fn pair(socket: Socket, [peer, local]: [SocketAddr; 2], joined: bool) -> Self {
         let ipv6 = local_address(&socket).is_ok_and(|own| own.is_ipv6());
         let source = ClientSource::Pair { peer, local, joined };
         Self::switched(socket, ipv6, source, Route::of_pair(local.ip()), Instant::now())
     }
 
     /// A connection from the backlog of the program's own listener, which has this cookie.
-    pub fn native(socket: Socket, peer: SocketAddr, listener: u64) -> Option<Self> {
+    pub(crate) fn native(socket: Socket, peer: SocketAddr, listener: u64) -> Option<Self> {
         let local = canonical(local_address(&socket).ok()?);
         Some(Self::new(socket, Kind::Native { listener }, [canonical(peer), local], Instant::now()))
     }
 
     /// Follows a change to the container's network or mode. Fails if the client can no longer be handed over.
-    pub fn reroute(&mut self, view: &mut View, max_mode: Mode) -> Result<(), Fallback> {
+    pub(crate) fn reroute(&mut self, view: &mut View, max_mode: Mode) -> Result<(), Fallback> {
         if let Kind::Switched { source, route, .. } = &mut self.kind {
             *route = source.route(view, max_mode)?;
         }
@@ -243,7 +243,7 @@ impl PendingClient {
     }
 
     /// Copies its sockets to the crash store, and gives whether that had room.
-    pub fn store(&mut self, crash_store: &Rc<CrashStore>) -> bool {
+    pub(crate) fn store(&mut self, crash_store: &Rc<CrashStore>) -> bool {
         let (peer, local) = (self.peer, self.local);
         let message = match self.kind {
             Kind::Native { listener } => InboxMessage::Native { peer, listener },
@@ -263,7 +263,7 @@ impl PendingClient {
 
     /// Makes the socket what the kernel would have made for `listener`, or gives the reason to relay it. A switched
     /// socket also gets its label and its guard, without which it must not enter the container.
-    pub fn prepare(
+    pub(crate) fn prepare(
         &mut self,
         (listener, settings): &(Listener, Settings),
         max_mode: Mode,
@@ -301,7 +301,7 @@ impl PendingClient {
         guarded.map_err(|_| Reason::Unreadable)
     }
 
-    pub fn set_nonblocking(&mut self, nonblocking: bool) -> io::Result<()> {
+    pub(crate) fn set_nonblocking(&mut self, nonblocking: bool) -> io::Result<()> {
         if self.nonblocking != Some(nonblocking) {
             self.socket.set_nonblocking(nonblocking)?;
             self.nonblocking = Some(nonblocking);

@@ -13,7 +13,7 @@ use bypassd_sys::tcp::{self, local_address};
 use socket2::Socket;
 
 /// Makes a host listener ready for use. A lent one listens already, unless a daemon died while it was reopening it.
-pub fn listen(listener: &Socket) -> io::Result<()> {
+pub(crate) fn listen(listener: &Socket) -> io::Result<()> {
     if local_address(listener)?.is_ipv4() {
         // Its clients' sockets then tell on which interface they came in.
         tcp::set_int(listener, libc::IPPROTO_IP, libc::IP_PKTINFO, 1)?;
@@ -23,7 +23,7 @@ pub fn listen(listener: &Socket) -> io::Result<()> {
 
 /// Where to listen in place of `old`: one address for IPv4 clients, and one for IPv6 if it took both. `None` if it
 /// can stay.
-pub fn replacements(old: &Socket, ipv6: bool) -> Option<Vec<SocketAddr>> {
+pub(crate) fn replacements(old: &Socket, ipv6: bool) -> Option<Vec<SocketAddr>> {
     let bound = local_address(old).ok().filter(|bound| bound.is_ipv6() != ipv6)?;
     match canonical(bound) {
         address @ SocketAddr::V4(_) => Some(vec![for_family(address, ipv6)]),
@@ -36,7 +36,7 @@ pub fn replacements(old: &Socket, ipv6: bool) -> Option<Vec<SocketAddr>> {
 }
 
 /// Shuts `old` down. Gives the new listeners, and a copy of each for the port helper.
-pub fn reopen(old: &Socket, addresses: Vec<SocketAddr>) -> io::Result<(Vec<Socket>, Vec<Socket>)> {
+pub(crate) fn reopen(old: &Socket, addresses: Vec<SocketAddr>) -> io::Result<(Vec<Socket>, Vec<Socket>)> {
     old.shutdown(Shutdown::Both)?;
     let open = |address| {
         let new = bind::socket_at(Transport::Tcp, address, canonical(address).is_ipv6())?;

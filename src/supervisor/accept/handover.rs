@@ -43,7 +43,7 @@ struct Unclaimed {
 
 /// What the supervisor remembers of one thread's `accept` calls.
 #[derive(Default)]
-pub struct Handovers {
+pub(crate) struct Handovers {
     /// Whether they take two steps, and until when that holds.
     two_steps: Cell<Option<(bool, Instant)>>,
     unclaimed: Cell<Option<Unclaimed>>,
@@ -51,13 +51,13 @@ pub struct Handovers {
 
 impl Handovers {
     /// The thread's `accept` has returned its client.
-    pub fn claimed(&self) {
+    pub(crate) fn claimed(&self) {
         self.unclaimed.set(None);
     }
 }
 
 /// Installs the client's socket in the caller's table. Close the socket before sending the reply, if one is left.
-pub fn start(
+pub(crate) fn start(
     call: &Call,
     task: &Task,
     client: &PendingClient,
@@ -78,7 +78,7 @@ pub fn start(
 }
 
 /// Gives the second step's reply, if a signal or the last daemon's end came after the first. `listener` is a cookie.
-pub fn resume(call: &Call, task: &Task, listener: u64) -> io::Result<Option<Reply>> {
+pub(crate) fn resume(call: &Call, task: &Task, listener: u64) -> io::Result<Option<Reply>> {
     let noted = task.note().load(Relaxed);
     if noted & GIVING != 0 {
         let fd = procfs::descriptors(call.tid)?.find(|&fd| holds(task, fd, noted & !GIVING));

@@ -49,7 +49,7 @@ struct Group {
     last_used: usize,
 }
 
-pub struct HostPorts {
+pub(crate) struct HostPorts {
     events: Rc<Events>,
     /// By the container's port.
     groups: BTreeMap<u16, Group>,
@@ -65,7 +65,7 @@ pub struct HostPorts {
 }
 
 impl HostPorts {
-    pub fn new(events: Rc<Events>) -> Self {
+    pub(crate) fn new(events: Rc<Events>) -> Self {
         let (groups, positions, taken_over, incomplete, paused_until, mtu) = Default::default();
         Self { events, groups, positions, taken_over, incomplete, paused_until, mtu }
     }
@@ -81,7 +81,7 @@ impl HostPorts {
     }
 
     /// Takes the helper's next listener, which leads to the container's `port`. Gives whether it can be used.
-    pub fn add(&mut self, port: u16, listener: Option<OwnedFd>) -> bool {
+    pub(crate) fn add(&mut self, port: u16, listener: Option<OwnedFd>) -> bool {
         let usable = |socket: &Socket| family::listen(socket).is_ok() && self.watch(socket, self.positions.len());
         let added = listener.map(Socket::from).filter(usable).map(|socket| self.push(port, socket)).is_some();
         self.incomplete |= !added;
@@ -89,7 +89,7 @@ impl HostPorts {
     }
 
     /// Starts to accept, and gives whether it did. If one listener is missing, the helper goes on relaying them all.
-    pub fn take_over(&mut self) -> bool {
+    pub(crate) fn take_over(&mut self) -> bool {
         self.taken_over = !self.incomplete;
         if self.taken_over {
             self.limit_segments();
@@ -97,11 +97,11 @@ impl HostPorts {
         self.taken_over
     }
 
-    pub fn is_taken_over(&self) -> bool {
+    pub(crate) fn is_taken_over(&self) -> bool {
         self.taken_over
     }
 
-    pub fn close_all(&mut self) {
+    pub(crate) fn close_all(&mut self) {
         let closed = std::mem::replace(self, Self { mtu: self.mtu, ..Self::new(Rc::clone(&self.events)) });
         for listener in closed.groups.into_values().flat_map(|group| group.listeners) {
             self.events.unwatch(&listener.socket);
@@ -109,11 +109,11 @@ impl HostPorts {
     }
 
     /// Until the helper has listed its ports, any port may be published.
-    pub fn may_publish(&self, port: u16) -> bool {
+    pub(crate) fn may_publish(&self, port: u16) -> bool {
         !self.taken_over || self.groups.contains_key(&port)
     }
 
-    pub fn set_mtu(&mut self, mtu: Option<u16>) {
+    pub(crate) fn set_mtu(&mut self, mtu: Option<u16>) {
         self.mtu = mtu;
         self.limit_segments();
     }
@@ -128,19 +128,19 @@ impl HostPorts {
     }
 
     /// The listener at this position has a client. Gives the container's port.
-    pub fn set_readable(&mut self, position: usize) -> Option<u16> {
+    pub(crate) fn set_readable(&mut self, position: usize) -> Option<u16> {
         let &(port, index) = self.positions.get(position)?;
         self.groups.get_mut(&port)?.listeners[index].backlog = Backlog::NotEmpty;
         Some(port)
     }
 
     /// Whether a client of the container's `port` may be waiting, by what is known without a system call.
-    pub fn may_have_client(&self, port: u16) -> bool {
+    pub(crate) fn may_have_client(&self, port: u16) -> bool {
         self.groups.get(&port).is_some_and(|group| group.listeners.iter().any(|one| one.backlog != Backlog::Empty))
     }
 
     /// Asks the kernel whether a client of the container's `port` is waiting.
-    pub fn poll(&mut self, port: u16) -> bool {
+    pub(crate) fn poll(&mut self, port: u16) -> bool {
         self.groups
             .get_mut(&port)
             .into_iter()
@@ -149,13 +149,13 @@ impl HostPorts {
         self.may_have_client(port)
     }
 
-    pub fn can_accept(&self, port: u16) -> bool {
+    pub(crate) fn can_accept(&self, port: u16) -> bool {
         self.taken_over && self.paused_until.is_none() && self.may_have_client(port)
     }
 
     /// The next client of the container's `port`, from each of its listeners in turn. Fails only for want of
     /// descriptors or memory, and all ports then pause.
-    pub fn accept(&mut self, port: u16) -> io::Result<Option<(Socket, SocketAddr)>> {
+    pub(crate) fn accept(&mut self, port: u16) -> io::Result<Option<(Socket, SocketAddr)>> {
         let Some(Group { listeners, last_used }) = self.groups.get_mut(&port) else { return Ok(None) };
         for _ in 0..listeners.len() {
             *last_used = (*last_used + 1) % listeners.len();
@@ -183,17 +183,17 @@ impl HostPorts {
     }
 
     /// When the pause ends, if there is one.
-    pub fn deadline(&self) -> Option<Instant> {
+    pub(crate) fn deadline(&self) -> Option<Instant> {
         self.paused_until
     }
 
-    pub fn tend(&mut self, now: Instant) {
+    pub(crate) fn tend(&mut self, now: Instant) {
         self.paused_until.take_if(|until| *until <= now);
     }
 
     /// The program is about to listen for IPv4 clients on `port`, with an IPv6 socket or not. Reopens the host's
     /// listeners in that family, unless that would reset a client, and has the new ones sent to the helper.
-    pub fn follow_family(&mut self, port: u16, ipv6: bool, mut send: impl FnMut(ToHelper, Vec<Socket>)) {
+    pub(crate) fn follow_family(&mut self, port: u16, ipv6: bool, mut send: impl FnMut(ToHelper, Vec<Socket>)) {
         if !self.taken_over || !self.groups.contains_key(&port) || self.poll(port) {
             return;
         }

@@ -11,7 +11,7 @@ use super::listener::Listener;
 use crate::net::view::View;
 use crate::shared::inbox::{InboxHandle, MessageQueue, PairListener};
 
-pub struct Inbox {
+pub(crate) struct Inbox {
     handle: Arc<InboxHandle>,
     queue: MessageQueue,
     multinode: bool,
@@ -22,27 +22,27 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    pub fn new(handle: Arc<InboxHandle>, queue: MessageQueue) -> Self {
+    pub(crate) fn new(handle: Arc<InboxHandle>, queue: MessageQueue) -> Self {
         Self { handle, queue, multinode: false, pair_addresses: Vec::new(), advertised: None }
     }
 
-    pub fn handle(&self) -> &InboxHandle {
+    pub(crate) fn handle(&self) -> &InboxHandle {
         &self.handle
     }
 
-    pub fn queue(&self) -> &MessageQueue {
+    pub(crate) fn queue(&self) -> &MessageQueue {
         &self.queue
     }
 
-    pub fn expects_pairs(&self) -> bool {
+    pub(crate) fn expects_pairs(&self) -> bool {
         !self.pair_addresses.is_empty()
     }
 
-    pub fn expects_clients(&self) -> bool {
+    pub(crate) fn expects_clients(&self) -> bool {
         self.multinode || self.expects_pairs()
     }
 
-    pub fn set_networks(&mut self, view: &View) {
+    pub(crate) fn set_networks(&mut self, view: &View) {
         let mut pair_addresses = Vec::new();
         for Attachment { network, addresses, .. } in view.attachments() {
             let addresses = addresses.iter().filter(|_| network.options.local != Local::Bridge);
@@ -53,7 +53,7 @@ impl Inbox {
     }
 
     /// Tells neighbours whether to offer pairs. Firewall rules expect to see packets, so they rule that out.
-    pub fn advertise(&mut self, view: &mut View, max_mode: Option<Mode>) {
+    pub(crate) fn advertise(&mut self, view: &mut View, max_mode: Option<Mode>) {
         let takes_pairs = self.expects_pairs() && max_mode > Some(Mode::Off) && !view.has_filters();
         if self.advertised.replace(takes_pairs) != Some(takes_pairs) {
             let usable = self.pair_addresses.iter().filter(|(_, _, mode)| takes_pairs && *mode > Mode::Off);
@@ -63,7 +63,7 @@ impl Inbox {
     }
 
     /// Tells neighbours of a listener, as read at its `accept` or else `at_listen`.
-    pub fn advertise_listener(&self, listener: &Listener, at_listen: bool, diverted: bool) {
+    pub(crate) fn advertise_listener(&self, listener: &Listener, at_listen: bool, diverted: bool) {
         let Listener { address, only_v6, .. } = *listener;
         // A program may set `TCP_DEFER_ACCEPT` after `listen`.
         let (may_defer, takes_pairs) = (listener.defer_accept || at_listen, !listener.unsupported_option && !diverted);

@@ -13,26 +13,26 @@ const PAUSE: Duration = Duration::from_millis(1);
 const MAX_CACHED: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Listener {
-    pub cookie: u64,
-    pub address: SocketAddr,
-    pub only_v6: bool,
-    pub reuse_port: bool,
-    pub defer_accept: bool,
+pub(crate) struct Listener {
+    pub(crate) cookie: u64,
+    pub(crate) address: SocketAddr,
+    pub(crate) only_v6: bool,
+    pub(crate) reuse_port: bool,
+    pub(crate) defer_accept: bool,
     /// It has an option that a host socket cannot honour.
-    pub unsupported_option: bool,
+    pub(crate) unsupported_option: bool,
 }
 
 impl Listener {
     /// Whether the kernel would give it every client for its address. If not, only a wake-up connection can show
     /// which listener a client is for.
-    pub fn gets_every_client(&self) -> bool {
+    pub(crate) fn gets_every_client(&self) -> bool {
         !self.reuse_port && !self.unsupported_option
     }
 }
 
 /// A listener, with the socket options that its clients inherit.
-pub type ListenerOptions = Rc<(Listener, Settings)>;
+pub(crate) type ListenerOptions = Rc<(Listener, Settings)>;
 
 struct Entry {
     options: ListenerOptions,
@@ -42,18 +42,18 @@ struct Entry {
 
 /// The entry that was read longest ago comes first.
 #[derive(Default)]
-pub struct ListenerCache(Vec<Entry>);
+pub(crate) struct ListenerCache(Vec<Entry>);
 
 impl ListenerCache {
     fn entry(&self, cookie: u64) -> Option<&Entry> {
         self.0.iter().rfind(|entry| entry.options.0.cookie == cookie)
     }
 
-    pub fn get(&self, cookie: u64, now: Instant) -> Option<ListenerOptions> {
+    pub(crate) fn get(&self, cookie: u64, now: Instant) -> Option<ListenerOptions> {
         self.entry(cookie).filter(|entry| now < entry.expires).map(|entry| Rc::clone(&entry.options))
     }
 
-    pub fn insert(&mut self, options: ListenerOptions, now: Instant) {
+    pub(crate) fn insert(&mut self, options: ListenerOptions, now: Instant) {
         let cookie = options.0.cookie;
         let busy_since = match self.entry(cookie) {
             Some(old) if now < old.expires + PAUSE => old.busy_since,

@@ -18,5 +18,5 @@ mod source;
 mod waker;
 mod wakeup;
 
-pub use acceptor::Acceptor;
-pub use handover::Handovers;
+pub(crate) use acceptor::Acceptor;
+pub(crate) use handover::Handovers;

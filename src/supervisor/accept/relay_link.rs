@@ -26,7 +26,7 @@ const SEND_RETRY: Duration = Duration::from_millis(2);
 /// A relay process that cannot start is not tried more often than this.
 const START_RETRY: Duration = Duration::from_secs(1);
 
-pub struct RelayLink {
+pub(crate) struct RelayLink {
     counters: Rc<Counters>,
     helper: Option<Channel>,
     /// The one address of the container that the helper connects to.
@@ -41,36 +41,36 @@ pub struct RelayLink {
 }
 
 impl RelayLink {
-    pub fn new(counters: Rc<Counters>) -> Self {
+    pub(crate) fn new(counters: Rc<Counters>) -> Self {
         let (helper, helper_target, own_relay, last_start, unsent, undialled, dropped) = Default::default();
         Self { counters, helper, helper_target, own_relay, last_start, unsent, undialled, dropped }
     }
 
-    pub fn helper(&self) -> Option<&Channel> {
+    pub(crate) fn helper(&self) -> Option<&Channel> {
         self.helper.as_ref()
     }
 
-    pub fn set_helper(&mut self, helper: Channel) {
+    pub(crate) fn set_helper(&mut self, helper: Channel) {
         self.helper = Some(helper);
     }
 
     /// Also drops the messages that only the helper could have acted on.
-    pub fn take_helper(&mut self) -> Option<Channel> {
+    pub(crate) fn take_helper(&mut self) -> Option<Channel> {
         self.unsent.retain(|(message, sockets)| matches!(message, ToHelper::Relay { .. }) && sockets.len() == 2);
         self.helper_target = None;
         self.helper.take()
     }
 
-    pub fn helper_target(&self) -> Option<IpAddr> {
+    pub(crate) fn helper_target(&self) -> Option<IpAddr> {
         self.helper_target
     }
 
-    pub fn set_helper_target(&mut self, target: Option<IpAddr>) {
+    pub(crate) fn set_helper_target(&mut self, target: Option<IpAddr>) {
         self.helper_target = target;
     }
 
     /// `sockets` are the client's, and then the connection into the container unless the port helper is to make it.
-    pub fn relay(&mut self, container_port: u16, sockets: Vec<Socket>, reason: Reason) {
+    pub(crate) fn relay(&mut self, container_port: u16, sockets: Vec<Socket>, reason: Reason) {
         if self.unsent.len() >= MAX_UNSENT {
             sockets.into_iter().for_each(reset);
             return self.counters.add(0, Outcome::Refused(Reason::Limit), 1);
@@ -84,15 +84,15 @@ impl RelayLink {
 
     /// Has the client relayed to `to` at the next [`Self::dial`]. The helper knows only one address of the container,
     /// so it cannot make this connection.
-    pub fn dial_later(&mut self, client: Socket, to: SocketAddr, reason: Reason) {
+    pub(crate) fn dial_later(&mut self, client: Socket, to: SocketAddr, reason: Reason) {
         self.undialled.push((client, to, reason));
     }
 
-    pub fn has_undialled(&self) -> bool {
+    pub(crate) fn has_undialled(&self) -> bool {
         !self.undialled.is_empty()
     }
 
-    pub fn dial(&mut self, waker: &mut Waker, namespace: &NetNs) {
+    pub(crate) fn dial(&mut self, waker: &mut Waker, namespace: &NetNs) {
         for (client, to, reason) in std::mem::take(&mut self.undialled) {
             match waker.wake(to, true, namespace) {
                 Ok(inner) => self.relay(to.port(), vec![client, inner.into_socket()], reason),
@@ -104,12 +104,12 @@ impl RelayLink {
         }
     }
 
-    pub fn send(&mut self, message: ToHelper, sockets: Vec<Socket>) {
+    pub(crate) fn send(&mut self, message: ToHelper, sockets: Vec<Socket>) {
         self.unsent.push_back((message, sockets));
         self.flush();
     }
 
-    pub fn flush(&mut self) {
+    pub(crate) fn flush(&mut self) {
         while let Some((message, sockets)) = self.unsent.pop_front() {
             if self.helper.is_none() {
                 self.ensure_own_relay();
@@ -140,7 +140,7 @@ impl RelayLink {
     }
 
     /// From now on a send waits briefly for room in the channel. A daemon that is stopping cannot retry later.
-    pub fn make_blocking(&mut self) {
+    pub(crate) fn make_blocking(&mut self) {
         for socket in self.helper.iter().chain(&self.own_relay).map(Channel::socket) {
             let _ = socket
                 .set_write_timeout(Some(Duration::from_millis(200)))
@@ -150,12 +150,12 @@ impl RelayLink {
         self.flush();
     }
 
-    pub fn is_stalled(&self) -> bool {
+    pub(crate) fn is_stalled(&self) -> bool {
         !self.unsent.is_empty()
     }
 
     /// When to flush again.
-    pub fn deadline(&self) -> Option<Instant> {
+    pub(crate) fn deadline(&self) -> Option<Instant> {
         self.is_stalled().then(|| Instant::now() + SEND_RETRY)
     }
 }

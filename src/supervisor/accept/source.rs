@@ -9,7 +9,7 @@ use crate::shared::journal::Outcome;
 
 /// No address is IPv4-mapped. `interface` is the host's, on which the connection came in.
 #[derive(Clone, Copy, Debug)]
-pub enum ClientSource {
+pub(crate) enum ClientSource {
     /// `client` connected to the host's address `dialled`, at a port that is published as the container's `port`.
     Published { client: SocketAddr, dialled: IpAddr, port: u16, interface: Option<u32> },
     /// The container at `peer`, on the host `node`, connected to this container at `local`.
@@ -20,7 +20,7 @@ pub enum ClientSource {
 
 /// What happens to a client that may not be handed over.
 #[derive(Clone, Copy, Debug)]
-pub enum Fallback {
+pub(crate) enum Fallback {
     Relay(Reason),
     /// The container does not let this client in. A relay would come from the container's own address, and so get
     /// past its rules.
@@ -29,7 +29,7 @@ pub enum Fallback {
 
 impl ClientSource {
     /// The route that the client's socket is to be pinned to, as the container's network is now.
-    pub fn route(self, view: &mut View, max_mode: Mode) -> Result<Route, Fallback> {
+    pub(crate) fn route(self, view: &mut View, max_mode: Mode) -> Result<Route, Fallback> {
         match self {
             Self::Published { client, dialled, interface, .. } => {
                 match view.inbound(max_mode, client.ip(), dialled, interface) {
@@ -54,7 +54,7 @@ impl ClientSource {
     }
 
     /// The lowest mode in which a container is handed such a client.
-    pub fn needed_mode(self) -> Mode {
+    pub(crate) fn needed_mode(self) -> Mode {
         match self {
             Self::Published { .. } => Mode::Full,
             Self::Remote { .. } => Mode::Multinode,
@@ -63,7 +63,7 @@ impl ClientSource {
     }
 
     /// What the hand-over of such a client is counted as.
-    pub fn outcome(self) -> Outcome {
+    pub(crate) fn outcome(self) -> Outcome {
         match self {
             Self::Published { .. } => Outcome::SwitchedIn,
             Self::Remote { .. } => Outcome::RemoteIn,

@@ -22,7 +22,7 @@ const BUSY_GAP: Duration = Duration::from_millis(5);
 
 /// Making a socket in the container's namespace takes a child process, so the sockets are used again.
 #[derive(Default)]
-pub struct Waker {
+pub(crate) struct Waker {
     /// Unbound sockets: IPv4 first, then IPv6.
     idle: [Vec<Socket>; 2],
     /// Idle sockets that have kept their source address.
@@ -36,7 +36,7 @@ pub struct Waker {
 impl Waker {
     /// Connects to the listener at `to`, or gives the reason why a client cannot wait for it. The kernel picks among
     /// listeners with `SO_REUSEPORT` by the source port, so they need a `new_port` each time.
-    pub fn wake(&mut self, to: SocketAddr, new_port: bool, namespace: &NetNs) -> Result<Wakeup, Reason> {
+    pub(crate) fn wake(&mut self, to: SocketAddr, new_port: bool, namespace: &NetNs) -> Result<Wakeup, Reason> {
         let wakeup = self.connect(to, new_port, namespace).map_err(|_| Reason::Limit)?;
         // A kept port means that the listener accepted a moment ago. If it has closed since, the first check tells.
         if wakeup.kind() == WakeupKind::NewPort && wakeup.is_refused() {
@@ -59,7 +59,7 @@ impl Waker {
         Ok(Wakeup::new(socket, from, to, WakeupKind::NewPort))
     }
 
-    pub fn state(&mut self, wakeup: &Wakeup, namespace: &NetNs) -> WakeupState {
+    pub(crate) fn state(&mut self, wakeup: &Wakeup, namespace: &NetNs) -> WakeupState {
         match tcp::Info::of(wakeup.socket()) {
             Ok(info) if info.state == tcp::SYN_SENT => return WakeupState::Waiting,
             Ok(info) if info.state == tcp::CLOSE && wakeup.is_refused() => return WakeupState::Refused,
@@ -78,7 +78,7 @@ impl Waker {
     }
 
     /// Resets the connection, whether it has been accepted or not.
-    pub fn reset(&mut self, wakeup: Wakeup) {
+    pub(crate) fn reset(&mut self, wakeup: Wakeup) {
         let idle = &mut self.idle[usize::from(wakeup.to().is_ipv6())];
         if wakeup.kind() == WakeupKind::NewPort && idle.len() < MAX_IDLE && tcp::disconnect(wakeup.socket()).is_ok() {
             idle.push(wakeup.into_socket());
@@ -86,7 +86,7 @@ impl Waker {
     }
 
     /// Resets a connection that has woken the program, and keeps its source port if the listener is busy.
-    pub fn retire(&mut self, wakeup: Wakeup, now: Instant) {
+    pub(crate) fn retire(&mut self, wakeup: Wakeup, now: Instant) {
         let busy = self.last_retired.replace(now).is_some_and(|last| now < last + BUSY_GAP);
         let (from, is_bound) = (wakeup.from(), wakeup.kind() == WakeupKind::KeptPort);
         if wakeup.is_bridge_check() || self.bound.len() == MAX_IDLE || !(busy || is_bound) {
@@ -99,20 +99,20 @@ impl Waker {
     }
 
     /// Leaves the retiring to [`Self::tend`], which runs once the `accept` is answered and the program is at work.
-    pub fn retire_later(&mut self, wakeup: Wakeup, server_end: Socket) {
+    pub(crate) fn retire_later(&mut self, wakeup: Wakeup, server_end: Socket) {
         self.accepted.push((wakeup, server_end));
     }
 
-    pub fn has_work(&self) -> bool {
+    pub(crate) fn has_work(&self) -> bool {
         !self.accepted.is_empty()
     }
 
     /// When the kept source ports are to be freed for the container's own use.
-    pub fn deadline(&self) -> Option<Instant> {
+    pub(crate) fn deadline(&self) -> Option<Instant> {
         self.last_retired.filter(|_| !self.bound.is_empty()).map(|last| last + 10 * BUSY_GAP)
     }
 
-    pub fn tend(&mut self, now: Instant) {
+    pub(crate) fn tend(&mut self, now: Instant) {
         while let Some((wakeup, _server_end)) = self.accepted.pop() {
             self.retire(wakeup, now);
         }
@@ -133,7 +133,7 @@ fn new_socket(ipv6: bool) -> io::Result<Socket> {
 }
 
 /// Whether a connection from a listener's backlog is a wake-up connection that has been reset, and stands for nobody.
-pub fn is_stale(connection: &Socket, peer: SocketAddr) -> bool {
+pub(crate) fn is_stale(connection: &Socket, peer: SocketAddr) -> bool {
     // On an accepted TCP socket, the multicast option holds the time to live with which the handshake arrived.
     let (level, received_ttl) = match canonical(peer) {
         SocketAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_MULTICAST_TTL),

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use socket2::Socket;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum WakeupKind {
+pub(crate) enum WakeupKind {
     /// The kernel has picked its source port.
     NewPort,
     /// It has kept the source port of one that was accepted a moment ago.
@@ -18,7 +18,7 @@ pub enum WakeupKind {
 
 /// What has become of a wake-up connection that no trapped `accept` has taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum WakeupState {
+pub(crate) enum WakeupState {
     Waiting,
     /// The listener holds it back until it has data (`TCP_DEFER_ACCEPT`).
     Deferred,
@@ -31,7 +31,7 @@ pub enum WakeupState {
 
 /// The client end of a wake-up connection. `S` is another type than `Socket` only in tests.
 #[derive(Debug)]
-pub struct Wakeup<S = Socket> {
+pub(crate) struct Wakeup<S = Socket> {
     socket: S,
     from: SocketAddr,
     to: SocketAddr,
@@ -43,39 +43,39 @@ pub struct Wakeup<S = Socket> {
 
 impl<S> Wakeup<S> {
     /// `socket` is non-blocking, and sends a reset when it closes.
-    pub fn new(socket: S, from: SocketAddr, to: SocketAddr, kind: WakeupKind) -> Self {
+    pub(crate) fn new(socket: S, from: SocketAddr, to: SocketAddr, kind: WakeupKind) -> Self {
         Self { socket, from, to, kind, reused: false, urgent_sent: false }
     }
 
-    pub fn socket(&self) -> &S {
+    pub(crate) fn socket(&self) -> &S {
         &self.socket
     }
 
-    pub fn into_socket(self) -> S {
+    pub(crate) fn into_socket(self) -> S {
         self.socket
     }
 
-    pub fn from(&self) -> SocketAddr {
+    pub(crate) fn from(&self) -> SocketAddr {
         self.from
     }
 
-    pub fn to(&self) -> SocketAddr {
+    pub(crate) fn to(&self) -> SocketAddr {
         self.to
     }
 
-    pub fn kind(&self) -> WakeupKind {
+    pub(crate) fn kind(&self) -> WakeupKind {
         self.kind
     }
 
-    pub fn is_bridge_check(&self) -> bool {
+    pub(crate) fn is_bridge_check(&self) -> bool {
         self.kind == WakeupKind::BridgeCheck
     }
 
-    pub fn is_reused(&self) -> bool {
+    pub(crate) fn is_reused(&self) -> bool {
         self.reused
     }
 
-    pub fn reuse(self) -> Self {
+    pub(crate) fn reuse(self) -> Self {
         Self { reused: true, ..self }
     }
 }
@@ -83,12 +83,12 @@ impl<S> Wakeup<S> {
 impl Wakeup {
     /// Sends one byte, once, so that a listener with `TCP_DEFER_ACCEPT` lets the connection through. Urgent data is
     /// no part of the stream, so the connection can still carry a relayed client.
-    pub fn send_urgent(&mut self) {
+    pub(crate) fn send_urgent(&mut self) {
         let flags = libc::MSG_OOB | libc::MSG_NOSIGNAL;
         self.urgent_sent = self.urgent_sent || self.socket.send_with_flags(b"!", flags).is_ok();
     }
 
-    pub fn is_refused(&self) -> bool {
+    pub(crate) fn is_refused(&self) -> bool {
         matches!(self.socket.take_error(), Ok(Some(error)) if error.kind() != io::ErrorKind::ConnectionReset)
     }
 }

@@ -19,14 +19,14 @@ struct Holder {
 }
 
 #[derive(Default)]
-pub struct Bound(BTreeMap<u16, Holder>);
+pub(crate) struct Bound(BTreeMap<u16, Holder>);
 
 fn reuse(socket: &Socket) -> [bool; 2] {
     [socket.reuse_address(), socket.reuse_port()].map(|option| option.unwrap_or(false))
 }
 
 impl Bound {
-    pub fn note(&mut self, own: SocketAddr, host: &Socket, peer: SocketAddr, interface: u32) {
+    pub(crate) fn note(&mut self, own: SocketAddr, host: &Socket, peer: SocketAddr, interface: u32) {
         let Ok(real) = tcp::local_address(host) else { return };
         if self.0.len() == MAX {
             self.0.pop_first();
@@ -36,7 +36,7 @@ impl Bound {
     }
 
     /// Whether binding `socket` would fail if the switched sockets were still the container's.
-    pub fn conflicts(&mut self, socket: &Socket, address: impl FnOnce() -> Option<SocketAddr>) -> bool {
+    pub(crate) fn conflicts(&mut self, socket: &Socket, address: impl FnOnce() -> Option<SocketAddr>) -> bool {
         let Some(wanted) = (!self.0.is_empty() && tcp::is_tcp(socket)).then(address).flatten().map(canonical) else {
             return false;
         };

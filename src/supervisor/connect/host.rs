@@ -23,24 +23,24 @@ use crate::net::switched::{Guard, Label, Labels, Settings};
 use crate::supervisor::call::Call;
 use crate::supervisor::process::Task;
 
-pub fn make_blocking(socket: &Socket) -> io::Result<()> {
+pub(crate) fn make_blocking(socket: &Socket) -> io::Result<()> {
     Ok(fcntl(socket, FcntlArg::F_SETFL(OFlag::empty())).map(drop)?)
 }
 
 /// How one host socket is to be made and started.
-pub struct HostSocket<'a> {
-    pub labels: &'a Labels,
-    pub route: Route,
-    pub guard: Guard,
-    pub label: Label,
-    pub settings: &'a Settings,
-    pub first_hop: Option<&'a FirstHop>,
+pub(crate) struct HostSocket<'a> {
+    pub(crate) labels: &'a Labels,
+    pub(crate) route: Route,
+    pub(crate) guard: Guard,
+    pub(crate) label: Label,
+    pub(crate) settings: &'a Settings,
+    pub(crate) first_hop: Option<&'a FirstHop>,
     /// The program's destination.
-    pub to: SocketAddr,
+    pub(crate) to: SocketAddr,
     /// Where it really goes.
-    pub target: SocketAddr,
-    pub ipv6: bool,
-    pub blocking: bool,
+    pub(crate) target: SocketAddr,
+    pub(crate) ipv6: bool,
+    pub(crate) blocking: bool,
 }
 
 impl HostSocket<'_> {
@@ -80,7 +80,7 @@ impl HostSocket<'_> {
     }
 
     /// Starts the connection, and puts it in the place of the program's socket. The inner error is that of `connect`.
-    pub fn start(
+    pub(crate) fn start(
         &self,
         swapper: &mut Swapper,
         started: &mut Started,

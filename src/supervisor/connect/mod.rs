@@ -74,7 +74,7 @@ fn in_progress(blocking: bool) -> Reply {
     if blocking { Reply::Continue } else { Reply::Fail(libc::EINPROGRESS) }
 }
 
-pub struct Connector {
+pub(crate) struct Connector {
     events: Rc<Events>,
     counters: Rc<Counters>,
     swapper: Swapper,
@@ -90,7 +90,7 @@ pub struct Connector {
 }
 
 impl Connector {
-    pub fn new(
+    pub(crate) fn new(
         context: &Context,
         network: &Network,
         table: Rc<OwnTable>,
@@ -103,12 +103,12 @@ impl Connector {
     }
 
     /// Makes it answer [`Reply::Pass`] to the calls that only a supervisor can switch.
-    pub fn for_worker(self) -> Self {
+    pub(crate) fn for_worker(self) -> Self {
         Self { for_worker: true, ..self }
     }
 
     /// `resumed` is what the call has been parked for, if it has.
-    pub fn connect(
+    pub(crate) fn connect(
         &mut self,
         call: &Call,
         resumed: Option<Wait>,
@@ -284,7 +284,13 @@ impl Connector {
     }
 
     /// Replaces a closed switched socket with one of the container's, and gives our copy of that.
-    pub fn restore(&mut self, call: &Call, task: &Task, host: Socket, network: &mut Network) -> io::Result<Socket> {
+    pub(crate) fn restore(
+        &mut self,
+        call: &Call,
+        task: &Task,
+        host: Socket,
+        network: &mut Network,
+    ) -> io::Result<Socket> {
         // Whatever goes wrong, the call must not go on with the host socket.
         let labelled = self.label_sockets_for(call).ok();
         let own = labelled.and_then(|()| restore::replace(call, task, host, network, &mut self.swapper).ok());
@@ -292,16 +298,16 @@ impl Connector {
     }
 
     /// Whether this `bind` would fail if the switched sockets were still the container's.
-    pub fn holds_port_of(&mut self, call: &Call, socket: &Socket) -> bool {
+    pub(crate) fn holds_port_of(&mut self, call: &Call, socket: &Socket) -> bool {
         self.bound.conflicts(socket, || call.address())
     }
 
-    pub fn guard_stream(&mut self, call: &Call, network: &Network, tasks: &mut Tasks) -> Reply {
+    pub(crate) fn guard_stream(&mut self, call: &Call, network: &Network, tasks: &mut Tasks) -> Reply {
         self.pairs.guard_stream(call, network, tasks)
     }
 
     /// Resets the connections whose interrupted call has not come back, and gives when the next is due.
-    pub fn expire(&mut self, now: Instant) -> Option<Instant> {
+    pub(crate) fn expire(&mut self, now: Instant) -> Option<Instant> {
         self.started.expire(now)
     }
 }

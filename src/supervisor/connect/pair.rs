@@ -40,7 +40,7 @@ struct Ends {
     from: SocketAddr,
 }
 
-pub struct Pairs {
+pub(crate) struct Pairs {
     inboxes: Directory,
     /// The most recent comes last.
     namespaces: Vec<(Key, PairNamespace)>,
@@ -51,13 +51,13 @@ pub struct Pairs {
 }
 
 impl Pairs {
-    pub fn new(inboxes: Directory) -> Self {
+    pub(crate) fn new(inboxes: Directory) -> Self {
         let (namespaces, spares, sender, sockmap) = Default::default();
         Self { inboxes, namespaces, spares, sender, sockmap }
     }
 
     /// Drops the sockets that were made ahead of need.
-    pub fn forget_sockets(&mut self) {
+    pub(crate) fn forget_sockets(&mut self) {
         (self.namespaces, self.spares) = Default::default();
     }
 
@@ -90,7 +90,7 @@ impl Pairs {
     }
 
     /// Gives the program its end of a pair, and offers the neighbour the other.
-    pub fn connect(
+    pub(crate) fn connect(
         &mut self,
         attempt: Attempt<'_>,
         (settings, descriptor): (Settings, Descriptor),
@@ -183,7 +183,7 @@ impl Pairs {
 
     /// `splice`, `shutdown` and reads with `MSG_WAITALL`, which the kernel gets wrong on a socket that sockmap has
     /// joined. Whatever is wrong with the call's arguments is the kernel's to report.
-    pub fn guard_stream(&mut self, call: &Call, network: &Network, tasks: &mut Tasks) -> Reply {
+    pub(crate) fn guard_stream(&mut self, call: &Call, network: &Network, tasks: &mut Tasks) -> Reply {
         let unsafe_call = match call.kind {
             Kind::Splice => UnsafeCall::Splice,
             Kind::Shutdown => UnsafeCall::Shutdown,

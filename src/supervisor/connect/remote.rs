@@ -28,24 +28,24 @@ const SYN_RETRIES: i32 = 3;
 const HANDSHAKE: Duration = Duration::from_millis(1500);
 
 /// The connection to another node, and the bytes that tell its daemon where the connection goes from there.
-pub struct FirstHop {
+pub(crate) struct FirstHop {
     node: SocketAddr,
     ticket: Vec<u8>,
 }
 
 impl FirstHop {
     /// `client` is the address that the server is to see.
-    pub fn new(node: &NodeRoute, purpose: Purpose, client: SocketAddr) -> Self {
+    pub(crate) fn new(node: &NodeRoute, purpose: Purpose, client: SocketAddr) -> Self {
         Self { node: node.node, ticket: node.ticket(purpose, client).as_ref().into() }
     }
 
-    pub fn node(&self) -> SocketAddr {
+    pub(crate) fn node(&self) -> SocketAddr {
         self.node
     }
 
     /// Starts to connect, with the ticket ahead of all that the program sends. Fast Open is the one way to queue
     /// bytes before the handshake; the other end need not have it.
-    pub fn start(&self, socket: &Socket, ipv6: bool, settings: &Settings) -> io::Result<()> {
+    pub(crate) fn start(&self, socket: &Socket, ipv6: bool, settings: &Settings) -> io::Result<()> {
         let node = for_family(self.node, ipv6);
         if ipv6 && self.node.is_ipv4() {
             socket.set_only_v6(false)?;
@@ -71,7 +71,7 @@ impl FirstHop {
 }
 
 /// A question to a node about a port that the catalog does not list. It outlives a call that a signal repeats.
-pub struct Probe {
+pub(crate) struct Probe {
     asker: (Tid, SocketAddr),
     socket: Socket,
     cookie: u64,
@@ -79,7 +79,7 @@ pub struct Probe {
 }
 
 /// What comes of asking a node about a port.
-pub enum Probing {
+pub(crate) enum Probing {
     Dial,
     Wait(Reply),
     /// The call fails with this `errno`.
@@ -87,15 +87,15 @@ pub enum Probing {
 }
 
 #[derive(Default)]
-pub struct Probes(Vec<Probe>);
+pub(crate) struct Probes(Vec<Probe>);
 
 impl Probes {
-    pub fn has(&self, cookie: u64) -> bool {
+    pub(crate) fn has(&self, cookie: u64) -> bool {
         self.0.iter().any(|probe| probe.cookie == cookie)
     }
 
     /// The one that an earlier try of this call has sent. Those whose calls never came back go too.
-    pub fn take(&mut self, asker: (Tid, SocketAddr)) -> Option<Probe> {
+    pub(crate) fn take(&mut self, asker: (Tid, SocketAddr)) -> Option<Probe> {
         self.0.first()?;
         let now = Instant::now();
         self.0.retain(|probe| now < probe.deadline + TIMEOUT[1] && (probe.asker.0 != asker.0 || probe.asker == asker));
@@ -103,7 +103,7 @@ impl Probes {
     }
 
     /// Finds out whether the port is open, unless the catalog lists it. `earlier` is from [`Self::take`].
-    pub fn ask(
+    pub(crate) fn ask(
         &mut self,
         events: &Events,
         attempt: &Attempt<'_>,

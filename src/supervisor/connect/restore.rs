@@ -16,7 +16,7 @@ use crate::supervisor::network::Network;
 use crate::supervisor::process::Task;
 
 /// Replaces the closed socket `host` in the caller's table, and gives our copy of the new one.
-pub fn replace(
+pub(crate) fn replace(
     call: &Call,
     task: &Task,
     host: Socket,
@@ -35,7 +35,7 @@ pub fn replace(
 
 /// Undoes a swap that has not been followed by [`Swapper::rewatch`]: `descriptors` hold `closed`, and get a socket
 /// like it.
-pub fn undo_swap(
+pub(crate) fn undo_swap(
     call: &Call,
     task: &Task,
     (closed, flags): (&Socket, i32),

@@ -22,23 +22,23 @@ struct Entry {
 
 /// The oldest comes first.
 #[derive(Default)]
-pub struct Started(Vec<Entry>);
+pub(crate) struct Started(Vec<Entry>);
 
 impl Started {
-    pub fn keep(&mut self, call: &Call, to: SocketAddr, socket: Socket) {
+    pub(crate) fn keep(&mut self, call: &Call, to: SocketAddr, socket: Socket) {
         if self.0.len() == MAX {
             tcp::reset(self.0.remove(0).socket);
         }
         self.0.push(Entry { call: (call.tid, call.registers, to), socket, until: Instant::now() + KEPT_FOR });
     }
 
-    pub fn take(&mut self, call: &Call, to: SocketAddr) -> Option<Socket> {
+    pub(crate) fn take(&mut self, call: &Call, to: SocketAddr) -> Option<Socket> {
         let index = self.0.iter().position(|entry| entry.call == (call.tid, call.registers, to))?;
         Some(self.0.remove(index).socket)
     }
 
     /// Resets those whose call has not come back, and gives when the next is due.
-    pub fn expire(&mut self, now: Instant) -> Option<Instant> {
+    pub(crate) fn expire(&mut self, now: Instant) -> Option<Instant> {
         let overdue = self.0.partition_point(|entry| entry.until <= now);
         self.0.drain(..overdue).for_each(|entry| tcp::reset(entry.socket));
         self.0.first().map(|entry| entry.until)

@@ -39,7 +39,7 @@ fn numbers_of(slot: EpollSlot, holder: Tid, searched: &Cell<usize>) -> impl Iter
 }
 
 /// One descriptor that is to be replaced.
-pub struct Descriptor {
+pub(crate) struct Descriptor {
     fd: TargetFd,
     flags: i32,
     watches: Vec<Watch>,
@@ -47,54 +47,54 @@ pub struct Descriptor {
 
 impl Descriptor {
     /// `Err(reason)` inside means that the descriptor cannot be replaced faithfully.
-    pub fn of(task: &Task, fd: TargetFd, file: BorrowedFd<'_>) -> io::Result<Result<Self, Reason>> {
+    pub(crate) fn of(task: &Task, fd: TargetFd, file: BorrowedFd<'_>) -> io::Result<Result<Self, Reason>> {
         let watches = task.epolls().of(task, fd, file)?;
         let flags = task.flags(fd)?;
         Ok(watches.map(|watches| Self { fd, flags, watches }).ok_or(Reason::Epoll))
     }
 
     /// For a descriptor that has to be replaced, faithfully or not.
-    pub fn anyway(task: &Task, fd: TargetFd, file: BorrowedFd<'_>) -> io::Result<Self> {
+    pub(crate) fn anyway(task: &Task, fd: TargetFd, file: BorrowedFd<'_>) -> io::Result<Self> {
         let bare = |_| task.flags(fd).map(|flags| Self { fd, flags, watches: Vec::new() });
         Self::of(task, fd, file)?.or_else(bare)
     }
 
     /// The descriptor's `O_CLOEXEC`, and its file's status flags.
-    pub fn flags(&self) -> i32 {
+    pub(crate) fn flags(&self) -> i32 {
         self.flags
     }
 
-    pub fn is_blocking(&self) -> bool {
+    pub(crate) fn is_blocking(&self) -> bool {
         self.flags & libc::O_NONBLOCK == 0
     }
 
-    pub fn fill(&self, call: &Call, with: BorrowedFd<'_>) -> io::Result<()> {
+    pub(crate) fn fill(&self, call: &Call, with: BorrowedFd<'_>) -> io::Result<()> {
         call.source.listener().replace(call.id, self.fd, with, self.flags & libc::O_CLOEXEC != 0)
     }
 }
 
 /// What to do when another process holds the old socket too.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Shared {
+pub(crate) enum Shared {
     /// Undo the swap.
     GiveBack,
     /// Let that process keep the old one.
     Diverge,
 }
 
-pub struct Swapper {
+pub(crate) struct Swapper {
     table: Rc<OwnTable>,
     netns_inode: u64,
     open_check: OpenCheck,
 }
 
 impl Swapper {
-    pub fn new(table: Rc<OwnTable>, netns_inode: u64) -> io::Result<Self> {
+    pub(crate) fn new(table: Rc<OwnTable>, netns_inode: u64) -> io::Result<Self> {
         Ok(Self { table, netns_inode, open_check: OpenCheck::new()? })
     }
 
     /// Gives the descriptors that now hold `new`, for [`Self::rewatch`]. After `Err(reason)`, all is as it was.
-    pub fn swap(
+    pub(crate) fn swap(
         &mut self,
         call: &Call,
         task: &Task,
@@ -145,7 +145,7 @@ impl Swapper {
 
     /// Registers `new` wherever the old socket was. A socket reports a hang-up until it starts to connect, so
     /// this comes after that.
-    pub fn rewatch(&self, descriptors: &[Descriptor], new: BorrowedFd<'_>) {
+    pub(crate) fn rewatch(&self, descriptors: &[Descriptor], new: BorrowedFd<'_>) {
         for descriptor in descriptors {
             for watch in &descriptor.watches {
                 // The one likely error is an entry that is there already.

@@ -20,10 +20,10 @@ const ABANDONED: Duration = Duration::from_secs(10);
 
 /// For such calls, by the socket's cookie: when the time is up, and when we last looked.
 #[derive(Default)]
-pub struct TimedConnects(HashMap<u64, (Option<Instant>, Instant)>);
+pub(crate) struct TimedConnects(HashMap<u64, (Option<Instant>, Instant)>);
 
 /// Parks a call until the socket has this event.
-pub fn wait_for(events: &Events, socket: &Socket, event: i32, deadline: Option<Instant>) -> io::Result<Reply> {
+pub(crate) fn wait_for(events: &Events, socket: &Socket, event: i32, deadline: Option<Instant>) -> io::Result<Reply> {
     let cookie = tcp::cookie(socket)?;
     events.once(socket, Token::Ready(cookie), event)?;
     Ok(Reply::Park(Wait { cookie, deadline, direct: None }))
@@ -31,7 +31,7 @@ pub fn wait_for(events: &Events, socket: &Socket, event: i32, deadline: Option<I
 
 impl TimedConnects {
     /// The first answer for a connection that we have started.
-    pub fn under_way(&mut self, events: &Events, call: &Call, socket: &Socket) -> io::Result<Reply> {
+    pub(crate) fn under_way(&mut self, events: &Events, call: &Call, socket: &Socket) -> io::Result<Reply> {
         if socket.nonblocking()? {
             return Ok(Reply::Fail(libc::EINPROGRESS));
         }
@@ -50,7 +50,7 @@ impl TimedConnects {
     }
 
     /// The socket is ready, or the wait's deadline has come.
-    pub fn wait_on(&mut self, events: &Events, call: &Call, wait: Wait, tasks: &mut Tasks) -> io::Result<Reply> {
+    pub(crate) fn wait_on(&mut self, events: &Events, call: &Call, wait: Wait, tasks: &mut Tasks) -> io::Result<Reply> {
         let end = self.0.remove(&wait.cookie).map_or(wait.deadline, |(end, _)| end);
         let (_, socket) = tasks.socket(call)?;
         if tcp::cookie(&socket).ok() != Some(wait.cookie) || tcp::Info::of(&socket)?.state != tcp::SYN_SENT {

@@ -20,7 +20,7 @@ use crate::supervisor::network::{Network, Origin};
 use crate::supervisor::process::{Landlock, PendingReply, Task, Tasks};
 
 #[derive(Default)]
-pub struct Delegate {
+pub(crate) struct Delegate {
     /// The container's `ip_unprivileged_port_start`.
     unprivileged_ports: Option<File>,
 }
@@ -37,7 +37,7 @@ impl Delegate {
     }
 
     /// Makes a `bind` or a `setsockopt` for the caller. `socket` is our copy of its descriptor.
-    pub fn make(
+    pub(crate) fn make(
         &mut self,
         call: &Call,
         task: &Task,
@@ -110,7 +110,7 @@ impl Delegated<'_> {
 }
 
 /// For a supervisor that knows nothing of its namespace: before the plugin has run, or after a panic.
-pub fn without_network(call: &Call, tasks: &mut Tasks) -> io::Result<Reply> {
+pub(crate) fn without_network(call: &Call, tasks: &mut Tasks) -> io::Result<Reply> {
     let (task, socket) = tasks.socket(call)?;
     let rule_sets = Some(Vec::new());
     Delegated { call, task: &task, socket: &socket, switched: false, first_unprivileged_port: None, rule_sets }.make()

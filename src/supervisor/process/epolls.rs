@@ -14,19 +14,19 @@ use super::Task;
 use super::search::Allowance;
 
 /// The trap comes before the instance exists. This is how long we allow for it to appear.
-pub const CREATION: Duration = Duration::from_millis(250);
+pub(crate) const CREATION: Duration = Duration::from_millis(250);
 /// One entry of an instance can be read only by listing all. With more than this many, the bridge is faster.
 const MAX_ENTRIES: usize = 4096;
 const CROWDED_FOR: Duration = Duration::from_secs(1);
 
-pub struct Watch {
-    pub epoll: OwnedFd,
-    pub events: u32,
-    pub data: u64,
+pub(crate) struct Watch {
+    pub(crate) epoll: OwnedFd,
+    pub(crate) events: u32,
+    pub(crate) data: u64,
 }
 
 #[derive(Default)]
-pub struct Epolls {
+pub(crate) struct Epolls {
     known: Option<Vec<TargetFd>>,
     /// Until when an instance may appear, and which thread makes it, if only one does.
     creating: Option<(Instant, Option<Tid>)>,
@@ -47,7 +47,7 @@ fn watches(tid: Tid, epoll: TargetFd, fd: TargetFd) -> io::Result<bool> {
 }
 
 impl Epolls {
-    pub fn expect_one_from(&mut self, tid: Tid) {
+    pub(crate) fn expect_one_from(&mut self, tid: Tid) {
         let now = Instant::now();
         let alone = self.creating.is_none_or(|(until, by)| by == Some(tid) || until < now);
         self.creating = Some((now + CREATION, alone.then_some(tid)));
@@ -75,24 +75,24 @@ impl Epolls {
     }
 
     /// Whether searches of this table have taken so much time that its connections have to stay on the bridge.
-    pub fn is_over_allowance(&self) -> bool {
+    pub(crate) fn is_over_allowance(&self) -> bool {
         self.searches.is_used_up(Instant::now)
     }
 
     /// Counts a search that has looked at this many descriptors.
-    pub fn count_search(&mut self, descriptors: usize) {
+    pub(crate) fn count_search(&mut self, descriptors: usize) {
         self.searches.spend(descriptors, Instant::now());
     }
 
     /// Whether the thread's table has an instance. `fd` is any that is open there.
-    pub fn exist(&mut self, tid: Tid, fd: TargetFd) -> bool {
+    pub(crate) fn exist(&mut self, tid: Tid, fd: TargetFd) -> bool {
         (self.is_over_allowance() || self.watching(tid, fd).is_ok())
             && self.known.as_ref().is_some_and(|known| !known.is_empty())
     }
 
     /// The registrations of the task's descriptor `fd`, of which `file` is our copy.
     /// `None` if they cannot be made again just as they are.
-    pub fn of(&mut self, task: &Task, fd: TargetFd, file: BorrowedFd<'_>) -> io::Result<Option<Vec<Watch>>> {
+    pub(crate) fn of(&mut self, task: &Task, fd: TargetFd, file: BorrowedFd<'_>) -> io::Result<Option<Vec<Watch>>> {
         let mut found = Vec::new();
         for number in self.watching(task.tid(), fd)? {
             let limit = nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE)?.0;

@@ -36,7 +36,7 @@ struct Layer {
     exempt: Vec<Tid>,
 }
 
-pub struct Landlock {
+pub(crate) struct Landlock {
     journal: Arc<Journal>,
     /// By mark.
     domains: BTreeMap<u64, Vec<Layer>>,
@@ -47,12 +47,12 @@ fn number(fd: &OwnedFd) -> TargetFd {
 }
 
 impl Landlock {
-    pub fn new(journal: Arc<Journal>) -> Self {
+    pub(crate) fn new(journal: Arc<Journal>) -> Self {
         Self { journal, domains: BTreeMap::new() }
     }
 
     /// `landlock_restrict_self`. Whatever is wrong with its arguments is the kernel's to report.
-    pub fn restrict_self(&mut self, call: &Call, tasks: &mut Tasks, netns_inode: u64) -> Reply {
+    pub(crate) fn restrict_self(&mut self, call: &Call, tasks: &mut Tasks, netns_inode: u64) -> Reply {
         let rule_set = match tasks.socket(call) {
             Ok((_, file)) if landlock::is_rule_set(file.as_fd()) => file,
             Err(error) if error.raw_os_error() != Some(libc::EBADF) => return Reply::Fail(libc::ENOMEM),
@@ -99,7 +99,7 @@ impl Landlock {
     }
 
     /// `None` if the thread is under rules that we do not know.
-    pub fn rule_sets(&self, tid: Tid) -> Option<Vec<BorrowedFd<'_>>> {
+    pub(crate) fn rule_sets(&self, tid: Tid) -> Option<Vec<BorrowedFd<'_>>> {
         if !self.journal.has_seen_landlock() {
             return Some(Vec::new());
         }
@@ -108,7 +108,7 @@ impl Landlock {
     }
 
     /// Whether the thread's rules are known to allow connections to the port.
-    pub fn allow_connect(&self, tid: Tid, port: u16) -> bool {
+    pub(crate) fn allow_connect(&self, tid: Tid, port: u16) -> bool {
         let Some(rule_sets) = self.rule_sets(tid) else { return false };
         let probe = || {
             let socket = tcp::tcp_socket(false)?;

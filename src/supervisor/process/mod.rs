@@ -8,8 +8,8 @@ mod tables;
 mod task;
 mod tasks;
 
-pub use epolls::{CREATION, Watch};
-pub use landlock::Landlock;
-pub use repeats::PendingReply;
-pub use task::Task;
-pub use tasks::Tasks;
+pub(crate) use epolls::{CREATION, Watch};
+pub(crate) use landlock::Landlock;
+pub(crate) use repeats::PendingReply;
+pub(crate) use task::Task;
+pub(crate) use tasks::Tasks;

@@ -12,7 +12,7 @@ type Registers = [u64; 7];
 
 /// What a repeated call must be told, and could not work out again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PendingReply {
+pub(crate) enum PendingReply {
     /// The connection is under way, or the socket is bound, and the caller has not heard so.
     Started,
     /// The caller's buffer has this size. We have overwritten its length with a larger one.
@@ -44,27 +44,27 @@ struct Remembered {
 
 /// For one thread.
 #[derive(Default)]
-pub struct Repeats {
+pub(crate) struct Repeats {
     last: Cell<Option<Remembered>>,
     signalled: Cell<bool>,
 }
 
 impl Repeats {
-    pub fn pending(&self, registers: Registers) -> Option<PendingReply> {
+    pub(crate) fn pending(&self, registers: Registers) -> Option<PendingReply> {
         self.last.get().filter(|last| last.registers == registers).map(|last| last.reply)
     }
 
-    pub fn is_signalled(&self) -> bool {
+    pub(crate) fn is_signalled(&self) -> bool {
         self.signalled.get()
     }
 
-    pub fn remember(&self, registers: Registers, reply: PendingReply) {
+    pub(crate) fn remember(&self, registers: Registers, reply: PendingReply) {
         self.last.set(Some(Remembered { registers, reply, doubtful: false }));
     }
 
     /// After an accepted answer, a repeat is guessed once only, and only for the very next call. `may_be_dropped` says
     /// that the kernel can lose an answer with no refusal before it.
-    pub fn answered(&self, registers: Registers, accepted: bool, may_be_dropped: impl Fn() -> bool) {
+    pub(crate) fn answered(&self, registers: Registers, accepted: bool, may_be_dropped: impl Fn() -> bool) {
         self.signalled.set(self.signalled.get() || !accepted);
         let may_be_lost =
             |reply| self.signalled.get() || (matches!(reply, PendingReply::BufferSize(_)) && may_be_dropped());

@@ -11,13 +11,13 @@ const PAUSE_FOR_EACH: Duration = Duration::from_micros(125);
 const CREDIT: Duration = Duration::from_millis(2500);
 
 #[derive(Default)]
-pub struct Allowance {
+pub(crate) struct Allowance {
     /// When the pauses for all searches so far will have passed.
     paid_at: Option<Instant>,
 }
 
 impl Allowance {
-    pub fn spend(&mut self, descriptors: usize, now: Instant) {
+    pub(crate) fn spend(&mut self, descriptors: usize, now: Instant) {
         if descriptors > FREE {
             let from = self.paid_at.map_or(now, |paid_at| paid_at.max(now));
             self.paid_at = Some(from + PAUSE_FOR_EACH * (descriptors - FREE) as u32);
@@ -25,7 +25,7 @@ impl Allowance {
     }
 
     /// While the allowance is used up, the table's connections stay on the bridge.
-    pub fn is_used_up(&self, now: impl FnOnce() -> Instant) -> bool {
+    pub(crate) fn is_used_up(&self, now: impl FnOnce() -> Instant) -> bool {
         self.paid_at.is_some_and(|paid_at| paid_at > now() + CREDIT)
     }
 }

@@ -19,11 +19,11 @@ struct Table {
 
 /// The most recent comes last.
 #[derive(Default)]
-pub struct Tables(RefCell<Vec<Table>>);
+pub(crate) struct Tables(RefCell<Vec<Table>>);
 
 impl Tables {
     /// What we know of the epoll instances in this thread's table.
-    pub fn of(&self, tid: Tid) -> Option<Rc<RefCell<Epolls>>> {
+    pub(crate) fn of(&self, tid: Tid) -> Option<Rc<RefCell<Epolls>>> {
         let mut tables = self.0.borrow_mut();
         let shares = |leader| tid.shares_descriptors_with(leader).unwrap_or(false);
         if let Some(index) = tables.iter().rposition(|table| shares(table.leader) && table.handle.is_alive()) {

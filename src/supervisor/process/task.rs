@@ -29,7 +29,7 @@ const SAMPLE: u32 = 16;
 /// After this many switches in a row that found no other holder of the socket, a thread's next is expected to find none.
 const UNSHARED: u32 = 16;
 
-pub struct Task {
+pub(crate) struct Task {
     tid: Tid,
     handle: PidFd,
     /// Before Linux 6.9, `handle` is that of the process, whose leader this is.
@@ -87,51 +87,51 @@ impl Task {
         }
     }
 
-    pub fn tid(&self) -> Tid {
+    pub(crate) fn tid(&self) -> Tid {
         self.tid
     }
 
-    pub fn handovers(&self) -> &Handovers {
+    pub(crate) fn handovers(&self) -> &Handovers {
         &self.handovers
     }
 
     /// What we know of the epoll instances in its descriptor table.
-    pub fn epolls(&self) -> RefMut<'_, Epolls> {
+    pub(crate) fn epolls(&self) -> RefMut<'_, Epolls> {
         self.epolls.get_or_init(|| self.tables.of(self.tid).unwrap_or_default()).borrow_mut()
     }
 
     /// The journal's note on its call, which is for the next daemon.
-    pub fn note(&self) -> &AtomicU64 {
+    pub(crate) fn note(&self) -> &AtomicU64 {
         self.journal.slot(0).note
     }
 
     /// What an earlier try of this call has left to be told, if the call is a repeat.
-    pub fn pending(&self, call: &Call) -> Option<PendingReply> {
+    pub(crate) fn pending(&self, call: &Call) -> Option<PendingReply> {
         self.repeats
             .pending(call.registers)
             .or_else(|| call.recovered.then(|| PendingReply::of_note(self.note().load(Relaxed))))
     }
 
-    pub fn remember(&self, call: &Call, reply: PendingReply) {
+    pub(crate) fn remember(&self, call: &Call, reply: PendingReply) {
         self.repeats.remember(call.registers, reply);
     }
 
     /// Whether a signal has ever taken one of its calls back.
-    pub fn is_signalled(&self) -> bool {
+    pub(crate) fn is_signalled(&self) -> bool {
         self.repeats.is_signalled()
     }
 
     /// Keeps a shared socket that a signal stopped us from giving back, for the thread's next `connect`.
-    pub fn displace(&self, fd: TargetFd, socket: OwnedFd) {
+    pub(crate) fn displace(&self, fd: TargetFd, socket: OwnedFd) {
         self.displaced.set(Some((fd, socket)));
     }
 
-    pub fn take_displaced(&self) -> Option<(TargetFd, OwnedFd)> {
+    pub(crate) fn take_displaced(&self) -> Option<(TargetFd, OwnedFd)> {
         self.displaced.take()
     }
 
     /// Fills the address and length arguments of `accept` or `getsockname`, as the kernel does.
-    pub fn give_address(&self, call: &Call, address: SocketAddr) -> io::Result<()> {
+    pub(crate) fn give_address(&self, call: &Call, address: SocketAddr) -> io::Result<()> {
         let (bytes, mut room) = (sockaddr::encode(address), [0; 4]);
         call.tid.read(call.args[2], &mut room)?;
         let mut room = usize::try_from(i32::from_ne_bytes(room)).map_err(|_| errno(libc::EINVAL))?;
@@ -151,7 +151,7 @@ impl Task {
     }
 
     /// Notes a `connect`, and tells whether it is one of a long, unbroken run.
-    pub fn is_high_rate(&self) -> bool {
+    pub(crate) fn is_high_rate(&self) -> bool {
         let now = Instant::now();
         // A pause only halves the count: it may be the scheduler's doing.
         let count = self.streak.get().map_or(0, |(last, count)| {
@@ -162,15 +162,15 @@ impl Task {
     }
 
     /// Whether its next socket may well turn out to be open in another process too.
-    pub fn may_share(&self) -> bool {
+    pub(crate) fn may_share(&self) -> bool {
         self.switched.get() < UNSHARED
     }
 
-    pub fn note_swap(&self, given_back: bool) {
+    pub(crate) fn note_swap(&self, given_back: bool) {
         self.switched.set(if given_back { 0 } else { self.switched.get().saturating_add(1) });
     }
 
-    pub fn file(&self, fd: TargetFd) -> io::Result<OwnedFd> {
+    pub(crate) fn file(&self, fd: TargetFd) -> io::Result<OwnedFd> {
         match self.leader {
             Some(leader) if !self.tid.shares_descriptors_with(leader)? => Err(errno(libc::ESRCH)),
             _ => self.handle.copy(fd),
@@ -178,7 +178,7 @@ impl Task {
     }
 
     /// The descriptor's `O_CLOEXEC`, and its file's status flags.
-    pub fn flags(&self, fd: TargetFd) -> io::Result<i32> {
+    pub(crate) fn flags(&self, fd: TargetFd) -> io::Result<i32> {
         let file = match self.fdinfo.take() {
             Some((known, file)) if known == fd => file,
             _ => File::open(procfs::fdinfo_path(self.tid, fd))?,

@@ -15,7 +15,7 @@ use crate::supervisor::events::{Events, Token};
 
 const MAX_THREADS: usize = 64;
 
-pub struct Tasks {
+pub(crate) struct Tasks {
     events: Rc<Events>,
     journal: Arc<Journal>,
     /// The most recent comes last.
@@ -24,11 +24,11 @@ pub struct Tasks {
 }
 
 impl Tasks {
-    pub fn new(events: Rc<Events>, journal: Arc<Journal>) -> Self {
+    pub(crate) fn new(events: Rc<Events>, journal: Arc<Journal>) -> Self {
         Self { events, journal, threads: Vec::new(), tables: Rc::default() }
     }
 
-    pub fn get(&mut self, call: &Call) -> io::Result<Rc<Task>> {
+    pub(crate) fn get(&mut self, call: &Call) -> io::Result<Rc<Task>> {
         if let Some(index) = self.threads.iter().rposition(|task| task.tid() == call.tid) {
             self.threads[index..].rotate_left(1);
         } else {
@@ -47,7 +47,7 @@ impl Tasks {
     }
 
     /// The caller, and our copy of the descriptor in its first argument.
-    pub fn socket(&mut self, call: &Call) -> io::Result<(Rc<Task>, Socket)> {
+    pub(crate) fn socket(&mut self, call: &Call) -> io::Result<(Rc<Task>, Socket)> {
         let attempt = |tasks: &mut Self| tasks.get(call).and_then(|task| Ok((task.file(call.fd())?.into(), task)));
         let (socket, task) = attempt(self).or_else(|error| match error.raw_os_error() {
             // The handle is that of an earlier thread with the same number.
@@ -60,12 +60,12 @@ impl Tasks {
         Ok((task, socket))
     }
 
-    pub fn forget(&mut self, tid: Tid) {
+    pub(crate) fn forget(&mut self, tid: Tid) {
         self.threads.retain(|task| task.tid() != tid);
     }
 
     /// Answers the call in the journal's first slot, and notes for its thread whether the answer arrived.
-    pub fn answer(&self, call: &Call, reply: Reply) {
+    pub(crate) fn answer(&self, call: &Call, reply: Reply) {
         let accepted = call.source.answer(call.id, reply);
         self.journal.slot(0).clear();
         if let Some(task) = self.threads.last().filter(|task| task.tid() == call.tid) {

@@ -12,10 +12,10 @@ use bypassd_sys::tcp;
 use super::network::Network;
 use crate::net::switched::{Connection, Guard, PathKind, SwitchedSocket};
 
-pub use schedule::Schedule;
+pub(crate) use schedule::Schedule;
 
 /// Checks the open connections now, and notes in the schedule how that went.
-pub fn run(schedule: &mut Schedule, network: &mut Network) {
+pub(crate) fn run(schedule: &mut Schedule, network: &mut Network) {
     let checked = check_all(schedule, network);
     schedule.finish(checked.is_ok(), network.has_host_sockets(), Instant::now());
 }

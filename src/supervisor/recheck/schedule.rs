@@ -16,7 +16,7 @@ const RELOAD: Duration = Duration::from_secs(10);
 
 /// It is only asked for checks while the container may hold a switched socket.
 #[derive(Default)]
-pub struct Schedule {
+pub(crate) struct Schedule {
     due: Option<Instant>,
     /// The last check failed, and `due` is its next try.
     retrying: bool,
@@ -31,30 +31,30 @@ impl Schedule {
     }
 
     /// The kernel has announced a change: in the container's `own` namespace, or in one that all `supervisors` watch.
-    pub fn after_change(&mut self, own: bool, supervisors: usize, now: Instant) {
+    pub(crate) fn after_change(&mut self, own: bool, supervisors: usize, now: Instant) {
         let delay = if own { Duration::ZERO } else { (DELAY + DELAY_FOR_EACH * supervisors as u32).min(MAX_DELAY) };
         self.no_later_than(now + delay);
     }
 
     /// The view knows of a change that no check has dealt with.
-    pub fn request(&mut self, now: Instant) {
+    pub(crate) fn request(&mut self, now: Instant) {
         if !self.retrying {
             self.no_later_than(now);
         }
     }
 
-    pub fn poll_legacy(&mut self, now: Instant) {
+    pub(crate) fn poll_legacy(&mut self, now: Instant) {
         self.due.get_or_insert(now + POLL);
     }
 
     /// Gives whether this poll is to scan for sockets: polls 1, 2, 4, 8 and so on do. Polling stops when a scan
     /// finds none.
-    pub fn count_poll(&mut self) -> bool {
+    pub(crate) fn count_poll(&mut self) -> bool {
         self.polls = self.polls.wrapping_add(1);
         self.polls.is_power_of_two()
     }
 
-    pub fn finish(&mut self, succeeded: bool, has_host_sockets: bool, now: Instant) {
+    pub(crate) fn finish(&mut self, succeeded: bool, has_host_sockets: bool, now: Instant) {
         self.retrying = !succeeded && has_host_sockets;
         self.due = self.retrying.then(|| now + RETRY);
         if !has_host_sockets {
@@ -63,15 +63,15 @@ impl Schedule {
     }
 
     /// Holds checks back while a network is gone, perhaps only for a reload.
-    pub fn await_reload(&mut self, network_id: String, now: Instant) {
+    pub(crate) fn await_reload(&mut self, network_id: String, now: Instant) {
         self.reloading.push((network_id, now + RELOAD));
     }
 
-    pub fn end_reloads(&mut self, is_attached: impl Fn(&str) -> bool) {
+    pub(crate) fn end_reloads(&mut self, is_attached: impl Fn(&str) -> bool) {
         self.reloading.retain(|(network_id, _)| !is_attached(network_id));
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
+    pub(crate) fn deadline(&self) -> Option<Instant> {
         self.reloading.iter().map(|(_, until)| *until).chain([self.due?]).max()
     }
 }

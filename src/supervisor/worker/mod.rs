@@ -44,7 +44,7 @@ fn is_plain(call: &Call) -> bool {
 
 /// The supervisor's handle on its worker, whether or not one runs.
 #[derive(Default)]
-pub struct ConnectWorker {
+pub(crate) struct ConnectWorker {
     running: Option<(Channel, ReceiveLock)>,
     /// The network changed while the worker ran, so that may have switched a connection by the old rules.
     missed_change: bool,
@@ -55,7 +55,7 @@ pub struct ConnectWorker {
 }
 
 impl ConnectWorker {
-    pub fn receive(&self, source: &Rc<CallSource>, events: &Events, journal: &Journal) -> Option<Notification> {
+    pub(crate) fn receive(&self, source: &Rc<CallSource>, events: &Events, journal: &Journal) -> Option<Notification> {
         match &self.running {
             Some((_, receive_lock)) => receive_lock.lock().take(source, events, journal),
             None => source.receive(journal),
@@ -71,13 +71,13 @@ impl ConnectWorker {
         }
     }
 
-    pub fn note_change(&mut self) {
+    pub(crate) fn note_change(&mut self) {
         self.missed_change |= self.running.is_some();
         self.stop();
     }
 
     /// Sees each call of the supervisor's before it is handled.
-    pub fn observe(&mut self, call: &Call) {
+    pub(crate) fn observe(&mut self, call: &Call) {
         let now = Instant::now();
         if !is_plain(call) {
             self.hold_back();
@@ -92,24 +92,24 @@ impl ConnectWorker {
     }
 
     /// Keeps a new worker from starting for a moment, after a call that may have made an epoll instance.
-    pub fn hold_back(&mut self) {
+    pub(crate) fn hold_back(&mut self) {
         self.not_before = Some(Instant::now() + CREATION);
     }
 
     /// Fails with `WouldBlock` if there is none yet, and in another way once the worker has ended.
-    pub fn next_report(&mut self) -> io::Result<(Report, Vec<OwnedFd>)> {
+    pub(crate) fn next_report(&mut self) -> io::Result<(Report, Vec<OwnedFd>)> {
         let received = self.running.as_ref().ok_or(io::ErrorKind::NotConnected)?.0.receive();
         self.running.take_if(|_| received.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock));
         received
     }
 
     /// Whether the network changed while the worker that has just ended was running.
-    pub fn take_missed_change(&mut self) -> bool {
+    pub(crate) fn take_missed_change(&mut self) -> bool {
         std::mem::take(&mut self.missed_change)
     }
 
     /// Starts a worker if the container's state allows one. Without it, we are only slower.
-    pub fn start(
+    pub(crate) fn start(
         &mut self,
         handles: &Handles,
         record: &Record,
@@ -146,7 +146,7 @@ impl ConnectWorker {
     }
 
     /// Whether calls have been coming from several threads at a high rate, and no worker runs.
-    pub fn is_wanted(&mut self) -> bool {
+    pub(crate) fn is_wanted(&mut self) -> bool {
         let is_busy = self.alternations >= THRESHOLD;
         if is_busy {
             self.alternations = 0;

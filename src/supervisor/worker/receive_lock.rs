@@ -14,7 +14,7 @@ use crate::supervisor::call::CallSource;
 use crate::supervisor::events::Events;
 
 #[derive(Default)]
-pub struct ReceiveState {
+pub(crate) struct ReceiveState {
     /// The worker is to take no more calls.
     stopped: bool,
     caller: Option<Tid>,
@@ -23,25 +23,25 @@ pub struct ReceiveState {
 
 /// Each thread holds this while it takes a call. Otherwise one could block on a call that the other got.
 #[derive(Clone, Default)]
-pub struct ReceiveLock(Arc<Mutex<ReceiveState>>);
+pub(crate) struct ReceiveLock(Arc<Mutex<ReceiveState>>);
 
 impl ReceiveLock {
-    pub fn lock(&self) -> MutexGuard<'_, ReceiveState> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, ReceiveState> {
         lock(&self.0)
     }
 }
 
 impl ReceiveState {
-    pub fn stop(&mut self) {
+    pub(crate) fn stop(&mut self) {
         self.stopped = true;
     }
 
-    pub fn is_stopped(&self) -> bool {
+    pub(crate) fn is_stopped(&self) -> bool {
         self.stopped
     }
 
     /// The call that waits now may be younger than a change to the network, so other events come first.
-    pub fn take(&mut self, source: &Rc<CallSource>, events: &Events, journal: &Journal) -> Option<Notification> {
+    pub(crate) fn take(&mut self, source: &Rc<CallSource>, events: &Events, journal: &Journal) -> Option<Notification> {
         let mut ready = Vec::new();
         let news = events.wait(std::slice::from_ref(source), Some(Instant::now()), &mut ready).ok()?;
         let taken = (!news && ready.pop()?.1).then(|| source.receive(journal))??;

@@ -25,16 +25,16 @@ use crate::supervisor::{Handles, names};
 const IDLE: Duration = Duration::from_millis(100);
 
 /// All that a worker knows, apart from its descriptors.
-pub struct WorkerConfig {
-    pub handles: Handles,
-    pub record: Record,
+pub(crate) struct WorkerConfig {
+    pub(crate) handles: Handles,
+    pub(crate) record: Record,
     /// The serial number and the container of each listener.
-    pub sources: Vec<(u64, String)>,
-    pub receive_lock: ReceiveLock,
+    pub(crate) sources: Vec<(u64, String)>,
+    pub(crate) receive_lock: ReceiveLock,
 }
 
 /// Ends at the first call that is not for a worker. That stays in the journal, where the supervisor finds it.
-pub fn run(config: WorkerConfig, table: OwnTable, link: OwnedFd) -> io::Result<()> {
+pub(crate) fn run(config: WorkerConfig, table: OwnTable, link: OwnedFd) -> io::Result<()> {
     let Handles { context, journal, .. } = &config.handles;
     let (link, events) = (Rc::new(Channel::from(link)), Rc::new(Events::new()?));
     let ((), mut fds) = link.receive()?;

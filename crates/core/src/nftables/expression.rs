@@ -11,7 +11,7 @@ const NFT_FIB_RESULT_ADDRTYPE: i32 = 3;
 const NFTA_FIB_F_DADDR: i32 = 2;
 
 /// The verdict in a `struct nft_data`, if it holds one.
-pub fn verdict(data: Attributes<'_>, table: &Table, chains: &mut Names) -> Option<Verdict> {
+pub(crate) fn verdict(data: Attributes<'_>, table: &Table, chains: &mut Names) -> Option<Verdict> {
     let verdict = Attributes(data.get(DATA_VERDICT)?);
     let mut chain = || chains.number(table, verdict.text(VERDICT_CHAIN));
     Some(match number(verdict, VERDICT_CODE) {
@@ -100,7 +100,7 @@ fn write_effect(name: &str, data: Attributes<'_>) -> Option<Effect> {
     }
 }
 
-pub struct Parser<'a> {
+pub(crate) struct Parser<'a> {
     table: &'a Table,
     chains: &'a mut Names,
     sets: &'a mut Names,
@@ -110,11 +110,11 @@ pub struct Parser<'a> {
 }
 
 impl<'a> Parser<'a> {
-    pub fn new(table: &'a Table, chains: &'a mut Names, sets: &'a mut Names) -> Self {
+    pub(crate) fn new(table: &'a Table, chains: &'a mut Names, sets: &'a mut Names) -> Self {
         Self { table, chains, sets, registers: Registers::default(), conditions: Vec::new(), effects: Vec::new() }
     }
 
-    pub fn parse(mut self, mut expressions: Attributes<'_>) -> Rule {
+    pub(crate) fn parse(mut self, mut expressions: Attributes<'_>) -> Rule {
         let action = expressions.find_map(|(_, expression)| {
             let expression = Attributes(expression);
             self.read(expression.text(EXPRESSION_NAME), expression.nested(EXPRESSION_DATA))

@@ -20,7 +20,7 @@ use std::io;
 use std::ops::ControlFlow;
 
 pub use reader::{Owner, Snapshot, read};
-pub use ruleset::Ruleset;
+pub(crate) use ruleset::Ruleset;
 
 /// `struct nfgenmsg`, for all families.
 pub const EVERY_FAMILY: [u8; 4] = [0; 4];

@@ -3,37 +3,37 @@
 use std::collections::HashMap;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Table {
+pub(crate) struct Table {
     /// An `NFPROTO_` constant.
-    pub family: i32,
-    pub name: String,
+    pub(crate) family: i32,
+    pub(crate) name: String,
 }
 
 /// Gives each name the next number when it is first seen.
 #[derive(Default)]
-pub struct Names {
+pub(crate) struct Names {
     numbers: HashMap<(Table, String), usize>,
     names: Vec<(Table, String)>,
 }
 
 impl Names {
-    pub fn number(&mut self, table: &Table, name: &str) -> usize {
+    pub(crate) fn number(&mut self, table: &Table, name: &str) -> usize {
         *self.numbers.entry((table.clone(), name.into())).or_insert_with_key(|key| {
             self.names.push(key.clone());
             self.names.len() - 1
         })
     }
 
-    pub fn find(&self, table: &Table, name: &str) -> Option<usize> {
+    pub(crate) fn find(&self, table: &Table, name: &str) -> Option<usize> {
         self.numbers.get(&(table.clone(), name.into())).copied()
     }
 
-    pub fn name(&self, number: usize) -> (&Table, &str) {
+    pub(crate) fn name(&self, number: usize) -> (&Table, &str) {
         let (table, name) = &self.names[number];
         (table, name)
     }
 
-    pub fn count(&self) -> usize {
+    pub(crate) fn count(&self) -> usize {
         self.names.len()
     }
 }

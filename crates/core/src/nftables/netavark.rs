@@ -48,13 +48,13 @@ fn chain_kind((table, name): (&Table, &str)) -> Option<Chain> {
 }
 
 /// Whether netavark's rules in this chain are harmless only because of the conditions under which netavark enters it.
-pub fn is_conditional(chain: (&Table, &str)) -> bool {
+pub(crate) fn is_conditional(chain: (&Table, &str)) -> bool {
     matches!(chain_kind(chain), Some(Chain::Isolation(2 | 3) | Chain::HostPorts | Chain::SubnetPorts | Chain::Subnet))
 }
 
 /// Whether this rule of netavark's is a jump that a switched connection might take, to a chain in which a user may
 /// have put rules. The jumps for published ports are not: they are for packets to Podman's namespace itself.
-pub fn may_reach_user_rules(rule: &Rule, chains: &Names) -> bool {
+pub(crate) fn may_reach_user_rules(rule: &Rule, chains: &Names) -> bool {
     let Action::Verdict(Verdict::Jump(target)) = rule.action else { return false };
     !matches!(chain_kind(chains.name(target)), Some(Chain::HostPorts | Chain::SubnetPorts | Chain::SetMark))
 }
@@ -118,7 +118,7 @@ fn test(condition: &Condition, is_bridge: &mut dyn FnMut(&str) -> bool) -> Optio
 }
 
 /// Whether netavark wrote this rule, judging by its shape and its chain. `chain` is that chain's number in `chains`.
-pub fn is_netavarks(rule: &Rule, chain: usize, chains: &Names, is_bridge: &mut dyn FnMut(&str) -> bool) -> bool {
+pub(crate) fn is_netavarks(rule: &Rule, chain: usize, chains: &Names, is_bridge: &mut dyn FnMut(&str) -> bool) -> bool {
     use Chain::*;
     use Test::*;
     use Verdict::*;

@@ -4,25 +4,25 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::rule::{Field, Operand, aligned, ones};
 
-pub const SYN: u8 = 0x02;
-pub const ACK: u8 = 0x10;
+pub(crate) const SYN: u8 = 0x02;
+pub(crate) const ACK: u8 = 0x10;
 /// FIN, SYN, RST, ACK and URG. The others come and go on any connection.
 const KNOWN_FLAGS: u8 = 0x37;
 
 /// A value of which some bits are known. The others are 0 in `value`.
 #[derive(Clone, Copy, Default)]
-pub struct Bits {
+pub(crate) struct Bits {
     value: u128,
     unknown: u128,
 }
 
 impl Bits {
-    pub fn exact(self) -> Option<u128> {
+    pub(crate) fn exact(self) -> Option<u128> {
         (self.unknown == 0).then_some(self.value)
     }
 
     /// Whether the value lies in the range, if the known bits settle that.
-    pub fn is_within(self, [low, high]: [u128; 2]) -> Option<bool> {
+    pub(crate) fn is_within(self, [low, high]: [u128; 2]) -> Option<bool> {
         let (least, most) = (self.value, self.value | self.unknown);
         if most < low || least > high || (low == high && low & !self.unknown != self.value) {
             return Some(false);
@@ -58,9 +58,9 @@ impl Header {
 
 /// One end of a packet. NAT can leave either part unknown.
 #[derive(Clone, Copy, Default)]
-pub struct End {
-    pub address: Option<IpAddr>,
-    pub port: Option<u16>,
+pub(crate) struct End {
+    pub(crate) address: Option<IpAddr>,
+    pub(crate) port: Option<u16>,
 }
 
 impl From<SocketAddr> for End {
@@ -71,18 +71,18 @@ impl From<SocketAddr> for End {
 
 /// Nothing is known of the default packet.
 #[derive(Clone, Copy, Default)]
-pub struct Packet {
+pub(crate) struct Packet {
     network: Header,
     transport: Header,
     protocol: Option<u8>,
     ether_type: Option<u16>,
-    pub family: Option<u8>,
-    pub state: Option<u32>,
+    pub(crate) family: Option<u8>,
+    pub(crate) state: Option<u32>,
 }
 
 impl Packet {
     /// Any packet of TCP's. Its family and state are left unknown.
-    pub fn tcp(ipv6: bool) -> Self {
+    pub(crate) fn tcp(ipv6: bool) -> Self {
         let (ether_type, protocol_at) = if ipv6 { (libc::ETH_P_IPV6, 6) } else { (libc::ETH_P_IP, 9) };
         let protocol = libc::IPPROTO_TCP as u8;
         let mut packet = Self { protocol: Some(protocol), ether_type: Some(ether_type as u16), ..Self::default() };
@@ -91,7 +91,7 @@ impl Packet {
     }
 
     /// A TCP segment with these flags. `ends` are its source and its destination.
-    pub fn segment(ipv6: bool, ends: [End; 2], flags: u8) -> Self {
+    pub(crate) fn segment(ipv6: bool, ends: [End; 2], flags: u8) -> Self {
         let mut packet = Self::tcp(ipv6);
         for (side, end) in ends.into_iter().enumerate() {
             match end.address {
@@ -107,7 +107,7 @@ impl Packet {
         packet
     }
 
-    pub fn load(&self, operand: &Operand) -> Bits {
+    pub(crate) fn load(&self, operand: &Operand) -> Bits {
         fn whole<const N: usize>(bytes: Option<[u8; N]>) -> (u128, u128) {
             bytes.map_or((0, 0), |bytes| (aligned(&bytes), ones(N)))
         }

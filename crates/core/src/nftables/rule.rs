@@ -1,26 +1,26 @@
 //! A parsed nftables rule: its conditions, and what happens to a packet if all of them hold.
 
 /// Up to 16 bytes as one number, the first byte in the highest place. Such numbers sort as the kernel sorts the bytes.
-pub fn aligned(bytes: &[u8]) -> u128 {
+pub(crate) fn aligned(bytes: &[u8]) -> u128 {
     u128::from_be_bytes(std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0)))
 }
 
 /// All bits of the first `length` bytes.
-pub fn ones(length: usize) -> u128 {
+pub(crate) fn ones(length: usize) -> u128 {
     !u128::MAX.checked_shr(8 * length.min(16) as u32).unwrap_or(0)
 }
 
 /// Bits of `ct state`.
-pub mod state {
-    pub const INVALID: u32 = 1;
-    pub const ESTABLISHED: u32 = 2;
-    pub const RELATED: u32 = 4;
-    pub const NEW: u32 = 8;
-    pub const UNTRACKED: u32 = 64;
+pub(crate) mod state {
+    pub(crate) const INVALID: u32 = 1;
+    pub(crate) const ESTABLISHED: u32 = 2;
+    pub(crate) const RELATED: u32 = 4;
+    pub(crate) const NEW: u32 = 8;
+    pub(crate) const UNTRACKED: u32 = 64;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Field {
+pub(crate) enum Field {
     /// The IP header, from this offset.
     Network(usize),
     /// The TCP header, from this offset.
@@ -38,38 +38,38 @@ pub enum Field {
 
 /// `field & mask ^ xor`, in `length` bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Operand {
-    pub field: Field,
-    pub length: usize,
-    pub mask: u128,
-    pub xor: u128,
+pub(crate) struct Operand {
+    pub(crate) field: Field,
+    pub(crate) length: usize,
+    pub(crate) mask: u128,
+    pub(crate) xor: u128,
 }
 
 impl Operand {
-    pub fn new(field: Field, length: usize) -> Self {
+    pub(crate) fn new(field: Field, length: usize) -> Self {
         Self { field, length, mask: ones(length), xor: 0 }
     }
 
     /// The operand cut to its first `length` bytes, if it has that many.
-    pub fn first(self, length: usize) -> Option<Self> {
+    pub(crate) fn first(self, length: usize) -> Option<Self> {
         let kept = ones(length);
         (length <= self.length).then_some(Self { length, mask: self.mask & kept, xor: self.xor & kept, ..self })
     }
 
-    pub fn masked(self, mask: u128, xor: u128) -> Self {
+    pub(crate) fn masked(self, mask: u128, xor: u128) -> Self {
         Self { mask: self.mask & mask, xor: self.xor & mask ^ xor, ..self }
     }
 }
 
 /// A set's number, and the operands that follow each other in the registers. The set takes as many as its keys have.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Lookup {
-    pub set: usize,
-    pub key: Vec<Operand>,
+pub(crate) struct Lookup {
+    pub(crate) set: usize,
+    pub(crate) key: Vec<Operand>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Condition {
+pub(crate) enum Condition {
     /// The operand lies in one of the ranges, ends included.
     Within {
         operand: Operand,
@@ -84,12 +84,12 @@ pub enum Condition {
 }
 
 impl Condition {
-    pub fn equals(operand: Operand, value: u128, inverted: bool) -> Self {
+    pub(crate) fn equals(operand: Operand, value: u128, inverted: bool) -> Self {
         Self::Within { operand, ranges: vec![[value; 2]], inverted }
     }
 
     /// What it costs to keep and to test, roughly.
-    pub fn weight(&self) -> usize {
+    pub(crate) fn weight(&self) -> usize {
         match self {
             Self::Within { ranges, .. } => ranges.len().max(1),
             Self::Member { lookup, .. } => lookup.key.len().max(1),
@@ -99,7 +99,7 @@ impl Condition {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Verdict {
+pub(crate) enum Verdict {
     Continue,
     Accept,
     /// The packet is dropped, rejected, given to a program or rewritten, or we cannot tell what happens to it.
@@ -114,7 +114,7 @@ pub enum Verdict {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Action {
+pub(crate) enum Action {
     Verdict(Verdict),
     /// The verdict is looked up in a map. Without an entry, the next rule follows.
     Map(Lookup),
@@ -122,7 +122,7 @@ pub enum Action {
 
 /// What a rule does besides giving a verdict.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Effect {
+pub(crate) enum Effect {
     Count,
     Mark,
     /// It changes how connections are tracked, and so their `ct state`.
@@ -133,14 +133,14 @@ pub enum Effect {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Rule {
-    pub conditions: Vec<Condition>,
-    pub effects: Vec<Effect>,
-    pub action: Action,
+pub(crate) struct Rule {
+    pub(crate) conditions: Vec<Condition>,
+    pub(crate) effects: Vec<Effect>,
+    pub(crate) action: Action,
 }
 
 impl Rule {
-    pub fn weight(&self) -> usize {
+    pub(crate) fn weight(&self) -> usize {
         let key = if let Action::Map(lookup) = &self.action { lookup.key.len() } else { 0 };
         1 + key + self.effects.len() + self.conditions.iter().map(Condition::weight).sum::<usize>()
     }

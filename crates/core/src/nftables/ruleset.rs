@@ -19,14 +19,14 @@ fn ip_family(ipv6: bool) -> i32 {
 
 /// Where a base chain is attached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Hook {
-    pub chain: usize,
-    pub family: i32,
-    pub number: i32,
-    pub priority: i32,
+pub(crate) struct Hook {
+    pub(crate) chain: usize,
+    pub(crate) family: i32,
+    pub(crate) number: i32,
+    pub(crate) priority: i32,
     /// Such a chain sees only the first packet of a connection.
-    pub nat: bool,
-    pub drops_by_default: bool,
+    pub(crate) nat: bool,
+    pub(crate) drops_by_default: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -127,7 +127,7 @@ pub struct Ruleset {
 impl Ruleset {
     /// Whether a connection may fail that the container makes or, if it is `inbound`, accepts. Port 0 is one that
     /// the kernel has yet to choose.
-    pub fn may_stop_new(&self, [own, peer]: [SocketAddr; 2], inbound: bool) -> bool {
+    pub(crate) fn may_stop_new(&self, [own, peer]: [SocketAddr; 2], inbound: bool) -> bool {
         let handshake = [
             Segment { outgoing: !inbound, flags: SYN, state: state::NEW },
             Segment { outgoing: inbound, flags: SYN | ACK, state: state::ESTABLISHED },
@@ -143,7 +143,7 @@ impl Ruleset {
     ///
     /// A container's namespace tracks connections only from its first rule that needs it. To that rule, the next
     /// packet of an older connection is `new`.
-    pub fn may_stop_open(&self, ends: [SocketAddr; 2]) -> bool {
+    pub(crate) fn may_stop_open(&self, ends: [SocketAddr; 2]) -> bool {
         let first_tracked = (!self.forwards).then_some(Segment { outgoing: true, flags: ACK, state: state::NEW });
         DATA.into_iter().chain(first_tracked).any(|segment| self.may_stop(ends, segment))
     }

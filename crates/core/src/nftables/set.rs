@@ -9,7 +9,7 @@ use crate::bytes::field;
 use crate::netlink::Attributes;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Element {
+pub(crate) struct Element {
     key: Box<[u8]>,
     /// False for the key just past an interval. That sorts before an interval which starts at the same key.
     member: bool,
@@ -22,7 +22,7 @@ pub struct Element {
 
 impl Element {
     /// `None` for a catch-all element, which has no key.
-    pub fn parse(element: Attributes<'_>, verdict: Option<Verdict>) -> Option<Self> {
+    pub(crate) fn parse(element: Attributes<'_>, verdict: Option<Verdict>) -> Option<Self> {
         let temporary = [ELEMENT_EXPIRATION, ELEMENT_EXPRESSIONS].iter().any(|&kind| element.get(kind).is_some())
             || !matches!(element.nested(ELEMENT_EXPRESSION).text(EXPRESSION_NAME), "" | "counter");
         Some(Self {
@@ -34,7 +34,7 @@ impl Element {
         })
     }
 
-    pub fn time_left(element: Attributes<'_>) -> Option<Duration> {
+    pub(crate) fn time_left(element: Attributes<'_>) -> Option<Duration> {
         element.get(ELEMENT_EXPIRATION).map(|time| Duration::from_millis(u64::from_be_bytes(field(time, 0))))
     }
 
@@ -50,18 +50,18 @@ impl Element {
 }
 
 /// What a lookup may find. `member` is `None` if that depends on something unknown.
-pub struct Found<'a> {
-    pub member: Option<bool>,
-    pub verdicts: &'a [Verdict],
+pub(crate) struct Found<'a> {
+    pub(crate) member: Option<bool>,
+    pub(crate) verdicts: &'a [Verdict],
 }
 
 impl Found<'_> {
     /// The result for a set that we could not read.
-    pub const ANYTHING: Self = Self { member: None, verdicts: &[Verdict::Stop] };
+    pub(crate) const ANYTHING: Self = Self { member: None, verdicts: &[Verdict::Stop] };
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Set {
+pub(crate) struct Set {
     key_length: usize,
     intervals: bool,
     /// Sorted.
@@ -71,7 +71,7 @@ pub struct Set {
 }
 
 impl Set {
-    pub fn new(key_length: usize, intervals: bool, mut elements: Vec<Element>) -> Self {
+    pub(crate) fn new(key_length: usize, intervals: bool, mut elements: Vec<Element>) -> Self {
         elements.sort_unstable();
         let mut verdicts: Vec<_> = elements.iter().filter_map(|element| element.verdict).collect();
         verdicts.sort_unstable();
@@ -92,7 +92,7 @@ impl Set {
     }
 
     /// Looks the packet up, and adds to `work` the number of elements that had to be tried one by one.
-    pub fn find(&self, operands: &[Operand], packet: &Packet, work: &mut usize) -> Found<'_> {
+    pub(crate) fn find(&self, operands: &[Operand], packet: &Packet, work: &mut usize) -> Found<'_> {
         let Some((key, starts)) = self.key(operands, packet) else {
             return Found { member: self.elements.is_empty().then_some(false), verdicts: &self.verdicts };
         };

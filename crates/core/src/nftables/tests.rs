@@ -8,7 +8,7 @@ use super::ruleset::{Hook, Ruleset};
 use crate::policy::Rules;
 
 /// A container's rules that drop what it sends from or to `port`, to any address or only to `destination`.
-pub fn dropping(port: u16, destination: Option<Ipv4Addr>) -> Rules {
+pub(crate) fn dropping(port: u16, destination: Option<Ipv4Addr>) -> Rules {
     let equals = |field, value: &[u8]| Condition::equals(Operand::new(field, value.len()), aligned(value), false);
     let rule = |offset| {
         let mut conditions = vec![equals(Field::Transport(offset), &port.to_be_bytes())];

@@ -5,12 +5,12 @@ use super::rule::{Condition, Effect, Field, Operand, Verdict, aligned, state};
 use crate::bytes::field;
 use crate::netlink::Attributes;
 
-pub enum Target {
+pub(crate) enum Target {
     Effect(Effect),
     Verdict(Verdict),
 }
 
-pub fn target(data: Attributes<'_>) -> Target {
+pub(crate) fn target(data: Attributes<'_>) -> Target {
     match data.text(XTABLES_NAME) {
         "MARK" | "CONNMARK" => Target::Effect(Effect::Mark),
         "CT" | "NOTRACK" => Target::Effect(Effect::Tracking),
@@ -24,7 +24,7 @@ pub fn target(data: Attributes<'_>) -> Target {
 }
 
 /// What a match asks of a packet, in a table of this family.
-pub fn conditions(data: Attributes<'_>, family: i32) -> Vec<Condition> {
+pub(crate) fn conditions(data: Attributes<'_>, family: i32) -> Vec<Condition> {
     let info = Info(data.get(XTABLES_INFO).unwrap_or_default());
     match (data.text(XTABLES_NAME), number(data, XTABLES_REVISION).unwrap_or(0)) {
         ("comment", _) => Vec::new(),

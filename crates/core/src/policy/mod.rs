@@ -1,13 +1,14 @@
 //! Decides from given routes and firewall rules whether a connection gets a host socket or the bridge, and says why.
 
-pub mod options;
+pub(crate) mod options;
 mod plan;
 mod reason;
 mod rules;
 mod socket_options;
 mod verdict;
 
-pub use options::{Local, Loopback, Mode, Options, Pin};
+pub(crate) use options::Loopback;
+pub use options::{Local, Mode, Options, Pin};
 pub use plan::{Connect, Lookups, Plan, plan_connect, remote_network};
 pub use reason::{Reason, STARTING, Unsealed, Unsupervised};
 pub use rules::Rules;

@@ -19,7 +19,7 @@ fn cure(reason: Option<&str>) -> &'static str {
 }
 
 /// None if the daemon does not answer, which another check reports.
-pub fn checks() -> Vec<(&'static str, Checked)> {
+pub(crate) fn checks() -> Vec<(&'static str, Checked)> {
     let Ok(status) = client::status_within(TIMEOUT) else { return Vec::new() };
     if let Some(problem) = status.seal_lack {
         let cure =

@@ -12,13 +12,13 @@ use crate::conf;
 const DROP_IN: &str = "50-bypass.conf";
 const HELPERS: &str = "CONTAINERS_HELPER_BINARY_DIR";
 
-pub struct Installation {
+pub(crate) struct Installation {
     files: Files,
     podman: Version,
 }
 
 impl Installation {
-    pub fn read() -> Self {
+    pub(crate) fn read() -> Self {
         let podman = conf::version();
         Self { files: Files::read(&conf::search().paths(&[], || podman)), podman }
     }
@@ -28,7 +28,7 @@ impl Installation {
         self.files.0.iter().filter(|file| file.path.ends_with(DROP_IN))
     }
 
-    pub fn drop_in(&self) -> Checked {
+    pub(crate) fn drop_in(&self) -> Checked {
         match (self.drop_ins().last(), conf::search().only_file()) {
             (Some(file), _) => Ok(file.path.display().to_string()),
             (None, Some(only)) => Err(fault(
@@ -59,12 +59,12 @@ impl Installation {
     }
 
     /// Podman takes the first plugin of a name.
-    pub fn plugin(&self) -> Checked {
+    pub(crate) fn plugin(&self) -> Checked {
         program(&Path::new(self.entries("network.netavark_plugin_dirs")?[0]).join("bypass"))
     }
 
     /// Podman takes the last hook of a name.
-    pub fn hook(&self) -> Checked {
+    pub(crate) fn hook(&self) -> Checked {
         let directories = self.entries("engine.hooks_dir")?;
         let file = Path::new(directories[directories.len() - 1]).join("bypassd.json");
         let unreadable = |why: String| fault(format!("cannot read {}: {why}", file.display()), REINSTALL);
@@ -73,7 +73,7 @@ impl Installation {
         program(Path::new(hook["hook"]["path"].as_str().ok_or_else(|| unreadable("it names no program".into()))?))
     }
 
-    pub fn helper(&self) -> Checked {
+    pub(crate) fn helper(&self) -> Checked {
         let directory = self.helper_directory()?;
         // Podman leaves a variable alone that it finds in its own environment.
         if std::env::var_os(HELPERS).is_some_and(|value| value != directory) {

@@ -15,7 +15,7 @@ use serde::Serialize;
 use crate::text::sanitize;
 use crate::{Output, ensure_rootless};
 
-pub use trial::{probe_client, probe_server};
+pub(crate) use trial::{probe_client, probe_server};
 
 const REINSTALL: &str = "install bypassd again, from its package or with `make install`";
 const READ_LOG: &str = "read `journalctl --user -u bypassd`";
@@ -83,7 +83,7 @@ impl Report {
     }
 }
 
-pub fn run(output: Output) -> Result<ExitCode> {
+pub(crate) fn run(output: Output) -> Result<ExitCode> {
     ensure_rootless()?;
     let mut report = Report { healthy: true, checks: Vec::new() };
     report.add("kernel", services::kernel());

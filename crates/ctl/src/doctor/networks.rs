@@ -12,7 +12,7 @@ use super::{Checked, READ_LOG, fault, warning};
 use crate::{client, cluster};
 
 /// Returns no checks if the daemon does not answer, which another check reports.
-pub fn checks() -> Vec<(&'static str, Checked)> {
+pub(crate) fn checks() -> Vec<(&'static str, Checked)> {
     let status = client::status_within(TIMEOUT).unwrap_or_default();
     let clusters = status.networks.iter().filter(|network| network.cluster.is_some());
     let clusters = clusters.flat_map(|network| [("consul", consul(network)), ("node", node(network, &status))]);

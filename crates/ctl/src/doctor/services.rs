@@ -10,10 +10,10 @@ use serde_json::Value;
 use super::{Checked, READ_LOG, REINSTALL, fault, warning};
 use crate::{client, default, programs};
 
-pub const TIMEOUT: Duration = Duration::from_secs(5);
-pub const RESTART: &str = "run `systemctl --user restart bypassd`; containers keep running";
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const RESTART: &str = "run `systemctl --user restart bypassd`; containers keep running";
 
-pub fn kernel() -> Checked {
+pub(crate) fn kernel() -> Checked {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     match bypassd_sys::features::missing_feature() {
         None => Ok(format!("Linux {} has every feature needed", release.trim())),
@@ -24,7 +24,7 @@ pub fn kernel() -> Checked {
     }
 }
 
-pub fn podman() -> Checked {
+pub(crate) fn podman() -> Checked {
     let info = programs::podman(&["info", "--format=json"])
         .map_err(|error| fault(error, "install Podman 5, and see that `podman info` works for this user"))?;
     let info: Value = serde_json::from_str(&info).unwrap_or_default();
@@ -40,7 +40,7 @@ pub fn podman() -> Checked {
     Ok(format!("Podman {version}, with netavark and {}", text("/host/ociRuntime/name")))
 }
 
-pub fn daemon() -> Checked {
+pub(crate) fn daemon() -> Checked {
     let status = client::status_within(TIMEOUT).map_err(|error| fault(error, restart_hint()))?;
     let ours = env!("CARGO_PKG_VERSION");
     let is_lost = |container: &&Container| container.reason.as_deref() == Some(Unsupervised::LostListener.name());
@@ -83,7 +83,7 @@ fn restart_hint() -> String {
 }
 
 /// Checks the session bus. It gives only warnings, since only D-Bus clients, such as the Cockpit panel, need it.
-pub fn bus() -> Checked {
+pub(crate) fn bus() -> Checked {
     let ask = async {
         let bus = zbus::Connection::session().await.map_err(|error| {
             let hint = "for D-Bus clients and Cockpit, install dbus-user-session and log in again";
@@ -106,7 +106,7 @@ pub fn bus() -> Checked {
     answer.unwrap_or_else(|| Err(warning(format!("{BUS_NAME} gave no answer in time"), RESTART)))
 }
 
-pub fn default_network() -> Checked {
+pub(crate) fn default_network() -> Checked {
     let setting = default::current();
     let Some((name, file)) = setting.network.zip(setting.file) else {
         return Ok("a plain `podman run` uses Podman's own default".into());

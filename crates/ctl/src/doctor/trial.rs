@@ -33,7 +33,7 @@ const LIFETIME: Duration = Duration::from_secs(120);
 const MAX_ANSWERS: usize = 20;
 
 /// In the container: tells each client whether its socket is from another network namespace.
-pub fn probe_server() -> Result<()> {
+pub(crate) fn probe_server() -> Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, PORT))?;
     let own = tcp::namespace(&listener)?;
     thread::spawn(move || {
@@ -47,7 +47,7 @@ pub fn probe_server() -> Result<()> {
 }
 
 /// In the second container: prints whether a connection to the first gets a socket from another network namespace.
-pub fn probe_client(server: &str) -> Result<()> {
+pub(crate) fn probe_client(server: &str) -> Result<()> {
     let own = tcp::namespace(&TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?)?;
     for _ in 0..MAX_ANSWERS {
         if tcp::namespace(&TcpStream::connect((server.parse::<Ipv4Addr>()?, PORT))?)? != own {
@@ -149,7 +149,7 @@ fn diagnosis(container: Option<Container>) -> String {
     }
 }
 
-pub fn run() -> Vec<(&'static str, Checked)> {
+pub(crate) fn run() -> Vec<(&'static str, Checked)> {
     remove_leftovers();
     let network = TrialNetwork(format!("{PREFIX}{}", process::id()));
     let first = inbound(&network);

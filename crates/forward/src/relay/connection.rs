@@ -24,14 +24,14 @@ const BBR_NOTSENT_LOWAT: u32 = 128 << 10;
 const RESET_TIMEOUT_TICKS: u8 = 10;
 
 #[derive(PartialEq, Eq)]
-pub enum Progress {
+pub(crate) enum Progress {
     Waiting,
     /// There is more to move without waiting.
     Busy,
     Finished,
 }
 
-pub struct Connection {
+pub(crate) struct Connection {
     /// The client's socket, then the one into the container.
     sides: [Side; 2],
     /// The two directions, each at the index of the side that it reads from.
@@ -50,7 +50,7 @@ pub struct Connection {
 
 impl Connection {
     /// Adds the client's socket to `epoll` under `token`, and the container's under the next one.
-    pub fn new(epoll: &Epoll, token: u64, sockets: [TcpStream; 2], connecting: Option<u16>) -> io::Result<Self> {
+    pub(crate) fn new(epoll: &Epoll, token: u64, sockets: [TcpStream; 2], connecting: Option<u16>) -> io::Result<Self> {
         sockets[0].set_nonblocking(true)?;
         for (socket, token) in sockets.iter().zip(token..) {
             socket.set_nodelay(true)?;
@@ -60,18 +60,18 @@ impl Connection {
         Ok(Self { sides, streams, connecting, queued: false, keepalive: false, lowat_done: false, failed_ticks: 0 })
     }
 
-    pub fn connecting_port(&self) -> Option<u16> {
+    pub(crate) fn connecting_port(&self) -> Option<u16> {
         self.connecting
     }
 
     /// Takes in an event of side 0 or 1. Returns whether the caller must queue the connection for [`Self::advance`].
-    pub fn on_event(&mut self, side: usize, events: EpollFlags) -> bool {
+    pub(crate) fn on_event(&mut self, side: usize, events: EpollFlags) -> bool {
         self.sides[side].on_event(events);
         !std::mem::replace(&mut self.queued, true)
     }
 
     /// Moves some data. The caller keeps the connection queued exactly if it is [`Progress::Busy`].
-    pub fn advance(&mut self, buffers: &mut Buffers) -> Progress {
+    pub(crate) fn advance(&mut self, buffers: &mut Buffers) -> Progress {
         let progress = self.transfer(buffers);
         self.queued = progress == Progress::Busy;
         progress
@@ -110,18 +110,18 @@ impl Connection {
         }
     }
 
-    pub fn prepare_exit(&mut self) {
+    pub(crate) fn prepare_exit(&mut self) {
         if std::mem::replace(&mut self.lowat_done, true) && !self.has_failed() {
             let _ = SockRef::from(self.sides[0].socket()).set_tcp_notsent_lowat(0);
         }
     }
 
-    pub fn wants_tick(&self) -> bool {
+    pub(crate) fn wants_tick(&self) -> bool {
         !self.keepalive || self.has_failed()
     }
 
     /// Runs once a second. Returns whether the connection failed too long ago, and must now be closed.
-    pub fn tick(&mut self) -> bool {
+    pub(crate) fn tick(&mut self) -> bool {
         // Turning keep-alives on takes eight system calls, so a connection that ends before a tick goes without.
         if !std::mem::replace(&mut self.keepalive, true) {
             for side in &self.sides {
@@ -136,11 +136,11 @@ impl Connection {
         overdue
     }
 
-    pub fn close(mut self, pipes: &mut Pipes) {
+    pub(crate) fn close(mut self, pipes: &mut Pipes) {
         self.streams.iter_mut().for_each(|stream| stream.release(pipes));
     }
 
-    pub fn has_failed(&self) -> bool {
+    pub(crate) fn has_failed(&self) -> bool {
         self.sides.iter().any(|side| side.failure().is_some())
     }
 }

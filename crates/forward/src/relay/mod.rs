@@ -29,9 +29,9 @@ const TICK: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    pub connections: usize,
+    pub(crate) connections: usize,
     /// The most clients for each container port that may wait for space in its server's backlog.
-    pub connecting: usize,
+    pub(crate) connecting: usize,
 }
 
 impl Default for Limits {
@@ -56,10 +56,6 @@ pub struct Relays {
 }
 
 impl Relays {
-    pub fn new(limits: Limits) -> Self {
-        Self { limits, ..Self::default() }
-    }
-
     pub fn is_empty(&self) -> bool {
         self.connections.is_empty()
     }

@@ -10,7 +10,7 @@ const PIPE_SIZE: usize = 1 << 20;
 /// Pipes count against `fs.pipe-user-pages-soft` (64 MiB), past which every new pipe of the user is tiny.
 const MAX_PIPES: usize = 4;
 
-pub struct Pipe {
+pub(crate) struct Pipe {
     reader: PipeReader,
     writer: PipeWriter,
     buffered: usize,
@@ -23,13 +23,13 @@ impl Pipe {
         Ok(Self { reader, writer, buffered: 0 })
     }
 
-    pub fn fill(&mut self, from: &TcpStream) -> io::Result<usize> {
+    pub(crate) fn fill(&mut self, from: &TcpStream) -> io::Result<usize> {
         self.buffered = splice(from, None, &self.writer, None, PIPE_SIZE, SpliceFFlags::SPLICE_F_NONBLOCK)?;
         Ok(self.buffered)
     }
 
     /// Succeeds only once the pipe is empty.
-    pub fn drain(&mut self, to: &TcpStream) -> io::Result<()> {
+    pub(crate) fn drain(&mut self, to: &TcpStream) -> io::Result<()> {
         while self.buffered > 0 {
             self.buffered -= splice(&self.reader, None, to, None, self.buffered, SpliceFFlags::SPLICE_F_NONBLOCK)?;
         }
@@ -38,7 +38,7 @@ impl Pipe {
 }
 
 #[derive(Default)]
-pub struct Pipes {
+pub(crate) struct Pipes {
     idle: Vec<Pipe>,
     lent: usize,
     /// Whether the kernel has refused a new pipe since the last [`Self::trim`], so that asking again is pointless.
@@ -46,7 +46,7 @@ pub struct Pipes {
 }
 
 impl Pipes {
-    pub fn lend(&mut self) -> Option<Pipe> {
+    pub(crate) fn lend(&mut self) -> Option<Pipe> {
         if self.idle.is_empty() && self.lent < MAX_PIPES && !self.refused {
             self.idle.extend(Pipe::new());
             self.refused = self.idle.is_empty();
@@ -55,18 +55,18 @@ impl Pipes {
     }
 
     /// A pipe that still holds bytes is closed, so that they cannot reach another stream.
-    pub fn take_back(&mut self, pipe: Pipe) {
+    pub(crate) fn take_back(&mut self, pipe: Pipe) {
         self.lent -= 1;
         if pipe.buffered == 0 {
             self.idle.push(pipe);
         }
     }
 
-    pub fn wants_trim(&self) -> bool {
+    pub(crate) fn wants_trim(&self) -> bool {
         self.refused || !self.idle.is_empty()
     }
 
-    pub fn trim(&mut self) {
+    pub(crate) fn trim(&mut self) {
         self.idle.clear();
         self.refused = false;
     }

@@ -11,7 +11,7 @@ use super::pipes::{Pipe, Pipes};
 const CHUNK: usize = 32 << 10;
 
 /// One of a connection's two sockets, with the state that edge-triggered epoll has reported for it.
-pub struct Side {
+pub(crate) struct Side {
     socket: TcpStream,
     readable: bool,
     writable: bool,
@@ -24,29 +24,29 @@ pub struct Side {
 }
 
 impl Side {
-    pub const EVENTS: EpollFlags = EpollFlags::EPOLLIN
+    pub(crate) const EVENTS: EpollFlags = EpollFlags::EPOLLIN
         .union(EpollFlags::EPOLLOUT)
         .union(EpollFlags::EPOLLRDHUP)
         .union(EpollFlags::EPOLLPRI)
         .union(EpollFlags::EPOLLET);
 
-    pub fn new(socket: TcpStream) -> Self {
+    pub(crate) fn new(socket: TcpStream) -> Self {
         Self { socket, readable: false, writable: false, peer_closed: false, urgent: false, failure: None }
     }
 
-    pub fn socket(&self) -> &TcpStream {
+    pub(crate) fn socket(&self) -> &TcpStream {
         &self.socket
     }
 
-    pub fn is_writable(&self) -> bool {
+    pub(crate) fn is_writable(&self) -> bool {
         self.writable
     }
 
-    pub fn failure(&self) -> Option<ErrorKind> {
+    pub(crate) fn failure(&self) -> Option<ErrorKind> {
         self.failure
     }
 
-    pub fn on_event(&mut self, events: EpollFlags) {
+    pub(crate) fn on_event(&mut self, events: EpollFlags) {
         self.readable |= events.contains(EpollFlags::EPOLLIN);
         self.writable |= events.contains(EpollFlags::EPOLLOUT);
         self.peer_closed |= events.contains(EpollFlags::EPOLLRDHUP);
@@ -88,9 +88,9 @@ impl Side {
 }
 
 /// The buffer for copying and the pipes for `splice`, which all streams share.
-pub struct Buffers {
-    pub copy: Box<[u8]>,
-    pub pipes: Pipes,
+pub(crate) struct Buffers {
+    pub(crate) copy: Box<[u8]>,
+    pub(crate) pipes: Pipes,
 }
 
 impl Default for Buffers {
@@ -101,7 +101,7 @@ impl Default for Buffers {
 
 /// One direction of a connection. It reads only when it holds no data, so a slow reader costs one chunk or one pipe.
 #[derive(Default)]
-pub struct Stream {
+pub(crate) struct Stream {
     leftover: Vec<u8>,
     pipe: Option<Pipe>,
     bulk: bool,
@@ -110,16 +110,16 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn is_bulk(&self) -> bool {
+    pub(crate) fn is_bulk(&self) -> bool {
         self.bulk
     }
 
-    pub fn has_ended(&self) -> bool {
+    pub(crate) fn has_ended(&self) -> bool {
         self.ended
     }
 
     /// Moves at most one chunk or pipe, to be fair to other streams. Returns whether there is more to do right now.
-    pub fn advance(&mut self, from: &mut Side, to: &mut Side, buffers: &mut Buffers) -> bool {
+    pub(crate) fn advance(&mut self, from: &mut Side, to: &mut Side, buffers: &mut Buffers) -> bool {
         self.flush(to, &mut buffers.pipes);
         if self.can_move(from, to) {
             self.pipe = if self.bulk && !from.urgent { buffers.pipes.lend() } else { None };
@@ -138,7 +138,7 @@ impl Stream {
         self.can_move(from, to)
     }
 
-    pub fn release(&mut self, pipes: &mut Pipes) {
+    pub(crate) fn release(&mut self, pipes: &mut Pipes) {
         if let Some(pipe) = self.pipe.take() {
             pipes.take_back(pipe);
         }

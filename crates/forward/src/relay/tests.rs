@@ -23,7 +23,8 @@ impl Fixture {
     fn new(limits: Limits) -> Self {
         let (jobs, inbox) = mpsc::channel::<Job>();
         thread::spawn(move || {
-            let (mut relays, epoll) = (Relays::new(limits), Epoll::new(EpollCreateFlags::empty()).unwrap());
+            let (mut relays, epoll) =
+                (Relays { limits, ..Relays::default() }, Epoll::new(EpollCreateFlags::empty()).unwrap());
             let mut events = [EpollEvent::empty(); 64];
             loop {
                 match inbox.try_recv() {

@@ -13,7 +13,7 @@ const MAX_RUN: usize = 32 << 10;
 
 const MAX_DATAGRAM: usize = 1 << 16;
 
-pub struct Batch(Vec<u8>);
+pub(crate) struct Batch(Vec<u8>);
 
 impl Default for Batch {
     fn default() -> Self {
@@ -30,7 +30,7 @@ struct Run<K> {
 
 impl Batch {
     /// Forwards up to [`MAX_BATCH`] datagrams, in order. `send` gets a segment size if it is given several at once.
-    pub fn forward<K: PartialEq>(
+    pub(crate) fn forward<K: PartialEq>(
         &mut self,
         mut receive: impl FnMut(&mut [u8]) -> io::Result<(usize, K)>,
         mut send: impl FnMut(&K, &[u8], Option<u16>) -> io::Result<()>,

@@ -15,9 +15,9 @@ use super::host_port::Client;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    pub flows: usize,
+    pub(crate) flows: usize,
     /// A flow is forgotten after this long without a datagram in either direction.
-    pub idle: Duration,
+    pub(crate) idle: Duration,
 }
 
 impl Default for Limits {
@@ -27,24 +27,24 @@ impl Default for Limits {
 }
 
 /// The index of a published port, and a client of it.
-pub type Key = (usize, Client);
+pub(crate) type Key = (usize, Client);
 
-pub struct Flow {
+pub(crate) struct Flow {
     key: Key,
     socket: UdpSocket,
     last_used: Instant,
 }
 
 impl Flow {
-    pub fn key(&self) -> &Key {
+    pub(crate) fn key(&self) -> &Key {
         &self.key
     }
 
-    pub fn receive(&self, buffer: &mut [u8]) -> io::Result<usize> {
+    pub(crate) fn receive(&self, buffer: &mut [u8]) -> io::Result<usize> {
         self.socket.recv(buffer)
     }
 
-    pub fn send(&self, bytes: &[u8], segment: Option<u16>) -> io::Result<()> {
+    pub(crate) fn send(&self, bytes: &[u8], segment: Option<u16>) -> io::Result<()> {
         let control = segment.as_ref().map(ControlMessage::UdpGsoSegments);
         let parts = [IoSlice::new(bytes)];
         let send = || sendmsg::<()>(self.socket.as_raw_fd(), &parts, control.as_slice(), MsgFlags::empty(), None);
@@ -54,7 +54,7 @@ impl Flow {
     }
 }
 
-pub struct Flows {
+pub(crate) struct Flows {
     limits: Limits,
     by_token: HashMap<u64, Flow>,
     tokens: HashMap<Key, u64>,
@@ -64,23 +64,29 @@ pub struct Flows {
 
 impl Flows {
     /// Epoll tokens from `first_token` up are this table's.
-    pub fn new(limits: Limits, first_token: u64) -> Self {
+    pub(crate) fn new(limits: Limits, first_token: u64) -> Self {
         Self { limits, by_token: HashMap::new(), tokens: HashMap::new(), next_token: first_token, next_sweep: None }
     }
 
-    pub fn touch(&mut self, token: u64, now: Instant) -> Option<&Flow> {
+    pub(crate) fn touch(&mut self, token: u64, now: Instant) -> Option<&Flow> {
         let flow = self.by_token.get_mut(&token)?;
         flow.last_used = now;
         Some(flow)
     }
 
-    pub fn find_or_open(&mut self, epoll: &Epoll, key: Key, server: SocketAddr, now: Instant) -> io::Result<&Flow> {
+    pub(crate) fn find_or_open(
+        &mut self,
+        epoll: &Epoll,
+        key: Key,
+        server: SocketAddr,
+        now: Instant,
+    ) -> io::Result<&Flow> {
         let token = self.tokens.get(&key).copied().map_or_else(|| self.open(epoll, key, server, now), Ok)?;
         Ok(self.touch(token, now).ok_or(io::ErrorKind::NotFound)?)
     }
 
     /// Forgets idle flows, and returns when to call again.
-    pub fn expire(&mut self, now: Instant) -> Option<Instant> {
+    pub(crate) fn expire(&mut self, now: Instant) -> Option<Instant> {
         let idle = self.limits.idle;
         if self.next_sweep.take_if(|sweep| *sweep <= now).is_some() {
             self.by_token.retain(|_, flow| now.duration_since(flow.last_used) < idle);
@@ -92,7 +98,7 @@ impl Flows {
         self.next_sweep
     }
 
-    pub fn clear(&mut self) {
+    pub(crate) fn clear(&mut self) {
         self.by_token.clear();
         self.tokens.clear();
     }

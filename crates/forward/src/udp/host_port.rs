@@ -11,12 +11,12 @@ use socket2::Socket;
 
 /// A client's address, and the host's address that it sent to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Client {
+pub(crate) struct Client {
     address: SockaddrStorage,
     local: Option<IpAddr>,
 }
 
-pub fn prepare(socket: &Socket) -> io::Result<()> {
+pub(crate) fn prepare(socket: &Socket) -> io::Result<()> {
     setsockopt(socket, Ipv4PacketInfo, &true)?;
     if socket.local_addr()?.is_ipv6() {
         setsockopt(socket, Ipv6RecvPacketInfo, &true)?;
@@ -24,7 +24,7 @@ pub fn prepare(socket: &Socket) -> io::Result<()> {
     Ok(())
 }
 
-pub fn receive(socket: &Socket, buffer: &mut [u8]) -> io::Result<(usize, Client)> {
+pub(crate) fn receive(socket: &Socket, buffer: &mut [u8]) -> io::Result<(usize, Client)> {
     let mut space = nix::cmsg_space!(libc::in_pktinfo, libc::in6_pktinfo);
     let mut parts = [IoSliceMut::new(buffer)];
     let message = recvmsg::<SockaddrStorage>(socket.as_raw_fd(), &mut parts, Some(&mut space), MsgFlags::empty())?;
@@ -42,7 +42,7 @@ pub fn receive(socket: &Socket, buffer: &mut [u8]) -> io::Result<(usize, Client)
     Ok((message.bytes, Client { address: message.address.ok_or(io::ErrorKind::InvalidData)?, local }))
 }
 
-pub fn reply(socket: &Socket, client: &Client, bytes: &[u8], segment: Option<u16>) -> io::Result<()> {
+pub(crate) fn reply(socket: &Socket, client: &Client, bytes: &[u8], segment: Option<u16>) -> io::Result<()> {
     let send = |source: Option<ControlMessage<'_>>| {
         let control: Vec<_> = source.into_iter().chain(segment.as_ref().map(ControlMessage::UdpGsoSegments)).collect();
         sendmsg(socket.as_raw_fd(), &[IoSlice::new(bytes)], &control, MsgFlags::empty(), Some(&client.address))

@@ -23,12 +23,8 @@ impl File {
         Some(Self { path: path.into(), table: lowercase_keys(text.parse().ok()?) })
     }
 
-    pub fn get(&self, name: &str) -> Option<&Value> {
+    pub(crate) fn get(&self, name: &str) -> Option<&Value> {
         name.split_once('.').and_then(|(table, key)| self.table.get(table)?.get(key))
-    }
-
-    pub fn text(&self, name: &str) -> Option<&str> {
-        self.get(name)?.as_str()
     }
 
     /// The strings of a list, without its `{append = …}`.

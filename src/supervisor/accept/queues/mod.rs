@@ -33,16 +33,16 @@ const STORE_AFTER: Duration = Duration::from_millis(3);
 const STORE_RETRY: Duration = Duration::from_millis(100);
 
 /// The client whose turn it is to get a wake-up connection. It holds until the port's queue next changes.
-pub struct Turn {
-    pub to: SocketAddr,
+pub(crate) struct Turn {
+    pub(crate) to: SocketAddr,
     /// The wake-up connection must not reuse a source port.
-    pub new_port: bool,
-    pub is_switched: bool,
+    pub(crate) new_port: bool,
+    pub(crate) is_switched: bool,
     index: usize,
 }
 
 /// What to do about a wake-up connection that has been checked.
-pub enum Action<'a, S> {
+pub(crate) enum Action<'a, S> {
     Nothing,
     SendUrgent(&'a mut Wakeup<S>),
     /// Reset it. Its client stays queued, and gets a new one.
@@ -85,7 +85,7 @@ impl<S> PortQueue<S> {
     }
 }
 
-pub struct AcceptQueues<S> {
+pub(crate) struct AcceptQueues<S> {
     /// By the container's port.
     queues: BTreeMap<u16, PortQueue<S>>,
     /// The ports that have clients, here or in the host's backlog.
@@ -96,7 +96,7 @@ pub struct AcceptQueues<S> {
 }
 
 impl<S> AcceptQueues<S> {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { queues: BTreeMap::new(), active: BTreeSet::new(), host_ports: 0, store_at: None }
     }
 
@@ -112,26 +112,26 @@ impl<S> AcceptQueues<S> {
     }
 
     /// One more host port leads to this port of the container.
-    pub fn publish(&mut self, port: u16) {
+    pub(crate) fn publish(&mut self, port: u16) {
         self.host_ports += 1;
         self.queues.entry(port).or_insert_with(PortQueue::new).published = true;
     }
 
-    pub fn unpublish_all(&mut self) {
+    pub(crate) fn unpublish_all(&mut self) {
         self.host_ports = 0;
         self.queues.values_mut().for_each(|queue| queue.published = false);
         self.queues.retain(|_, queue| queue.is_needed());
     }
 
     /// Notes a listener's options, as read at its `accept` or else `at_listen`.
-    pub fn set_listener(&mut self, listener: &Listener, at_listen: bool) {
+    pub(crate) fn set_listener(&mut self, listener: &Listener, at_listen: bool) {
         let queue = self.queue(listener.address.port());
         // nginx, for one, sets `TCP_DEFER_ACCEPT` only after `listen`.
         (queue.reuse_port, queue.defer_accept) = (listener.reuse_port, (!at_listen).then_some(listener.defer_accept));
     }
 
     /// A new socket is about to listen on the port, so what was known of the old one no longer holds.
-    pub fn forget_listener(&mut self, port: u16, now: Instant) {
+    pub(crate) fn forget_listener(&mut self, port: u16, now: Instant) {
         if let Some(queue) = self.queues.get_mut(&port) {
             (queue.defer_accept, queue.diverted) = (None, None);
             queue.clients.iter_mut().for_each(|client| client.check_at(now));
@@ -139,29 +139,29 @@ impl<S> AcceptQueues<S> {
     }
 
     /// Has the port's next clients relayed without a wake-up connection, for a while.
-    pub fn divert(&mut self, port: u16, reason: Reason, now: Instant) {
+    pub(crate) fn divert(&mut self, port: u16, reason: Reason, now: Instant) {
         self.queue(port).diverted = Some((now + DIVERT_FOR, reason));
     }
 
     /// Why the port's clients are to be relayed, if they are. Few ports are diverted, and only those call `now`.
-    pub fn diversion(&self, port: u16, now: impl FnOnce() -> Instant) -> Option<Reason> {
+    pub(crate) fn diversion(&self, port: u16, now: impl FnOnce() -> Instant) -> Option<Reason> {
         self.queues.get(&port)?.diverted.filter(|&(until, _)| now() < until).map(|(_, reason)| reason)
     }
 
-    pub fn end_diversions(&mut self) {
+    pub(crate) fn end_diversions(&mut self) {
         self.queues.values_mut().for_each(|queue| queue.diverted = None);
     }
 
-    pub fn active_ports(&self) -> impl Iterator<Item = u16> {
+    pub(crate) fn active_ports(&self) -> impl Iterator<Item = u16> {
         self.active.iter().copied()
     }
 
-    pub fn activate(&mut self, port: u16) {
+    pub(crate) fn activate(&mut self, port: u16) {
         self.active.insert(port);
     }
 
     /// Deactivates the ports that have no client, here or in the host's backlog.
-    pub fn deactivate_idle(&mut self, has_backlog: impl Fn(u16) -> bool) {
+    pub(crate) fn deactivate_idle(&mut self, has_backlog: impl Fn(u16) -> bool) {
         let has_clients = |port| self.queues.get(&port).is_some_and(|queue| !queue.clients.is_empty());
         self.active.retain(|&port| has_clients(port) || has_backlog(port));
         if self.active.is_empty() {
@@ -169,31 +169,31 @@ impl<S> AcceptQueues<S> {
         }
     }
 
-    pub fn has_clients(&self, port: u16) -> bool {
+    pub(crate) fn has_clients(&self, port: u16) -> bool {
         self.clients(port).next().is_some()
     }
 
     /// Whether a client that has no wake-up connection would go to a listener with this address.
-    pub fn has_client_for(&self, address: SocketAddr) -> bool {
+    pub(crate) fn has_client_for(&self, address: SocketAddr) -> bool {
         self.clients(address.port()).any(|client| client.wakeup().is_none() && client.is_for(address))
     }
 
-    pub fn has_room_for_published(&self, port: u16) -> bool {
+    pub(crate) fn has_room_for_published(&self, port: u16) -> bool {
         let is_full = |queue: &PortQueue<S>| queue.is_filled_by(queue.clients.iter().filter(|c| c.is_published()));
         !self.queues.get(&port).is_some_and(is_full)
     }
 
-    pub fn has_room_for_remote(&self, port: u16) -> bool {
+    pub(crate) fn has_room_for_remote(&self, port: u16) -> bool {
         let waiting = |port| self.queues.get(&port).map_or(0, |queue| queue.clients.len());
         waiting(port) < MAX_WAITING && self.active_ports().map(waiting).sum::<usize>() < 2 * MAX_WAITING
     }
 
-    pub fn enqueue(&mut self, client: PendingClient<S>) {
+    pub(crate) fn enqueue(&mut self, client: PendingClient<S>) {
         self.queue_for(&client).push_back(client);
     }
 
     /// Puts back a client whose `accept` could not be answered, ahead of the others.
-    pub fn requeue(&mut self, client: PendingClient<S>) {
+    pub(crate) fn requeue(&mut self, client: PendingClient<S>) {
         self.queue_for(&client).push_front(client);
     }
 
@@ -204,7 +204,7 @@ impl<S> AcceptQueues<S> {
     }
 
     /// Takes out every client for which `test` fails, with the error.
-    pub fn extract<E>(
+    pub(crate) fn extract<E>(
         &mut self,
         mut test: impl FnMut(&mut PendingClient<S>) -> Result<(), E>,
     ) -> Vec<(PendingClient<S>, E)> {
@@ -223,7 +223,7 @@ impl<S> AcceptQueues<S> {
 
     /// A client that can be given to `listener` without accepting any of the `queued` connections in its backlog. If
     /// the client has a wake-up connection, that stays in there. `host_has_more` asks the host's backlog.
-    pub fn take_direct(
+    pub(crate) fn take_direct(
         &mut self,
         listener: &Listener,
         queued: u32,
@@ -241,7 +241,12 @@ impl<S> AcceptQueues<S> {
     }
 
     /// The client whose wake-up connection comes `from` this address. An offered pair is dropped if `claim` fails.
-    pub fn take_woken(&mut self, port: u16, from: SocketAddr, claim: impl Fn(u64) -> bool) -> Option<PendingClient<S>> {
+    pub(crate) fn take_woken(
+        &mut self,
+        port: u16,
+        from: SocketAddr,
+        claim: impl Fn(u64) -> bool,
+    ) -> Option<PendingClient<S>> {
         let clients = &mut self.queues.get_mut(&port)?.clients;
         loop {
             let index = clients.iter().position(|client| client.wakeup().is_some_and(|w| w.from() == from))?;
@@ -253,7 +258,7 @@ impl<S> AcceptQueues<S> {
     }
 
     /// Each of the container's addresses has only so many wake-up connections at a time. Other clients wait their turn.
-    pub fn next_to_wake(&self, port: u16) -> Option<Turn> {
+    pub(crate) fn next_to_wake(&self, port: u16) -> Option<Turn> {
         let (queue, mut full) = (self.queues.get(&port)?, Vec::new());
         for (index, client) in queue.clients.iter().enumerate() {
             let to = client.local();
@@ -270,12 +275,12 @@ impl<S> AcceptQueues<S> {
     }
 
     /// Takes out a client that can get no wake-up connection.
-    pub fn remove(&mut self, turn: Turn) -> Option<PendingClient<S>> {
+    pub(crate) fn remove(&mut self, turn: Turn) -> Option<PendingClient<S>> {
         self.queues.get_mut(&turn.to.port())?.clients.remove(turn.index)
     }
 
     /// Gives a client its wake-up connection, and returns that if the listener needs data on it.
-    pub fn set_wakeup(&mut self, turn: Turn, wakeup: Wakeup<S>, now: Instant) -> Option<&mut Wakeup<S>> {
+    pub(crate) fn set_wakeup(&mut self, turn: Turn, wakeup: Wakeup<S>, now: Instant) -> Option<&mut Wakeup<S>> {
         let queue = self.queues.get_mut(&turn.to.port())?;
         let client = &mut queue.clients[turn.index];
         client.set_wakeup(wakeup, now);
@@ -287,7 +292,7 @@ impl<S> AcceptQueues<S> {
     }
 
     /// Passes a wake-up connection that is still in the listener's backlog to the next client, or else gives it back.
-    pub fn reuse_wakeup(&mut self, port: u16, wakeup: Wakeup<S>, now: Instant) -> Option<Wakeup<S>> {
+    pub(crate) fn reuse_wakeup(&mut self, port: u16, wakeup: Wakeup<S>, now: Instant) -> Option<Wakeup<S>> {
         let mut clients = self.queues.get_mut(&port).into_iter().flat_map(|queue| &mut queue.clients);
         let next = clients.find(|client| client.wakeup().is_none() && client.local() == wakeup.to());
         let Some(next) = next else { return Some(wakeup) };
@@ -296,7 +301,7 @@ impl<S> AcceptQueues<S> {
     }
 
     /// Checks the port's next wake-up connection that is due. `cursor` starts at 0, and saves searching the queue anew.
-    pub fn check_next(
+    pub(crate) fn check_next(
         &mut self,
         port: u16,
         cursor: &mut usize,
@@ -337,7 +342,7 @@ impl<S> AcceptQueues<S> {
 
     /// A neighbour has confirmed or withdrawn a pair. Drops the withdrawn ones, and gets the bridge checks of the
     /// confirmed ones past `TCP_DEFER_ACCEPT`.
-    pub fn update_offers(
+    pub(crate) fn update_offers(
         &mut self,
         port: u16,
         now: Instant,
@@ -356,7 +361,7 @@ impl<S> AcceptQueues<S> {
     }
 
     /// Calls `store` for the clients that have waited long enough. It gives whether the crash store had room.
-    pub fn store_overdue(
+    pub(crate) fn store_overdue(
         &mut self,
         now: Instant,
         offer_state: impl Fn(u64) -> OfferState,
@@ -381,7 +386,7 @@ impl<S> AcceptQueues<S> {
     }
 
     /// When [`Self::check_next`] or [`Self::store_overdue`] next has work.
-    pub fn deadline(&self) -> Option<Instant> {
+    pub(crate) fn deadline(&self) -> Option<Instant> {
         let clients = self.active_ports().flat_map(|port| self.clients(port));
         clients.filter_map(PendingClient::next_check).chain(self.store_at).min()
     }
