@@ -50,10 +50,10 @@ impl Programs {
     }
 
     pub(crate) fn join(&mut self, user: u32, ends: &Ends<'_>) -> Result<()> {
-        let [a, b] = ends.cookies();
+        let ([a, b], [socket_a, socket_b]) = (ends.cookies(), ends.sockets());
         // Removing a socket from the map drops its queue. That is safe here: until `set_peer`, the queue is empty.
-        self.add(a, ends.sockets()[0])?;
-        self.add(b, ends.sockets()[1]).inspect_err(|_| drop(self.sockets.remove(&a)))?;
+        self.add(a, socket_a)?;
+        self.add(b, socket_b).inspect_err(|_| drop(self.sockets.remove(&a)))?;
         // This fails if the user has an entry already, which is fine.
         drop(self.users.insert(u64::from(user), User::default(), BPF_NOEXIST));
         self.set_peer(a, b, user).and_then(|()| self.set_peer(b, a, user)).inspect_err(|_| self.forget([a, b]))

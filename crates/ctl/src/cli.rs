@@ -1,6 +1,6 @@
 //! The command line of `bypassctl`. The help, the man pages and the shell completions are all generated from it.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 use std::{fs, io};
 
@@ -111,15 +111,6 @@ pub(crate) enum Command {
         #[arg(long, conflicts_with = "network")]
         undo: bool,
     },
-    /// Run the server in the first container of `doctor`
-    #[command(skip)]
-    ProbeServer,
-    /// Run the client in the second container of `doctor`
-    #[command(skip)]
-    ProbeClient { server: String },
-    /// Write the man pages and the completions
-    #[command(skip)]
-    Generate { directory: PathBuf },
 }
 
 fn interval(text: &str) -> Result<Duration, &'static str> {
@@ -127,21 +118,7 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("it is not a number of seconds from 0.1 to 86400")
 }
 
-impl Cli {
-    /// Parses the command line. Internal commands bypass clap, whose completions would list even hidden ones.
-    pub(crate) fn read() -> Self {
-        let command = match &std::env::args_os().skip(1).collect::<Vec<_>>()[..] {
-            [verb] if verb == "internal-probe" => Command::ProbeServer,
-            [verb, server] if verb == "internal-dial" => {
-                Command::ProbeClient { server: server.to_string_lossy().into() }
-            }
-            [verb, directory] if verb == "internal-generate" => Command::Generate { directory: directory.into() },
-            _ => return Self::parse(),
-        };
-        Self { json: false, command: Some(command) }
-    }
-}
-
+/// Writes the man pages and the completions.
 pub(crate) fn generate(directory: &Path) -> io::Result<()> {
     fs::create_dir_all(directory)?;
     clap_mangen::generate_to(Cli::command(), directory)?;

@@ -1,8 +1,8 @@
 //! The varlink client with which `bypassctl` calls the daemon.
 
+use std::io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound, UnexpectedEof, WouldBlock};
 use std::io::{self, BufRead, BufReader, Write};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -39,9 +39,9 @@ impl Replies {
             socket.connect(&SockAddr::unix(paths().varlink_socket())?).map(|()| socket)
         };
         // Right after an install, the user's systemd has not started the unit.
-        let is_first = IS_FIRST.swap(false, Relaxed);
+        let is_first = IS_FIRST.swap(false, Ordering::Relaxed);
         let mut socket = connect().or_else(|error| match error.kind() {
-            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused if is_first => {
+            NotFound | ConnectionRefused if is_first => {
                 programs::systemctl(&["start", "bypassd.socket"]).map_or(Err(error), |_| connect())
             }
             _ => Err(error),
@@ -53,7 +53,7 @@ impl Replies {
     fn read(&mut self) -> io::Result<Reply> {
         let mut bytes = Vec::new();
         self.0.read_until(0, &mut bytes)?;
-        Ok(serde_json::from_slice(bytes.strip_suffix(&[0]).ok_or(io::ErrorKind::UnexpectedEof)?)?)
+        Ok(serde_json::from_slice(bytes.strip_suffix(&[0]).ok_or(UnexpectedEof)?)?)
     }
 
     /// The next reply, or `None` once the daemon has gone.
@@ -74,19 +74,12 @@ fn unpack<T: DeserializeOwned>(reply: Reply) -> Result<T> {
 fn exchange(method: &str, parameters: Value, more: bool, timeout: Duration) -> Result<(Reply, Replies)> {
     let call = Call { method: format!("{INTERFACE}.{method}"), parameters, more, oneway: false };
     let once = || Replies::open(&call, timeout).and_then(|mut replies| Ok((replies.read()?, replies)));
-    let is_disconnect = |error: &io::Error| {
-        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-        matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
-    };
-    (1..TRIES).fold(once(), |last, _| if last.as_ref().is_err_and(is_disconnect) { once() } else { last }).map_err(
-        |error| {
-            let socket = paths().varlink_socket();
-            match error.kind() {
-                io::ErrorKind::WouldBlock => anyhow!("the daemon gave no answer in {} s", timeout.as_secs()),
-                _ => anyhow!("cannot reach the daemon at {}: {error}", socket.display()),
-            }
-        },
-    )
+    let is_disconnect = |error: &io::Error| matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof);
+    let last = (1..TRIES).fold(once(), |last, _| if last.as_ref().is_err_and(is_disconnect) { once() } else { last });
+    last.map_err(|error| match error.kind() {
+        WouldBlock => anyhow!("the daemon gave no answer in {} s", timeout.as_secs()),
+        _ => anyhow!("cannot reach the daemon at {}: {error}", paths().varlink_socket().display()),
+    })
 }
 
 fn with_hint<T>(result: Result<T>) -> Result<T> {

@@ -17,6 +17,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use clap::Parser;
 use serde::Serialize;
 use serde_json::json;
 
@@ -42,8 +43,7 @@ fn ensure_rootless() -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::read();
-    match run(cli.command.unwrap_or(Command::Status), Output { json: cli.json }) {
+    match run() {
         Ok(code) => code,
         // The reader, such as `head`, has closed the pipe.
         Err(error) if error.downcast_ref::<io::Error>().is_some_and(|io| io.kind() == io::ErrorKind::BrokenPipe) => {
@@ -56,8 +56,20 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(command: Command, output: Output) -> Result<ExitCode> {
-    match command {
+/// Internal commands bypass clap, whose completions would list even hidden ones.
+fn run() -> Result<ExitCode> {
+    match &std::env::args_os().skip(1).collect::<Vec<_>>()[..] {
+        [verb] if verb == "internal-probe" => doctor::probe_server()?,
+        [verb, server] if verb == "internal-dial" => doctor::probe_client(&server.to_string_lossy())?,
+        [verb, directory] if verb == "internal-generate" => cli::generate(directory.as_ref())?,
+        _ => return run_command(Cli::parse()),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn run_command(Cli { json, command }: Cli) -> Result<ExitCode> {
+    let output = Output { json };
+    match command.unwrap_or(Command::Status) {
         Command::Status => output.print(&client::status()?, show::status)?,
         Command::Connections { container } => {
             output.print(&client::call("ListConnections", json!({"container": container}))?, show::connections)?;
@@ -86,9 +98,6 @@ fn run(command: Command, output: Output) -> Result<ExitCode> {
         }
         Command::Doctor => return doctor::run(output),
         Command::Default { network, undo } => default::run(output, network.as_deref(), undo)?,
-        Command::ProbeServer => doctor::probe_server()?,
-        Command::ProbeClient { server } => doctor::probe_client(&server)?,
-        Command::Generate { directory } => cli::generate(&directory)?,
     }
     Ok(ExitCode::SUCCESS)
 }

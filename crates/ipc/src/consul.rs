@@ -129,12 +129,11 @@ fn parse_url(text: &str, tls: bool) -> Result<(Address, Credentials), &'static s
         "" => 8500,
         _ => authority.port_u16().filter(|&port| port != 0).ok_or("its port is not a number from 1 to 65535")?,
     };
-    let token = match uri.query().filter(|query| !query.is_empty()) {
-        None => None,
-        Some(query) => {
-            Some(query.strip_prefix("token=").filter(|token| !token.contains('&')).ok_or("it has a query string")?)
-        }
-    };
+    let query = uri.query().filter(|query| !query.is_empty());
+    let token = query.and_then(|query| query.strip_prefix("token=")).filter(|token| !token.contains('&'));
+    if query.is_some() && token.is_none() {
+        return Err("it has a query string");
+    }
     let path = uri.path().trim_end_matches('/');
     let path = path.strip_suffix("/v1").or(path.strip_suffix("/ui")).unwrap_or(path).to_owned();
     let address = Address::Tcp { tls, host: authority.host().to_ascii_lowercase(), port, path };

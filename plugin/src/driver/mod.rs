@@ -11,7 +11,6 @@ mod unreachable_routes;
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
@@ -63,7 +62,9 @@ pub fn setup(input: &[u8], netns: &Path) -> Result<Value> {
     let ranges = &network.options.cluster_subnet;
     let routed =
         unreachable_routes::add(ranges, netns).context("cannot add the route that keeps cluster_subnet off the wire");
-    let answer = routed.and_then(|()| bridge.finish(&job.for_bridge(&dns_servers(&conf, &container))));
+    // Podman gave the container's DNS servers to netavark, which does not pass them on to plugins.
+    let dns_servers = [conf.dns_servers(), container.dns_server].concat();
+    let answer = routed.and_then(|()| bridge.finish(&job.for_bridge(&dns_servers)));
     let mut answer = answer.inspect_err(|_| unreachable_routes::remove(ranges, netns, &network.bridge))?;
     let status = answer.get_mut(&job.network.name).map(Value::take).context("the bridge driver reported nothing")?;
     let mut request = job.for_daemon(network, netns, &status);
@@ -103,11 +104,6 @@ pub fn teardown(input: &[u8], netns: &Path) -> Result<()> {
 
 fn container(job: &Job) -> Option<Container> {
     Database::find()?.container(&job.container_id)
-}
-
-/// The container's DNS servers. Podman gave them to netavark, which does not pass them on to plugins.
-fn dns_servers(conf: &Conf, container: &Container) -> Vec<IpAddr> {
-    [&conf.dns_servers()[..], &container.dns_server].concat()
 }
 
 fn attach(paths: &Paths, mut attach: Attach) -> Result<()> {

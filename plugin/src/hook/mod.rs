@@ -39,16 +39,15 @@ pub fn run(input: &[u8]) -> Option<Vec<u8>> {
     let (mode, obstacle) = (spec.mode(), foreign.then_some(Unsupervised::Runtime).or_else(|| spec.obstacle()));
     // runc knows the flag only from 1.4 on, and would not start the container.
     let killable = file_name(&container.runtime) == "crun" && seccomp::can_wait_killably();
-    let (net_admin, stream) = (spec.net_admin(), spec.takes_stream_traps());
     let announce = Announce {
         owner: owner.clone(),
         id,
         name: container.name,
         mode,
         obstacle,
-        net_admin,
+        net_admin: spec.net_admin(),
         killable,
-        stream,
+        stream: spec.takes_stream_traps(),
         unsealed: spec.unsealed(),
         selinux_label: spec.selinux_label().map(String::from),
         expected,

@@ -16,7 +16,7 @@ use super::setsockopt::{self, SETSOCKOPT};
 use crate::podman::networks::{Rest, nullable};
 
 const SOCKETCALL: &str = "socketcall";
-/// Its operations, which count from 1.
+/// The operations of `socketcall`, which count from 1.
 #[rustfmt::skip]
 const OPERATIONS: [&str; 20] = [
     "socket", "bind", "connect", "listen", "accept", "getsockname", "getpeername", "socketpair", "send", "recv",
@@ -25,17 +25,17 @@ const OPERATIONS: [&str; 20] = [
 /// The calls that connect when given `MSG_FASTOPEN`, and which argument holds their flags.
 const SENDS: [(&str, u32); 3] = [("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)];
 const FASTOPEN: u64 = libc::MSG_FASTOPEN as u64;
-/// The same for the calls that take `MSG_WAITALL`.
+/// The calls that take `MSG_WAITALL`, and which argument holds their flags.
 const RECEIVES: [(&str, u32); 3] = [("recv", 3), ("recvfrom", 3), ("recvmsg", 2)];
 const WAITALL: u64 = libc::MSG_WAITALL as u64;
 
-/// The same for the call that asks for a seccomp listener.
+/// The call that asks for a seccomp listener, and which argument holds its flags.
 const SECCOMP: (&str, u32) = ("seccomp", 1);
 const NEW_LISTENER: u64 = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
 const LANDLOCK: &str = "landlock_restrict_self";
 
 const KILLABLE: &str = "SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV";
-/// The kernel refuses it beside a listener, and it protects nothing: the `exec` that follows leaves one thread.
+/// The kernel refuses this flag beside a listener, and it protects nothing: the `exec` that follows leaves one thread.
 const ALL_THREADS: &str = "SECCOMP_FILTER_FLAG_TSYNC";
 /// What the runtimes set for a profile that names no flag.
 const DEFAULT_FLAG: &str = "SECCOMP_FILTER_FLAG_SPEC_ALLOW";
@@ -78,7 +78,7 @@ fn flags_argument(call: &str) -> Option<(u32, u64)> {
 /// What a profile does with one call.
 enum Treatment {
     Allowed,
-    /// By these rules, each of which has conditions.
+    /// Allowed by these rules, each of which has conditions.
     AllowedIf(Vec<Rule>),
     DeniedByDefault,
     DeniedByRule,
@@ -97,7 +97,7 @@ impl Profile {
         Self { default_action: ALLOW.into(), rest, ..Self::default() }
     }
 
-    /// Why no traps could keep a seal under it.
+    /// Why this profile would let a container undo a seal, whichever calls are trapped.
     pub(crate) fn unsealed(&self) -> Option<Unsealed> {
         let denies_rings =
             matches!(self.treatment("io_uring_setup"), Some(Treatment::DeniedByDefault | Treatment::DeniedByRule));

@@ -51,10 +51,8 @@ pub struct Subnet {
 }
 
 /// Podman leaves out what is empty, and netavark writes `null` for it.
-pub(crate) fn nullable<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
-    deserializer: D,
-) -> Result<T, D::Error> {
-    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+pub(crate) fn nullable<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(input: D) -> Result<T, D::Error> {
+    Option::deserialize(input).map(Option::unwrap_or_default)
 }
 
 /// The stored networks of the Podman that runs us, of every driver. Its default network has no file.

@@ -168,8 +168,7 @@ impl Link {
         self.wants_writable = false;
         let Published { target, tcp, udp, .. } = &self.published;
         self.send_queue = VecDeque::from([(FromHelper::Target(*target), None)]);
-        self.send_queue
-            .extend(tcp.iter().enumerate().map(|(index, port)| (FromHelper::Tcp(port.mapping), Some(index))));
+        self.send_queue.extend(tcp.iter().zip(0..).map(|(port, index)| (FromHelper::Tcp(port.mapping), Some(index))));
         self.send_queue.extend(udp.iter().map(|&mapping| (FromHelper::Udp(mapping), None)));
         self.send_queue.push_back((FromHelper::Ready, None));
         Ok(channel)

@@ -1,10 +1,10 @@
 //! The check of what guards host sockets: the seal, or the weaker pin.
 
 use bypassd_core::policy::Unsealed;
+use bypassd_dbus::Status;
 
-use super::services::TIMEOUT;
 use super::{Checked, warning};
-use crate::{client, show};
+use crate::show;
 
 fn cure(reason: Option<&str>) -> &'static str {
     match Unsealed::ALL.iter().find(|known| Some(known.name()) == reason) {
@@ -18,10 +18,8 @@ fn cure(reason: Option<&str>) -> &'static str {
     }
 }
 
-/// None if the daemon does not answer, which another check reports.
-pub(crate) fn checks() -> Vec<(&'static str, Checked)> {
-    let Ok(status) = client::status_within(TIMEOUT) else { return Vec::new() };
-    if let Some(problem) = status.seal_lack {
+pub(crate) fn checks(status: &Status) -> Vec<(&'static str, Checked)> {
+    if let Some(problem) = &status.seal_lack {
         let cure =
             "with Linux 6.3 or later and no VRF, run `systemctl --user restart bypassd`, then restart containers";
         return vec![("guard", Err(warning(format!("host sockets are pinned, not sealed: {problem}"), cure)))];

@@ -13,7 +13,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use crate::text::sanitize;
-use crate::{Output, ensure_rootless};
+use crate::{Output, client, ensure_rootless};
 
 pub(crate) use trial::{probe_client, probe_server};
 
@@ -98,7 +98,10 @@ pub(crate) fn run(output: Output) -> Result<ExitCode> {
     report.add("default", services::default_network());
     let untried = || Err(warning("not tried", "cure the faults above, and run `bypassctl doctor` again"));
     let trials = if report.healthy { trial::run() } else { vec![("switch", untried())] };
-    for (name, checked) in [trials, guard::checks(), networks::checks()].into_iter().flatten() {
+    // If the daemon does not answer, the check `daemon` has reported that.
+    let status = client::status_within(services::TIMEOUT);
+    let of_status = status.iter().flat_map(|status| guard::checks(status).into_iter().chain(networks::checks(status)));
+    for (name, checked) in trials.into_iter().chain(of_status) {
         report.add(name, checked);
     }
     output.print(&report, Report::render)?;

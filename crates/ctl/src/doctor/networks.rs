@@ -7,15 +7,13 @@ use bypassd_core::policy::Local;
 use bypassd_dbus::{Network, Status};
 use bypassd_ipc::sockmap;
 
-use super::services::{RESTART, TIMEOUT};
+use super::services::RESTART;
 use super::{Checked, READ_LOG, fault, warning};
-use crate::{client, cluster};
+use crate::cluster;
 
-/// Returns no checks if the daemon does not answer, which another check reports.
-pub(crate) fn checks() -> Vec<(&'static str, Checked)> {
-    let status = client::status_within(TIMEOUT).unwrap_or_default();
+pub(crate) fn checks(status: &Status) -> Vec<(&'static str, Checked)> {
     let clusters = status.networks.iter().filter(|network| network.cluster.is_some());
-    let clusters = clusters.flat_map(|network| [("consul", consul(network)), ("node", node(network, &status))]);
+    let clusters = clusters.flat_map(|network| [("consul", consul(network)), ("node", node(network, status))]);
     let asks = |network: &Network| network.options.get("local").is_some_and(|way| way == Local::Sockmap.name());
     clusters.chain(status.networks.iter().any(asks).then(|| ("sockmap", helper()))).collect()
 }

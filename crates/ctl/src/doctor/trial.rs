@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, process, thread};
 
 use anyhow::Result;
-use bypassd_core::policy::Reason;
+use bypassd_core::policy::{Reason, STARTING};
 use bypassd_dbus::{Container, Explanation};
 use bypassd_sys::{selinux, tcp};
 use serde_json::json;
@@ -140,9 +140,7 @@ fn query_probe(port: u16) -> Option<String> {
 fn diagnosis(container: Option<Container>) -> String {
     let Some(container) = container else { return "the plugin did not tell the daemon of the container".into() };
     match show::remark(&container) {
-        Some(_) if container.reason.as_deref() == Some(bypassd_core::policy::STARTING.0) => {
-            "Podman did not run the hook".into()
-        }
+        Some(_) if container.reason.as_deref() == Some(STARTING.0) => "Podman did not run the hook".into(),
         Some(remark) => format!("the container is {remark}"),
         None if container.ports.is_empty() => "Podman did not run bypassd's port helper".into(),
         None => format!("the reason is {}", container.counts.relayed.into_keys().collect::<Vec<_>>().join(", ")),

@@ -28,10 +28,10 @@ pub const FIRST_FREE_TOKEN: u64 = 1 << 63;
 const TICK: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    pub(crate) connections: usize,
+struct Limits {
+    connections: usize,
     /// The most clients for each container port that may wait for space in its server's backlog.
-    pub(crate) connecting: usize,
+    connecting: usize,
 }
 
 impl Default for Limits {

@@ -89,7 +89,7 @@ impl Side {
 
 /// The buffer for copying and the pipes for `splice`, which all streams share.
 pub(crate) struct Buffers {
-    pub(crate) copy: Box<[u8]>,
+    copy: Box<[u8]>,
     pub(crate) pipes: Pipes,
 }
 

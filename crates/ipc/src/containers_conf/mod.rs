@@ -23,7 +23,7 @@ impl File {
         Some(Self { path: path.into(), table: lowercase_keys(text.parse().ok()?) })
     }
 
-    pub(crate) fn get(&self, name: &str) -> Option<&Value> {
+    fn get(&self, name: &str) -> Option<&Value> {
         name.split_once('.').and_then(|(table, key)| self.table.get(table)?.get(key))
     }
 

@@ -82,10 +82,10 @@ pub struct Announce {
     /// The container's seccomp profile can take [`Traps::stream`].
     #[serde(default)]
     pub stream: bool,
-    /// Why its profile cannot take [`Traps::seal`], if it cannot.
+    /// Why the container's profile cannot take [`Traps::seal`], if it cannot.
     #[serde(default = "old_filter")]
     pub unsealed: Option<Unsealed>,
-    /// The SELinux label of its processes.
+    /// The SELinux label of the container's processes.
     #[serde(default)]
     pub selinux_label: Option<String>,
     /// Set if the plugin is yet to run, as with `--userns=keep-id`.
