@@ -1,9 +1,10 @@
 //! Firewall cases that the random rule sets do not reach: rules that we cannot evaluate, and the reader's size limits.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use bypassd_core::nftables::Owner;
+use bypassd_core::nftables::{Dumps, EVERY_FAMILY, Owner};
 use bypassd_core::policy::Rules;
 
 use crate::namespace::{Namespace, isolated};
@@ -110,6 +111,16 @@ fn a_huge_set_is_not_read_and_may_hold_anybody() {
         let mut nftables = namespace.open();
         let rules = nftables.read(Owner::Container).unwrap().rules;
         assert!(nftables.needs_reopening() && rules.may_stop_open(ends(80)) && !rules.may_stop_open(ends(22)));
+    });
+}
+
+#[test]
+fn a_set_that_the_kernel_refuses_to_list_is_not_taken_as_empty() {
+    isolated(|| {
+        // The request names no table.
+        let mut nftables = Namespace::new().open();
+        let dumped = nftables.dump(libc::NFT_MSG_GETSETELEM, &EVERY_FAMILY, &mut |_| ControlFlow::Continue(()));
+        assert_eq!(dumped.unwrap_err().raw_os_error(), Some(libc::EINVAL));
     });
 }
 

@@ -68,7 +68,9 @@ impl Dumps for Nftables {
                     Reply::Body(_) => {}
                     Reply::End(result) => {
                         self.in_dump = false;
-                        return unless_unsupported(result).map(|()| true);
+                        // A set exists only with nftables. To take its failed dump as empty would hide its members.
+                        let result = if kind == libc::NFT_MSG_GETSETELEM { result } else { unless_unsupported(result) };
+                        return result.map(|()| true);
                     }
                 }
             }
