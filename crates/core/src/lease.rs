@@ -1,8 +1,8 @@
 //! Choosing a lease: the part of a multinode network's address range that one node gives to its containers.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-
 use ipnet::IpNet;
+
+use crate::bytes::{from_bits, to_bits};
 
 pub fn overlap(one: IpNet, other: IpNet) -> bool {
     one.contains(&other) || other.contains(&one)
@@ -21,13 +21,6 @@ pub fn part_length(range: IpNet) -> Option<u8> {
     (length > range.prefix_len()).then_some(length)
 }
 
-fn to_bits(address: IpAddr) -> u128 {
-    match address {
-        IpAddr::V4(address) => address.to_bits().into(),
-        IpAddr::V6(address) => address.to_bits(),
-    }
-}
-
 /// The first free part of `range`, searching from the one that `seed` picks. Nodes with different seeds seldom choose
 /// the same part, even when one joins a Consul that has lost the others' leases.
 pub fn free_part(range: IpNet, taken: &[IpNet], seed: u64) -> Option<IpNet> {
@@ -37,12 +30,7 @@ pub fn free_part(range: IpNet, taken: &[IpNet], seed: u64) -> Option<IpNet> {
     let (start, mut step) = (u128::from(seed) % count, 0);
     while step < count {
         let first = base + (((start + step) % count) << shift);
-        let address = if range.addr().is_ipv4() {
-            Ipv4Addr::from_bits(first as u32).into()
-        } else {
-            Ipv6Addr::from_bits(first).into()
-        };
-        let part = IpNet::new(address, length).ok()?;
+        let part = IpNet::new(from_bits(first, range.addr()), length).ok()?;
         let Some(other) = taken.iter().find(|other| overlap(part, **other)) else { return Some(part) };
         step += ((to_bits(other.broadcast()) - first) >> shift) + 1;
     }

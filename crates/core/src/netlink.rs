@@ -1,4 +1,4 @@
-//! Netlink attributes, for the nftables reader and for `sock_diag`. A malformed attribute reads as a missing one.
+//! Netlink attributes of nftables, routes and `sock_diag`. A malformed attribute reads as a missing one.
 
 use crate::bytes::field;
 
@@ -14,6 +14,10 @@ impl<'a> Attributes<'a> {
 
     pub fn get(mut self, kind: u16) -> Option<&'a [u8]> {
         self.find(|&(found, _)| found == kind).map(|(_, value)| value)
+    }
+
+    pub fn has_any(mut self, kinds: &[u16]) -> bool {
+        self.any(|(kind, _)| kinds.contains(&kind))
     }
 
     pub fn nested(self, kind: u16) -> Self {

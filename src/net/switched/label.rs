@@ -8,8 +8,9 @@
 
 use std::hash::Hasher;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
+use bypassd_core::bytes::{from_bits, to_bits};
 use bypassd_core::record::Record;
 use bypassd_sys::tcp::{self, is_tcp, local_address};
 use nix::sys::stat::{fstat, futimens};
@@ -53,13 +54,6 @@ impl PathKind {
 
     pub(crate) fn is_pair(self) -> bool {
         matches!(self, Self::Pair | Self::Sockmap)
-    }
-}
-
-fn bits(address: IpAddr) -> u128 {
-    match address {
-        IpAddr::V4(v4) => v4.to_bits().into(),
-        IpAddr::V6(v6) => v6.to_bits(),
     }
 }
 
@@ -135,7 +129,7 @@ impl Labels {
             PathKind::Pair => (2, (own, 0).into()),
             PathKind::Sockmap => (3, (own, 0).into()),
         };
-        let difference = bits(peer.ip()) ^ bits(own);
+        let difference = to_bits(peer.ip()) ^ to_bits(own);
         let key = self.key.filter(|_| difference >> 96 == 0);
         let flags = [(label.bound, BOUND), (label.inbound, INBOUND), (label.as_ipv4, AS_IPV4)];
         let start = key.map_or(UNSIGNED, |_| SIGNED) | u32::from(label.address.port());
@@ -163,9 +157,7 @@ impl Labels {
             _ => return None,
         };
         let ip = *self.addresses.get(mtime_ns as usize % (1 << INDEX_BITS))?;
-        let peer = bits(ip) ^ difference;
-        let peer: IpAddr =
-            if ip.is_ipv4() { Ipv4Addr::from_bits(peer as u32).into() } else { Ipv6Addr::from_bits(peer).into() };
+        let peer = from_bits(to_bits(ip) ^ difference, ip);
         let remote = PathKind::Remote((peer, (mtime_ns >> INDEX_BITS) as u16).into());
         let path =
             *[PathKind::Host, remote, PathKind::Pair, PathKind::Sockmap].get((mtime_ns >> KIND_SHIFT) as usize)?;

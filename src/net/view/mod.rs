@@ -234,8 +234,8 @@ impl View {
         node: IpAddr,
         arrived: Option<u32>,
     ) -> Verdict {
-        let facts = self.peer_facts(peer.ip(), node);
-        facts.map_or(Verdict::Leave(Reason::Unreadable), |facts| policy::remote(&facts, max_mode, port, peer, arrived))
+        let facts = self.peer_facts(peer.ip(), node).or(Err(Reason::Unreadable))?;
+        policy::remote(&facts, max_mode, port, peer, arrived)
     }
 
     fn is_host_address(&mut self, peer: IpAddr, host_address: Option<IpAddr>) -> io::Result<bool> {
@@ -251,13 +251,13 @@ impl View {
         host_address: IpAddr,
         arrived: Option<u32>,
     ) -> Verdict {
-        let decided = self.is_host_address(client, Some(host_address)).and_then(|local| {
-            if local {
-                return Ok(policy::inbound_local(&self.facts(Target::local_client(client))?, max_mode, arrived));
-            }
-            Ok(policy::inbound(&self.facts(Target::Inbound(client, Some(host_address)))?, max_mode, client, arrived))
-        });
-        decided.unwrap_or(Verdict::Leave(Reason::Unreadable))
+        let local = self.is_host_address(client, Some(host_address)).or(Err(Reason::Unreadable))?;
+        let target = if local { Target::local_client(client) } else { Target::Inbound(client, Some(host_address)) };
+        let facts = self.facts(target).or(Err(Reason::Unreadable))?;
+        match local {
+            true => policy::inbound_local(&facts, max_mode, arrived),
+            false => policy::inbound(&facts, max_mode, client, arrived),
+        }
     }
 
     /// Where the host would now send an open connection's packets, if pinned only to an interface that the user named.

@@ -1,12 +1,17 @@
 //! Queries over route netlink about one network namespace: its routes, routing rules, links, addresses and qdiscs.
+//!
+//! `netlink-packet-route` parses a message whole, and refuses it for one attribute that it finds odd, such as an
+//! interface alias that is not UTF-8. That would stop all switching, or hide a rule that forbids it. So we parse only
+//! the fixed header, whose layout cannot change, and the few attributes that we need.
 
 use std::io;
 use std::net::IpAddr;
 
+use bypassd_core::netlink::Attributes;
 use bypassd_core::policy::Hop;
 use bypassd_sys::netlink::{Netlink, encode};
 use ipnet::IpNet;
-use netlink_packet_core::{Emitable, parse_ip, parse_string, parse_u32};
+use netlink_packet_core::{DecodeError, Emitable, parse_ip};
 use netlink_packet_route::address::AddressHeader;
 use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkHeader, LinkLayerType, LinkMessage};
 use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteHeader, RouteProtocol, RouteType};
@@ -14,7 +19,7 @@ use netlink_packet_route::rule::RuleHeader;
 use netlink_packet_route::tc::{TcHandle, TcHeader};
 
 use super::unless_unsupported;
-use crate::net::rtnetlink::{Attributes, Parser, family, route_to, split};
+use crate::net::rtnetlink::{family, route_to};
 
 /// `FRA_UID_RANGE`, `FRA_SPORT_RANGE`, `FRA_DSCP` and `FRA_FLOWLABEL`: a rule's selectors that a [`Query`] lacks.
 const UNQUERIED_SELECTORS: [u16; 4] = [20, 23, 25, 26];
@@ -38,6 +43,19 @@ const EVENT_GROUPS: [u32; 10] = [
 /// Opens a socket that turns readable when a query about the calling thread's namespace may get a new answer.
 pub(crate) fn subscribe() -> io::Result<Netlink> {
     Netlink::subscribe(libc::NETLINK_ROUTE, &EVENT_GROUPS)
+}
+
+/// The `parse` function of a message's header.
+type Parser<H> = fn(&[u8]) -> Result<H, DecodeError>;
+
+fn split<H: Emitable>(body: &[u8], parse: Parser<H>) -> Option<(H, Attributes<'_>)> {
+    let header = parse(body).ok()?;
+    let attributes = Attributes::after(body, header.buffer_len());
+    Some((header, attributes))
+}
+
+fn ip(attributes: Attributes<'_>, kind: u16) -> Option<IpAddr> {
+    parse_ip(attributes.get(kind)?).ok()
 }
 
 /// The qdiscs that the kernel attaches by default have no handle.
@@ -91,17 +109,17 @@ pub(crate) struct Link {
 }
 
 fn link_kind(link: Attributes<'_>) -> Option<InfoKind> {
-    link.get_nested(libc::IFLA_LINKINFO, libc::IFLA_INFO_KIND, parse_string).map(|kind| kind.as_str().into())
+    Some(link.nested(libc::IFLA_LINKINFO).text(libc::IFLA_INFO_KIND)).filter(|kind| !kind.is_empty()).map(Into::into)
 }
 
 fn parse_link(body: &[u8]) -> Option<Link> {
     let (header, attributes) = split(body, LinkHeader::parse)?;
     Some(Link {
         index: header.index,
-        name: attributes.get(libc::IFLA_IFNAME, parse_string).unwrap_or_default(),
+        name: attributes.text(libc::IFLA_IFNAME).into(),
         kind: link_kind(attributes),
         ethernet: header.link_layer_type == LinkLayerType::Ether,
-        peer: attributes.get(libc::IFLA_LINK, parse_u32),
+        peer: attributes.word(libc::IFLA_LINK).map(u32::from_ne_bytes),
     })
 }
 
@@ -154,13 +172,13 @@ impl Routes {
     pub(crate) fn lookup(&mut self, to: IpAddr, query: Query) -> Hop<NextHop> {
         let reply = self.get_route(to, query, RouteFlags::empty()).unwrap_or_default();
         let Some((header, route)) = split(&reply, RouteHeader::parse) else { return Hop::Nowhere };
-        match (header.kind, route.get(libc::RTA_OIF, parse_u32)) {
+        match (header.kind, route.word(libc::RTA_OIF).map(u32::from_ne_bytes)) {
             (RouteType::Local | RouteType::Anycast, _) => Hop::Local,
             (RouteType::Unicast, Some(interface)) if !route.has_any(&[libc::RTA_ENCAP]) => Hop::Out(NextHop {
                 interface,
-                gateway: route.get(libc::RTA_GATEWAY, parse_ip),
+                gateway: ip(route, libc::RTA_GATEWAY),
                 direct: !route.has_any(&[libc::RTA_GATEWAY, libc::RTA_VIA]),
-                source: query.source.or_else(|| route.get(libc::RTA_PREFSRC, parse_ip)),
+                source: query.source.or_else(|| ip(route, libc::RTA_PREFSRC)),
             }),
             _ => Hop::Nowhere,
         }
@@ -169,7 +187,7 @@ impl Routes {
     /// The source address that the kernel would choose for `to`, on a route of any type.
     pub(crate) fn preferred_source(&mut self, to: IpAddr) -> Option<IpAddr> {
         let reply = self.0.get(libc::RTM_GETROUTE, &encode(&route_to(to))).ok()?;
-        split(&reply, RouteHeader::parse)?.1.get(libc::RTA_PREFSRC, parse_ip)
+        ip(split(&reply, RouteHeader::parse)?.1, libc::RTA_PREFSRC)
     }
 
     /// Whether `to`, which is in `range`, is rejected by the range's `unreachable` route and by no other, in any table.
@@ -178,7 +196,7 @@ impl Routes {
         let request = RouteHeader { address_family: family(to), ..RouteHeader::default() };
         let dumped = self.dump(libc::RTM_GETROUTE, request, RouteHeader::parse, |header, route| {
             let rejects = matches!(header.kind, RouteType::Unreachable | RouteType::BlackHole | RouteType::Prohibit);
-            let start = route.get(libc::RTA_DST, parse_ip).unwrap_or(to);
+            let start = ip(route, libc::RTA_DST).unwrap_or(to);
             match IpNet::new(start, header.destination_prefix_length) {
                 Ok(destination) if destination == range && header.kind == RouteType::Unreachable => found = true,
                 Ok(destination) => others |= rejects && destination.contains(&to),
@@ -192,7 +210,7 @@ impl Routes {
     pub(crate) fn addresses(&mut self) -> io::Result<Vec<(IpNet, u32)>> {
         let mut all = Vec::new();
         self.dump(libc::RTM_GETADDR, AddressHeader::default(), AddressHeader::parse, |header, entry| {
-            let address = entry.get(libc::IFA_LOCAL, parse_ip).or_else(|| entry.get(libc::IFA_ADDRESS, parse_ip));
+            let address = ip(entry, libc::IFA_LOCAL).or_else(|| ip(entry, libc::IFA_ADDRESS));
             all.extend(address.and_then(|address| Some((IpNet::new(address, header.prefix_len).ok()?, header.index))));
         })?;
         Ok(all)

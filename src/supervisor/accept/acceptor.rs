@@ -53,6 +53,8 @@ pub(crate) struct Acceptor {
     host_ports: HostPorts,
     waker: Waker,
     relay_link: RelayLink,
+    /// The one address of the container that the port helper connects to.
+    helper_target: Option<IpAddr>,
     crash_store: Rc<CrashStore>,
     listeners: ListenerCache,
     alarm: Alarm,
@@ -72,6 +74,7 @@ impl Acceptor {
             host_ports: HostPorts::new(Rc::clone(&events)),
             waker: Waker::default(),
             relay_link: RelayLink::new(Rc::clone(&counters)),
+            helper_target: None,
             crash_store,
             listeners: ListenerCache::default(),
             alarm: Alarm::new()?,
@@ -147,6 +150,7 @@ impl Acceptor {
     fn drop_helper(&mut self) {
         self.host_ports.close_all();
         self.relay_link.take_helper().inspect(|helper| self.events.unwatch(helper));
+        self.helper_target = None;
         self.queues.unpublish_all();
         self.published.clear();
     }
@@ -173,7 +177,7 @@ impl Acceptor {
 
     fn on_helper_message(&mut self, message: FromHelper, fd: Option<OwnedFd>) {
         match message {
-            FromHelper::Target(address) => self.relay_link.set_helper_target(address),
+            FromHelper::Target(address) => self.helper_target = address,
             FromHelper::Udp(mapping) => self.published.add(mapping, true),
             FromHelper::Tcp(mapping) => {
                 self.published.add(mapping, false);
@@ -579,7 +583,7 @@ impl Acceptor {
 
     /// Relays or refuses a client for which no listener could be woken.
     fn dismiss(&mut self, client: PendingClient, reason: Reason) {
-        let has_other_address = client.is_published() && Some(client.local().ip()) != self.relay_link.helper_target();
+        let has_other_address = client.is_published() && Some(client.local().ip()) != self.helper_target;
         match reason {
             // The helper connects to the container's other address, as stock Podman does.
             Reason::NoListener if has_other_address => self.relay(client, Reason::Family),

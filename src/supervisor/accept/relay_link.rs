@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -29,8 +29,6 @@ const START_RETRY: Duration = Duration::from_secs(1);
 pub(crate) struct RelayLink {
     counters: Rc<Counters>,
     helper: Option<Channel>,
-    /// The one address of the container that the helper connects to.
-    helper_target: Option<IpAddr>,
     own_relay: Option<Channel>,
     last_start: Option<Instant>,
     unsent: VecDeque<(ToHelper, Vec<Socket>)>,
@@ -42,8 +40,8 @@ pub(crate) struct RelayLink {
 
 impl RelayLink {
     pub(crate) fn new(counters: Rc<Counters>) -> Self {
-        let (helper, helper_target, own_relay, last_start, unsent, undialled, dropped) = Default::default();
-        Self { counters, helper, helper_target, own_relay, last_start, unsent, undialled, dropped }
+        let (helper, own_relay, last_start, unsent, undialled, dropped) = Default::default();
+        Self { counters, helper, own_relay, last_start, unsent, undialled, dropped }
     }
 
     pub(crate) fn helper(&self) -> Option<&Channel> {
@@ -57,16 +55,7 @@ impl RelayLink {
     /// Also drops the messages that only the helper could have acted on.
     pub(crate) fn take_helper(&mut self) -> Option<Channel> {
         self.unsent.retain(|(message, sockets)| matches!(message, ToHelper::Relay { .. }) && sockets.len() == 2);
-        self.helper_target = None;
         self.helper.take()
-    }
-
-    pub(crate) fn helper_target(&self) -> Option<IpAddr> {
-        self.helper_target
-    }
-
-    pub(crate) fn set_helper_target(&mut self, target: Option<IpAddr>) {
-        self.helper_target = target;
     }
 
     /// `sockets` are the client's, and then the connection into the container unless the port helper is to make it.

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use bypassd_core::policy::{Mode, Reason, Route, Verdict};
+use bypassd_core::policy::{Mode, Reason, Route};
 
 use crate::net::view::View;
 use crate::shared::journal::Outcome;
@@ -32,17 +32,14 @@ impl ClientSource {
     pub(crate) fn route(self, view: &mut View, max_mode: Mode) -> Result<Route, Fallback> {
         match self {
             Self::Published { client, dialled, interface, .. } => {
-                match view.inbound(max_mode, client.ip(), dialled, interface) {
-                    Verdict::Switch(route) => Ok(route),
-                    Verdict::Leave(reason) => Err(Fallback::Relay(reason)),
-                }
+                view.inbound(max_mode, client.ip(), dialled, interface).map_err(Fallback::Relay)
             }
             Self::Remote { peer, local, node, interface } => {
                 match view.remote(max_mode, local.port(), peer, node, interface) {
-                    Verdict::Switch(route) if route.source == local.ip() => Ok(route),
-                    Verdict::Switch(_) => Err(Fallback::Reset(Reason::OwnRoute)),
-                    Verdict::Leave(reason @ (Reason::HostRoute | Reason::HostAddress)) => Err(Fallback::Relay(reason)),
-                    Verdict::Leave(reason) => Err(Fallback::Reset(reason)),
+                    Ok(route) if route.source == local.ip() => Ok(route),
+                    Ok(_) => Err(Fallback::Reset(Reason::OwnRoute)),
+                    Err(reason @ (Reason::HostRoute | Reason::HostAddress)) => Err(Fallback::Relay(reason)),
+                    Err(reason) => Err(Fallback::Reset(reason)),
                 }
             }
             Self::Pair { peer, local, .. } => match view.must_reset(local, peer, false) {

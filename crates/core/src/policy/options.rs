@@ -7,6 +7,8 @@ use std::str::FromStr;
 use ipnet::{IpNet, Ipv4Net};
 use serde::{Deserialize, Serialize};
 
+use crate::lease::list;
+
 /// How much is switched. A later mode includes the earlier ones.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -113,12 +115,8 @@ impl Mode {
     pub const HIGHEST: Self = Self::Multinode;
 }
 
-fn words(list: &str) -> impl Iterator<Item = &str> {
-    list.split(|c: char| c == ',' || c == ';' || c.is_whitespace()).filter(|word| !word.is_empty())
-}
-
-fn joined(ranges: &[IpNet]) -> String {
-    ranges.iter().map(IpNet::to_string).collect::<Vec<_>>().join(",")
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| c == ',' || c == ';' || c.is_whitespace()).filter(|word| !word.is_empty())
 }
 
 fn parse_cluster_subnet(text: &str) -> Result<Vec<IpNet>, BadOption> {
@@ -213,10 +211,10 @@ impl Options {
             "loopback" => self.loopback.name().to_owned(),
             "pin" => self.pin.name().to_owned(),
             "outbound_interface" => self.outbound_interface.clone().unwrap_or_default(),
-            "exclude" => joined(&self.exclude),
+            "exclude" => list(&self.exclude),
             "local" => self.local.name().to_owned(),
             "consul" => self.consul.clone().unwrap_or_default(),
-            "cluster_subnet" => joined(&self.cluster_subnet),
+            "cluster_subnet" => list(&self.cluster_subnet),
             "advertise" => match self.advertise {
                 Some(address) if address.port() == 0 => address.ip().to_string(),
                 address => address.map(|address| address.to_string()).unwrap_or_default(),

@@ -4,7 +4,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::verdict::{neighbour, outbound};
-use super::{Facts, Local, Mode, Reason, Route, Verdict, by_address, remote};
+use super::{Facts, Local, Mode, Reason, Route, by_address, remote};
 use crate::record::{Attachment, Network};
 
 /// A `connect` on an unconnected TCP socket of the container's. No address is mapped.
@@ -74,26 +74,19 @@ pub fn plan_connect<L: Lookups>(lookups: &mut L, connect: Connect) -> Plan<L::No
                 return Ok(Plan::Refuse(libc::EHOSTUNREACH, Reason::NoNode));
             };
             let facts = lookups.remote_facts(to.ip(), address).ok_or(Reason::Unreadable)?;
-            let route = switched(remote(&facts, max_mode, bound_port, to, None))?;
+            let route = remote(&facts, max_mode, bound_port, to, None)?;
             let is_own_source = bound_address.is_none_or(|bound| bound == route.source);
             return is_own_source.then_some(Plan::Remote(route, node)).ok_or(Reason::OwnRoute);
         }
         let listener =
             pairing_network(lookups.attachments(), to.ip()).map(|network| lookups.neighbour(&network.id, to));
         let facts = lookups.facts(to, bound_address).ok_or(Reason::Unreadable)?;
-        let Some(listener) = listener else { return switched(outbound(&facts, max_mode, to.ip())).map(Plan::Host) };
+        let Some(listener) = listener else { return outbound(&facts, max_mode, to.ip()).map(Plan::Host) };
         let (source, local) = neighbour(&facts, max_mode, to.ip())?;
         let neighbour = listener.ok_or(Reason::Neighbour)?;
         (bound_port == 0).then_some(Plan::Pair { source, local, neighbour }).ok_or(Reason::BoundPort)
     };
     plan().unwrap_or_else(Plan::Bridge)
-}
-
-fn switched(verdict: Verdict) -> Result<Route, Reason> {
-    match verdict {
-        Verdict::Switch(route) => Ok(route),
-        Verdict::Leave(reason) => Err(reason),
-    }
 }
 
 #[cfg(test)]

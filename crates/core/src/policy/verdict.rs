@@ -90,17 +90,8 @@ impl Route {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Switch(Route),
-    Leave(Reason),
-}
-
-impl From<Result<Route, Reason>> for Verdict {
-    fn from(result: Result<Route, Reason>) -> Self {
-        result.map_or_else(Self::Leave, Self::Switch)
-    }
-}
+/// How to switch a connection, or why not to.
+pub type Verdict = Result<Route, Reason>;
 
 /// Everything that a verdict rests on. No address in it is IPv4-mapped.
 #[derive(Clone, Copy)]
@@ -197,14 +188,14 @@ impl<'a> Facts<'a> {
 
     /// The route back to a client whose connection came in on `arrived`. A pinned socket would neither hear nor answer
     /// a client whose packets take another interface.
-    fn route_back(&self, source: IpAddr, options: &Options, arrived: Option<u32>) -> Result<Route, Reason> {
+    fn route_back(&self, source: IpAddr, options: &Options, arrived: Option<u32>) -> Verdict {
         let route = self.route(source, options, self.host()?);
         let asymmetric = route.pinned && arrived.is_some_and(|arrived| arrived != route.interface);
         if asymmetric { Err(Reason::HostRoute) } else { Ok(route) }
     }
 
     /// Leaves a connection to the bridge if the pin could hold it on another interface than the host would choose.
-    fn unless_pin_misroutes(&self, route: Route) -> Result<Route, Reason> {
+    fn unless_pin_misroutes(&self, route: Route) -> Verdict {
         match self.path.host {
             Hop::Out(host) if route.pinned && host.ambiguous && !host.chosen => Err(Reason::Pin),
             _ => Ok(route),
@@ -223,53 +214,44 @@ impl<'a> Facts<'a> {
 
 /// Decides on a `connect` to the outside. `max_mode` is the container's own limit on the mode of its networks.
 pub(super) fn outbound(facts: &Facts<'_>, max_mode: Mode, to: IpAddr) -> Verdict {
-    let decide = || {
-        by_address(to).map_or(Ok(()), Err)?;
-        let (source, options) = facts.outside_source(max_mode, Mode::Egress)?;
-        if options.exclude.iter().any(|range| range.contains(&to)) {
-            return Err(Reason::Excluded);
-        }
-        let uplink = facts.uplink()?;
-        if uplink.translated {
-            return Err(Reason::Pasta);
-        }
-        let host = facts.host()?;
-        // An address that is on the link in Podman's namespace, but not on the host, is one that slirp4netns emulates.
-        if uplink.direct && !host.direct && !host.chosen {
-            return Err(Reason::PodmanRoute);
-        }
-        facts.unless_pin_misroutes(facts.route(source, options, host))
-    };
-    decide().into()
+    by_address(to).map_or(Ok(()), Err)?;
+    let (source, options) = facts.outside_source(max_mode, Mode::Egress)?;
+    if options.exclude.iter().any(|range| range.contains(&to)) {
+        return Err(Reason::Excluded);
+    }
+    let uplink = facts.uplink()?;
+    if uplink.translated {
+        return Err(Reason::Pasta);
+    }
+    let host = facts.host()?;
+    // An address that is on the link in Podman's namespace, but not on the host, is one that slirp4netns emulates.
+    if uplink.direct && !host.direct && !host.chosen {
+        return Err(Reason::PodmanRoute);
+    }
+    facts.unless_pin_misroutes(facts.route(source, options, host))
 }
 
 /// Decides on a client from another machine, whose connection came in on the host's interface `arrived`.
 ///
 /// A host socket is handed only to a container that could have connected to the client itself.
 pub fn inbound(facts: &Facts<'_>, max_mode: Mode, client: IpAddr, arrived: Option<u32>) -> Verdict {
-    let decide = || {
-        by_address(client).map_or(Ok(()), Err)?;
-        let (source, options) = facts.outside_source(max_mode, Mode::Full)?;
-        facts.uplink()?;
-        facts.unless_pin_misroutes(facts.route_back(source, options, arrived)?)
-    };
-    decide().into()
+    by_address(client).map_or(Ok(()), Err)?;
+    let (source, options) = facts.outside_source(max_mode, Mode::Full)?;
+    facts.uplink()?;
+    facts.unless_pin_misroutes(facts.route_back(source, options, arrived)?)
 }
 
 /// Decides on a client on the host itself. `facts` are those of any address beyond the gateway.
 pub fn inbound_local(facts: &Facts<'_>, max_mode: Mode, arrived: Option<u32>) -> Verdict {
-    let decide = || {
-        let ((options, _), interface) = facts.network.zip(arrived).ok_or(Reason::LocalClient)?;
-        // A socket pinned to `lo` could still reach the host's local services, so that takes `loopback=switch`.
-        match options.loopback {
-            Loopback::Auto if !facts.needs_pin(options) => {}
-            Loopback::Switch => {}
-            _ => return Err(Reason::LocalClient),
-        }
-        let (source, _) = facts.outside_source(max_mode, Mode::Full)?;
-        Ok(facts.route(source, options, HostHop { interface, ..HostHop::default() }))
-    };
-    decide().into()
+    let ((options, _), interface) = facts.network.zip(arrived).ok_or(Reason::LocalClient)?;
+    // A socket pinned to `lo` could still reach the host's local services, so that takes `loopback=switch`.
+    match options.loopback {
+        Loopback::Auto if !facts.needs_pin(options) => {}
+        Loopback::Switch => {}
+        _ => return Err(Reason::LocalClient),
+    }
+    let (source, _) = facts.outside_source(max_mode, Mode::Full)?;
+    Ok(facts.route(source, options, HostHop { interface, ..HostHop::default() }))
 }
 
 /// Decides on a connection with a container on another host, in either direction. [`Path::host`] leads to that host.
@@ -277,19 +259,16 @@ pub fn inbound_local(facts: &Facts<'_>, max_mode: Mode, arrived: Option<u32>) ->
 /// No bridge leads there, so only a rule that may concern this very connection is an obstacle. `port` is the
 /// container's, and `arrived` the interface on which a client came in.
 pub fn remote(facts: &Facts<'_>, max_mode: Mode, port: u16, peer: SocketAddr, arrived: Option<u32>) -> Verdict {
-    let decide = || {
-        let (OwnHop { source, .. }, options) = facts.onto_network(max_mode, Mode::Multinode)?;
-        let obstacles = [
-            (facts.network.is_some_and(|(_, internal)| internal), Reason::Internal),
-            (options.exclude.iter().any(|range| range.contains(&peer.ip())), Reason::Excluded),
-            (facts.own_rules.diverts, Reason::OwnFirewall),
-            (facts.podman_rules.diverts, Reason::PodmanFirewall),
-        ];
-        let obstacle = obstacles.into_iter().find(|&(present, _)| present).map(|(_, reason)| reason);
-        obstacle.or_else(|| facts.blocking_firewall([(source, port).into(), peer])).map_or(Ok(()), Err)?;
-        facts.route_back(source, options, arrived)
-    };
-    decide().into()
+    let (OwnHop { source, .. }, options) = facts.onto_network(max_mode, Mode::Multinode)?;
+    let obstacles = [
+        (facts.network.is_some_and(|(_, internal)| internal), Reason::Internal),
+        (options.exclude.iter().any(|range| range.contains(&peer.ip())), Reason::Excluded),
+        (facts.own_rules.diverts, Reason::OwnFirewall),
+        (facts.podman_rules.diverts, Reason::PodmanFirewall),
+    ];
+    let obstacle = obstacles.into_iter().find(|&(present, _)| present).map(|(_, reason)| reason);
+    obstacle.or_else(|| facts.blocking_firewall([(source, port).into(), peer])).map_or(Ok(()), Err)?;
+    facts.route_back(source, options, arrived)
 }
 
 /// Decides on a `connect` to a container of the same network. For a pair, returns its source address and its kind.

@@ -47,7 +47,7 @@ impl World {
 }
 
 fn route(interface: u32, pinned: bool) -> Verdict {
-    Verdict::Switch(Route { source: ip("10.89.0.2"), interface, pinned, from: None, mtu: None })
+    Ok(Route { source: ip("10.89.0.2"), interface, pinned, from: None, mtu: None })
 }
 
 fn switched(interface: u32) -> Verdict {
@@ -79,15 +79,12 @@ fn each_obstacle_holds_in_both_directions() {
     };
     assert_eq!(both(World::new(|_| {})), [switched(ETH0); 2]);
     for (change, reason) in OBSTACLES {
-        assert_eq!(both(World::new(change)), [Verdict::Leave(reason); 2]);
+        assert_eq!(both(World::new(change)), [Err(reason); 2]);
     }
-    assert_eq!(
-        both(World::new(|world| world.options.mode = Mode::Egress)),
-        [switched(ETH0), Verdict::Leave(Reason::Mode)]
-    );
+    assert_eq!(both(World::new(|world| world.options.mode = Mode::Egress)), [switched(ETH0), Err(Reason::Mode)]);
     assert_eq!(
         both(World::new(|world| world.options.exclude = vec!["198.51.100.0/24".parse().unwrap()])),
-        [Verdict::Leave(Reason::Excluded), switched(ETH0)]
+        [Err(Reason::Excluded), switched(ETH0)]
     );
 }
 
@@ -108,20 +105,20 @@ fn special_addresses_are_never_switched() {
         "ff02::1",
         "255.255.255.255",
     ] {
-        assert!(matches!(outbound(&world.facts(), Mode::Full, ip(address)), Verdict::Leave(_)), "{address}");
+        assert!(outbound(&world.facts(), Mode::Full, ip(address)).is_err(), "{address}");
     }
 }
 
 #[test]
 fn an_address_that_slirp4netns_emulates_is_not_switched() {
     let world = World::new(|world| world.path.podman = Hop::Out(PodmanHop { direct: true, ..UPLINK }));
-    assert_eq!(outbound(&world.facts(), Mode::Full, ip("10.0.2.2")), Verdict::Leave(Reason::PodmanRoute));
+    assert_eq!(outbound(&world.facts(), Mode::Full, ip("10.0.2.2")), Err(Reason::PodmanRoute));
 }
 
 #[test]
 fn a_client_whose_replies_take_another_interface_is_relayed() {
     let verdict = inbound(&World::new(|_| {}).facts(), Mode::Full, ip("198.51.100.7"), Some(ETH0 + 1));
-    assert_eq!(verdict, Verdict::Leave(Reason::HostRoute));
+    assert_eq!(verdict, Err(Reason::HostRoute));
 }
 
 #[test]
@@ -132,15 +129,15 @@ fn only_a_pinned_socket_is_kept_from_an_ambiguous_route() {
         let far = ip("198.51.100.7");
         [outbound(&world.facts(), Mode::Full, far), inbound(&world.facts(), Mode::Full, far, Some(ETH0))]
     };
-    assert_eq!(both(|_| {}), [Verdict::Leave(Reason::Pin); 2]);
-    assert_eq!(both(|world| (world.sealed, world.options.pin) = (true, Pin::Always)), [Verdict::Leave(Reason::Pin); 2]);
+    assert_eq!(both(|_| {}), [Err(Reason::Pin); 2]);
+    assert_eq!(both(|world| (world.sealed, world.options.pin) = (true, Pin::Always)), [Err(Reason::Pin); 2]);
     assert_eq!(both(|world| world.sealed = true), [route(ETH0, false); 2]);
 }
 
 #[test]
 fn an_address_that_pasta_translates_is_not_switched() {
     let world = World::new(|world| world.path.podman = Hop::Out(PodmanHop { translated: true, ..UPLINK }));
-    assert_eq!(outbound(&world.facts(), Mode::Full, ip("198.51.100.7")), Verdict::Leave(Reason::Pasta));
+    assert_eq!(outbound(&world.facts(), Mode::Full, ip("198.51.100.7")), Err(Reason::Pasta));
 }
 
 #[test]
@@ -151,12 +148,12 @@ fn a_local_client_is_handed_over_under_the_seal_or_on_request() {
         |world| (world.sealed, world.options.pin) = (true, Pin::Always),
         |world| (world.sealed, world.options.loopback) = (true, Loopback::Relay),
     ];
-    assert_eq!(relaying.map(verdict), [Verdict::Leave(Reason::LocalClient); 3]);
+    assert_eq!(relaying.map(verdict), [Err(Reason::LocalClient); 3]);
     assert_eq!(verdict(|world| world.sealed = true), route(LOOPBACK_INTERFACE, false));
     assert_eq!(verdict(|world| world.options.loopback = Loopback::Switch), switched(LOOPBACK_INTERFACE));
     assert_eq!(
         verdict(|world| (world.options.loopback, world.internal) = (Loopback::Switch, true)),
-        Verdict::Leave(Reason::Internal)
+        Err(Reason::Internal)
     );
 }
 
@@ -212,10 +209,10 @@ fn only_a_rule_that_may_concern_it_stops_a_connection_between_hosts() {
         (|world| world.path.host = Hop::Out(by(LOOPBACK_INTERFACE)), Reason::HostRoute),
     ];
     for (change, reason) in obstacles {
-        assert_eq!(verdict(change, Mode::HIGHEST, None), Verdict::Leave(reason));
+        assert_eq!(verdict(change, Mode::HIGHEST, None), Err(reason));
     }
-    assert_eq!(verdict(|_| {}, Mode::Full, None), Verdict::Leave(Reason::Mode));
-    assert_eq!(verdict(|_| {}, Mode::HIGHEST, Some(ETH0 + 1)), Verdict::Leave(Reason::HostRoute));
+    assert_eq!(verdict(|_| {}, Mode::Full, None), Err(Reason::Mode));
+    assert_eq!(verdict(|_| {}, Mode::HIGHEST, Some(ETH0 + 1)), Err(Reason::HostRoute));
 }
 
 #[test]
