@@ -105,6 +105,13 @@ fn the_names_of_stored_descriptors() {
     ));
 }
 
+#[test]
+fn the_name_of_a_stored_node_port() {
+    let (name, stored) = ("1c.00000000000000db", Stored::NodePort { node: "00000000000000db".parse().unwrap() });
+    assert_eq!(stored.to_string(), name);
+    assert_eq!(Stored::parse(name), Some(stored));
+}
+
 fn journal_file(words: &str) -> File {
     let file = tempfile::tempfile().unwrap();
     for (position, value) in words.lines().filter(|line| !line.starts_with('#')).flat_map(|line| line.split_once(' ')) {

@@ -17,7 +17,7 @@ use crate::shared::store::Stored;
 
 /// Annotations make up most of a message, and Kubernetes allows 256 KiB of those.
 const MAX_MESSAGE: usize = 1 << 20;
-/// A socket's buffer holds about this much. The rest of a message is read for good.
+/// A socket's buffer holds about this much. The rest of a message is consumed, not peeked at.
 const MAX_PEEKED: usize = 128 << 10;
 /// How often to wait 100 ms for a free descriptor.
 const MAX_TRIES: usize = 3000;
@@ -57,13 +57,9 @@ async fn read(connection: &AsyncFd<OwnedFd>) -> io::Result<(RuntimeHello, OwnedF
     let mut tries = 0;
     while message.len() < MAX_MESSAGE {
         let buffered = message.len() < MAX_PEEKED;
-        tcp::set_int(
-            connection,
-            libc::SOL_SOCKET,
-            libc::SO_PEEK_OFF,
-            if buffered { message.len() as i32 } else { -1 },
-        )?;
-        let flags = libc::MSG_DONTWAIT | if buffered { libc::MSG_PEEK } else { 0 };
+        let (offset, peek) = if buffered { (message.len() as i32, libc::MSG_PEEK) } else { (-1, 0) };
+        tcp::set_int(connection, libc::SOL_SOCKET, libc::SO_PEEK_OFF, offset)?;
+        let flags = libc::MSG_DONTWAIT | peek;
         let (size, fds) =
             connection.async_io(Interest::READABLE, |fd| passing::receive(fd.as_fd(), &mut chunk, flags)).await?;
         listener = listener.or(fds.into_iter().next());

@@ -65,13 +65,13 @@ async fn serve(mut passed: Vec<(String, OwnedFd)>) -> Result<()> {
     store::mirror::reconcile(&paths, &mut passed);
     let (mut stored, mut sockets, mut node_ports) = (Vec::new(), Vec::new(), BTreeMap::new());
     for (name, fd) in passed {
-        match (cluster::stored_port_node(&name), Stored::parse(&name)) {
-            (Some(node), _) => drop(node_ports.insert(node, fd)),
-            (_, Some(name)) => stored.push((name, fd)),
-            _ if store::is_stored(&name) => {
+        match Stored::parse(&name) {
+            Some(Stored::NodePort { node }) => drop(node_ports.insert(node, fd)),
+            Some(name) => stored.push((name, fd)),
+            None if store::is_stored(&name) => {
                 error!("a newer bypassd stored {name}; its container may hang until it is restarted");
             }
-            _ => sockets.push(fd),
+            None => sockets.push(fd),
         }
     }
     let runtimes = take_listener(&mut sockets, &paths.seccomp_socket(), Type::STREAM)?;

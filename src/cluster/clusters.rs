@@ -130,7 +130,7 @@ impl Clusters {
         for member in restored.members {
             clusters.run(Arc::clone(&member));
             // If this fails, the session tries again and says why.
-            let _ = member.state().open_port(ports.remove(&member.id()).map(Into::into));
+            let _ = member.state().open_port(ports.remove(&member.id).map(Into::into));
             member.state().publish();
         }
         ports.into_iter().for_each(|(id, listener)| port::close(id, &listener.into()));
@@ -142,7 +142,7 @@ impl Clusters {
     fn run(&self, member: Arc<Member>) {
         self.sync_containers(&member);
         let running = Running { _tasks: tasks::spawn(&member), member, since: Instant::now() };
-        lock(&self.running).insert(running.member.network_id().to_owned(), running);
+        lock(&self.running).insert(running.member.network_id.clone(), running);
     }
 
     fn members(&self) -> Vec<Arc<Member>> {
@@ -174,7 +174,7 @@ impl Clusters {
             match is_stored(state.membership()) {
                 Some(true) => state.update(|membership| membership.confirmed = true),
                 Some(false) if state.membership().confirmed || overdue => {
-                    info!("network {} is gone: giving back {}", member.network(), list(&state.membership().subnets));
+                    info!("network {} is gone: giving back {}", member.network, list(&state.membership().subnets));
                     self.stop_and_leave(state);
                 }
                 _ => {}
@@ -186,7 +186,7 @@ impl Clusters {
     pub(crate) async fn join(&self, join: Join) -> Result<Vec<IpNet>> {
         let _one_at_a_time = self.joining.lock().await;
         // Podman creates one network at a time, so an earlier one of this name that it has not stored has failed.
-        self.leave_removed(|earlier| earlier.member.network() == join.network);
+        self.leave_removed(|earlier| earlier.member.network == join.network);
         let earlier: Vec<_> = lock(&self.leaving).extract_if(.., |(network, _)| *network == join.network).collect();
         let _ = timeout(RELEASE_TIMEOUT, async {
             for (_, task) in earlier {
@@ -209,7 +209,7 @@ impl Clusters {
         outcome.inspect_err(|_| self.stop_and_leave(&mut member.state()))?;
         member.state().set_session_result(Ok(()));
         let Membership { subnets, address, .. } = member.state().membership().clone();
-        info!("network {}: leased {}; other nodes connect to {address}", member.network(), list(&subnets));
+        info!("network {}: leased {}; other nodes connect to {address}", member.network, list(&subnets));
         self.run(member);
         self.joined.notify_one();
         Ok(subnets)
@@ -233,9 +233,10 @@ impl Clusters {
 
     fn sync_containers(&self, member: &Member) {
         let registry = self.registry.lock();
-        let found = registry.attached().filter_map(|(record, namespace)| {
-            let attachment = record.attachments.iter().find(|found| found.network.id == member.network_id())?;
-            Some((ContainerRecord::new(record, attachment), namespace))
+        let found = registry.namespaces().filter_map(|namespace| {
+            let (record, [own_netns, _]) = (namespace.record(), &**namespace.netns_fds()?);
+            let attachment = record.attachments.iter().find(|found| found.network.id == member.network_id)?;
+            Some((ContainerRecord::new(record, attachment), own_netns))
         });
         member.state().set_containers(found.collect());
     }

@@ -23,8 +23,7 @@ use crate::shared::peers::table::Tables;
 
 pub(crate) use clusters::{Clusters, restore};
 pub use consul::store::Snapshot;
-pub(crate) use port::stored_port_node;
-pub(crate) use status::{ClusterStatus, EndpointInfo, NodeInfo};
+pub(crate) use status::{ClusterStatus, Report, Reports};
 
 /// What the clusters share with the rest of the daemon.
 #[derive(Clone)]

@@ -1,73 +1,74 @@
 //! Listing the nodes and endpoints of multinode networks, as the API's types.
 
-use std::io;
-
 use bypassd_core::policy::Mode;
 use bypassd_dbus::{Cluster, Endpoint, Endpoints, Error, Node, Nodes, Status};
 
 use super::model::Model;
 use super::run_blocking;
-use crate::cluster::{ClusterStatus, EndpointInfo, NodeInfo};
-use crate::shared::peers::node::Health;
+use crate::cluster::{Report, Reports};
 
 const NO_MEMBERSHIP: &str = "the daemon has no lease for it; if that lasts, remove the network and create it again";
 
 /// Adds the nodes to `status`, and each multinode network's state in its cluster.
-pub(crate) fn describe(status: &mut Status, clusters: &ClusterStatus, revision: u64) {
-    let memberships = clusters.memberships();
+pub(crate) fn describe(status: &mut Status, reports: &Reports, revision: u64) {
     for network in status.networks.iter_mut().filter(|network| network.configured_mode == Mode::Multinode.name()) {
-        network.cluster = Some(match memberships.iter().find(|membership| membership.network_id == network.id) {
+        network.cluster = Some(match reports.get(&network.id) {
             None => Cluster { problem: Some(NO_MEMBERSHIP.into()), ..Cluster::default() },
-            Some(found) => {
+            Some(report) => {
                 // Consul's address is not among the options if it came from CONSUL_HTTP_ADDR.
-                network.options.insert("consul".into(), found.consul.clone());
+                network.options.insert("consul".into(), report.consul.clone());
                 Cluster {
-                    joined: found.joined,
-                    consul_reachable: found.consul_reachable,
-                    problem: found.error.clone(),
-                    endpoints: found.endpoints as u32,
+                    joined: report.joined,
+                    consul_reachable: report.consul_reachable,
+                    problem: report.error.clone(),
+                    endpoints: report.live_nodes().map(|peer| peer.endpoints as u32).sum(),
                     revision,
                 }
             }
         });
     }
-    let mut nodes: Vec<_> = clusters.nodes().into_iter().map(node).collect();
-    nodes.retain(|node| status.networks.iter().any(|network| network.id == node.network_id));
+    let listed = reports.iter().filter(|(id, _)| status.networks.iter().any(|network| network.id == **id));
+    let mut nodes: Vec<_> = listed.flat_map(|(id, report)| nodes(id, report)).collect();
     nodes.sort_by(|one, other| (&one.network, &one.name, &one.id).cmp(&(&other.network, &other.name, &other.id)));
     status.nodes = nodes;
 }
 
-fn node(found: NodeInfo) -> Node {
-    Node {
-        id: found.id,
-        name: found.name,
-        network: found.network,
-        network_id: found.network_id,
-        address: found.address.to_string(),
-        subnets: found.subnets.iter().map(ToString::to_string).collect(),
-        this_host: found.is_self,
-        alive: found.health != Health::Down,
-        endpoints: found.endpoints as u32,
-    }
+fn nodes(network_id: &str, report: &Report) -> impl Iterator<Item = Node> {
+    report.nodes.iter().enumerate().map(move |(index, peer)| Node {
+        id: peer.id.to_string(),
+        name: peer.node.name.clone(),
+        network: report.network.clone(),
+        network_id: network_id.to_owned(),
+        address: peer.node.address.to_string(),
+        subnets: peer.node.subnets.iter().map(ToString::to_string).collect(),
+        this_host: index == 0,
+        alive: peer.is_live(),
+        endpoints: peer.endpoints as u32,
+    })
 }
 
-/// The endpoints with `filter` in some field, in any case, sorted by network, container and address.
-fn select(mut all: Vec<EndpointInfo>, filter: &str) -> Endpoints {
+/// The live nodes' endpoints with `filter` in some field, in any case, sorted by network, container and address.
+fn select(reports: &Reports, filter: &str) -> Endpoints {
     let filter = filter.trim().to_lowercase();
     let fits = |found: &Endpoint| {
         let fields = [&found.network, &found.node, &found.container, &found.address].into_iter().chain(&found.aliases);
         filter.is_empty() || fields.into_iter().any(|field| field.to_lowercase().contains(&filter))
     };
-    all.sort_by(|one, other| {
-        (&one.network, &one.container, one.address).cmp(&(&other.network, &other.container, other.address))
-    });
-    let public = all.into_iter().map(|found| Endpoint {
-        network: found.network,
-        node: found.node_name,
-        container: found.container,
-        // Podman makes the start of each container's ID an alias.
-        aliases: found.aliases.into_iter().filter(|alias| found.container_id.get(..12) != Some(alias)).collect(),
-        address: found.address.to_string(),
+    let mut all = Vec::new();
+    for report in reports.values() {
+        for peer in report.live_nodes() {
+            for container in &peer.node.containers {
+                all.extend(container.endpoints().map(|address| (&report.network, &peer.node, container, address)));
+            }
+        }
+    }
+    all.sort_by_key(|&(network, _, container, address)| (network, container.name(), address));
+    let public = all.into_iter().map(|(network, node, container, address)| Endpoint {
+        network: network.clone(),
+        node: node.name.clone(),
+        container: container.name().to_owned(),
+        aliases: container.aliases().cloned().collect(),
+        address: address.to_string(),
     });
     let endpoints: Vec<_> = public.filter(fits).collect();
     Endpoints { total: endpoints.len() as u32, endpoints }
@@ -89,6 +90,7 @@ pub(crate) fn list_nodes(model: &Model, network: Option<&str>) -> Result<Nodes, 
 
 pub(crate) async fn list_endpoints(model: &Model, network: Option<&str>, filter: &str) -> Result<Endpoints, Error> {
     let (only, filter) = (network.map(|name| cluster_id(model, name)).transpose()?, filter.to_owned());
-    let clusters = model.clusters().clone();
-    run_blocking("list endpoints", move || io::Result::Ok(select(clusters.endpoints(only.as_deref()), &filter))).await
+    let mut reports = model.clusters().reports();
+    reports.retain(|id, _| only.as_ref().is_none_or(|only| only == id));
+    run_blocking("list endpoints", move || Ok(select(&reports, &filter))).await
 }

@@ -29,10 +29,10 @@ const STATES: [&str; 11] = [
 
 /// One network namespace, with all that a blocking task needs to look into it.
 pub(crate) struct Snapshot {
-    netns_inode: u64,
+    pub(crate) netns_inode: u64,
     labels: Labels,
-    interfaces: Vec<String>,
-    containers: Vec<Container>,
+    pub(crate) interfaces: Vec<String>,
+    pub(crate) containers: Vec<Container>,
 }
 
 impl Snapshot {
@@ -48,15 +48,6 @@ impl Snapshot {
             })?;
         }
         Ok(found)
-    }
-
-    pub(crate) fn netns_inode(&self) -> u64 {
-        self.netns_inode
-    }
-
-    /// Each container, with the interfaces whose bytes count as its own. In a pod, all are the owner's.
-    pub(crate) fn containers(&self) -> impl Iterator<Item = (&Container, &[String])> {
-        self.containers.iter().map(|one| (one, if one.id == one.owner { &self.interfaces[..] } else { &[] }))
     }
 
     /// The members of a pod differ in their cgroups or, if they have none, in the source of `/run/.containerenv`.

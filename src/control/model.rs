@@ -89,7 +89,7 @@ impl Model {
         let (registry, cache) = (self.registry(), &mut *self.cache());
         let mut status = status::describe(&registry, &cache.definitions, &cache.names, &mut cache.phases);
         drop(registry);
-        cluster::describe(&mut status, &self.clusters, cache.revision);
+        cluster::describe(&mut status, &self.clusters.reports(), cache.revision);
         cache.sockmap_problem.as_ref().inspect(|why| status::describe_sockmap_fallback(&mut status, why));
         status
     }
@@ -175,12 +175,12 @@ impl Model {
     }
 
     async fn follow_clusters(self: Arc<Self>) {
-        let mut changes = self.clusters.changes();
+        let mut changes = self.clusters.subscribe();
         loop {
             self.cache().revision += 1;
             self.publish();
             tokio::time::sleep(CLUSTER_INTERVAL).await;
-            changes.changed().await;
+            let _ = changes.changed().await;
         }
     }
 

@@ -11,6 +11,7 @@ use super::phases::{Phase, Phases};
 use crate::registry::definitions::{Definition, Definitions};
 use crate::registry::{Namespace, Registry, processes};
 use crate::shared::journal::Outcome;
+use crate::shared::store::short;
 
 const RELAYED: &str = "it started without traps for accept, so clients are relayed until it is restarted";
 
@@ -105,7 +106,7 @@ fn container(namespace: &Namespace, id: &str, entry: Option<&Entry>, reason: Opt
     let addresses = record.attachments.iter().flat_map(|attachment| &attachment.addresses);
     Container {
         id: id.to_owned(),
-        name: names.into_iter().find(|name| !name.is_empty()).unwrap_or(id.get(..12).unwrap_or(id)).to_owned(),
+        name: names.into_iter().find(|name| !name.is_empty()).unwrap_or(short(id)).to_owned(),
         owner: record.owner.clone(),
         networks: record.attachments.iter().map(|attachment| attachment.network.name.clone()).collect(),
         addresses: addresses.map(ToString::to_string).collect(),

@@ -62,8 +62,10 @@ fn scan(snapshots: &[Snapshot]) -> io::Result<(Vec<Connection>, Vec<Totals>)> {
     for snapshot in snapshots {
         connections.extend(snapshot.connections()?);
         let read = |process: &Tid| fs::read_to_string(format!("/proc/{}/net/dev", process.0)).ok();
-        let table = first_process.get(&Some(snapshot.netns_inode())).and_then(read).unwrap_or_default();
-        containers.extend(snapshot.containers().map(|(container, interfaces)| {
+        let table = first_process.get(&Some(snapshot.netns_inode)).and_then(read).unwrap_or_default();
+        containers.extend(snapshot.containers.iter().map(|container| {
+            // In a pod, the bytes of all interfaces count as the owner's.
+            let interfaces = if container.id == container.owner { &snapshot.interfaces[..] } else { &[] };
             let [bridge_sent, bridge_received] = interface_bytes(&table, interfaces);
             let (id, name) = (container.id.clone(), container.name.clone());
             Totals { id, name, bridge_sent, bridge_received, ..Totals::default() }

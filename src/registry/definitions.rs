@@ -19,7 +19,7 @@ use tokio::io::unix::AsyncFd;
 #[derive(Clone, Debug)]
 pub(crate) struct Definition {
     pub(crate) network: Network,
-    pub subnets: Vec<IpNet>,
+    pub(crate) subnets: Vec<IpNet>,
 }
 
 #[derive(Default)]

@@ -65,13 +65,13 @@ impl Link {
             let waiting = !lock(&self.backlog).is_empty();
             let flushing = self.channel.async_io(Interest::WRITABLE, |channel| self.flush(channel));
             tokio::select! {
-                            received = self.channel.async_io(Interest::READABLE, Channel::receive) => return received.ok(),
-                            sent = flushing, if waiting => match sent {
-             Err(error) if passing::is_over_limit(&error) => tokio::time::sleep(RETRY).await,
-             sent => sent.ok()?,
-            },
-                            () = self.backed_up.notified() => {}
-                        }
+                received = self.channel.async_io(Interest::READABLE, Channel::receive) => return received.ok(),
+                sent = flushing, if waiting => match sent {
+                    Err(error) if passing::is_over_limit(&error) => tokio::time::sleep(RETRY).await,
+                    sent => sent.ok()?,
+                },
+                () = self.backed_up.notified() => {}
+            }
         }
     }
 

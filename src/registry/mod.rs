@@ -114,11 +114,6 @@ impl Registry {
         self.namespaces.values()
     }
 
-    /// Each record for which the plugin has run, with the container's network namespace.
-    pub(crate) fn attached(&self) -> impl Iterator<Item = (&Record, &OwnedFd)> {
-        self.namespaces().filter_map(|found| Some((found.record(), &found.netns_fds()?[0])))
-    }
-
     /// The receiver is marked at every change but that of a counter.
     pub(crate) fn subscribe(&self) -> watch::Receiver<()> {
         self.changed.subscribe()

@@ -85,14 +85,12 @@ impl Snapshot {
                 let secret = String::from_utf8_lossy(&entry.value).trim().to_owned();
                 snapshot.secret = Some((Secret(secret), entry.modify_index));
             } else if name == "cluster" {
-                let cluster =
-                    serde_json::from_slice(&entry.value).ok().filter(|found: &ClusterRecord| found.format == FORMAT);
-                let cluster = cluster.ok_or_else(|| {
-                    Error::Other(format!(
+                let Ok(cluster @ ClusterRecord { format: FORMAT, .. }) = serde_json::from_slice(&entry.value) else {
+                    return Err(Error::Other(format!(
                         "Consul's key {} is not in format {FORMAT}; upgrade bypassd, or name the network otherwise",
                         entry.key
-                    ))
-                })?;
+                    )));
+                };
                 snapshot.cluster = Some((cluster, entry.modify_index));
             }
         }

@@ -30,13 +30,15 @@ pub(crate) struct Signals {
     pub(crate) names: Notify,
 }
 
+/// It exists only in an `Arc`, so its visible fields never change.
 pub(crate) struct Member {
-    id: Id,
-    network: String,
-    network_id: String,
+    pub(crate) id: Id,
+    /// The network's name.
+    pub(crate) network: String,
+    pub(crate) network_id: String,
+    pub(crate) signals: Arc<Signals>,
     /// Only the main thread locks it, and never across an `await`.
     state: Mutex<State>,
-    signals: Arc<Signals>,
     notices: tokio::sync::Mutex<mpsc::Receiver<Ticket>>,
 }
 
@@ -48,25 +50,8 @@ impl Member {
         Ok(Arc::new(Self { id, network, network_id, state: state.into(), signals, notices: notices.into() }))
     }
 
-    pub(crate) fn id(&self) -> Id {
-        self.id
-    }
-
-    /// The network's name.
-    pub(crate) fn network(&self) -> &str {
-        &self.network
-    }
-
-    pub(crate) fn network_id(&self) -> &str {
-        &self.network_id
-    }
-
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
-    }
-
-    pub(crate) fn signals(&self) -> &Signals {
-        &self.signals
     }
 
     /// The next ticket that the node port has passed on to the main thread.

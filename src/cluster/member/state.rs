@@ -21,7 +21,7 @@ use crate::cluster::error::{Error, Result};
 use crate::cluster::port::replay::{self, UsedTickets};
 use crate::cluster::port::{self, HandlerConfig, NodePort, SharedConfig, TicketHandler};
 use crate::cluster::saved::{KnownPeer, Membership};
-use crate::cluster::status::{MembershipInfo, Report};
+use crate::cluster::status::Report;
 use crate::shared::peers::node::{Container, FORMAT, Health, Node};
 use crate::shared::peers::table::{NodeRoute, Table};
 use crate::shared::peers::ticket::{Key, Signer, Ticket};
@@ -277,16 +277,14 @@ impl State {
         let table = (!conflict).then(|| Table::new(Arc::clone(&self.signer), peers.clone(), self.recent.clone()));
         self.handles.tables.install(&membership.network_id, table);
         let error = self.session.as_ref().and_then(|result| result.as_ref().err());
-        let info = MembershipInfo {
-            network_id: membership.network_id.clone(),
+        let report = Report {
             network: membership.network.clone(),
             joined: self.port.is_some() && !conflict,
             consul: membership.access.address.to_string(),
             consul_reachable: conflict || self.session == Some(Ok(())),
             error: error.or(self.catalog_error.as_ref()).map(Error::to_string),
-            endpoints: self.live_peers().chain([&self.own]).map(|peer| peer.endpoints).sum(),
+            nodes: [&self.own].into_iter().chain(peers).cloned().collect(),
         };
-        let nodes = [&self.own].into_iter().chain(peers).cloned().collect();
-        self.handles.status.set(&membership.network_id, Some(Report { membership: info, nodes }));
+        self.handles.status.set(&membership.network_id, Some(report));
     }
 }

@@ -20,25 +20,18 @@ use tracing::warn;
 
 use crate::shared::inbox::{Directory, InboxSender};
 use crate::shared::peers::Id;
-use crate::shared::store;
+use crate::shared::store::Stored;
 use listener::TicketListener;
 
 pub(crate) use handler::{HandlerConfig, SharedConfig, TicketHandler};
 
 /// Each network of each user takes the first of these that is free.
 const DEFAULT_PORTS: RangeInclusive<u16> = 7490..=7553;
-/// Starts a node port's name in systemd's descriptor store. The digit is the format's version.
-const STORED_PREFIX: &str = "1c.";
-
-/// The node that a stored descriptor belongs to, if it is a node port.
-pub(crate) fn stored_port_node(name: &str) -> Option<Id> {
-    name.strip_prefix(STORED_PREFIX)?.parse().ok()
-}
 
 /// Frees the port at once, though systemd drops its copy only later.
 pub(crate) fn close(node: Id, listener: &Socket) {
     let _ = listener.shutdown(Shutdown::Read);
-    let _ = store::notify(&format!("FDSTOREREMOVE=1\nFDNAME={STORED_PREFIX}{node}"), &[]);
+    let _ = Stored::NodePort { node }.try_forget();
 }
 
 fn listen_at(port: u16) -> io::Result<Socket> {
@@ -92,8 +85,7 @@ impl NodePort {
 
     /// Gives systemd a copy, so that the port stays open while the daemon restarts.
     pub(crate) fn store(&self, node: Id) {
-        let message = format!("FDSTORE=1\nFDNAME={STORED_PREFIX}{node}\nFDPOLL=0");
-        if let Err(error) = store::notify(&message, &[self.listener.as_fd()]) {
+        if let Err(error) = (Stored::NodePort { node }).try_keep(self.listener.as_fd()) {
             warn!("systemd did not take the node port, which will refuse clients during a restart: {error}");
         }
     }

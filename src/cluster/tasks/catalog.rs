@@ -55,8 +55,7 @@ fn services(network: &str, containers: &[Container], others: &[Container]) -> Se
         let (name, id) = (container.name(), container.id.to_string());
         let meta = [("format", &*FORMAT.to_string()), ("network", network), ("container", name), ("container_id", &id)];
         let meta = Some(meta.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect());
-        let aliases = container.names.iter().skip(1).filter(|alias| !id.starts_with(*alias) || alias.len() != 12);
-        let tags = Some(["bypassd".to_owned()].into_iter().chain(aliases.cloned()).collect());
+        let tags = Some(["bypassd".to_owned()].into_iter().chain(container.aliases().cloned()).collect());
         let template = Service { service: format!("{network}-{name}"), tags, meta, ..Service::default() };
         for endpoint in container.endpoints() {
             let (id, address) = (format!("{}:{endpoint}", template.service), endpoint.ip().to_string());
@@ -101,9 +100,9 @@ pub(crate) async fn remove_node(store: &ConsulStore, node: &str) -> Result<()> {
 /// Registers this node, and gives its name in the catalog.
 async fn register(member: &Member, store: &ConsulStore) -> Result<String> {
     let Node { name: host, address, subnets, .. } = &member.state().own().node;
-    let name = node_name(member.network(), host, member.id());
+    let name = node_name(&member.network, host, member.id);
     let meta = json!({
-        "external-node": "true", "bypassd-format": FORMAT.to_string(), "bypassd-network": member.network(),
+        "external-node": "true", "bypassd-format": FORMAT.to_string(), "bypassd-network": member.network,
         "bypassd-port": address.port().to_string(), "bypassd-subnets": bypassd_core::lease::list(subnets),
     });
     let check = alive_check(&name, "passing", format!("Other nodes ping it at {address}"));
@@ -113,7 +112,7 @@ async fn register(member: &Member, store: &ConsulStore) -> Result<String> {
 
 /// Fails unless the token may write this node and its services. The test write is always rolled back.
 pub(crate) async fn check_permissions(member: &Member, store: &ConsulStore) -> Result<()> {
-    let (node, name) = (register(member, store).await?, format!("{}-{}", member.network(), member.id()));
+    let (node, name) = (register(member, store).await?, format!("{}-{}", member.network, member.id));
     let service = Service { id: name.clone(), service: name, ..Service::default() };
     let [write, _] = add(&node, &service);
     let failing = kv::check_index(&store.key("cluster"), u64::from(u32::MAX) << 16);
@@ -134,10 +133,10 @@ async fn replace(store: &ConsulStore, node: &str, listed: Services, wanted: Serv
 
 /// Reads the catalog once, then writes each change. Returns when the catalog should be read again.
 async fn keep_current(member: &Member, store: &ConsulStore, reread: &Notify) -> Result<()> {
-    let (node, mut changes) = (register(member, store).await?, member.signals().own_record.subscribe());
+    let (node, mut changes) = (register(member, store).await?, member.signals.own_record.subscribe());
     let found: Option<Registered> = store.consul().get(&format!("catalog/node/{node}")).await?;
     let (listed, mut own) = (found.and_then(|found| found.services).unwrap_or_default(), member.state().own());
-    replace(store, &node, listed, services(member.network(), &own.node.containers, &[])).await?;
+    replace(store, &node, listed, services(&member.network, &own.node.containers, &[])).await?;
     member.state().set_catalog_error(None);
     let mut repair = std::pin::pin!(sleep(jitter(REPAIR_INTERVAL)));
     loop {
@@ -150,7 +149,7 @@ async fn keep_current(member: &Member, store: &ConsulStore, reread: &Notify) -> 
         sleep(Duration::from_millis(20 + own.endpoints as u64 / 50)).await;
         let before = std::mem::replace(&mut own, member.state().own());
         let (old, new) = (&before.node.containers, &own.node.containers);
-        replace(store, &node, services(member.network(), old, new), services(member.network(), new, old)).await?;
+        replace(store, &node, services(&member.network, old, new), services(&member.network, new, old)).await?;
     }
 }
 

@@ -85,7 +85,7 @@ fn lost_nodes(state: &State, snapshot: &Snapshot, mut taken: Vec<IpNet>) -> Vec<
 /// The transaction that writes what `snapshot` lacks. It is empty if nothing is missing.
 fn missing_writes(member: &Member, store: &ConsulStore, snapshot: &Snapshot, given: &[IpNet]) -> Result<Vec<Value>> {
     let state = &mut *member.state();
-    let leases: Vec<_> = snapshot.leases().filter(|(id, _)| *id != member.id()).collect();
+    let leases: Vec<_> = snapshot.leases().filter(|(id, _)| *id != member.id).collect();
     let saved = state.membership();
     let (ranges, cluster) = (saved.ranges.clone(), snapshot.cluster.as_ref());
     let other_ranges = cluster.map(|(cluster, _)| &cluster.subnets).filter(|&theirs| *theirs != ranges);
@@ -93,11 +93,11 @@ fn missing_writes(member: &Member, store: &ConsulStore, snapshot: &Snapshot, giv
         return Err(Error::Other(format!(
             "the other nodes of network {} have cluster_subnet={theirs}, not {}; give the same, or another name to \
              start a cluster of its own",
-            member.network(),
+            member.network,
             list(&ranges)
         )));
     }
-    let held = snapshot.nodes.get(&member.id()).is_some_and(|entry| entry.flags != LEFT);
+    let held = snapshot.nodes.get(&member.id).is_some_and(|entry| entry.flags != LEFT);
     let subnets = choose_subnets(saved, if held { &saved.subnets } else { given }, &leases, store)?;
     let address = own_address(saved, store)?;
     let taken = leases.iter().flat_map(|(_, lease)| &lease.subnets).chain(&subnets).copied().collect();
@@ -114,7 +114,7 @@ fn missing_writes(member: &Member, store: &ConsulStore, snapshot: &Snapshot, giv
         state.try_update(edit)?;
     }
     if !held {
-        nodes.insert(0, (member.id(), Health::Up, state.own().node.to_json()));
+        nodes.insert(0, (member.id, Health::Up, state.own().node.to_json()));
     }
     let has_secret = snapshot.secret.as_ref().is_some_and(|(secret, _)| !secret.0.is_empty());
     if nodes.is_empty() && has_secret && cluster.is_some() && other_ranges.is_none() && !snapshot.markers.is_empty() {
@@ -128,7 +128,7 @@ fn missing_writes(member: &Member, store: &ConsulStore, snapshot: &Snapshot, giv
         let index = snapshot.secret.as_ref().map_or(0, |(_, index)| *index);
         operations.push(kv::set(&store.key("secret"), state.membership().secrets[0].0.as_bytes(), 0, Some(index)));
     }
-    let (mut ids, mut bytes) = (vec![member.id()], 0);
+    let (mut ids, mut bytes) = (vec![member.id], 0);
     for (id, health, json) in nodes.into_iter().take(MAX_NODES) {
         if bytes > 0 && bytes + json.len() > MAX_BYTES {
             break;

@@ -67,7 +67,7 @@ async fn set_health(member: &Member, store: &ConsulStore, known: &KnownPeer, hea
     // The check-and-set fails if the node has written its key since we read it, which shows that it is alive.
     let write = kv::set(&key, &entry.value, health as u64, Some(known.index));
     if health == Health::Down {
-        let name = catalog::node_name(member.network(), &known.peer.node.name, id);
+        let name = catalog::node_name(&member.network, &known.peer.node.name, id);
         let check = catalog::mark_dead(&name, &member.state().own().node.name);
         // This fails if the catalog has no such node, and then there is no check to change.
         match store.change_node(id, &[write.clone(), check]).await? {
@@ -84,7 +84,7 @@ async fn announce_if_deleted(member: &Member, store: &ConsulStore, known: &Known
     let snapshot = store.read_nodes(&[id.to_string()]).await?;
     if snapshot.generation() == Some(known.generation) && snapshot.nodes.is_empty() {
         store.change_node(id, &[]).await.map(drop)?;
-        catalog::remove_node(store, &catalog::node_name(member.network(), &known.peer.node.name, id)).await?;
+        catalog::remove_node(store, &catalog::node_name(&member.network, &known.peer.node.name, id)).await?;
     }
     Ok(())
 }
@@ -128,9 +128,7 @@ pub(crate) async fn run(member: &Member, store: &ConsulStore) -> Result<()> {
                 warn!(
                     "network {}: node {} is alive but does not answer at {}; let that port through its firewall, or \
                      create its network with -o advertise",
-                    member.network(),
-                    peer.node.name,
-                    peer.node.address
+                    member.network, peer.node.name, peer.node.address
                 );
             }
             if let Some(health) = verdict {

@@ -38,8 +38,8 @@ pub(crate) fn refresh(member: &Member) {
     let Some(directory) = records.first().map(|first| &first.resolver) else { return };
     let local = records.iter().map(|record| record.owner.as_str());
     let peers = state.peers().values().map(|known| &*known.peer).filter(|_| !state.has_lease_conflict());
-    if let Err(error) = resolver::write(directory, member.network(), &render(member.id(), local, peers)) {
-        warn!("network {}: cannot write other nodes' names to {}: {error}", member.network(), directory.display());
+    if let Err(error) = resolver::write(directory, &member.network, &render(member.id, local, peers)) {
+        warn!("network {}: cannot write other nodes' names to {}: {error}", member.network, directory.display());
     }
 }
 
@@ -49,7 +49,7 @@ pub(crate) async fn run(member: Arc<Member>) {
         refresh(&member);
         // aardvark-dns reads all its files again at each change, which takes it longer than writing them takes us.
         tokio::time::sleep((started.elapsed() * 2).min(Duration::from_millis(50))).await;
-        member.signals().names.notified().await;
+        member.signals.names.notified().await;
     }
 }
 

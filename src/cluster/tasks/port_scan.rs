@@ -27,8 +27,8 @@ pub(crate) async fn run(member: Arc<Member>) {
         sleep((cost * 4).clamp(Duration::from_millis(1), MIN_INTERVAL)).await;
         let pause = member.state().containers().next_scan(next_full_scan, Instant::now());
         match pause {
-            Some(pause) => _ = timeout(pause, member.signals().ports.notified()).await,
-            None => member.signals().ports.notified().await,
+            Some(pause) => _ = timeout(pause, member.signals.ports.notified()).await,
+            None => member.signals.ports.notified().await,
         }
     }
 }

@@ -79,7 +79,7 @@ impl<'a> Session<'a> {
 
     /// Applies a read of the nodes with these ID prefixes. Gives `false` if Consul has lost this node or all its data.
     fn apply(&self, snapshot: &Snapshot, prefixes: &[String]) -> bool {
-        let (own_id, state, own_key) = (self.member.id(), &mut *self.member.state(), &mut *lock(&self.own_key));
+        let (own_id, state, own_key) = (self.member.id, &mut *self.member.state(), &mut *lock(&self.own_key));
         let was_read = |id: Id| prefixes.iter().any(|prefix| id.to_string().starts_with(prefix));
         let own = snapshot.nodes.get(&own_id).filter(|entry| entry.flags != LEFT);
         let generation = snapshot.generation().filter(|&found| Some(found) == state.membership().generation);
@@ -88,7 +88,7 @@ impl<'a> Session<'a> {
             let node = Node::parse(&own.value, &state.membership().ranges).ok();
             *own_key =
                 OwnKey { index: own.modify_index, node: node.filter(|_| store::health(own) == Some(Health::Up)) };
-            self.member.signals().own_record.send_replace(());
+            self.member.signals.own_record.send_replace(());
         }
         let gone = state.peers().keys().copied().filter(|&id| !snapshot.nodes.contains_key(&id) && was_read(id));
         for id in gone.collect::<Vec<_>>() {
@@ -146,7 +146,7 @@ impl<'a> Session<'a> {
 
     /// Writes this node's key whenever it is out of date, which also clears a flag. Returns if Consul has lost data.
     async fn write_own_key(&self) -> Result<()> {
-        let (id, mut changes) = (self.member.id(), self.member.signals().own_record.subscribe());
+        let (id, mut changes) = (self.member.id, self.member.signals.own_record.subscribe());
         loop {
             changes.mark_unchanged();
             let (own, index) = (self.member.state().own(), lock(&self.own_key).index);

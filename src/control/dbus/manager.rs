@@ -18,13 +18,7 @@ fn object_path(path: String) -> Result<OwnedObjectPath, Error> {
     Ok(path.try_into().map_err(zbus::Error::from)?)
 }
 
-pub(crate) struct Manager(Arc<Model>);
-
-impl Manager {
-    pub(crate) fn new(model: Arc<Model>) -> Self {
-        Self(model)
-    }
-}
+pub(super) struct Manager(pub(super) Arc<Model>);
 
 #[interface(name = "io.bypassd.Bypass1.Manager", introspection_docs = false)]
 impl Manager {

@@ -11,6 +11,7 @@ use zbus::connection;
 use zbus::fdo::ObjectManager;
 
 use super::model::Model;
+use crate::shared::store::short;
 use manager::Manager;
 use objects::export;
 
@@ -33,7 +34,7 @@ pub(crate) async fn serve(model: Arc<Model>) {
 }
 
 async fn session(model: &Arc<Model>, failures: &mut usize) -> zbus::Result<()> {
-    let builder = connection::Builder::session()?.serve_at(ROOT_PATH, Manager::new(Arc::clone(model)))?;
+    let builder = connection::Builder::session()?.serve_at(ROOT_PATH, Manager(Arc::clone(model)))?;
     let bus = builder.serve_at(ROOT_PATH, ObjectManager)?.build().await?;
     let (mut statuses, [mut networks, mut containers, mut nodes]) = (model.subscribe(), Default::default());
     let mut named = false;
@@ -74,9 +75,9 @@ fn network_path(status: &Status, network: &Network) -> String {
 
 /// By both IDs, because hosts can share a name, and one host can be on several networks.
 fn node_path(node: &Node) -> String {
-    format!("{}_{}", path("node", node.network_id.get(..12).unwrap_or(&node.network_id)), escape_element(&node.id))
+    format!("{}_{}", path("node", short(&node.network_id)), escape_element(&node.id))
 }
 
 fn container_path(container: &Container) -> String {
-    path("container", container.id.get(..12).unwrap_or(&container.id))
+    path("container", short(&container.id))
 }

@@ -62,6 +62,12 @@ impl Container {
         self.names.first().map_or("", String::as_str)
     }
 
+    /// Leaves out the start of the container's ID, which Podman makes an alias of every container.
+    pub(crate) fn aliases(&self) -> impl Iterator<Item = &String> {
+        let short_id = format!("{:.12}", self.id);
+        self.names.iter().skip(1).filter(move |alias| **alias != short_id)
+    }
+
     pub fn endpoints(&self) -> impl Iterator<Item = SocketAddr> {
         self.ports.iter().flat_map(|(&ip, ports)| ports.iter().map(move |&port| SocketAddr::new(ip, port)))
     }

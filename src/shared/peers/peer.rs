@@ -21,6 +21,13 @@ pub struct Peer {
     stale: RwLock<BTreeSet<SocketAddr>>,
 }
 
+/// Compares identity, which is enough to notice a new record, and costs nothing however large that is.
+impl PartialEq for Peer {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
 impl Peer {
     pub(crate) fn new(id: Id, node: Node, health: Health) -> Self {
         let containers = node.containers.iter().enumerate();

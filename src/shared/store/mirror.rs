@@ -70,7 +70,7 @@ pub(crate) fn reconcile(paths: &Paths, passed: &mut Vec<(String, OwnedFd)>) {
         info!("systemd had dropped {} descriptors, which the keeper has given back", held.len());
     }
     for (name, fd) in held {
-        if let Err(error) = super::notify_systemd(&super::add_message(&name), &[fd.as_fd()]) {
+        if let Err(error) = super::notify(&super::add_message(&name), &[fd.as_fd()]) {
             warn!("systemd did not take {name} back: {error}");
         }
         passed.push((name, fd));

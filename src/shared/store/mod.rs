@@ -13,14 +13,15 @@ use std::{fmt, io};
 
 use bypassd_sys::passing;
 
+use super::peers::Id;
+
 // systemd passes all names in one environment variable, which the kernel limits to 128 KiB. With more stored than
 // these three allow, the daemon could never start again.
 pub(crate) const MAX_NAMESPACES: usize = 1000;
 pub(crate) const MAX_LISTENERS: usize = 1450;
 pub(crate) const MAX_HANDSHAKES: usize = 128;
 
-/// The first lines of the messages that add to the store, and that remove from it.
-const ADD: &str = "FDSTORE=1";
+/// The first line of a message that removes from the store.
 pub(crate) const REMOVE: &str = "FDSTOREREMOVE=1";
 
 /// Whether systemd passes this name from its store, and not from the socket unit.
@@ -30,7 +31,7 @@ pub(crate) fn is_stored(name: &str) -> bool {
 
 fn add_message(name: &str) -> String {
     // Without FDPOLL=0, systemd would join the wait queue that every trapped call wakes.
-    format!("{ADD}\nFDNAME={name}\nFDPOLL=0")
+    format!("FDSTORE=1\nFDNAME={name}\nFDPOLL=0")
 }
 
 /// The first 12 characters of a container's ID, which are all that a stored name has space for.
@@ -55,6 +56,8 @@ pub enum Stored {
     PodmanNamespace { owner: String },
     /// A socket that holds the port to which sealed sockets are limited.
     Seal { port: u16 },
+    /// The node port of a multinode network, with this host's ID in that cluster.
+    NodePort { node: Id },
 }
 
 impl fmt::Display for Stored {
@@ -69,6 +72,7 @@ impl fmt::Display for Stored {
             Self::OwnNamespace { owner } => write!(f, "1n.{}", short(owner)),
             Self::PodmanNamespace { owner } => write!(f, "1p.{}", short(owner)),
             Self::Seal { port } => write!(f, "1s.{port}"),
+            Self::NodePort { node } => write!(f, "1c.{node}"),
         }
     }
 }
@@ -86,12 +90,28 @@ impl Stored {
             ["1n", owner] => Self::OwnNamespace { owner: owner.into() },
             ["1p", owner] => Self::PodmanNamespace { owner: owner.into() },
             ["1s", port] => Self::Seal { port: port.parse().ok()? },
+            ["1c", node] => Self::NodePort { node: node.parse().ok()? },
             _ => return None,
         })
     }
 
+    /// The keeper hears of it after systemd, and of a removal before. So a crash in between never leaves the keeper
+    /// with a descriptor that systemd has rightly dropped.
+    pub(crate) fn try_keep(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
+        let message = add_message(&self.to_string());
+        let sent = notify(&message, &[fd]);
+        mirror::send(&message, &[fd]);
+        sent
+    }
+
+    pub(crate) fn try_forget(&self) -> io::Result<()> {
+        let message = format!("{REMOVE}\nFDNAME={self}");
+        mirror::send(&message, &[]);
+        notify(&message, &[])
+    }
+
     pub(crate) fn keep(&self, fd: BorrowedFd<'_>) {
-        if let Err(error) = notify(&add_message(&self.to_string()), &[fd]) {
+        if let Err(error) = self.try_keep(fd) {
             tracing::warn!("systemd did not take {self}, which will not outlive a restart: {error}");
         }
     }
@@ -103,27 +123,14 @@ impl Stored {
     }
 
     pub(crate) fn forget(&self) {
-        if let Err(error) = notify(&format!("{REMOVE}\nFDNAME={self}"), &[]) {
+        if let Err(error) = self.try_forget() {
             tracing::warn!("systemd did not drop {self}: {error}");
         }
     }
 }
 
-/// `sd_notify`, for the main thread. The keeper hears of each change to the store too, in such an order that a
-/// crash in between never leaves it with a descriptor that systemd has rightly dropped.
+/// `sd_notify`, for the main thread. The socket stays open, so that this works even with a full descriptor table.
 pub(crate) fn notify(message: &str, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
-    if message.starts_with(REMOVE) {
-        mirror::send(message, fds);
-    }
-    let sent = notify_systemd(message, fds);
-    if message.starts_with(ADD) {
-        mirror::send(message, fds);
-    }
-    sent
-}
-
-/// The socket stays open, so that notifying works even with a full descriptor table.
-fn notify_systemd(message: &str, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     static SOCKET: OnceLock<io::Result<UnixDatagram>> = OnceLock::new();
     let address = || {
         let name = std::env::var("NOTIFY_SOCKET").map_err(io::Error::other)?;
