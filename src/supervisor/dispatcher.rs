@@ -132,7 +132,7 @@ impl Dispatcher {
     /// Handles the call in the journal's first slot. `resumed` is what it has been parked for, if it has.
     pub(crate) fn handle(&mut self, call: Call, resumed: Option<Wait>) {
         self.after_accept.note_call(call.tid, call.kind);
-        // Parking it anew would restart the time limit of a call that a signal has repeated.
+        // A call that a signal has repeated is not held back if it has a time limit, which would start anew.
         let can_wait = matches!(call.kind, Kind::Accept | Kind::Accept4) && resumed.is_none() && !call.recovered;
         if can_wait
             && self.is_held()
@@ -285,7 +285,7 @@ impl Dispatcher {
             if let Some(until) = self.after_accept.hold_until(Instant::now) {
                 return Some(until);
             }
-            let Entry { call, .. } = self.parked.take(|wait| *wait == Wait::TURN)?;
+            let call = self.parked.take_turn()?;
             if call.is_waiting() {
                 self.handle(call, None);
             }

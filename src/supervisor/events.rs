@@ -86,9 +86,9 @@ impl Events {
         let _ = self.0.delete(fd);
     }
 
-    /// Fills `ready` with the listeners that have a call (`true`) or have closed, and gives whether there are other events.
-    /// The listeners are not in the epoll instance: only a direct `poll` lets the kernel hand the caller's CPU straight
-    /// to this thread.
+    /// Fills `ready` with the listeners that have a call (`true`) or have closed, and gives whether there are other
+    /// events. The listeners are not in the epoll instance: only a direct `poll` lets the kernel hand the caller's CPU
+    /// straight to this thread.
     pub(crate) fn wait(
         &self,
         sources: &[Rc<CallSource>],

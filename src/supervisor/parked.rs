@@ -37,6 +37,8 @@ pub(crate) struct Parked {
     free: BTreeSet<usize>,
     /// No slot from this one on is taken.
     unused: usize,
+    /// An entry may wait for its turn.
+    has_turns: bool,
     /// No entry's deadline is earlier than this.
     earliest: Option<Instant>,
 }
@@ -46,7 +48,7 @@ impl Parked {
         let taken = journal.occupied();
         let unused = taken.last().map_or(1, |last| last + 1);
         let free = (1..unused).filter(|slot| taken.binary_search(slot).is_err()).collect();
-        Self { journal, entries: VecDeque::new(), free, unused, earliest: None }
+        Self { journal, entries: VecDeque::new(), free, unused, has_turns: false, earliest: None }
     }
 
     /// Moves the call in the journal's first slot to a slot of its own. Gives `false` if there is no room.
@@ -60,6 +62,7 @@ impl Parked {
         self.journal.slot(slot).copy_from(self.journal.slot(0));
         self.journal.slot(0).clear();
         self.earliest = self.earliest.into_iter().chain(wait.deadline).min();
+        self.has_turns |= wait == Wait::TURN;
         self.entries.push_back(Entry { call, wait, slot });
         true
     }
@@ -82,6 +85,13 @@ impl Parked {
         let entry = self.entries.remove(self.entries.iter().position(|entry| wanted(&entry.wait))?)?;
         self.resume(entry.slot);
         Some(entry)
+    }
+
+    /// The next call that waits only for its turn. While there is none, this looks at no entry.
+    pub(crate) fn take_turn(&mut self) -> Option<Call> {
+        let next = self.has_turns.then(|| self.take(|wait| *wait == Wait::TURN)).flatten();
+        self.has_turns = next.is_some();
+        next.map(|entry| entry.call)
     }
 
     pub(crate) fn discard(&mut self, unwanted: impl Fn(&Entry) -> bool) {

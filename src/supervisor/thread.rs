@@ -63,7 +63,7 @@ impl Supervisor {
 
     pub(crate) fn run(mut self) -> io::Result<()> {
         while !self.stopped {
-            // A panic only unswitches this container. If it ended the daemon, the next one would repeat the call and panic too.
+            // A panic only unswitches this container. A new daemon would repeat the call, and panic too.
             catch_unwind(AssertUnwindSafe(|| self.turn())).unwrap_or_else(|_| {
                 self.dispatcher = None;
                 self.start(false);

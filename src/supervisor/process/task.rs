@@ -26,7 +26,7 @@ use crate::supervisor::call::{Call, Reply, errno};
 const HIGH_RATE: (u32, Duration) = (256, Duration::from_millis(1));
 /// Even then, all socket options are read for one connection in this many.
 const SAMPLE: u32 = 16;
-/// After this many switches in a row that found no other holder of the socket, a thread's next is expected to find none.
+/// After this many switches in a row that found no other holder of the socket, the next is expected to find none.
 const UNSHARED: u32 = 16;
 
 pub(crate) struct Task {
