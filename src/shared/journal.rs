@@ -5,9 +5,8 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use bypassd_core::policy::Reason;
 use bypassd_sys::seccomp::RawNotification;
@@ -24,12 +23,14 @@ const PATHS: usize = 8;
 const REASONS: usize = 40;
 const ROW_WORDS: usize = PATHS + 3 * REASONS;
 const _: () = assert!(Reason::ALL.len() <= REASONS);
-/// Slot 0 holds the call being handled, and the others hold parked calls.
-pub(crate) const SLOTS: usize = 4097;
+/// A call keeps one slot from when it is received until it is answered.
+pub(crate) const SLOTS: usize = 4160;
+/// Slots are taken lowest first, except that the first release used this one for its second thread.
+const DETACHED_SLOT: usize = 4097;
 const SLOT_WORDS: usize = 12;
 const FIRST_SLOT: usize = 1 + ROWS * ROW_WORDS;
 /// This word is 1 once a program in the namespace has used Landlock.
-const LANDLOCK: usize = FIRST_SLOT + (SLOTS + 1) * SLOT_WORDS;
+const LANDLOCK: usize = FIRST_SLOT + SLOTS * SLOT_WORDS;
 
 /// What became of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -91,25 +92,20 @@ pub struct Slot<'a> {
 }
 
 impl Slot<'_> {
-    pub(crate) fn copy_from(self, other: Slot<'_>) {
-        // The source comes last, so a crash halfway leaves the slot free.
-        self.clear();
-        let from = other.notification.iter().chain([other.note, other.source]);
-        for (to, from) in self.notification.iter().chain([self.note, self.source]).zip(from) {
-            to.store(from.load(Relaxed), Release);
-        }
+    fn is_taken(self) -> bool {
+        self.source.load(Acquire) != 0
     }
 
+    /// Frees it. Its ID stays other than 0, to show that it has been used.
     pub(crate) fn clear(self) {
-        self.source.store(0, Relaxed);
+        self.notification[0].store(1, Relaxed);
+        self.source.store(0, Release);
     }
 }
 
 #[derive(Debug)]
 pub struct Journal {
-    memory: Arc<SharedWords>,
-    /// Where this handle has its slot 0.
-    first: usize,
+    memory: SharedWords,
 }
 
 impl Journal {
@@ -121,28 +117,29 @@ impl Journal {
     pub fn open(file: BorrowedFd<'_>) -> io::Result<Self> {
         let memory = SharedWords::map(file, LANDLOCK + 1)?;
         match memory.words()[0].compare_exchange(0, VERSION, Relaxed, Relaxed) {
-            Ok(_) | Err(VERSION) => Ok(Self { memory: Arc::new(memory), first: 0 }),
+            Ok(_) | Err(VERSION) => Ok(Self { memory }),
             Err(other) => Err(io::Error::other(format!("the journal has format {other}, not {VERSION}"))),
         }
     }
 
-    /// A handle for the second connect thread. It has the same counters, but its slot 0 lies behind all other slots.
-    pub(crate) fn for_worker(&self) -> Self {
-        Self { memory: Arc::clone(&self.memory), first: SLOTS }
-    }
-
     pub fn slot(&self, index: usize) -> Slot<'_> {
-        let words = &self.memory.words()[FIRST_SLOT + (self.first + index) * SLOT_WORDS..][..SLOT_WORDS];
+        let words = &self.memory.words()[FIRST_SLOT + index * SLOT_WORDS..][..SLOT_WORDS];
         let (notification, rest) = words.split_first_chunk().expect("a slot is longer than a notification");
         Slot { notification, source: &rest[0], note: &rest[1] }
     }
 
+    /// The lowest slot that is free. Only one thread at a time may look for one and fill it.
+    pub(crate) fn free_slot(&self) -> Option<usize> {
+        (0..SLOTS).find(|&index| !self.slot(index).is_taken())
+    }
+
     /// The slots that are in use. Reading a page of shared memory allocates it, so this stops at the first slot
-    /// that was never used: slots are taken lowest first.
+    /// that was never used.
     pub fn occupied(&self) -> Vec<usize> {
-        let used = |&index: &usize| index == 0 || self.slot(index).notification[0].load(Relaxed) != 0;
-        let slots = if self.first == 0 { SLOTS } else { 1 };
-        (0..slots).take_while(used).filter(|&index| self.slot(index).source.load(Relaxed) != 0).collect()
+        let was_used = |slot: Slot<'_>| slot.is_taken() || slot.notification[0].load(Relaxed) != 0;
+        let used = (1..SLOTS).find(|&index| !was_used(self.slot(index))).unwrap_or(SLOTS);
+        let detached = (used <= DETACHED_SLOT).then_some(DETACHED_SLOT);
+        (0..used).chain(detached).filter(|&index| self.slot(index).is_taken()).collect()
     }
 
     pub(crate) fn has_seen_landlock(&self) -> bool {

@@ -1,58 +1,68 @@
 //! A trapped call: which one it is, its arguments, and the answer to it.
 
-use std::cell::{Cell, Ref, RefCell};
 use std::io;
 use std::net::SocketAddr;
-use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bypassd_core::policy::{GUARDED_OPTIONS, Mode};
 use bypassd_core::record::{Record, Traps};
 use bypassd_sys::process::{TargetFd, Tid};
-use bypassd_sys::seccomp::{Listener, Notification};
+use bypassd_sys::seccomp::Listener;
 use bypassd_sys::sockaddr;
+use parking_lot::Mutex;
 
 use super::parked::Wait;
 use crate::shared::journal::Journal;
+
+/// What the record says of a listener's container.
+struct Admitted {
+    row: usize,
+    max_mode: Mode,
+    traps: Traps,
+    selinux_label: Option<String>,
+}
 
 /// A seccomp listener, and the container that it belongs to. Each `podman exec` brings another.
 pub(crate) struct CallSource {
     serial: u64,
     listener: Listener,
+    journal: Arc<Journal>,
     container: String,
-    row: Cell<usize>,
-    max_mode: Cell<Mode>,
-    traps: Cell<Traps>,
-    selinux_label: RefCell<Option<String>>,
+    admitted: Mutex<Admitted>,
 }
 
 impl CallSource {
-    pub(crate) fn new(serial: u64, listener: Listener, container: String) -> Self {
+    pub(crate) fn new(serial: u64, listener: Listener, journal: Arc<Journal>, container: String) -> Self {
         // If the container's record is lost, it may still hold sealed sockets, so assume that it does.
-        let traps = Cell::new(Traps { seal: true, ..Traps::default() });
-        let (row, selinux_label) = Default::default();
-        Self { serial, listener, container, row, max_mode: Cell::new(Mode::HIGHEST), traps, selinux_label }
+        let traps = Traps { seal: true, ..Traps::default() };
+        let admitted = Mutex::new(Admitted { row: 0, max_mode: Mode::HIGHEST, traps, selinux_label: None });
+        Self { serial, listener, journal, container, admitted }
     }
 
-    /// Takes a call into the journal's first slot. There is none if a signal has already taken it back.
-    pub(crate) fn receive(&self, journal: &Journal) -> Option<Notification> {
-        let slot = journal.slot(0);
-        slot.notification[0].store(0, Relaxed);
+    /// Takes a call into a slot of the journal, and gives that. There is none if a signal has already taken it back.
+    pub(crate) fn receive(&self) -> Option<usize> {
+        let index = self.journal.free_slot()?;
+        let slot = self.journal.slot(index);
         slot.note.store(0, Relaxed);
         slot.source.store(self.serial, Relaxed);
-        self.listener.receive(slot.notification).ok()
+        self.listener.receive(slot.notification).inspect_err(|_| slot.clear()).ok().map(|()| index)
     }
 
-    /// The one place that answers the kernel. Gives whether it took the answer, which it does unless the call is gone.
-    pub(crate) fn answer(&self, id: u64, reply: Reply) -> bool {
-        match reply {
+    /// The one place that answers the kernel, and frees the call's slot. Gives whether the kernel took the answer, which
+    /// it does unless the call is gone.
+    pub(crate) fn answer(&self, id: u64, slot: usize, reply: Reply) -> bool {
+        let accepted = match reply {
             Reply::Continue | Reply::Park(_) => self.listener.resume(id).is_ok(),
             Reply::Done => self.listener.finish(id, 0).is_ok(),
             Reply::Fail(errno) => self.listener.finish(id, errno).is_ok(),
             Reply::Descriptor(fd) => self.listener.finish_as(id, fd).is_ok(),
             Reply::Answered => true,
-            Reply::Gone | Reply::Pass => false,
-        }
+            Reply::Gone => false,
+        };
+        self.journal.slot(slot).clear();
+        accepted
     }
 
     pub(crate) fn serial(&self) -> u64 {
@@ -63,35 +73,29 @@ impl CallSource {
         &self.listener
     }
 
-    pub(crate) fn container(&self) -> &str {
-        &self.container
-    }
-
     /// The container's row of counters in the journal.
     pub(crate) fn row(&self) -> usize {
-        self.row.get()
+        self.admitted.lock().row
     }
 
     /// The container's own limit on the mode of its networks.
     pub(crate) fn max_mode(&self) -> Mode {
-        self.max_mode.get()
+        self.admitted.lock().max_mode
     }
 
     pub(crate) fn traps(&self) -> Traps {
-        self.traps.get()
+        self.admitted.lock().traps
     }
 
-    pub(crate) fn selinux_label(&self) -> Ref<'_, Option<String>> {
-        self.selinux_label.borrow()
+    pub(crate) fn selinux_label(&self) -> Option<String> {
+        self.admitted.lock().selinux_label.clone()
     }
 
     /// Takes in what the record says of its container.
     pub(crate) fn follow(&self, record: &Record) {
         if let Some(container) = record.container(&self.container) {
-            self.row.set(container.row);
-            self.max_mode.set(container.mode.unwrap_or(Mode::HIGHEST));
-            self.traps.set(container.traps);
-            self.selinux_label.replace(container.selinux_label.clone());
+            let (max_mode, selinux_label) = (container.mode.unwrap_or(Mode::HIGHEST), container.selinux_label.clone());
+            *self.admitted.lock() = Admitted { row: container.row, max_mode, traps: container.traps, selinux_label };
         }
     }
 }
@@ -124,8 +128,10 @@ pub(crate) enum Kind {
 
 #[derive(Clone)]
 pub(crate) struct Call {
-    pub(crate) source: Rc<CallSource>,
+    pub(crate) source: Arc<CallSource>,
     pub(crate) id: u64,
+    /// Where it is in the journal.
+    pub(crate) slot: usize,
     pub(crate) tid: Tid,
     pub(crate) kind: Kind,
     pub(crate) args: [u64; 5],
@@ -152,8 +158,6 @@ pub(crate) enum Reply {
     Gone,
     /// The call waits for a socket. If there is no room to park it, the kernel runs it.
     Park(Wait),
-    /// A connect worker leaves the call, untouched, to its supervisor.
-    Pass,
 }
 
 pub(crate) fn errno(number: i32) -> io::Error {
@@ -163,6 +167,15 @@ pub(crate) fn errno(number: i32) -> io::Error {
 impl Call {
     pub(crate) fn fd(&self) -> TargetFd {
         TargetFd(self.args[0] as i32)
+    }
+
+    /// The journal's note on it, which is for the next daemon.
+    pub(crate) fn note(&self) -> &AtomicU64 {
+        self.source.journal.slot(self.slot).note
+    }
+
+    pub(crate) fn answer(&self, reply: Reply) -> bool {
+        self.source.answer(self.id, self.slot, reply)
     }
 
     pub(crate) fn is_waiting(&self) -> bool {

@@ -67,10 +67,9 @@ impl Context {
         self.running.load(Relaxed)
     }
 
-    pub(super) fn count_as_running(&self, supervise: impl FnOnce()) {
-        self.running.fetch_add(1, Relaxed);
-        supervise();
-        self.running.fetch_sub(1, Relaxed);
+    /// Counts a supervisor that starts, or one that ends.
+    pub(super) fn count_running(&self, change: isize) {
+        self.running.fetch_add(change as usize, Relaxed);
     }
 }
 

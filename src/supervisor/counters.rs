@@ -2,7 +2,6 @@
 
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use bypassd_ipc::protocol::Channel;
@@ -14,11 +13,11 @@ use crate::shared::journal::{Journal, Outcome};
 pub(crate) struct Counters {
     context: Arc<Context>,
     journal: Arc<Journal>,
-    link: Rc<Channel>,
+    link: Arc<Channel>,
 }
 
 impl Counters {
-    pub(crate) fn new(context: Arc<Context>, journal: Arc<Journal>, link: Rc<Channel>) -> Self {
+    pub(crate) fn new(context: Arc<Context>, journal: Arc<Journal>, link: Arc<Channel>) -> Self {
         Self { context, journal, link }
     }
 

@@ -1,7 +1,7 @@
 //! Turning a seccomp notification, of any architecture that this machine runs, into a [`Call`].
 
 use std::io;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use bypassd_sys::seccomp::Notification;
 use libseccomp::{ScmpArch, ScmpSyscall};
@@ -74,8 +74,9 @@ impl Decoder {
     /// `None` for a call that we have nothing to say about.
     pub(crate) fn decode(
         &mut self,
-        source: &Rc<CallSource>,
+        source: &Arc<CallSource>,
         raw: Notification,
+        slot: usize,
         recovered: bool,
     ) -> io::Result<Option<Call>> {
         let Some(mut kind) = self.kind(raw.arch, raw.number) else { return Ok(None) };
@@ -94,8 +95,9 @@ impl Decoder {
         }
         let registers = std::array::from_fn(|index| raw.args.get(index).copied().unwrap_or(raw.instruction));
         Ok(Some(Call {
-            source: Rc::clone(source),
+            source: Arc::clone(source),
             id: raw.id,
+            slot,
             tid: raw.tid,
             kind,
             args,

@@ -3,20 +3,19 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
 use bypassd_core::policy::{Mode, Reason};
 use bypassd_core::record::Record;
-use bypassd_sys::table::OwnTable;
 use bypassd_sys::tcp;
 use socket2::Socket;
 
 use super::accept::Acceptor;
 use super::after_accept::AfterAccept;
+use super::answer::Answer;
 use super::call::{Call, CallSource, Kind, Reply};
-use super::connect::Connector;
+use super::connect::{Connector, Step};
 use super::counters::Counters;
 use super::delegated::Delegate;
 use super::events::{Events, Token};
@@ -38,8 +37,8 @@ fn is_well_formed(call: &Call, socket: &Socket) -> bool {
 
 pub(crate) struct Dispatcher {
     context: Arc<Context>,
-    events: Rc<Events>,
-    counters: Rc<Counters>,
+    events: Arc<Events>,
+    counters: Arc<Counters>,
     timer: Timer,
     parked: Parked,
     network: Network,
@@ -57,19 +56,18 @@ impl Dispatcher {
     pub(crate) fn open(
         namespaces: [OwnedFd; 2],
         handles: &Handles,
-        table: Rc<OwnTable>,
-        events: Rc<Events>,
-        counters: Rc<Counters>,
+        events: Arc<Events>,
+        counters: Arc<Counters>,
     ) -> io::Result<Self> {
         let network = Network::open(namespaces, handles)?;
         Ok(Self {
             context: Arc::clone(&handles.context),
             timer: Timer::new(&events)?,
-            parked: Parked::new(Arc::clone(&handles.journal)),
-            tasks: Tasks::new(Rc::clone(&events), Arc::clone(&handles.journal)),
+            parked: Parked::default(),
+            tasks: Tasks::new(Arc::clone(&events)),
             landlock: Landlock::new(Arc::clone(&handles.journal)),
-            connector: Connector::new(&handles.context, &network, table, Rc::clone(&events), Rc::clone(&counters))?,
-            acceptor: Acceptor::new(handles, Rc::clone(&events), Rc::clone(&counters))?,
+            connector: Connector::new(&handles.context, &network, Arc::clone(&events), Arc::clone(&counters))?,
+            acceptor: Acceptor::new(handles, Arc::clone(&events), Arc::clone(&counters))?,
             after_accept: AfterAccept::default(),
             delegate: Delegate::default(),
             recheck: Schedule::default(),
@@ -120,17 +118,13 @@ impl Dispatcher {
         recheck::run(&mut self.recheck, &mut self.network);
     }
 
-    /// Moves a call that an earlier daemon parked to the journal's first slot.
-    pub(crate) fn unpark(&mut self, slot: usize) {
-        self.parked.resume(slot);
+    pub(crate) fn discard_calls_of(&mut self, source: &Arc<CallSource>) {
+        self.parked.discard(|entry| Arc::ptr_eq(&entry.call.source, source));
     }
 
-    pub(crate) fn discard_calls_of(&mut self, source: &Rc<CallSource>) {
-        self.parked.discard(|entry| Rc::ptr_eq(&entry.call.source, source));
-    }
-
-    /// Handles the call in the journal's first slot. `resumed` is what it has been parked for, if it has.
-    pub(crate) fn handle(&mut self, call: Call, resumed: Option<Wait>) {
+    /// Decides on a call, and gives its answer unless it has been parked. `resumed` is what it has been parked for
+    /// before, if it has.
+    pub(crate) fn decide(&mut self, call: Call, resumed: Option<Wait>) -> Option<Answer> {
         self.after_accept.note_call(call.tid, call.kind);
         // A call that a signal has repeated is not held back if it has a time limit, which would start anew.
         let can_wait = matches!(call.kind, Kind::Accept | Kind::Accept4) && resumed.is_none() && !call.recovered;
@@ -139,29 +133,40 @@ impl Dispatcher {
             && self.parked.deadline_of(&call).is_none()
             && self.parked.add(call.clone(), Wait::TURN)
         {
-            return;
+            return None;
         }
-        let reply = self.reply_to(&call, resumed).unwrap_or_else(|error| call.after(&error));
-        if matches!(reply, Reply::Answered) {
-            self.after_accept.note_hand_over(call.tid, Instant::now());
+        let step = self.step_for(&call, resumed).unwrap_or_else(|error| call.after(&error).into());
+        match step {
+            Step::Reply(Reply::Answered) => self.after_accept.note_hand_over(call.tid, Instant::now()),
+            Step::Reply(Reply::Park(wait)) if self.parked.add(call.clone(), wait) => return None,
+            Step::Reply(Reply::Park(_)) => self.counters.count(&call, Outcome::Left(Reason::Limit)),
+            _ => {}
         }
-        if let Reply::Park(wait) = reply {
-            if self.parked.add(call.clone(), wait) {
-                return;
-            }
-            self.counters.count(&call, Outcome::Left(Reason::Limit));
+        Some(self.answer(call, step))
+    }
+
+    fn answer(&mut self, call: Call, step: Step) -> Answer {
+        let task = self.tasks.known(call.tid);
+        Answer::new(call, task, step)
+    }
+
+    /// Decides on a call that has waited, and answers it at once.
+    pub(crate) fn handle(&mut self, call: Call, resumed: Option<Wait>) {
+        if !call.is_waiting() {
+            call.answer(Reply::Gone);
+        } else if let Some(again) = self.decide(call, resumed).and_then(Answer::give) {
+            self.handle(again, None);
         }
-        self.tasks.answer(&call, reply);
     }
 
     fn is_held(&self) -> bool {
         self.after_accept.hold_until(Instant::now).is_some()
     }
 
-    fn reply_to(&mut self, call: &Call, resumed: Option<Wait>) -> io::Result<Reply> {
+    fn step_for(&mut self, call: &Call, resumed: Option<Wait>) -> io::Result<Step> {
         let (network, tasks) = (&mut self.network, &mut self.tasks);
-        Ok(match call.kind {
-            Kind::Connect => self.connector.connect(call, resumed, network, tasks, &self.landlock),
+        let reply = match call.kind {
+            Kind::Connect => return Ok(self.connector.connect(call, resumed, network, tasks, &self.landlock)),
             Kind::Accept | Kind::Accept4 => {
                 network.follow_seal(&self.counters)?;
                 self.acceptor.accept(call, resumed, network, tasks, &self.parked)?
@@ -180,7 +185,8 @@ impl Dispatcher {
             }
             Kind::Splice | Kind::Shutdown | Kind::Receive { .. } => self.connector.guard_stream(call, network, tasks),
             Kind::SetOption | Kind::Socketcall => Reply::Continue,
-        })
+        };
+        Ok(reply.into())
     }
 
     /// `bind`, `listen` and sends with `MSG_FASTOPEN`: the calls that could give a host socket a new purpose.
@@ -216,11 +222,9 @@ impl Dispatcher {
 
     /// Handles parked calls again, oldest first, for as long as they are `wanted` and get an answer.
     fn resume(&mut self, wanted: impl Fn(&Acceptor, &Wait) -> bool) {
-        while let Some(Entry { call, wait, .. }) = self.parked.take(|wait| wanted(&self.acceptor, wait)) {
+        while let Some(Entry { call, wait }) = self.parked.take(|wait| wanted(&self.acceptor, wait)) {
             let others = self.parked.len();
-            if call.is_waiting() {
-                self.handle(call, Some(wait));
-            }
+            self.handle(call, Some(wait));
             if self.parked.len() > others {
                 break;
             }
@@ -243,17 +247,17 @@ impl Dispatcher {
             }
             Token::Ready(cookie) => self.resume(|_, wait| wait.cookie == cookie),
             Token::Inbox => self.acceptor.on_inbox(self.network.view_mut()),
-            Token::Timer | Token::Orders | Token::Helper | Token::Worker => {}
+            Token::Timer | Token::Orders | Token::Helper | Token::Nudge => {}
         }
     }
 
     /// Does what is due, and gives when to come back.
     pub(crate) fn tend(&mut self) -> Option<Instant> {
         let now = Instant::now();
-        while let Some(Entry { call, wait, .. }) = self.parked.take_overdue(now) {
+        while let Some(Entry { call, wait }) = self.parked.take_overdue(now) {
             match call.kind {
                 Kind::Connect => self.handle(call, Some(wait)),
-                _ => self.tasks.answer(&call, Reply::Fail(libc::EAGAIN)),
+                _ => _ = self.answer(call, Reply::Fail(libc::EAGAIN).into()).give(),
             }
         }
         let held_until = self.serve_clients(now);
@@ -286,9 +290,7 @@ impl Dispatcher {
                 return Some(until);
             }
             let call = self.parked.take_turn()?;
-            if call.is_waiting() {
-                self.handle(call, None);
-            }
+            self.handle(call, None);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Instant;
 
 use bypassd_sys::process::Tid;
@@ -17,7 +17,8 @@ pub(crate) enum Token {
     Orders,
     Helper,
     Inbox,
-    Worker,
+    /// A receiver has ended.
+    Nudge,
     Timer,
     /// One of the view's event sockets, by position.
     Change(usize),
@@ -34,7 +35,7 @@ impl From<Token> for u64 {
             Token::Orders => (0, 0),
             Token::Helper => (1, 0),
             Token::Inbox => (1, 1),
-            Token::Worker => (1, 2),
+            Token::Nudge => (1, 2),
             Token::Timer => (1, 3),
             Token::Change(index) => (2, index as u64),
             Token::Client(index) => (3, index as u64),
@@ -51,7 +52,7 @@ impl From<u64> for Token {
             (0, _) => Self::Orders,
             (1, 0) => Self::Helper,
             (1, 1) => Self::Inbox,
-            (1, 2) => Self::Worker,
+            (1, 2) => Self::Nudge,
             (1, _) => Self::Timer,
             (2, index) => Self::Change(index as usize),
             (3, index) => Self::Client(index as usize),
@@ -91,23 +92,21 @@ impl Events {
     /// straight to this thread.
     pub(crate) fn wait(
         &self,
-        sources: &[Rc<CallSource>],
+        sources: &[Arc<CallSource>],
         deadline: Option<Instant>,
-        ready: &mut Vec<(Rc<CallSource>, bool)>,
-    ) -> io::Result<bool> {
+        ready: &mut Vec<(Arc<CallSource>, bool)>,
+    ) -> bool {
         let fds = sources.iter().map(|source| source.listener().as_fd()).chain([self.as_fd()]);
         let mut fds: Vec<_> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
-        match ppoll(&mut fds, timeout, None) {
-            Ok(_) | Err(Errno::EINTR | Errno::ENOMEM) => {}
-            Err(error) => return Err(error.into()),
-        }
+        // A signal or a want of memory ends the wait with nothing ready.
+        let _ = ppoll(&mut fds, timeout, None);
         let readable = |fd: &PollFd<'_>| {
             let flags = fd.revents().filter(|flags| flags.intersects(PollFlags::POLLIN | PollFlags::POLLHUP));
             flags.map(|flags| flags.contains(PollFlags::POLLIN))
         };
-        ready.extend(sources.iter().zip(&fds).filter_map(|(source, fd)| Some((Rc::clone(source), readable(fd)?))));
-        Ok(fds.last().and_then(readable).is_some())
+        ready.extend(sources.iter().zip(&fds).filter_map(|(source, fd)| Some((Arc::clone(source), readable(fd)?))));
+        fds.last().and_then(readable).is_some()
     }
 
     /// What is ready now, and whether there may be more.

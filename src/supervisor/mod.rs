@@ -1,12 +1,13 @@
-//! Supervisors: the threads that answer containers' trapped system calls. Each network namespace has one of its own,
+//! Supervisors, which answer containers' trapped system calls. Each network namespace has its own, with its own threads,
 //! so nothing that a container does, not even a page fault that never ends, can hold up another.
 //!
-//! `thread` waits for calls and for the main thread's orders. `dispatcher` gives each call to its owner: `connect`,
-//! `accept`, `delegated` (`bind` and `setsockopt`) or `names`. These borrow what is known of the container's `network`
+//! A `receiver` waits for calls, and `state` takes the main thread's orders. `dispatcher` gives each call to its owner:
+//! `connect`, `accept`, `delegated` (`bind` and `setsockopt`) or `names`. These borrow what is known of the container's `network`
 //! and of the calling `process`. `recheck` resets open connections after a change.
 
 mod accept;
 mod after_accept;
+mod answer;
 mod call;
 mod connect;
 mod context;
@@ -19,11 +20,13 @@ mod messages;
 mod names;
 mod network;
 mod parked;
+mod pool;
 mod process;
+mod receiver;
 mod recheck;
-mod thread;
+mod state;
 mod timer;
-mod worker;
+mod under_way;
 
 use std::io;
 use std::sync::Arc;
@@ -34,7 +37,6 @@ use nix::sys::signal::{SigSet, Signal};
 
 use crate::shared::inbox::InboxHandle;
 use crate::shared::journal::Journal;
-use thread::Supervisor;
 
 pub(crate) use context::Context;
 pub(crate) use messages::{Order, Published, PublishedPort, Report};
@@ -50,20 +52,17 @@ pub(crate) struct Handles {
     pub(crate) inbox: Arc<InboxHandle>,
 }
 
-/// Starts a supervisor, and gives the channel to it. The thread ends when the channel closes.
+/// Starts a supervisor, and gives the channel to it. It ends when the channel closes.
 pub(crate) fn spawn(name: String, handles: Handles) -> io::Result<Channel> {
     let (ours, theirs) = Channel::pair()?;
-    table::spawn(std::thread::Builder::new().name(name).stack_size(STACK), theirs.into(), move |table, link| {
+    table::spawn(std::thread::Builder::new().name(name).stack_size(STACK), theirs.into(), move |link| {
         // A signal in the middle of a hand-over would leave the program's `accept` without its descriptor.
         let mut signals = SigSet::all();
         signals.remove(Signal::SIGALRM);
-        let run = || {
-            signals.thread_block()?;
-            Supervisor::new(table, link, handles.clone())?.run()
-        };
-        handles
-            .context
-            .count_as_running(|| run().unwrap_or_else(|error| tracing::error!("a supervisor failed: {error}")));
+        if let Err(error) = signals.thread_block().map_err(Into::into).and_then(|()| receiver::run_first(link, handles))
+        {
+            tracing::error!("a supervisor failed: {error}");
+        }
     })?;
     Ok(ours)
 }

@@ -13,8 +13,9 @@ use socket2::Socket;
 use super::call::errno;
 use super::counters::Counters;
 use super::events::{Events, Token};
+use super::under_way::UnderWay;
 use super::{Context, Handles, Published, Report};
-use crate::net::switched::{self, Defaults, Label, Purpose, Settings, SwitchedSocket, seal};
+use crate::net::switched::{self, Defaults, DefaultsCache, Label, Purpose, Settings, SwitchedSocket, seal};
 use crate::net::view::View;
 use crate::shared::inbox::Neighbour;
 use crate::shared::peers::table::NodeRoute;
@@ -37,7 +38,8 @@ pub(crate) struct Network {
     published: Arc<Published>,
     view: View,
     netns_inode: u64,
-    defaults: Defaults,
+    defaults: DefaultsCache,
+    under_way: UnderWay,
     /// The port that this namespace's sealed sockets have.
     seal_port: u16,
     /// The container may hold a switched socket that a change to the network concerns.
@@ -57,7 +59,8 @@ impl Network {
             context: Arc::clone(&handles.context),
             published: Arc::clone(&handles.published),
             netns_inode,
-            defaults: Defaults::new(&view.namespace().enter(|| tcp::tcp_socket(false))?),
+            under_way: UnderWay::default(),
+            defaults: DefaultsCache::new(&view.namespace().enter(|| tcp::tcp_socket(false))?),
             seal_port: handles.context.seal().first_port(),
             has_host_sockets: false,
             pair_namespace: Cell::default(),
@@ -115,7 +118,15 @@ impl Network {
 
     /// The options that a program has set on its socket.
     pub(crate) fn read_settings(&mut self, socket: &Socket, ipv6: bool, purpose: Purpose) -> io::Result<Settings> {
-        Settings::read(socket, ipv6, purpose, &mut self.defaults)
+        Settings::read(socket, purpose, &*self.defaults(ipv6)?)
+    }
+
+    pub(crate) fn defaults(&mut self, ipv6: bool) -> io::Result<Arc<Defaults>> {
+        self.defaults.of(ipv6)
+    }
+
+    pub(crate) fn under_way(&mut self) -> &mut UnderWay {
+        &mut self.under_way
     }
 
     pub(crate) fn origin(&self, socket: &Socket) -> Origin {
@@ -168,6 +179,8 @@ impl Network {
     /// Shows `each` every switched socket that the namespace's processes hold. A guarded socket of a namespace that
     /// cannot be identified counts as a pair's.
     pub(crate) fn scan_sockets(&mut self, mut each: impl FnMut(&mut Self, SwitchedSocket)) -> io::Result<()> {
+        // A switch that was planned before a change must not put its socket in place after the search.
+        self.under_way.wait_for_all();
         let (labels, podman) = (self.view.labels().clone(), self.view.podman_namespace().try_clone()?);
         let is_paired = |socket: &_| netns::is_in_pair_namespace(socket, &podman).unwrap_or(true);
         switched::scan_sockets(self.netns_inode, &labels, is_paired, |found| each(self, found))

@@ -1,14 +1,17 @@
-//! Calls that wait for their answer. Each has a slot in the journal, so that the next daemon finds it.
+//! Calls that wait for their answer. Each keeps its slot in the journal, so that the next daemon finds it.
 //!
 //! Nothing tells us when a signal cancels one. Such an entry stays until its thread calls again, or room runs out.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::time::Instant;
 
-use super::call::Call;
-use crate::shared::journal::{Journal, SLOTS};
+use super::call::{Call, Reply};
+use crate::shared::journal::SLOTS;
+
+/// The journal's other slots are for the calls that receivers are working on.
+const MAX_PARKED: usize = 4096;
+const _: () = assert!(MAX_PARKED + super::pool::MAX_RECEIVERS < SLOTS);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Wait {
@@ -28,15 +31,11 @@ impl Wait {
 pub(crate) struct Entry {
     pub(crate) call: Call,
     pub(crate) wait: Wait,
-    pub(crate) slot: usize,
 }
 
+#[derive(Default)]
 pub(crate) struct Parked {
-    journal: Arc<Journal>,
     entries: VecDeque<Entry>,
-    free: BTreeSet<usize>,
-    /// No slot from this one on is taken.
-    unused: usize,
     /// An entry may wait for its turn.
     has_turns: bool,
     /// No entry's deadline is earlier than this.
@@ -44,47 +43,24 @@ pub(crate) struct Parked {
 }
 
 impl Parked {
-    pub(crate) fn new(journal: Arc<Journal>) -> Self {
-        let taken = journal.occupied();
-        let unused = taken.last().map_or(1, |last| last + 1);
-        let free = (1..unused).filter(|slot| taken.binary_search(slot).is_err()).collect();
-        Self { journal, entries: VecDeque::new(), free, unused, has_turns: false, earliest: None }
-    }
-
-    /// Moves the call in the journal's first slot to a slot of its own. Gives `false` if there is no room.
+    /// Gives `false` if there is no room.
     pub(crate) fn add(&mut self, call: Call, wait: Wait) -> bool {
         self.discard(|entry| entry.call.tid == call.tid);
-        if self.free.is_empty() && self.unused == SLOTS {
+        if self.entries.len() == MAX_PARKED {
             self.discard(|entry| !entry.call.is_waiting());
         }
-        let Some(slot) = self.free.pop_first().or(Some(self.unused).filter(|&slot| slot < SLOTS)) else { return false };
-        self.unused = self.unused.max(slot + 1);
-        self.journal.slot(slot).copy_from(self.journal.slot(0));
-        self.journal.slot(0).clear();
+        if self.entries.len() == MAX_PARKED {
+            return false;
+        }
         self.earliest = self.earliest.into_iter().chain(wait.deadline).min();
         self.has_turns |= wait == Wait::TURN;
-        self.entries.push_back(Entry { call, wait, slot });
+        self.entries.push_back(Entry { call, wait });
         true
     }
 
-    /// Moves a call back to the journal's first slot, to be handled again.
-    pub(crate) fn resume(&mut self, slot: usize) {
-        if slot != 0 {
-            self.journal.slot(0).copy_from(self.journal.slot(slot));
-            self.release(slot);
-        }
-    }
-
-    fn release(&mut self, slot: usize) {
-        self.journal.slot(slot).clear();
-        self.free.insert(slot);
-    }
-
-    /// The longest waiting call that is `wanted`, resumed.
+    /// Takes out the longest waiting call that is `wanted`.
     pub(crate) fn take(&mut self, wanted: impl Fn(&Wait) -> bool) -> Option<Entry> {
-        let entry = self.entries.remove(self.entries.iter().position(|entry| wanted(&entry.wait))?)?;
-        self.resume(entry.slot);
-        Some(entry)
+        self.entries.remove(self.entries.iter().position(|entry| wanted(&entry.wait))?)
     }
 
     /// The next call that waits only for its turn. While there is none, this looks at no entry.
@@ -96,7 +72,7 @@ impl Parked {
 
     pub(crate) fn discard(&mut self, unwanted: impl Fn(&Entry) -> bool) {
         while let Some(entry) = self.entries.iter().position(&unwanted).and_then(|index| self.entries.remove(index)) {
-            self.release(entry.slot);
+            entry.call.answer(Reply::Gone);
         }
     }
 

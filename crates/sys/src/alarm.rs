@@ -1,5 +1,6 @@
 //! A timeout for a blocking call on a descriptor that a program shares, and that we so must not make non-blocking.
 
+use std::cell::Cell;
 use std::io;
 use std::time::Duration;
 
@@ -11,23 +12,24 @@ const SIGNAL: Signal = Signal::SIGALRM;
 
 extern "C" fn ignore(_: libc::c_int) {}
 
-/// A timer that signals the thread that made it.
-pub struct Alarm(Timer);
+thread_local! {
+    /// A timer that signals this thread.
+    static TIMER: Cell<Option<Timer>> = const { Cell::new(None) };
+}
 
-impl Alarm {
-    pub fn new() -> io::Result<Self> {
-        // SAFETY: the handler does nothing.
-        unsafe { sigaction(SIGNAL, &SigAction::new(SigHandler::Handler(ignore), SaFlags::empty(), SigSet::empty())) }?;
-        let target =
-            SigevNotify::SigevThreadId { signal: SIGNAL, thread_id: nix::unistd::gettid().as_raw(), si_value: 0 };
-        Ok(Self(Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(target))?))
-    }
+fn new_timer() -> io::Result<Timer> {
+    // SAFETY: the handler does nothing.
+    unsafe { sigaction(SIGNAL, &SigAction::new(SigHandler::Handler(ignore), SaFlags::empty(), SigSet::empty())) }?;
+    let target = SigevNotify::SigevThreadId { signal: SIGNAL, thread_id: nix::unistd::gettid().as_raw(), si_value: 0 };
+    Ok(Timer::new(ClockId::CLOCK_MONOTONIC, SigEvent::new(target))?)
+}
 
-    /// A system call that sleeps in `work` for longer than `limit` fails with `EINTR`.
-    pub fn within<T>(&mut self, limit: Duration, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        self.0.set(Expiration::Interval(limit.into()), TimerSetTimeFlags::empty())?;
-        let result = work();
-        let _ = self.0.set(Expiration::OneShot(Duration::ZERO.into()), TimerSetTimeFlags::empty());
-        result
-    }
+/// A system call that sleeps in `work` for longer than `limit` fails with `EINTR`.
+pub fn within<T>(limit: Duration, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let mut timer = TIMER.take().map_or_else(new_timer, Ok)?;
+    timer.set(Expiration::Interval(limit.into()), TimerSetTimeFlags::empty())?;
+    let result = work();
+    let _ = timer.set(Expiration::OneShot(Duration::ZERO.into()), TimerSetTimeFlags::empty());
+    TIMER.set(Some(timer));
+    result
 }

@@ -28,7 +28,7 @@ pub fn missing_feature() -> Option<String> {
         Err(error) => return Some(format!("TCP sockets: {error}")),
     };
     let us = Tid(std::process::id() as i32);
-    let own_table = || table::spawn(std::thread::Builder::new(), socket.try_clone()?.into(), |_, _| {});
+    let own_table = || table::spawn(std::thread::Builder::new(), socket.try_clone()?.into(), drop);
     let features = [
         (
             "pidfd_getfd (Linux 5.6)",

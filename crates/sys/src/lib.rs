@@ -3,6 +3,7 @@
 
 pub mod alarm;
 pub mod caller;
+pub mod cores;
 pub mod diag;
 pub mod features;
 pub mod fork;

@@ -78,11 +78,10 @@ impl Listener {
     }
 
     /// Does not block if `poll` has just reported the listener readable.
-    pub fn receive(&self, into: &RawNotification) -> io::Result<Notification> {
+    pub fn receive(&self, into: &RawNotification) -> io::Result<()> {
         into.iter().for_each(|word| word.store(0, Relaxed));
         // SAFETY: the words have the structure's size and alignment, and may be written through a shared reference.
-        unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_RECV, into.as_ptr()) }?;
-        Ok(into.into())
+        unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_RECV, into.as_ptr()) }.map(drop)
     }
 
     pub fn is_waiting(&self, id: u64) -> bool {

@@ -1,5 +1,6 @@
 //! SELinux labels of threads, and of the sockets that they make.
 
+use std::cell::RefCell;
 use std::path::Path;
 use std::sync::OnceLock;
 use std::{fs, io};
@@ -10,6 +11,11 @@ use crate::fork;
 use crate::process::Tid;
 
 pub(super) const OWN_LABEL: &str = "/proc/thread-self/attr/current";
+
+thread_local! {
+    /// `None` in a new thread, which has inherited its parent's.
+    static SOCKET_LABEL: RefCell<Option<Option<String>>> = const { RefCell::new(None) };
+}
 
 pub fn is_enabled() -> bool {
     static ENABLED: OnceLock<bool> = OnceLock::new();
@@ -27,7 +33,14 @@ pub(crate) fn label_of(tid: Tid) -> io::Result<Option<String>> {
 /// Gives the label to every socket that this thread, or a child that it starts, makes from now on. With none,
 /// they get the thread's own again.
 pub fn make_sockets_as(label: Option<&str>) -> io::Result<()> {
-    fs::write("/proc/thread-self/attr/sockcreate", label.unwrap_or("\n"))
+    fs::write("/proc/thread-self/attr/sockcreate", label.unwrap_or("\n"))?;
+    SOCKET_LABEL.set(Some(label.map(String::from)));
+    Ok(())
+}
+
+/// Whether that is the label which this thread has last given to [`make_sockets_as`].
+pub fn makes_sockets_as(label: Option<&str>) -> bool {
+    SOCKET_LABEL.with_borrow(|last| last.as_ref().is_some_and(|last| last.as_deref() == label))
 }
 
 /// What the policy lets this process do for a container.

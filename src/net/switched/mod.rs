@@ -12,5 +12,5 @@ pub use label::Labels;
 pub(crate) use label::{Label, PathKind};
 pub(crate) use scan::{Connection, SwitchedSocket, scan_sockets};
 pub(crate) use seal::Seal;
-pub(crate) use settings::{Defaults, Purpose, Settings};
+pub(crate) use settings::{Defaults, DefaultsCache, Purpose, Settings};
 pub(crate) use spares::Spares;

@@ -3,6 +3,7 @@
 //! `setsockopt` is not trapped, so each option is read back and compared with what a new host socket has.
 
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use Role::{Inherited, NotInherited, PreventsSwitch};
@@ -23,65 +24,61 @@ enum Role {
     PreventsSwitch,
 }
 
-/// Even [`Purpose::HighRateConnect`] reads this option: routes and firewalls match on it, or many programs set it.
-const COMMON: bool = true;
-const RARE: bool = false;
-
 /// Options are set in this order, because `IP_TOS` overwrites `SO_PRIORITY`.
-const OPTIONS: &[(i32, i32, Role, bool)] = &[
-    (SOCKET, libc::SO_BINDTOIFINDEX, PreventsSwitch, COMMON),
-    (SOCKET, libc::SO_MARK, PreventsSwitch, COMMON),
-    (SOCKET, libc::SO_DONTROUTE, PreventsSwitch, RARE),
-    (IP, libc::IP_TRANSPARENT, PreventsSwitch, RARE),
-    (IP, libc::IP_OPTIONS, PreventsSwitch, RARE),
-    (TCP, libc::TCP_FASTOPEN_CONNECT, PreventsSwitch, COMMON),
-    (TCP, libc::TCP_REPAIR, PreventsSwitch, RARE),
-    (IP, libc::IP_TOS, Inherited, COMMON),
-    (IP, libc::IP_TTL, Inherited, RARE),
-    (IP, libc::IP_MTU_DISCOVER, Inherited, RARE),
-    (IP, libc::IP_RECVERR, Inherited, RARE),
-    (IP, libc::IP_MINTTL, Inherited, RARE),
-    (IP, libc::IP_FREEBIND, Inherited, RARE),
-    (IP, libc::IP_BIND_ADDRESS_NO_PORT, Inherited, RARE),
-    (IPV6, libc::IPV6_V6ONLY, NotInherited, COMMON),
-    (IPV6, libc::IPV6_TCLASS, Inherited, COMMON),
-    (IPV6, libc::IPV6_UNICAST_HOPS, Inherited, RARE),
-    (IPV6, libc::IPV6_MTU_DISCOVER, Inherited, RARE),
-    (IPV6, libc::IPV6_RECVERR, Inherited, RARE),
-    (IPV6, libc::IPV6_MINHOPCOUNT, Inherited, RARE),
-    (SOCKET, libc::SO_REUSEADDR, Inherited, COMMON),
-    (SOCKET, libc::SO_REUSEPORT, Inherited, RARE),
-    (SOCKET, libc::SO_KEEPALIVE, Inherited, COMMON),
-    (SOCKET, libc::SO_BROADCAST, Inherited, RARE),
-    (SOCKET, libc::SO_LINGER, Inherited, COMMON),
-    (SOCKET, libc::SO_OOBINLINE, Inherited, RARE),
-    (SOCKET, libc::SO_RCVLOWAT, Inherited, RARE),
-    (SOCKET, libc::SO_RCVTIMEO, Inherited, COMMON),
-    (SOCKET, libc::SO_SNDTIMEO, Inherited, COMMON),
-    (SOCKET, libc::SO_PRIORITY, NotInherited, RARE),
-    (SOCKET, libc::SO_TIMESTAMP, Inherited, RARE),
-    (SOCKET, libc::SO_TIMESTAMPNS, Inherited, RARE),
-    (SOCKET, libc::SO_TIMESTAMPING, Inherited, RARE),
-    (SOCKET, libc::SO_PEEK_OFF, Inherited, RARE),
-    (SOCKET, libc::SO_BUSY_POLL, Inherited, RARE),
-    (SOCKET, libc::SO_ZEROCOPY, Inherited, RARE),
-    (SOCKET, libc::SO_MAX_PACING_RATE, Inherited, RARE),
-    (TCP, libc::TCP_NODELAY, Inherited, COMMON),
-    (TCP, libc::TCP_CORK, Inherited, RARE),
-    (TCP, libc::TCP_MAXSEG, Inherited, RARE),
-    (TCP, libc::TCP_KEEPIDLE, Inherited, COMMON),
-    (TCP, libc::TCP_KEEPINTVL, Inherited, RARE),
-    (TCP, libc::TCP_KEEPCNT, Inherited, RARE),
-    (TCP, libc::TCP_SYNCNT, Inherited, RARE),
-    (TCP, libc::TCP_LINGER2, Inherited, RARE),
-    (TCP, libc::TCP_DEFER_ACCEPT, NotInherited, RARE),
-    (TCP, libc::TCP_QUICKACK, NotInherited, RARE),
-    (TCP, libc::TCP_WINDOW_CLAMP, Inherited, RARE),
-    (TCP, libc::TCP_USER_TIMEOUT, Inherited, COMMON),
-    (TCP, libc::TCP_NOTSENT_LOWAT, Inherited, RARE),
-    (TCP, libc::TCP_THIN_LINEAR_TIMEOUTS, Inherited, RARE),
-    (TCP, libc::TCP_CONGESTION, Inherited, RARE),
-    (TCP, libc::TCP_INQ, Inherited, RARE),
+const OPTIONS: &[(i32, i32, Role)] = &[
+    (SOCKET, libc::SO_BINDTOIFINDEX, PreventsSwitch),
+    (SOCKET, libc::SO_MARK, PreventsSwitch),
+    (SOCKET, libc::SO_DONTROUTE, PreventsSwitch),
+    (IP, libc::IP_TRANSPARENT, PreventsSwitch),
+    (IP, libc::IP_OPTIONS, PreventsSwitch),
+    (TCP, libc::TCP_FASTOPEN_CONNECT, PreventsSwitch),
+    (TCP, libc::TCP_REPAIR, PreventsSwitch),
+    (IP, libc::IP_TOS, Inherited),
+    (IP, libc::IP_TTL, Inherited),
+    (IP, libc::IP_MTU_DISCOVER, Inherited),
+    (IP, libc::IP_RECVERR, Inherited),
+    (IP, libc::IP_MINTTL, Inherited),
+    (IP, libc::IP_FREEBIND, Inherited),
+    (IP, libc::IP_BIND_ADDRESS_NO_PORT, Inherited),
+    (IPV6, libc::IPV6_V6ONLY, NotInherited),
+    (IPV6, libc::IPV6_TCLASS, Inherited),
+    (IPV6, libc::IPV6_UNICAST_HOPS, Inherited),
+    (IPV6, libc::IPV6_MTU_DISCOVER, Inherited),
+    (IPV6, libc::IPV6_RECVERR, Inherited),
+    (IPV6, libc::IPV6_MINHOPCOUNT, Inherited),
+    (SOCKET, libc::SO_REUSEADDR, Inherited),
+    (SOCKET, libc::SO_REUSEPORT, Inherited),
+    (SOCKET, libc::SO_KEEPALIVE, Inherited),
+    (SOCKET, libc::SO_BROADCAST, Inherited),
+    (SOCKET, libc::SO_LINGER, Inherited),
+    (SOCKET, libc::SO_OOBINLINE, Inherited),
+    (SOCKET, libc::SO_RCVLOWAT, Inherited),
+    (SOCKET, libc::SO_RCVTIMEO, Inherited),
+    (SOCKET, libc::SO_SNDTIMEO, Inherited),
+    (SOCKET, libc::SO_PRIORITY, NotInherited),
+    (SOCKET, libc::SO_TIMESTAMP, Inherited),
+    (SOCKET, libc::SO_TIMESTAMPNS, Inherited),
+    (SOCKET, libc::SO_TIMESTAMPING, Inherited),
+    (SOCKET, libc::SO_PEEK_OFF, Inherited),
+    (SOCKET, libc::SO_BUSY_POLL, Inherited),
+    (SOCKET, libc::SO_ZEROCOPY, Inherited),
+    (SOCKET, libc::SO_MAX_PACING_RATE, Inherited),
+    (TCP, libc::TCP_NODELAY, Inherited),
+    (TCP, libc::TCP_CORK, Inherited),
+    (TCP, libc::TCP_MAXSEG, Inherited),
+    (TCP, libc::TCP_KEEPIDLE, Inherited),
+    (TCP, libc::TCP_KEEPINTVL, Inherited),
+    (TCP, libc::TCP_KEEPCNT, Inherited),
+    (TCP, libc::TCP_SYNCNT, Inherited),
+    (TCP, libc::TCP_LINGER2, Inherited),
+    (TCP, libc::TCP_DEFER_ACCEPT, NotInherited),
+    (TCP, libc::TCP_QUICKACK, NotInherited),
+    (TCP, libc::TCP_WINDOW_CLAMP, Inherited),
+    (TCP, libc::TCP_USER_TIMEOUT, Inherited),
+    (TCP, libc::TCP_NOTSENT_LOWAT, Inherited),
+    (TCP, libc::TCP_THIN_LINEAR_TIMEOUTS, Inherited),
+    (TCP, libc::TCP_CONGESTION, Inherited),
+    (TCP, libc::TCP_INQ, Inherited),
 ];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -108,54 +105,47 @@ fn option_memory(socket: &Socket) -> Option<[u8; 4]> {
     tcp::get_bytes::<28>(socket, SOCKET, libc::SO_MEMINFO).ok()?.last_chunk().copied()
 }
 
+/// The options of a new socket of one address family.
 #[derive(Debug)]
-struct FamilyDefaults {
+pub(crate) struct Defaults {
     values: Vec<Option<Value>>,
     option_memory: Option<[u8; 4]>,
     read_at: Instant,
 }
 
-/// The options of new sockets, for each address family.
 #[derive(Debug)]
-pub(crate) struct Defaults {
-    families: [Option<FamilyDefaults>; 2],
+pub(crate) struct DefaultsCache {
+    families: [Option<Arc<Defaults>>; 2],
     /// Unless the program picks another, congestion control is the host's choice, as it is for unswitched traffic.
     own_congestion: Option<Value>,
-    /// A bit for each of [`OPTIONS`] that the container has ever set.
-    used: u64,
 }
 
-const _: () = assert!(OPTIONS.len() <= 64);
-
-impl Defaults {
+impl DefaultsCache {
     /// `own` is a new socket of the container's namespace.
     pub(crate) fn new(own: &Socket) -> Self {
-        Self { families: [None, None], used: 0, own_congestion: Value::of(own, TCP, libc::TCP_CONGESTION) }
+        Self { families: [None, None], own_congestion: Value::of(own, TCP, libc::TCP_CONGESTION) }
     }
 
-    fn of(&mut self, ipv6: bool) -> io::Result<&FamilyDefaults> {
+    pub(crate) fn of(&mut self, ipv6: bool) -> io::Result<Arc<Defaults>> {
         let slot = &mut self.families[usize::from(ipv6)];
-        if let Some(fresh) = slot.take().filter(|known| known.read_at.elapsed() < MAX_AGE) {
-            return Ok(slot.insert(fresh));
+        if let Some(fresh) = slot.as_ref().filter(|known| known.read_at.elapsed() < MAX_AGE) {
+            return Ok(Arc::clone(fresh));
         }
         let socket = tcp_socket(ipv6)?;
-        let values = OPTIONS.iter().map(|&(level, name, ..)| match (level, name) {
+        let values = OPTIONS.iter().map(|&(level, name, _)| match (level, name) {
             (TCP, libc::TCP_CONGESTION) => self.own_congestion,
             _ => Value::of(&socket, level, name),
         });
-        Ok(slot.insert(FamilyDefaults {
-            values: values.collect(),
-            option_memory: option_memory(&socket),
-            read_at: Instant::now(),
-        }))
+        let (values, option_memory) = (values.collect(), option_memory(&socket));
+        Ok(Arc::clone(slot.insert(Arc::new(Defaults { values, option_memory, read_at: Instant::now() }))))
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
-    Connect,
-    /// For a thread that does nothing but connect: rare options that the container has never set are not read.
-    HighRateConnect,
+    /// For a socket that takes the place of this one.
+    Replace,
+    /// For a client of this listener.
     Accept,
 }
 
@@ -168,30 +158,17 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    pub(crate) fn read(socket: &Socket, ipv6: bool, purpose: Purpose, defaults: &mut Defaults) -> io::Result<Self> {
-        let (used, mut found) = (defaults.used, 0);
-        let expected = defaults.of(ipv6)?;
+    pub(crate) fn read(socket: &Socket, purpose: Purpose, defaults: &Defaults) -> io::Result<Self> {
         let mut settings =
-            Self { changes: Vec::new(), prevents_switch: option_memory(socket) != expected.option_memory };
-        for (index, (&(level, name, role, common), default)) in OPTIONS.iter().zip(&expected.values).enumerate() {
-            let wanted = match purpose {
-                Purpose::Connect => true,
-                Purpose::HighRateConnect => common || used & 1 << index != 0,
-                Purpose::Accept => role != NotInherited,
-            };
-            if default.is_none() || !wanted {
+            Self { changes: Vec::new(), prevents_switch: option_memory(socket) != defaults.option_memory };
+        for (&(level, name, role), default) in OPTIONS.iter().zip(&defaults.values) {
+            if default.is_none() || (purpose, role) == (Purpose::Accept, NotInherited) {
                 continue;
             }
             if let Some(value) = Value::of(socket, level, name).filter(|value| Some(value) != default.as_ref()) {
                 settings.prevents_switch |= role == PreventsSwitch;
-                found |= 1 << index;
                 settings.changes.push((level, name, value));
             }
-        }
-        defaults.used |= found;
-        // A program that sets one new option may have set rare ones too, so read them all.
-        if purpose == Purpose::HighRateConnect && found & !used != 0 {
-            return Self::read(socket, ipv6, Purpose::Connect, defaults);
         }
         // Setting a buffer's size ends its automatic tuning, so only what the program has set is set again.
         let locked = tcp::get_int(socket, SOCKET, tcp::SO_BUF_LOCK).unwrap_or(0);
@@ -220,7 +197,8 @@ mod tests {
     use super::*;
 
     fn read(socket: &Socket) -> Settings {
-        Settings::read(socket, false, Purpose::Connect, &mut Defaults::new(&tcp_socket(false).unwrap())).unwrap()
+        let defaults = DefaultsCache::new(&tcp_socket(false).unwrap()).of(false).unwrap();
+        Settings::read(socket, Purpose::Replace, &defaults).unwrap()
     }
 
     #[test]
@@ -234,21 +212,6 @@ mod tests {
         assert!(settings.apply(&new) && !settings.prevents_switch);
         assert_eq!((settings.changes.len(), new.recv_buffer_size().unwrap()), (3, 100_000));
         assert_eq!(read(&new).changes, settings.changes);
-    }
-
-    #[test]
-    fn a_high_rate_read_includes_each_option_that_was_ever_seen() {
-        let mut defaults = Defaults::new(&tcp_socket(false).unwrap());
-        let mut changes = |purpose, options: &[i32]| {
-            let socket = tcp_socket(false).unwrap();
-            options.iter().for_each(|&name| tcp::set_int(&socket, TCP, name, 1).unwrap());
-            Settings::read(&socket, false, purpose, &mut defaults).unwrap().changes.len()
-        };
-        assert_eq!(changes(Purpose::HighRateConnect, &[libc::TCP_NODELAY, libc::TCP_CORK]), 2);
-        assert_eq!(changes(Purpose::HighRateConnect, &[libc::TCP_CORK]), 1);
-        assert_eq!(changes(Purpose::HighRateConnect, &[libc::TCP_INQ]), 0);
-        assert_eq!(changes(Purpose::Connect, &[libc::TCP_INQ]), 1);
-        assert_eq!(changes(Purpose::HighRateConnect, &[libc::TCP_INQ]), 1);
     }
 
     #[test]

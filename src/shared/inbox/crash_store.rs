@@ -1,13 +1,13 @@
 //! Copies of the sockets of clients that wait for `accept`, so that they outlive a crash or a restart of the daemon.
 //! They lie in a Unix socket's queue, which systemd's descriptor store keeps open meanwhile.
 
-use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+
+use parking_lot::Mutex;
 
 use super::{InboxMessage, MessageQueue};
 
@@ -21,24 +21,24 @@ pub(crate) struct CrashStore {
     /// The descriptors in all crash stores.
     total: Arc<AtomicUsize>,
     /// The numbers of the stored clients, in the queue's order.
-    order: RefCell<VecDeque<u64>>,
-    next_number: Cell<u64>,
+    order: Mutex<VecDeque<u64>>,
+    next_number: AtomicU64,
     /// The daemon is stopping, and what the queue holds is for the next one.
-    frozen: Cell<bool>,
+    frozen: AtomicBool,
 }
 
 /// One client's entry in a crash store. Dropping it takes the copies out.
 #[derive(Debug)]
 pub(crate) struct StoredClient {
-    crash_store: Rc<CrashStore>,
+    crash_store: Arc<CrashStore>,
     number: u64,
     descriptors: usize,
 }
 
 impl CrashStore {
-    pub(crate) fn new(queue: MessageQueue, total: Arc<AtomicUsize>) -> Rc<Self> {
+    pub(crate) fn new(queue: MessageQueue, total: Arc<AtomicUsize>) -> Arc<Self> {
         let (order, next_number, frozen) = Default::default();
-        Rc::new(Self { queue, total, order, next_number, frozen })
+        Arc::new(Self { queue, total, order, next_number, frozen })
     }
 
     /// Takes out the next client that an earlier daemon left. Take them all before the first [`Self::put`].
@@ -47,23 +47,23 @@ impl CrashStore {
     }
 
     /// `None` if there is no room. Once frozen, for the moment of a restart, only the queue's own size limits it.
-    pub(crate) fn put(self: &Rc<Self>, message: &InboxMessage, sockets: &[BorrowedFd<'_>]) -> Option<StoredClient> {
+    pub(crate) fn put(self: &Arc<Self>, message: &InboxMessage, sockets: &[BorrowedFd<'_>]) -> Option<StoredClient> {
         let held = self.total.fetch_add(sockets.len(), Relaxed) + sockets.len();
-        let number = self.next_number.replace(self.next_number.get() + 1);
-        let stored = StoredClient { crash_store: Rc::clone(self), number, descriptors: sockets.len() };
-        let sent = (held <= MAX_DESCRIPTORS || self.frozen.get()) && self.queue.send(message, sockets).is_ok();
-        sent.then(|| self.order.borrow_mut().push_back(number)).map(|()| stored)
+        let number = self.next_number.fetch_add(1, Relaxed);
+        let stored = StoredClient { crash_store: Arc::clone(self), number, descriptors: sockets.len() };
+        let sent = (held <= MAX_DESCRIPTORS || self.frozen.load(Relaxed)) && self.queue.send(message, sockets).is_ok();
+        sent.then(|| self.order.lock().push_back(number)).map(|()| stored)
     }
 
     /// From now on, dropping a [`StoredClient`] leaves its copies for the next daemon.
     pub(crate) fn freeze(&self) {
-        self.frozen.set(true);
+        self.frozen.store(true, Relaxed);
     }
 
     /// Only the head of the queue can be removed. Clients mostly leave in order; otherwise those ahead go to the back.
     fn remove(&self, number: u64) {
-        let mut order = self.order.borrow_mut();
-        let Some(ahead) = order.iter().position(|&other| other == number).filter(|_| !self.frozen.get()) else {
+        let mut order = self.order.lock();
+        let Some(ahead) = order.iter().position(|&other| other == number).filter(|_| !self.frozen.load(Relaxed)) else {
             return;
         };
         for _ in 0..ahead {

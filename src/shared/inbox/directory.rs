@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
@@ -121,7 +120,7 @@ impl InboxHandle {
     }
 
     /// Copies the inbox and the crash store into the supervisor's descriptor table.
-    pub(crate) fn open(&self) -> io::Result<(MessageQueue, Rc<CrashStore>)> {
+    pub(crate) fn open(&self) -> io::Result<(MessageQueue, Arc<CrashStore>)> {
         let main = main_table()?;
         Ok((self.inbox(&main)?, CrashStore::new(self.crash_store(&main)?, Arc::clone(&self.directory.0.stored))))
     }

@@ -4,16 +4,14 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bypassd_core::policy::{Mode, Reason};
 use bypassd_ipc::protocol::{Channel, FromHelper, ToHelper};
-use bypassd_sys::alarm::Alarm;
 use bypassd_sys::netns::NetNs;
 use bypassd_sys::sockaddr::canonical;
-use bypassd_sys::tcp;
+use bypassd_sys::{alarm, tcp};
 use socket2::Socket;
 
 use super::client::PendingClient;
@@ -55,29 +53,27 @@ pub(crate) struct Acceptor {
     relay_link: RelayLink,
     /// The one address of the container that the port helper connects to.
     helper_target: Option<IpAddr>,
-    crash_store: Rc<CrashStore>,
+    crash_store: Arc<CrashStore>,
     listeners: ListenerCache,
-    alarm: Alarm,
     /// The highest mode among the containers whose `accept` is trapped, if there is one.
     max_mode: Option<Mode>,
-    events: Rc<Events>,
-    counters: Rc<Counters>,
+    events: Arc<Events>,
+    counters: Arc<Counters>,
     published: Arc<Published>,
 }
 
 impl Acceptor {
-    pub(crate) fn new(handles: &Handles, events: Rc<Events>, counters: Rc<Counters>) -> io::Result<Self> {
+    pub(crate) fn new(handles: &Handles, events: Arc<Events>, counters: Arc<Counters>) -> io::Result<Self> {
         let (queue, crash_store) = handles.inbox.open()?;
         Ok(Self {
             inbox: Inbox::new(Arc::clone(&handles.inbox), queue),
             queues: AcceptQueues::new(),
-            host_ports: HostPorts::new(Rc::clone(&events)),
+            host_ports: HostPorts::new(Arc::clone(&events)),
             waker: Waker::default(),
-            relay_link: RelayLink::new(Rc::clone(&counters)),
+            relay_link: RelayLink::new(Arc::clone(&counters)),
             helper_target: None,
             crash_store,
             listeners: ListenerCache::default(),
-            alarm: Alarm::new()?,
             max_mode: None,
             events,
             counters,
@@ -391,8 +387,8 @@ impl Acceptor {
         let Some(address) = address.filter(|_| network.origin(socket) == Origin::Own && is_stream(socket)) else {
             return Ok(None);
         };
-        let options = Rc::new(self.read_listener(network, socket, cookie, address, false)?);
-        self.listeners.insert(Rc::clone(&options), now);
+        let options = Arc::new(self.read_listener(network, socket, cookie, address, false)?);
+        self.listeners.insert(Arc::clone(&options), now);
         Ok(Some(options))
     }
 
@@ -497,7 +493,7 @@ impl Acceptor {
     fn take_from_backlog(&mut self, socket: &Socket, listener: &Listener, view: &mut View) -> Option<PendingClient> {
         let (connection, peer) = match socket.nonblocking() {
             Ok(true) => socket.accept().ok()?,
-            _ => self.alarm.within(ACCEPT_TIMEOUT, || socket.accept()).ok()?,
+            _ => alarm::within(ACCEPT_TIMEOUT, || socket.accept()).ok()?,
         };
         let (port, peer) = (listener.address.port(), peer.as_socket()?);
         let take_woken = |this: &mut Self| {

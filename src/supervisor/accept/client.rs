@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bypassd_core::policy::{LOOPBACK_INTERFACE, Mode, Reason, Route};
@@ -243,7 +243,7 @@ impl PendingClient {
     }
 
     /// Copies its sockets to the crash store, and gives whether that had room.
-    pub(crate) fn store(&mut self, crash_store: &Rc<CrashStore>) -> bool {
+    pub(crate) fn store(&mut self, crash_store: &Arc<CrashStore>) -> bool {
         let (peer, local) = (self.peer, self.local);
         let message = match self.kind {
             Kind::Native { listener } => InboxMessage::Native { peer, listener },

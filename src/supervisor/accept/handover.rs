@@ -70,7 +70,7 @@ pub(crate) fn start(
         return call.source.listener().finish_with(call.id, socket, cloexec).map(|()| Reply::Answered);
     }
     let cookie = tcp::cookie(socket)?;
-    task.note().store(GIVING | cookie, Relaxed);
+    call.note().store(GIVING | cookie, Relaxed);
     let fd = call.source.listener().install(call.id, socket, cloexec)?;
     // The client stays unclaimed until the kernel has taken the reply.
     task.handovers().unclaimed.set(Some(Unclaimed { fd, cookie, listener: listener.cookie, peer }));
@@ -79,11 +79,11 @@ pub(crate) fn start(
 
 /// Gives the second step's reply, if a signal or the last daemon's end came after the first. `listener` is a cookie.
 pub(crate) fn resume(call: &Call, task: &Task, listener: u64) -> io::Result<Option<Reply>> {
-    let noted = task.note().load(Relaxed);
+    let noted = call.note().load(Relaxed);
     if noted & GIVING != 0 {
         let fd = procfs::descriptors(call.tid)?.find(|&fd| holds(task, fd, noted & !GIVING));
         if fd.is_none() {
-            task.note().store(0, Relaxed);
+            call.note().store(0, Relaxed);
         }
         // The peer's address was written before the first step.
         return Ok(fd.map(Reply::Descriptor));
@@ -98,7 +98,7 @@ pub(crate) fn resume(call: &Call, task: &Task, listener: u64) -> io::Result<Opti
 }
 
 fn takes_two_steps(call: &Call, task: &Task) -> bool {
-    if task.is_signalled() || task.note().load(Relaxed) != 0 {
+    if task.is_signalled() || call.note().load(Relaxed) != 0 {
         return false;
     }
     let (now, cached) = (Instant::now(), &task.handovers().two_steps);

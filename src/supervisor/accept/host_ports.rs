@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bypassd_forward::bind::BACKLOG;
@@ -50,7 +50,7 @@ struct Group {
 }
 
 pub(crate) struct HostPorts {
-    events: Rc<Events>,
+    events: Arc<Events>,
     /// By the container's port.
     groups: BTreeMap<u16, Group>,
     /// For each position in the port helper's list: the container's port, and the index in its group.
@@ -65,7 +65,7 @@ pub(crate) struct HostPorts {
 }
 
 impl HostPorts {
-    pub(crate) fn new(events: Rc<Events>) -> Self {
+    pub(crate) fn new(events: Arc<Events>) -> Self {
         let (groups, positions, taken_over, incomplete, paused_until, mtu) = Default::default();
         Self { events, groups, positions, taken_over, incomplete, paused_until, mtu }
     }
@@ -102,7 +102,7 @@ impl HostPorts {
     }
 
     pub(crate) fn close_all(&mut self) {
-        let closed = std::mem::replace(self, Self { mtu: self.mtu, ..Self::new(Rc::clone(&self.events)) });
+        let closed = std::mem::replace(self, Self { mtu: self.mtu, ..Self::new(Arc::clone(&self.events)) });
         for listener in closed.groups.into_values().flat_map(|group| group.listeners) {
             self.events.unwatch(&listener.socket);
         }

@@ -1,7 +1,7 @@
 //! What the supervisor knows of a program's listening sockets, and a short-lived cache of it.
 
 use std::net::SocketAddr;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::net::switched::Settings;
@@ -32,7 +32,7 @@ impl Listener {
 }
 
 /// A listener, with the socket options that its clients inherit.
-pub(crate) type ListenerOptions = Rc<(Listener, Settings)>;
+pub(crate) type ListenerOptions = Arc<(Listener, Settings)>;
 
 struct Entry {
     options: ListenerOptions,
@@ -50,7 +50,7 @@ impl ListenerCache {
     }
 
     pub(crate) fn get(&self, cookie: u64, now: Instant) -> Option<ListenerOptions> {
-        self.entry(cookie).filter(|entry| now < entry.expires).map(|entry| Rc::clone(&entry.options))
+        self.entry(cookie).filter(|entry| now < entry.expires).map(|entry| Arc::clone(&entry.options))
     }
 
     pub(crate) fn insert(&mut self, options: ListenerOptions, now: Instant) {

@@ -5,12 +5,13 @@ use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bypassd_core::policy::Reason;
 use bypassd_forward::relay::standalone;
 use bypassd_ipc::protocol::{Channel, FromHelper, ToHelper};
+use bypassd_sys::cores;
 use bypassd_sys::netns::NetNs;
 use bypassd_sys::tcp::reset;
 use socket2::Socket;
@@ -27,7 +28,7 @@ const SEND_RETRY: Duration = Duration::from_millis(2);
 const START_RETRY: Duration = Duration::from_secs(1);
 
 pub(crate) struct RelayLink {
-    counters: Rc<Counters>,
+    counters: Arc<Counters>,
     helper: Option<Channel>,
     own_relay: Option<Channel>,
     last_start: Option<Instant>,
@@ -39,7 +40,7 @@ pub(crate) struct RelayLink {
 }
 
 impl RelayLink {
-    pub(crate) fn new(counters: Rc<Counters>) -> Self {
+    pub(crate) fn new(counters: Arc<Counters>) -> Self {
         let (helper, own_relay, last_start, unsent, undialled, dropped) = Default::default();
         Self { counters, helper, own_relay, last_start, unsent, undialled, dropped }
     }
@@ -124,7 +125,7 @@ impl RelayLink {
             }
         }
         if self.last_start.is_none_or(|at| at.elapsed() >= START_RETRY) {
-            (self.own_relay, self.last_start) = (standalone::start().ok(), Some(Instant::now()));
+            (self.own_relay, self.last_start) = (cores::unpinned(standalone::start).ok(), Some(Instant::now()));
         }
     }
 

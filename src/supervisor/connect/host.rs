@@ -82,8 +82,8 @@ impl HostSocket<'_> {
     /// Starts the connection, and puts it in the place of the program's socket. The inner error is that of `connect`.
     pub(crate) fn start(
         &self,
-        swapper: &mut Swapper,
-        started: &mut Started,
+        swapper: &Swapper,
+        started: &Started,
         call: &Call,
         task: &Task,
         (descriptor, old): (Descriptor, Socket),
@@ -133,8 +133,8 @@ impl HostSocket<'_> {
 
     fn start_behind_stand_in(
         &self,
-        swapper: &mut Swapper,
-        started: &mut Started,
+        swapper: &Swapper,
+        started: &Started,
         call: &Call,
         task: &Task,
         (descriptor, old): (Descriptor, Socket),

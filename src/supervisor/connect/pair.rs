@@ -96,7 +96,7 @@ impl Pairs {
         (settings, descriptor): (Settings, Descriptor),
         (source, local, neighbour): (IpAddr, Local, &Neighbour),
         network: &mut Network,
-        swapper: &mut Swapper,
+        swapper: &Swapper,
     ) -> Result<Outcome, Stop> {
         let joining = local == Local::Sockmap && attempt.call.source.traps().stream && neighbour.guards_streams;
         let ends = self.make_ends(&attempt, &settings, neighbour, source, joining, network.view())?;

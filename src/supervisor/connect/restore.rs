@@ -21,7 +21,7 @@ pub(crate) fn replace(
     task: &Task,
     host: Socket,
     network: &mut Network,
-    swapper: &mut Swapper,
+    swapper: &Swapper,
 ) -> io::Result<Socket> {
     let descriptor = Descriptor::anyway(task, call.fd(), host.as_fd())?;
     let own = match task.take_displaced() {
@@ -62,7 +62,7 @@ fn own_socket_like(call: &Call, task: &Task, host: &Socket, flags: i32, network:
     prctl::set_dumpable(true)?;
     let own = own?;
     own.set_nonblocking(flags & libc::O_NONBLOCK != 0)?;
-    network.read_settings(host, real_ipv6, Purpose::Connect)?.apply(&own);
+    network.read_settings(host, real_ipv6, Purpose::Replace)?.apply(&own);
     if let Some(label) =
         label.filter(|label| call.kind != Kind::Bind && !label.inbound && (label.bound || label.address.port() != 0))
     {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use bypassd_sys::process::Tid;
 use bypassd_sys::tcp;
+use parking_lot::Mutex;
 use socket2::Socket;
 
 use crate::supervisor::call::Call;
@@ -22,25 +23,28 @@ struct Entry {
 
 /// The oldest comes first.
 #[derive(Default)]
-pub(crate) struct Started(Vec<Entry>);
+pub(crate) struct Started(Mutex<Vec<Entry>>);
 
 impl Started {
-    pub(crate) fn keep(&mut self, call: &Call, to: SocketAddr, socket: Socket) {
-        if self.0.len() == MAX {
-            tcp::reset(self.0.remove(0).socket);
+    pub(crate) fn keep(&self, call: &Call, to: SocketAddr, socket: Socket) {
+        let mut entries = self.0.lock();
+        if entries.len() == MAX {
+            tcp::reset(entries.remove(0).socket);
         }
-        self.0.push(Entry { call: (call.tid, call.registers, to), socket, until: Instant::now() + KEPT_FOR });
+        entries.push(Entry { call: (call.tid, call.registers, to), socket, until: Instant::now() + KEPT_FOR });
     }
 
-    pub(crate) fn take(&mut self, call: &Call, to: SocketAddr) -> Option<Socket> {
-        let index = self.0.iter().position(|entry| entry.call == (call.tid, call.registers, to))?;
-        Some(self.0.remove(index).socket)
+    pub(crate) fn take(&self, call: &Call, to: SocketAddr) -> Option<Socket> {
+        let mut entries = self.0.lock();
+        let index = entries.iter().position(|entry| entry.call == (call.tid, call.registers, to))?;
+        Some(entries.remove(index).socket)
     }
 
     /// Resets those whose call has not come back, and gives when the next is due.
-    pub(crate) fn expire(&mut self, now: Instant) -> Option<Instant> {
-        let overdue = self.0.partition_point(|entry| entry.until <= now);
-        self.0.drain(..overdue).for_each(|entry| tcp::reset(entry.socket));
-        self.0.first().map(|entry| entry.until)
+    pub(crate) fn expire(&self, now: Instant) -> Option<Instant> {
+        let mut entries = self.0.lock();
+        let overdue = entries.partition_point(|entry| entry.until <= now);
+        entries.drain(..overdue).for_each(|entry| tcp::reset(entry.socket));
+        entries.first().map(|entry| entry.until)
     }
 }

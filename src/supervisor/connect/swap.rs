@@ -3,13 +3,13 @@
 use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::rc::Rc;
 
 use bypassd_core::policy::Reason;
 use bypassd_sys::process::{EpollSlot, PidFd, TargetFd, Tid};
 use bypassd_sys::procfs;
-use bypassd_sys::table::OwnTable;
+use bypassd_sys::table::{self, EpollEntry};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use parking_lot::Mutex;
 
 use crate::supervisor::call::Call;
 use crate::supervisor::process::{Task, Watch};
@@ -83,25 +83,27 @@ pub(crate) enum Shared {
 }
 
 pub(crate) struct Swapper {
-    table: Rc<OwnTable>,
     netns_inode: u64,
-    open_check: OpenCheck,
+    /// Those that have no entry, and that no receiver is using.
+    open_checks: Mutex<Vec<OpenCheck>>,
 }
 
 impl Swapper {
-    pub(crate) fn new(table: Rc<OwnTable>, netns_inode: u64) -> io::Result<Self> {
-        Ok(Self { table, netns_inode, open_check: OpenCheck::new()? })
+    pub(crate) fn new(netns_inode: u64) -> io::Result<Self> {
+        Ok(Self { netns_inode, open_checks: Mutex::new(vec![OpenCheck::new()?]) })
     }
 
     /// Gives the descriptors that now hold `new`, for [`Self::rewatch`]. After `Err(reason)`, all is as it was.
     pub(crate) fn swap(
-        &mut self,
+        &self,
         call: &Call,
         task: &Task,
         (descriptor, old): (Descriptor, OwnedFd),
         new: BorrowedFd<'_>,
         shared: Shared,
     ) -> io::Result<Result<Vec<Descriptor>, Reason>> {
+        let open_check = self.open_checks.lock().pop();
+        let open_check = open_check.map_or_else(OpenCheck::new, Ok)?;
         match descriptor.fill(call, new) {
             // The program has lowered its descriptor limit below this number.
             Err(error) if error.raw_os_error() == Some(libc::EBADF) && shared == Shared::GiveBack => {
@@ -110,9 +112,11 @@ impl Swapper {
             filled => filled?,
         }
         let mut descriptors = vec![descriptor];
-        let Some(slot) = self.open_check.release(old)? else { return Ok(Ok(descriptors)) };
-        // The entry for the old socket cannot be removed now, so this instance serves for the search and no further.
-        let _spent = std::mem::replace(&mut self.open_check, OpenCheck::new()?);
+        // An entry for the old socket cannot be removed, so an instance that has one serves only for the search.
+        let Some(slot) = open_check.release(old)? else {
+            self.open_checks.lock().push(open_check);
+            return Ok(Ok(descriptors));
+        };
         let searched = Cell::new(0);
         let duplicates: Vec<_> = numbers_of(slot, task.tid(), &searched).collect();
         let foreign = if shared == Shared::GiveBack { self.foreign_copy(task, slot, &searched) } else { None };
@@ -148,8 +152,9 @@ impl Swapper {
     pub(crate) fn rewatch(&self, descriptors: &[Descriptor], new: BorrowedFd<'_>) {
         for descriptor in descriptors {
             for watch in &descriptor.watches {
+                let entry = EpollEntry { number: descriptor.fd, events: watch.events, data: watch.data };
                 // The one likely error is an entry that is there already.
-                let _ = self.table.watch_as(watch.epoll.as_fd(), new, descriptor.fd, watch.events, watch.data);
+                let _ = table::watch_as(watch.epoll.as_fd(), new, entry);
             }
         }
     }

@@ -14,7 +14,7 @@ use super::Task;
 use super::search::Allowance;
 
 /// The trap comes before the instance exists. This is how long we allow for it to appear.
-pub(crate) const CREATION: Duration = Duration::from_millis(250);
+const CREATION: Duration = Duration::from_millis(250);
 /// One entry of an instance can be read only by listing all. With more than this many, the bridge is faster.
 const MAX_ENTRIES: usize = 4096;
 const CROWDED_FOR: Duration = Duration::from_secs(1);

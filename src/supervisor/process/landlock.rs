@@ -8,7 +8,6 @@ use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,7 +30,7 @@ const ALL_THREADS: u64 = 1 << 3;
 
 #[derive(Clone)]
 struct Layer {
-    rule_set: Rc<OwnedFd>,
+    rule_set: Arc<OwnedFd>,
     /// The other threads of the process at that time. They share the mark, but not the rules.
     exempt: Vec<Tid>,
 }
@@ -83,7 +82,7 @@ impl Landlock {
             Some(layer) => layer.exempt.retain(|&other| other != tid),
             None => {
                 let exempt = procfs::threads(tid).filter(|&other| other != tid && flags & ALL_THREADS == 0).collect();
-                layers.push(Layer { rule_set: Rc::new(rule_set), exempt });
+                layers.push(Layer { rule_set: Arc::new(rule_set), exempt });
             }
         }
         if self.domains.len() >= MAX_DOMAINS {

@@ -8,8 +8,8 @@ mod tables;
 mod task;
 mod tasks;
 
-pub(crate) use epolls::{CREATION, Watch};
+pub(crate) use epolls::Watch;
 pub(crate) use landlock::Landlock;
 pub(crate) use repeats::PendingReply;
 pub(crate) use task::Task;
-pub(crate) use tasks::Tasks;
+pub(crate) use tasks::{LockedTask, Tasks};

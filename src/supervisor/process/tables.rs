@@ -1,10 +1,10 @@
 //! The descriptor tables of the processes that have made trapped calls lately, with their epoll instances.
 
-use std::cell::RefCell;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use bypassd_sys::process::{PidFd, Tid};
 use bypassd_sys::procfs;
+use parking_lot::Mutex;
 
 use super::epolls::Epolls;
 
@@ -14,17 +14,17 @@ const MAX_TABLES: usize = 32;
 struct Table {
     leader: Tid,
     handle: PidFd,
-    epolls: Rc<RefCell<Epolls>>,
+    epolls: Arc<Mutex<Epolls>>,
 }
 
 /// The most recent comes last.
 #[derive(Default)]
-pub(crate) struct Tables(RefCell<Vec<Table>>);
+pub(crate) struct Tables(Mutex<Vec<Table>>);
 
 impl Tables {
     /// What we know of the epoll instances in this thread's table.
-    pub(crate) fn of(&self, tid: Tid) -> Option<Rc<RefCell<Epolls>>> {
-        let mut tables = self.0.borrow_mut();
+    pub(crate) fn of(&self, tid: Tid) -> Option<Arc<Mutex<Epolls>>> {
+        let mut tables = self.0.lock();
         let shares = |leader| tid.shares_descriptors_with(leader).unwrap_or(false);
         if let Some(index) = tables.iter().rposition(|table| shares(table.leader) && table.handle.is_alive()) {
             tables[index..].rotate_left(1);
@@ -35,8 +35,8 @@ impl Tables {
             if tables.len() == MAX_TABLES {
                 tables.remove(0);
             }
-            tables.push(Table { leader, handle, epolls: Rc::default() });
+            tables.push(Table { leader, handle, epolls: Arc::default() });
         }
-        tables.last().map(|table| Rc::clone(&table.epolls))
+        tables.last().map(|table| Arc::clone(&table.epolls))
     }
 }

@@ -1,31 +1,24 @@
 //! One thread of a container's: a handle to its descriptors, and what its earlier calls have left behind.
 
-use std::cell::{Cell, OnceCell, RefCell, RefMut};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::fs::File;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
-use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
 
 use bypassd_sys::process::{PidFd, TargetFd, Tid};
 use bypassd_sys::{procfs, seccomp, sockaddr};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::epolls::Epolls;
 use super::repeats::{PendingReply, Repeats};
 use super::tables::Tables;
-use crate::shared::journal::Journal;
 use crate::supervisor::accept::Handovers;
 use crate::supervisor::call::{Call, Reply, errno};
 
-/// A thread connects at a high rate once it has made this many connections, each within this time of the last.
-const HIGH_RATE: (u32, Duration) = (256, Duration::from_millis(1));
-/// Even then, all socket options are read for one connection in this many.
-const SAMPLE: u32 = 16;
 /// After this many switches in a row that found no other holder of the socket, the next is expected to find none.
 const UNSHARED: u32 = 16;
 
@@ -36,20 +29,17 @@ pub(crate) struct Task {
     leader: Option<Tid>,
     /// The last `fdinfo` file, kept open: programs reuse one descriptor number, and reading costs a third of opening.
     fdinfo: RefCell<Option<(TargetFd, File)>>,
-    tables: Rc<Tables>,
-    journal: Arc<Journal>,
-    epolls: OnceCell<Rc<RefCell<Epolls>>>,
+    tables: Arc<Tables>,
+    epolls: OnceCell<Arc<Mutex<Epolls>>>,
     repeats: Repeats,
     handovers: Handovers,
-    /// When it last connected, and how many times it has done so without a pause.
-    streak: Cell<Option<(Instant, u32)>>,
     /// How many of its sockets have been switched since one had to be given back.
     switched: Cell<u32>,
     displaced: Cell<Option<(TargetFd, OwnedFd)>>,
 }
 
 impl Task {
-    pub(super) fn open(tid: Tid, tables: Rc<Tables>, journal: Arc<Journal>) -> io::Result<Self> {
+    pub(super) fn open(tid: Tid, tables: Arc<Tables>) -> io::Result<Self> {
         let (handle, leader) = match PidFd::of_thread(tid) {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
                 let leader = Tid(procfs::status(tid, "Tgid", 0)? as i32);
@@ -57,29 +47,17 @@ impl Task {
             }
             opened => (opened?, None),
         };
-        let (fdinfo, epolls, repeats, handovers, streak, switched, displaced) = Default::default();
-        Ok(Self {
-            tid,
-            handle,
-            leader,
-            fdinfo,
-            tables,
-            journal,
-            epolls,
-            repeats,
-            handovers,
-            streak,
-            switched,
-            displaced,
-        })
+        let (fdinfo, epolls, repeats, handovers, switched, displaced) = Default::default();
+        Ok(Self { tid, handle, leader, fdinfo, tables, epolls, repeats, handovers, switched, displaced })
     }
 
     pub(super) fn handle(&self) -> &PidFd {
         &self.handle
     }
 
-    /// The kernel has `accepted` the reply to its call, or refused it because a signal has taken the call back.
-    pub(super) fn answered(&self, call: &Call, reply: Reply, accepted: bool) {
+    /// Answers its call, and notes whether the kernel refused that because a signal has taken the call back.
+    pub(crate) fn answer(&self, call: &Call, reply: Reply) {
+        let accepted = call.answer(reply);
         let may_be_dropped = || call.source.traps().killable && seccomp::may_drop_killable_answers();
         self.repeats.answered(call.registers, accepted, may_be_dropped);
         if accepted && matches!(reply, Reply::Descriptor(_)) {
@@ -95,21 +73,25 @@ impl Task {
         &self.handovers
     }
 
-    /// What we know of the epoll instances in its descriptor table.
-    pub(crate) fn epolls(&self) -> RefMut<'_, Epolls> {
-        self.epolls.get_or_init(|| self.tables.of(self.tid).unwrap_or_default()).borrow_mut()
+    fn table(&self) -> &Arc<Mutex<Epolls>> {
+        self.epolls.get_or_init(|| self.tables.of(self.tid).unwrap_or_default())
     }
 
-    /// The journal's note on its call, which is for the next daemon.
-    pub(crate) fn note(&self) -> &AtomicU64 {
-        self.journal.slot(0).note
+    /// A number that is the same for the threads of one descriptor table.
+    pub(crate) fn table_id(&self) -> usize {
+        Arc::as_ptr(self.table()).addr()
+    }
+
+    /// What we know of the epoll instances in its descriptor table.
+    pub(crate) fn epolls(&self) -> MutexGuard<'_, Epolls> {
+        self.table().lock()
     }
 
     /// What an earlier try of this call has left to be told, if the call is a repeat.
     pub(crate) fn pending(&self, call: &Call) -> Option<PendingReply> {
         self.repeats
             .pending(call.registers)
-            .or_else(|| call.recovered.then(|| PendingReply::of_note(self.note().load(Relaxed))))
+            .or_else(|| call.recovered.then(|| PendingReply::of_note(call.note().load(Relaxed))))
     }
 
     pub(crate) fn remember(&self, call: &Call, reply: PendingReply) {
@@ -140,7 +122,7 @@ impl Task {
         }
         if room < bytes.len() {
             self.remember(call, PendingReply::BufferSize(room));
-            self.note().store(PendingReply::BufferSize(room).note(), Relaxed);
+            call.note().store(PendingReply::BufferSize(room).note(), Relaxed);
         }
         // Once a signal has ended the call, that memory may be in use for something else.
         if !call.is_waiting() {
@@ -148,17 +130,6 @@ impl Task {
         }
         let length = (bytes.len() as i32).to_ne_bytes();
         call.tid.write([(call.args[1], &bytes[..room.min(bytes.len())]), (call.args[2], &length)])
-    }
-
-    /// Notes a `connect`, and tells whether it is one of a long, unbroken run.
-    pub(crate) fn is_high_rate(&self) -> bool {
-        let now = Instant::now();
-        // A pause only halves the count: it may be the scheduler's doing.
-        let count = self.streak.get().map_or(0, |(last, count)| {
-            if now - last < HIGH_RATE.1 { count.saturating_add(1) } else { count.min(2 * HIGH_RATE.0) / 2 }
-        });
-        self.streak.set(Some((now, count)));
-        count > HIGH_RATE.0 && !count.is_multiple_of(SAMPLE)
     }
 
     /// Whether its next socket may well turn out to be open in another process too.
