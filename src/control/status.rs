@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
-use bypassd_core::policy::{self, Local, Mode, Options, STARTING, Unsealed, Unsupervised};
-use bypassd_core::record::{Container as Entry, Record};
+use bypassd_core::policy::{self, Accept, Local, Mode, Options, STARTING, Unsealed, Unsupervised};
+use bypassd_core::record::{Attachment, Container as Entry, Record};
 use bypassd_dbus::{Container, Counts, Network, Port, Status};
 
 use super::phases::{Phase, Phases};
@@ -14,6 +14,8 @@ use crate::shared::journal::Outcome;
 use crate::shared::store::short;
 
 const RELAYED: &str = "it started without traps for accept, so clients are relayed until it is restarted";
+const NOT_DIRECT: &str =
+    "it runs with accept=exact, since accept=direct needs the guard `seal`, and no network with pairs or other hosts";
 
 /// `names` are the containers' current names, by ID.
 pub(crate) fn describe(
@@ -140,13 +142,17 @@ fn describe_guard(container: &mut Container, record: &Record, seal_lack: Option<
 fn effective_mode(record: &Record, entry: Option<&Entry>, supervised: bool) -> (Mode, Option<&'static str>) {
     let Some(entry) = entry else { return (Mode::Off, None) };
     let modes = record.attachments.iter().map(|found| (found.network.options.mode, found.network.is_closed()));
+    let is_direct = |found: &Attachment| found.network.options.accept == Accept::Direct;
     match (policy::supervision(modes, entry.mode), entry.unsupervised) {
         (Ok(_), Some(Unsupervised::ModeOff | Unsupervised::Internal)) => {
             (Mode::Off, Some("it started without traps, so nothing is switched until it is restarted"))
         }
         (Ok(Mode::Multinode), None) if supervised && !entry.traps.accept => (Mode::Multinode, Some(RELAYED)),
-        (Ok(Mode::Full), None) if supervised && record.publishes_tcp && !entry.traps.accept => {
+        (Ok(Mode::Full), None) if supervised && record.publishes_tcp && !entry.traps.accept && !entry.traps.direct => {
             (Mode::Egress, Some(RELAYED))
+        }
+        (Ok(mode), None) if supervised && entry.traps.accept && record.attachments.iter().any(is_direct) => {
+            (mode, Some(NOT_DIRECT))
         }
         (Ok(mode), _) if supervised => (mode, None),
         _ => (Mode::Off, None),

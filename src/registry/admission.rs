@@ -3,7 +3,7 @@
 
 use std::io;
 
-use bypassd_core::policy::{self, Local, Mode, Unsealed, Unsupervised};
+use bypassd_core::policy::{self, Accept, Local, Mode, Unsealed, Unsupervised};
 use bypassd_core::record::{Container, Record, Traps, is_id};
 use bypassd_ipc::protocol::Announce;
 use bypassd_sys::selinux;
@@ -45,8 +45,15 @@ pub(crate) fn decide(request: Announce, record: &Record, host: &Host, row: usize
     let unsealed = unsealed.or((!host.rights.act_as).then_some(Unsealed::Selinux));
 
     let has_unpublished_clients = networks.iter().any(|network| network.options.has_unpublished_clients());
-    let accept = allowed.is_ok_and(|mode| has_unpublished_clients || (mode >= Mode::Full && record.publishes_tcp));
+    let has_clients = allowed.is_ok_and(|mode| has_unpublished_clients || (mode >= Mode::Full && record.publishes_tcp));
+    let options = || networks.iter().map(|network| &network.options);
+    let direct = has_clients
+        && unsealed.is_none()
+        && options().any(|options| options.accept == Accept::Direct)
+        && options().all(|options| options.against_direct().is_none());
+    let accept = has_clients && !direct;
     let traps = Traps {
+        direct,
         accept,
         stream: accept && request.stream && networks.iter().any(|network| network.options.local == Local::Sockmap),
         killable: allowed.is_ok() && request.killable && !accept,

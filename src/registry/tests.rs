@@ -98,7 +98,11 @@ fn accept_is_trapped_only_where_clients_are_handed_over() {
         let mut request = Attach { publishes_tcp, ..attach("n1", 1) };
         request.attachment.network.options.local = local;
         let (container, _) = attached(request).admit(Announce { mode, ..announce(OWNER) }, &HOST).unwrap();
-        assert_eq!(container.traps, Traps { accept, stream, killable: !accept, seal: true }, "{mode:?} {local:?}");
+        assert_eq!(
+            container.traps,
+            Traps { accept, stream, killable: !accept, seal: true, direct: false },
+            "{mode:?} {local:?}"
+        );
     }
 }
 

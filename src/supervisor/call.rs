@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bypassd_core::policy::{GUARDED_OPTIONS, Mode};
+use bypassd_core::policy::Mode;
 use bypassd_core::record::{Record, Traps};
 use bypassd_sys::process::{TargetFd, Tid};
 use bypassd_sys::seccomp::Listener;
@@ -187,7 +187,7 @@ impl Call {
         let could_unseal = match self.kind {
             // The kernel takes no shorter or longer address for a TCP socket.
             Kind::Bind => self.multiplexed || (16..=sockaddr::MAX_LENGTH).contains(&(self.args[2] as u32 as usize)),
-            Kind::SetOption => self.multiplexed || GUARDED_OPTIONS.contains(&self.option()),
+            Kind::SetOption => self.multiplexed || self.is_guarded_option(),
             _ => false,
         };
         could_unseal && self.source.traps().seal
@@ -216,6 +216,10 @@ impl Call {
     /// The level and the name of a `setsockopt`.
     pub(crate) fn option(&self) -> (i32, i32) {
         (self.args[1] as i32, self.args[2] as i32)
+    }
+
+    pub(crate) fn is_guarded_option(&self) -> bool {
+        self.source.traps().options().any(|option| option == self.option())
     }
 
     /// The address argument of `connect` or `bind`, copied once. `None` if it is malformed, which the kernel reports.

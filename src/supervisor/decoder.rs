@@ -47,7 +47,7 @@ fn multiplexed(operation: u64) -> Option<(Kind, usize)> {
     Some(match operation {
         2 => (Kind::Bind, 3),
         3 => (Kind::Connect, 3),
-        4 => (Kind::Listen, 1),
+        4 => (Kind::Listen, 2),
         5 => (Kind::Accept, 3),
         6 => (Kind::SockName, 3),
         7 => (Kind::PeerName, 3),

@@ -8,8 +8,6 @@ use std::time::Instant;
 
 use bypassd_core::policy::{Mode, Reason};
 use bypassd_core::record::Record;
-use bypassd_sys::tcp;
-use socket2::Socket;
 
 use super::accept::Acceptor;
 use super::after_accept::AfterAccept;
@@ -19,21 +17,17 @@ use super::connect::{Connector, Step};
 use super::counters::Counters;
 use super::delegated::Delegate;
 use super::events::{Events, Token};
-use super::network::{Network, Origin};
+use super::network::Network;
 use super::parked::{Entry, Parked, Wait};
 use super::process::{Landlock, Tasks};
 use super::recheck::{self, Schedule};
+use super::reuse::{Checked, Reuse};
 use super::timer::Timer;
-use super::{Context, Handles, Report, names};
+use super::{Context, Handles, names};
 use crate::shared::journal::Outcome;
 
 /// Clients that one port admits before trapped calls get a turn.
 const BATCH: usize = 16;
-
-/// Whether `bind` has an address of the socket's family. The kernel would look for it among the host's.
-fn is_well_formed(call: &Call, socket: &Socket) -> bool {
-    call.address().zip(tcp::local_address(socket).ok()).is_some_and(|(wanted, own)| wanted.is_ipv6() == own.is_ipv6())
-}
 
 pub(crate) struct Dispatcher {
     context: Arc<Context>,
@@ -86,9 +80,9 @@ impl Dispatcher {
         self.recheck.end_reloads(|id| record.attachments.iter().any(|attachment| attachment.network.id == id));
     }
 
-    /// `max_mode` is the highest among the containers whose `accept` is trapped, if there is one.
-    pub(crate) fn configure_accept(&mut self, max_mode: Option<Mode>) {
-        self.acceptor.configure(max_mode, self.network.view_mut());
+    /// The modes are the highest among the containers whose `accept` is trapped, and among those with `accept=direct`.
+    pub(crate) fn configure_accept(&mut self, max_modes: [Option<Mode>; 2]) {
+        self.acceptor.configure(max_modes, self.network.view_mut());
     }
 
     pub(crate) fn open_inbox(&mut self) -> io::Result<()> {
@@ -189,34 +183,16 @@ impl Dispatcher {
         Ok(reply.into())
     }
 
-    /// `bind`, `listen` and sends with `MSG_FASTOPEN`: the calls that could give a host socket a new purpose.
     fn guard_reuse(&mut self, call: &Call) -> io::Result<Reply> {
-        self.network.follow_seal(&self.counters)?;
-        let (task, mut socket) = self.tasks.socket(call)?;
-        match (self.network.origin(&socket), call.kind) {
-            (Origin::Switched, _) => {
-                let info = tcp::Info::of(&socket)?;
-                if info.is_unconnected() || (call.kind, info.state) == (Kind::Bind, tcp::CLOSE) {
-                    socket = self.connector.restore(call, &task, socket, &mut self.network)?;
-                } else if call.kind == Kind::Listen || (call.kind == Kind::Bind && is_well_formed(call, &socket)) {
-                    return Ok(Reply::Fail(libc::EINVAL));
-                }
+        let Self { network, connector, acceptor, counters, .. } = self;
+        network.follow_seal(counters)?;
+        let (task, socket) = self.tasks.socket(call)?;
+        match (Reuse { call, task: &task, network, connector, acceptor, counters }).check(socket)? {
+            Checked::Reply(reply) => Ok(reply),
+            Checked::Make(socket) if call.is_delegated() => {
+                self.delegate.make(call, &task, &socket, network, &self.landlock)
             }
-            (Origin::Own, Kind::Bind) if self.connector.holds_port_of(call, &socket) => {
-                return Ok(Reply::Fail(libc::EADDRINUSE));
-            }
-            (Origin::Own, Kind::Listen) => {
-                self.acceptor.before_listen(&mut self.network, &socket);
-                if self.network.view().is_multinode() && tcp::is_tcp(&socket) {
-                    self.counters.tell(&Report::Listening);
-                }
-            }
-            _ => {}
-        }
-        if call.is_delegated() {
-            self.delegate.make(call, &task, &socket, &self.network, &self.landlock)
-        } else {
-            Ok(Reply::Continue)
+            Checked::Make(_) => Ok(Reply::Continue),
         }
     }
 
@@ -241,6 +217,7 @@ impl Dispatcher {
                 self.acceptor.on_network_change(own, self.network.view_mut());
             }
             Token::Client(index) => self.acceptor.on_client(index),
+            Token::Displaced(port) => self.acceptor.on_displaced(port, self.network.view_mut()),
             Token::Exit(tid) => {
                 self.tasks.forget(tid);
                 self.parked.discard(|entry| entry.call.tid == tid && !entry.call.is_waiting());
@@ -281,7 +258,7 @@ impl Dispatcher {
     /// Gives until when the rest of this work is held back, if it is.
     fn serve_clients(&mut self, now: Instant) -> Option<Instant> {
         if !self.is_held() {
-            for port in self.acceptor.tend(now, self.network.view()) {
+            for port in self.acceptor.tend(now, self.network.view_mut()) {
                 self.serve_port(port);
             }
         }

@@ -24,6 +24,8 @@ pub(crate) enum Token {
     Change(usize),
     /// A host port, by position.
     Client(usize),
+    /// The container's listener on this port, which a host listener has displaced.
+    Displaced(u16),
     Exit(Tid),
     /// The socket that a parked call waits for, by cookie.
     Ready(u64),
@@ -41,6 +43,7 @@ impl From<Token> for u64 {
             Token::Client(index) => (3, index as u64),
             Token::Exit(tid) => (4, tid.0 as u64),
             Token::Ready(cookie) => (5, cookie),
+            Token::Displaced(port) => (6, port.into()),
         };
         value << 3 | tag
     }
@@ -57,6 +60,7 @@ impl From<u64> for Token {
             (2, index) => Self::Change(index as usize),
             (3, index) => Self::Client(index as usize),
             (4, tid) => Self::Exit(Tid(tid as i32)),
+            (6, port) => Self::Displaced(port as u16),
             (_, cookie) => Self::Ready(cookie),
         }
     }

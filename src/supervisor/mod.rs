@@ -24,6 +24,7 @@ mod pool;
 mod process;
 mod receiver;
 mod recheck;
+mod reuse;
 mod state;
 mod timer;
 mod under_way;

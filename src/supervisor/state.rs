@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use bypassd_core::record::Record;
+use bypassd_core::record::{Record, Traps};
 use bypassd_ipc::protocol::{self, Channel};
 use bypassd_sys::seccomp::{Listener, Notification};
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -247,8 +247,10 @@ impl Supervisor {
     /// Applies the record to the listeners that there are now.
     fn configure(&mut self) {
         self.sources.iter().for_each(|source| source.follow(&self.record));
-        let accepting =
-            self.sources.iter().filter(|source| source.traps().accept).map(|source| source.max_mode()).max();
+        let highest = |has: fn(Traps) -> bool| {
+            self.sources.iter().filter(|source| has(source.traps())).map(|source| source.max_mode()).max()
+        };
+        let accepting = [highest(|traps| traps.accept), highest(|traps| traps.direct)];
         let traps = self.sources.iter().map(|source| source.traps());
         self.handles.inbox.set_guards_streams(traps.filter(|traps| traps.accept).all(|traps| traps.stream));
         let server = self.sources.iter().find(|source| source.traps().accept);

@@ -7,7 +7,7 @@ import { ModeSwitch } from "./ModeSwitch";
 import { Alert, Button, Table, Tbody, Td, Tr } from "./patternfly";
 import { Head, Lines, Note, Section } from "./Section";
 
-const USUAL = ["local=bridge", "loopback=auto", "pin=auto"];
+const USUAL = ["accept=exact", "local=bridge", "loopback=auto", "pin=auto"];
 
 function Row({ daemon, network }: { daemon: Peer; network: Network }): ReactNode {
   const { path, Name, Mode } = network;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::policy::{Local, Mode, Options, Pin, Unsealed, Unsupervised};
+use crate::policy::{GUARDED_OPTIONS, LISTENER_OPTIONS, Local, Mode, Options, Pin, Unsealed, Unsupervised};
 
 /// Whether this can be a container's or a network's ID, and so a part of a file name.
 pub fn is_id(text: &str) -> bool {
@@ -67,6 +67,16 @@ pub struct Traps {
     /// The socket options that could undo a seal. The daemon then also makes the container's `bind` calls.
     #[serde(default)]
     pub seal: bool,
+    /// The socket options that could undo the guards of a host listener. Set with `seal`, and in place of `accept`.
+    #[serde(default)]
+    pub direct: bool,
+}
+
+impl Traps {
+    /// The level and the name of each option for which `setsockopt` is trapped, if it is.
+    pub fn options(self) -> impl Iterator<Item = (i32, i32)> + Clone {
+        GUARDED_OPTIONS.into_iter().chain(LISTENER_OPTIONS.into_iter().filter(move |_| self.direct))
+    }
 }
 
 /// A container that the hook has seen.

@@ -38,7 +38,7 @@ pub(crate) fn status(status: &Status) -> String {
 }
 
 fn network(network: &Network) -> [String; 6] {
-    let defaults = [("loopback", "auto"), ("local", "bridge"), ("pin", "auto")];
+    let defaults = [("loopback", "auto"), ("local", "bridge"), ("pin", "auto"), ("accept", "exact")];
     let changed = network.options.iter().filter(|(name, value)| !defaults.contains(&(name, value)));
     let options =
         changed.map(|(name, value)| format!("{name}={value}")).chain(network.internal.then(|| "internal".into()));

@@ -13,6 +13,8 @@ use crate::tcp;
 const INET_DIAG_SKV6ONLY: u16 = 11;
 /// The size of `struct inet_diag_msg`.
 const MESSAGE_SIZE: usize = 72;
+/// The offset of `idiag_cookie` in that.
+const COOKIE: usize = 44;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Listening {
@@ -66,6 +68,16 @@ impl ListenerTable {
             let request = request((any, 0).into(), 0);
             self.0.dump(SOCK_DIAG_BY_FAMILY, &request, |message| found.push(Listening::parse(message)))?;
         }
+        Ok(found)
+    }
+
+    /// Whether the socket with this cookie is among those of the address's family that listen on its port.
+    pub fn has(&mut self, address: SocketAddr, cookie: u64) -> io::Result<bool> {
+        let halves = [cookie as u32, (cookie >> 32) as u32].map(u32::to_ne_bytes).concat();
+        let mut found = false;
+        self.0.dump(SOCK_DIAG_BY_FAMILY, &request(address, 0), |message| {
+            found |= field::<8>(message, COOKIE) == *halves
+        })?;
         Ok(found)
     }
 

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use bypassd_core::bytes::field;
 use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::socket::setsockopt;
+use nix::sys::socket::sockopt::AttachReusePortCbpf;
 use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::check;
@@ -87,6 +89,13 @@ pub fn arrival_interface(socket: impl AsFd, ipv6: bool) -> Option<u32> {
 pub fn bind_raw(socket: impl AsFd, address: &[u8]) -> io::Result<()> {
     // SAFETY: the kernel reads `address.len()` bytes.
     check(unsafe { libc::bind(socket.as_fd().as_raw_fd(), address.as_ptr().cast(), address.len() as _) }).map(drop)
+}
+
+/// Sets the classic BPF program that picks a socket, by its position, among those that share this one's port.
+pub fn set_port_selector(socket: impl AsFd, program: &[libc::sock_filter]) -> io::Result<()> {
+    // The kernel only reads through this pointer.
+    let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
+    Ok(setsockopt(&socket, AttachReusePortCbpf, &program)?)
 }
 
 /// Makes segments fit packets of `mtu` bytes, in both directions. It holds from the next handshake on.

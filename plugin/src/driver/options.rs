@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use anyhow::{Result, anyhow, ensure};
-use bypassd_core::policy::{Mode, Options};
+use bypassd_core::policy::{Accept, Mode, Options};
 use bypassd_core::record::Network;
 use ipnet::IpNet;
 
@@ -119,6 +119,16 @@ fn check_format(value: &str) -> Result<()> {
 
 fn is_ours(name: &str, value: &str) -> bool {
     Options::NAMES.contains(&name) && !(name == "mode" && is_bridge_mode(value))
+}
+
+/// Refuses `accept=direct` beside an option that it cannot work with.
+pub(crate) fn check_accept(definition: &Definition) -> Result<()> {
+    let mut ours = Options::default();
+    for (name, value) in definition.options.iter().filter(|(name, value)| is_ours(name, value)) {
+        ours.set(name, value)?;
+    }
+    let other = ours.against_direct().filter(|_| ours.accept == Accept::Direct);
+    other.map_or(Ok(()), |other| Err(anyhow!("accept=direct does not work with {other}; leave one of them out")))
 }
 
 pub(crate) fn is_unmanaged(definition: &Definition) -> bool {

@@ -113,7 +113,7 @@ impl Profile {
         trapped.extend(
             matches!(self.treatment(LANDLOCK), Some(Treatment::Allowed | Treatment::AllowedIf(_))).then_some(LANDLOCK),
         );
-        let rules = self.rewritten(&trapped).filter(|rules| rules.iter().any(notifies));
+        let rules = self.rewritten(&trapped, traps).filter(|rules| rules.iter().any(notifies));
         self.syscalls = rules.ok_or(Unsupervised::Profile)?;
         self.flags.retain(|flag| flag != KILLABLE && flag != ALL_THREADS);
         if traps.killable {
@@ -123,7 +123,7 @@ impl Profile {
         Ok(self)
     }
 
-    fn rewritten(&self, trapped: &[&str]) -> Option<Vec<Rule>> {
+    fn rewritten(&self, trapped: &[&str], traps: Traps) -> Option<Vec<Rule>> {
         // These go first, to hide what libseccomp derives from the later rules.
         let mut rules = self.socketcall_rules(trapped)?;
         let mut replaced = Vec::from_iter((!rules.is_empty()).then_some(SOCKETCALL));
@@ -135,7 +135,7 @@ impl Profile {
                 Treatment::DeniedByDefault | Treatment::DeniedByRule => continue,
             };
             replaced.push(call);
-            added.extend(notifying(call, allowing)?);
+            added.extend(notifying(call, allowing, traps)?);
         }
         if self.default_action != ALLOW && matches!(self.treatment(SOCKETCALL)?, Treatment::Allowed) {
             for call in OPERATIONS.into_iter().filter(|call| !trapped.contains(call)) {
@@ -232,9 +232,9 @@ impl Profile {
 }
 
 /// The rules that take the place of those that allow a trapped call.
-fn notifying(call: &str, allowing: Vec<Rule>) -> Option<Vec<Rule>> {
+fn notifying(call: &str, allowing: Vec<Rule>, traps: Traps) -> Option<Vec<Rule>> {
     if call == SETSOCKOPT {
-        return allowing.iter().all(|rule| !rule.is_conditional()).then(setsockopt::rules);
+        return allowing.iter().all(|rule| !rule.is_conditional()).then(|| setsockopt::rules(traps));
     }
     let parts = allowing.into_iter().map(|mut rule| match flags_argument(call) {
         Some((index, flag)) => rule.split(index, flag),

@@ -4,7 +4,7 @@
 //! spelled out, in blocks of numbers that one mask can match. A filter compares 64 bits where the kernel reads 32:
 //! every number past the blocks is trapped too, and the daemon looks at its low half.
 
-use bypassd_core::policy::GUARDED_OPTIONS;
+use bypassd_core::record::Traps;
 
 use super::rule::{ALLOW, Condition, NOTIFY, Rule};
 
@@ -30,15 +30,15 @@ fn outside((index, limit): (u32, u64), exceptions: &[u64]) -> impl Iterator<Item
     allowed.chain([(NOTIFY, Condition::at_least(index, limit))])
 }
 
-pub(crate) fn rules() -> Vec<Rule> {
-    let mut levels: Vec<_> = GUARDED_OPTIONS.iter().map(|option| option.0 as u64).collect();
+pub(crate) fn rules(traps: Traps) -> Vec<Rule> {
+    let mut levels: Vec<_> = traps.options().map(|option| option.0 as u64).collect();
     levels.sort();
     levels.dedup();
     let mut rules: Vec<_> =
         outside(LEVEL, &levels).map(|(action, level)| Rule::new(SETSOCKOPT, action, vec![level])).collect();
     for level in levels {
         let names: Vec<_> =
-            GUARDED_OPTIONS.iter().filter(|option| option.0 as u64 == level).map(|option| option.1 as u64).collect();
+            traps.options().filter(|option| option.0 as u64 == level).map(|option| option.1 as u64).collect();
         let guarded = names.iter().map(|&name| (NOTIFY, Condition::equal(NAME.0, name)));
         let rule = |(action, name)| Rule::new(SETSOCKOPT, action, vec![Condition::equal(LEVEL.0, level), name]);
         rules.extend(outside(NAME, &names).chain(guarded).map(rule));

@@ -19,7 +19,7 @@ use socket2::Socket;
 
 use super::guard::{is_guarded, is_pinned};
 
-// The access time's nanoseconds hold, from the bottom: the port, three flags, and a magic number whose low four bits
+// The access time's nanoseconds hold, from the bottom: the port, four flags, and a magic number whose low four bits
 // are the format's version. The seconds of both times hold the address of a peer on another host, XORed with the
 // container's. Version 2 leaves out the top 32 bits of that, to make room for the signature.
 const UNSIGNED: u32 = 0x3a1 << 20;
@@ -27,6 +27,7 @@ const SIGNED: u32 = 0x3a2 << 20;
 const BOUND: u32 = 1 << 16;
 const INBOUND: u32 = 1 << 17;
 const AS_IPV4: u32 = 1 << 18;
+const LISTENER: u32 = 1 << 19;
 
 // The modification time's nanoseconds hold, from the bottom: the address's index, the peer's port, and the `PathKind`.
 const INDEX_BITS: u32 = 10;
@@ -66,16 +67,21 @@ pub struct Label {
     pub inbound: bool,
     /// The host socket is IPv6, but the program expects an IPv4 one.
     pub(crate) as_ipv4: bool,
+    /// It has taken the place of a listener.
+    pub(crate) listener: bool,
     pub(crate) path: PathKind,
 }
 
 impl Label {
     pub(crate) fn new(address: SocketAddr, inbound: bool, path: PathKind) -> Self {
-        Self { address, bound: false, inbound, as_ipv4: false, path }
+        Self { address, bound: false, inbound, as_ipv4: false, listener: false, path }
     }
 
     /// What `getsockname` gives, unmapped, for a socket whose real address is `real`.
     pub(crate) fn local_address(self, real: SocketAddr) -> SocketAddr {
+        if self.listener && !self.bound {
+            return (from_bits(0, real.ip()), self.address.port()).into();
+        }
         let dropped = real.ip().to_canonical().is_unspecified() && !self.bound;
         let port = if self.address.port() == 0 { real.port() } else { self.address.port() };
         (if dropped { real.ip() } else { self.address.ip() }, port).into()
@@ -131,7 +137,8 @@ impl Labels {
         };
         let difference = to_bits(peer.ip()) ^ to_bits(own);
         let key = self.key.filter(|_| difference >> 96 == 0);
-        let flags = [(label.bound, BOUND), (label.inbound, INBOUND), (label.as_ipv4, AS_IPV4)];
+        let flags =
+            [(label.bound, BOUND), (label.inbound, INBOUND), (label.as_ipv4, AS_IPV4), (label.listener, LISTENER)];
         let start = key.map_or(UNSIGNED, |_| SIGNED) | u32::from(label.address.port());
         let atime_ns = flags.into_iter().filter(|flag| flag.0).fold(start, |all, flag| all | flag.1);
         let mtime_ns = kind << KIND_SHIFT | u32::from(peer.port()) << INDEX_BITS | index as u32;
@@ -161,8 +168,8 @@ impl Labels {
         let remote = PathKind::Remote((peer, (mtime_ns >> INDEX_BITS) as u16).into());
         let path =
             *[PathKind::Host, remote, PathKind::Pair, PathKind::Sockmap].get((mtime_ns >> KIND_SHIFT) as usize)?;
-        let [bound, inbound, as_ipv4] = [BOUND, INBOUND, AS_IPV4].map(|flag| atime_ns & flag != 0);
-        Some(Label { address: (ip, atime_ns as u16).into(), bound, inbound, as_ipv4, path })
+        let [bound, inbound, as_ipv4, listener] = [BOUND, INBOUND, AS_IPV4, LISTENER].map(|flag| atime_ns & flag != 0);
+        Some(Label { address: (ip, atime_ns as u16).into(), bound, inbound, as_ipv4, listener, path })
     }
 
     /// Rebuilds a label that the program has overwritten, from the socket's real address. For a pair, that is the
@@ -209,7 +216,7 @@ mod tests {
         for mut labels in [None, Some([1, 2])].map(labels) {
             for (index, path) in kinds {
                 let (address, bound) = (addresses[index], index == 1);
-                let label = Label { address, bound, inbound: !bound, as_ipv4: !bound, path };
+                let label = Label { address, bound, inbound: !bound, as_ipv4: !bound, listener: bound, path };
                 labels.write(&socket, label).unwrap();
                 assert_eq!(labels.read(&socket), Some(label));
             }

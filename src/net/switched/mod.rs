@@ -2,6 +2,7 @@
 
 mod guard;
 mod label;
+pub(crate) mod listener;
 mod scan;
 pub(crate) mod seal;
 mod settings;

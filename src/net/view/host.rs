@@ -96,6 +96,15 @@ impl Host {
         })
     }
 
+    /// An IPv4 address of the host's that is no loopback address: that of its default route, if it has one.
+    pub(crate) fn own_ipv4(&mut self) -> Option<IpAddr> {
+        let is_plain = |address: &IpAddr| address.is_ipv4() && !address.is_loopback();
+        let default = self.routes.preferred_source(via_default_route(Ipv4Addr::UNSPECIFIED.into()));
+        default
+            .filter(is_plain)
+            .or_else(|| self.routes.addresses().ok()?.into_iter().map(|own| own.0.addr()).find(is_plain))
+    }
+
     /// The interface that has this address of the host's.
     pub(crate) fn interface_with(&mut self, own: IpAddr) -> Option<u32> {
         self.routes.addresses().ok()?.into_iter().rfind(|(address, _)| address.addr() == own).map(|found| found.1)

@@ -260,6 +260,17 @@ impl View {
         }
     }
 
+    /// The verdict on all clients of a host listener in the container.
+    pub(crate) fn direct(&mut self, max_mode: Mode) -> Verdict {
+        let facts = self.facts(Target::local_client(Ipv4Addr::LOCALHOST.into())).or(Err(Reason::Unreadable))?;
+        policy::direct(&facts, max_mode)
+    }
+
+    /// An IPv4 address of the host's that is no loopback address.
+    pub(crate) fn host_ipv4(&mut self) -> Option<IpAddr> {
+        self.host.own_ipv4()
+    }
+
     /// Where the host would now send an open connection's packets, if pinned only to an interface that the user named.
     pub(crate) fn host_hop(&mut self, connection: &Connection) -> io::Result<Hop<HostHop>> {
         let [own, peer] = connection.real;

@@ -27,6 +27,9 @@ pub(crate) enum InboxMessage {
     /// With a connection from the backlog of the program's own listener, which has this cookie.
     #[serde(rename = "returned")]
     Native { peer: SocketAddr, listener: u64 },
+    /// The program has the host listener with this cookie. With the container's listener that it has displaced, and then
+    /// the port helper's.
+    Direct { listener: u64 },
 }
 
 /// A datagram socket that is connected to itself, so that only those who hold it can send to it.

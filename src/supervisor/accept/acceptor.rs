@@ -15,6 +15,7 @@ use bypassd_sys::{alarm, tcp};
 use socket2::Socket;
 
 use super::client::PendingClient;
+use super::direct::{DirectPorts, Listen};
 use super::handover;
 use super::host_ports::HostPorts;
 use super::inbox::Inbox;
@@ -49,6 +50,7 @@ pub(crate) struct Acceptor {
     inbox: Inbox,
     queues: AcceptQueues<Socket>,
     host_ports: HostPorts,
+    direct: DirectPorts,
     waker: Waker,
     relay_link: RelayLink,
     /// The one address of the container that the port helper connects to.
@@ -69,6 +71,7 @@ impl Acceptor {
             inbox: Inbox::new(Arc::clone(&handles.inbox), queue),
             queues: AcceptQueues::new(),
             host_ports: HostPorts::new(Arc::clone(&events)),
+            direct: DirectPorts::new(Arc::clone(&events), Arc::clone(&crash_store))?,
             waker: Waker::default(),
             relay_link: RelayLink::new(Arc::clone(&counters)),
             helper_target: None,
@@ -88,6 +91,7 @@ impl Acceptor {
         while let Some((message, sockets)) = self.crash_store.recover() {
             self.on_inbox_message(message, sockets, view);
         }
+        self.direct.store();
         self.store_all().for_each(|client| self.queues.enqueue(client));
         self.events.watch(self.inbox.queue(), Token::Inbox, libc::EPOLLIN | libc::EPOLLET)
     }
@@ -108,8 +112,9 @@ impl Acceptor {
         self.queues.extract(|client| store(client).then_some(()).ok_or(())).into_iter().map(|(client, ())| client)
     }
 
-    /// `max_mode` is the highest among the containers whose `accept` is trapped, if there is one.
-    pub(crate) fn configure(&mut self, max_mode: Option<Mode>, view: &mut View) {
+    /// The modes are the highest among the containers whose `accept` is trapped, and among those with `accept=direct`.
+    pub(crate) fn configure(&mut self, [max_mode, direct]: [Option<Mode>; 2], view: &mut View) {
+        self.direct.configure(direct);
         if std::mem::replace(&mut self.max_mode, max_mode) != max_mode {
             self.queues.end_diversions();
         }
@@ -208,6 +213,9 @@ impl Acceptor {
         let accepted = self.host_ports.accept(port).inspect_err(|_| self.count(Outcome::Left(Reason::Limit)));
         let Ok(Some((socket, peer))) = accepted else { return false };
         let admitted = match (self.max_mode, self.queues.diversion(port, Instant::now)) {
+            (None, _) if self.direct.is_enabled() => {
+                Err((socket, view.direct(Mode::HIGHEST).err().unwrap_or(Reason::Direct)))
+            }
             (None, _) => Err((socket, Reason::Unsupervised)),
             (_, Some(reason)) => Err((socket, reason)),
             (Some(max_mode), None) => PendingClient::published((socket, peer), port, view, max_mode),
@@ -271,6 +279,9 @@ impl Acceptor {
                     .into_iter()
                     .for_each(|client| self.queues.enqueue(client));
             }
+            (Some(InboxMessage::Direct { listener }), Some(inner)) => {
+                sockets.next().map(|helpers| self.direct.add(listener, inner, helpers));
+            }
             // The kernel has closed the sockets for which this thread had no descriptor.
             (Some(InboxMessage::Pair { offer: Some(offer), .. }), None) => {
                 self.inbox.handle().close_offer(offer);
@@ -322,7 +333,8 @@ impl Acceptor {
     }
 
     /// Does what is due, and gives the container's ports that have clients to admit or to wake a listener for.
-    pub(crate) fn tend(&mut self, now: Instant, view: &View) -> Vec<u16> {
+    pub(crate) fn tend(&mut self, now: Instant, view: &mut View) -> Vec<u16> {
+        self.direct.steer(view);
         self.waker.tend(now);
         self.host_ports.tend(now);
         self.relay_link.flush();
@@ -364,10 +376,30 @@ impl Acceptor {
             IpAddr::V4(own) => !own.is_loopback(),
             IpAddr::V6(own) => own.is_unspecified() && !socket.only_v6().unwrap_or(true),
         };
-        if takes_ipv4 && is_stream(socket) {
+        if takes_ipv4 && is_stream(socket) && !self.direct.has(address.port()) {
             let send = |message, sockets| self.relay_link.send(message, sockets);
             self.host_ports.follow_family(address.port(), address.is_ipv6(), send);
         }
+    }
+
+    /// Makes the host listener that is to take the place of the program's socket, under `accept=direct`.
+    pub(crate) fn open_direct(&mut self, listen: Listen<'_>, network: &mut Network) -> io::Result<Socket> {
+        self.direct.open(listen, network, (&mut self.host_ports, &mut self.relay_link))
+    }
+
+    /// Frees the container's port if the host listener that has displaced its own has closed.
+    pub(crate) fn free_direct(&mut self, port: u16) {
+        self.direct.free_if_closed(port);
+    }
+
+    /// Lets clients go to the host listeners, if the container's network allows that now.
+    pub(crate) fn steer_direct(&mut self, view: &mut View) {
+        self.direct.steer(view);
+    }
+
+    /// The listener of [`Token::Displaced`] has a client.
+    pub(crate) fn on_displaced(&mut self, port: u16, view: &mut View) {
+        self.direct.relay_clients(port, view, &mut self.relay_link);
     }
 
     /// Whether the supervisor can ever have a client for a listener with this address.

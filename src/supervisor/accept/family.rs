@@ -5,7 +5,7 @@
 //! the program starts to listen, before which no client could have been served.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr};
 
 use bypassd_forward::bind::{self, BACKLOG, Transport};
 use bypassd_sys::sockaddr::{canonical, for_family};
@@ -21,15 +21,13 @@ pub(crate) fn listen(listener: &Socket) -> io::Result<()> {
     listener.listen(BACKLOG)
 }
 
-/// Where to listen in place of `old`: one address for IPv4 clients, and one for IPv6 if it took both. `None` if it
-/// can stay.
-pub(crate) fn replacements(old: &Socket, ipv6: bool) -> Option<Vec<SocketAddr>> {
-    let bound = local_address(old).ok().filter(|bound| bound.is_ipv6() != ipv6)?;
-    match canonical(bound) {
+/// Where to listen in place of `old`: one address for IPv4 clients, on a socket of this family, and one for IPv6 if it
+/// took both. `None` if it takes no IPv4 clients.
+pub(crate) fn split(old: &Socket, ipv6: bool) -> Option<Vec<SocketAddr>> {
+    match canonical(local_address(old).ok()?) {
         address @ SocketAddr::V4(_) => Some(vec![for_family(address, ipv6)]),
         address if address.ip().is_unspecified() && !old.only_v6().ok()? => {
-            let wildcards: [IpAddr; 2] = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
-            Some(wildcards.map(|any| (any, address.port()).into()).into())
+            Some(vec![for_family((Ipv4Addr::UNSPECIFIED, address.port()).into(), ipv6), address])
         }
         _ => None,
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Shutdown, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,6 +14,7 @@ use bypassd_sys::tcp::{self, local_address};
 use socket2::Socket;
 
 use super::family;
+use crate::net::switched::listener::Steering;
 use crate::supervisor::events::{Events, Token};
 
 /// The pause after `accept` had no descriptor or memory.
@@ -198,23 +199,69 @@ impl HostPorts {
             return;
         }
         for index in 0..self.groups[&port].listeners.len() {
-            let &HostListener { socket: ref old, position, .. } = &self.groups[&port].listeners[index];
-            let Some(addresses) = family::replacements(old, ipv6) else { continue };
-            // The first takes the old one's position, and a second one goes at the end of the list.
-            let positions = [position, self.positions.len()];
-            let watched = |new: &[Socket]| new.iter().zip(positions).all(|(new, position)| self.watch(new, position));
-            let Some((new, copies)) = family::reopen(old, addresses).ok().filter(|(new, _)| watched(new)) else {
-                let _ = old.listen(BACKLOG);
-                continue;
-            };
-            self.events.unwatch(old);
-            let mut new = new.into_iter();
-            if let Some((group, socket)) = self.groups.get_mut(&port).zip(new.next()) {
-                group.listeners[index].socket = socket;
+            let old = &self.groups[&port].listeners[index].socket;
+            if let Some(addresses) =
+                family::split(old, ipv6).filter(|_| local_address(old).is_ok_and(|old| old.is_ipv6() != ipv6))
+            {
+                self.reopen(port, index, addresses, &mut send);
             }
-            new.for_each(|socket| self.push(port, socket));
-            send(ToHelper::Reopened { position }, copies);
         }
+    }
+
+    fn reopen(
+        &mut self,
+        port: u16,
+        index: usize,
+        addresses: Vec<SocketAddr>,
+        mut send: impl FnMut(ToHelper, Vec<Socket>),
+    ) {
+        let &HostListener { socket: ref old, position, .. } = &self.groups[&port].listeners[index];
+        // The first takes the old one's position, and a second one goes at the end of the list.
+        let positions = [position, self.positions.len()];
+        let watched = |new: &[Socket]| new.iter().zip(positions).all(|(new, position)| self.watch(new, position));
+        let Some((new, copies)) = family::reopen(old, addresses).ok().filter(|(new, _)| watched(new)) else {
+            return drop(old.listen(BACKLOG));
+        };
+        self.events.unwatch(old);
+        let mut new = new.into_iter();
+        if let Some((group, socket)) = self.groups.get_mut(&port).zip(new.next()) {
+            group.listeners[index].socket = socket;
+        }
+        new.for_each(|socket| self.push(port, socket));
+        send(ToHelper::Reopened { position }, copies);
         self.limit_segments();
+    }
+
+    /// Opens a host port of the container's `port` to a second listener of this family, and gives a copy of the first.
+    /// That keeps every client until it is steered otherwise. Clients in its backlog have no server yet, and are reset.
+    pub(crate) fn share(
+        &mut self,
+        port: u16,
+        ipv6: bool,
+        steering: &Steering,
+        send: impl FnMut(ToHelper, Vec<Socket>),
+    ) -> io::Result<Socket> {
+        let listeners =
+            self.groups.get(&port).filter(|_| self.taken_over).into_iter().flat_map(|group| &group.listeners);
+        let mut found =
+            listeners.enumerate().filter_map(|(index, one)| Some((index, family::split(&one.socket, ipv6)?)));
+        let (index, addresses) = found
+            .find(|(_, addresses)| !addresses[0].ip().to_canonical().is_loopback())
+            .ok_or(io::ErrorKind::NotFound)?;
+        let wanted = addresses[0];
+        if local_address(&self.groups[&port].listeners[index].socket)? != wanted {
+            self.reopen(port, index, addresses, send);
+        }
+        let socket = self.groups[&port].listeners[index].socket.try_clone()?;
+        if local_address(&socket)? != wanted {
+            return Err(io::ErrorKind::AddrInUse.into());
+        }
+        // A listener that is alone on its port takes a program only while it does not listen.
+        if steering.apply(&socket, false).is_err() {
+            socket.shutdown(Shutdown::Both)?;
+            let shared = socket.set_reuse_port(true).and_then(|()| steering.apply(&socket, false));
+            socket.listen(BACKLOG).and(shared)?;
+        }
+        Ok(socket)
     }
 }

@@ -61,11 +61,23 @@ impl RelayLink {
 
     /// `sockets` are the client's, and then the connection into the container unless the port helper is to make it.
     pub(crate) fn relay(&mut self, container_port: u16, sockets: Vec<Socket>, reason: Reason) {
-        if self.unsent.len() >= MAX_UNSENT {
-            sockets.into_iter().for_each(reset);
-            return self.counters.add(0, Outcome::Refused(Reason::Limit), 1);
+        if self.unsent.len() < MAX_UNSENT {
+            self.counters.add(0, Outcome::Relayed(reason), 1);
         }
-        self.counters.add(0, Outcome::Relayed(reason), 1);
+        self.join(container_port, sockets);
+    }
+
+    /// Resets a client for want of something that relaying it takes.
+    pub(crate) fn refuse(&self, sockets: Vec<Socket>) {
+        sockets.into_iter().for_each(reset);
+        self.counters.add(0, Outcome::Refused(Reason::Limit), 1);
+    }
+
+    /// Like [`Self::relay`], without counting the client.
+    pub(crate) fn join(&mut self, container_port: u16, sockets: Vec<Socket>) {
+        if self.unsent.len() >= MAX_UNSENT {
+            return self.refuse(sockets);
+        }
         self.send(ToHelper::Relay { container_port }, sockets);
         if self.dropped > 0 {
             self.counters.add(0, Outcome::Refused(Reason::Limit), std::mem::take(&mut self.dropped));

@@ -11,6 +11,7 @@ mod switch;
 mod timed;
 
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -27,12 +28,12 @@ use super::events::Events;
 use super::network::{Network, Origin};
 use super::parked::Wait;
 use super::process::{Landlock, PendingReply, Task, Tasks};
-use crate::net::switched::Guard;
+use crate::net::switched::{Guard, Settings};
 use crate::shared::journal::Outcome;
 use crate::shared::peers::ticket;
 use pair::Pairs;
 use remote::{FirstHop, Probes, Probing};
-use swap::Swapper;
+use swap::{Shared, Swapper};
 use switch::{Common, Switch, inspect};
 use timed::TimedConnects;
 
@@ -258,6 +259,29 @@ impl Connector {
         let labelled = self.label_sockets_for(call).ok();
         let own = labelled.and_then(|()| restore::replace(call, task, host, network, &self.common.swapper).ok());
         own.ok_or_else(|| errno(libc::ENOBUFS))
+    }
+
+    /// Puts a listener from `open` in the place of the program's socket. Gives whether it has.
+    pub(crate) fn replace_listener(
+        &mut self,
+        (call, task): (&Call, &Task),
+        socket: Socket,
+        network: &mut Network,
+        open: impl FnOnce(&Socket, &Settings, &mut Network) -> io::Result<Socket>,
+    ) -> bool {
+        let replace = || -> Result<(), Stop> {
+            self.label_sockets_for(call)?;
+            let defaults = network.defaults(tcp::local_address(&socket)?.is_ipv6())?;
+            let (settings, descriptor) = inspect(call, task, &socket, &defaults)?;
+            let (new, swapper) = (open(&socket, &settings, network)?, &self.common.swapper);
+            new.set_nonblocking(!descriptor.is_blocking())?;
+            network.expect_host_socket();
+            let descriptors =
+                swapper.swap(call, task, (descriptor, socket.into()), new.as_fd(), Shared::GiveBack)??;
+            swapper.rewatch(&descriptors, new.as_fd());
+            Ok(())
+        };
+        replace().is_ok()
     }
 
     /// Whether this `bind` would fail if the switched sockets were still the container's.

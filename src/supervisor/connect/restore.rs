@@ -10,7 +10,7 @@ use nix::unistd::{Uid, setfsuid};
 use socket2::Socket;
 
 use super::swap::{Descriptor, Shared, Swapper};
-use crate::net::switched::Purpose;
+use crate::net::switched::{Label, Purpose};
 use crate::supervisor::call::{Call, Kind, errno};
 use crate::supervisor::network::Network;
 use crate::supervisor::process::Task;
@@ -62,10 +62,13 @@ fn own_socket_like(call: &Call, task: &Task, host: &Socket, flags: i32, network:
     prctl::set_dumpable(true)?;
     let own = own?;
     own.set_nonblocking(flags & libc::O_NONBLOCK != 0)?;
-    network.read_settings(host, real_ipv6, Purpose::Replace)?.apply(&own);
-    if let Some(label) =
-        label.filter(|label| call.kind != Kind::Bind && !label.inbound && (label.bound || label.address.port() != 0))
-    {
+    // A host listener's options include its guards.
+    match label.is_some_and(|label| label.listener) {
+        true => own.set_reuse_address(host.reuse_address()?)?,
+        false => _ = network.read_settings(host, real_ipv6, Purpose::Replace)?.apply(&own),
+    }
+    let was_bound = |label: &Label| label.listener || (!label.inbound && (label.bound || label.address.port() != 0));
+    if let Some(label) = label.filter(|label| call.kind != Kind::Bind && was_bound(label)) {
         let any = if ipv6 { [0u8; 16].into() } else { [0u8; 4].into() };
         let address = (if label.bound { label.address.ip() } else { any }, label.address.port());
         // The port may have been taken since, and then the kernel picks another.

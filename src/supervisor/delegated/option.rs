@@ -3,7 +3,7 @@
 use std::io;
 
 use bypassd_core::bytes::field;
-use bypassd_core::policy::{GUARDED_OPTIONS, IP_LOCAL_PORT_RANGE};
+use bypassd_core::policy::IP_LOCAL_PORT_RANGE;
 use bypassd_sys::tcp;
 use libc::{IPPROTO_IP as IP, IPPROTO_IPV6 as IPV6, SOL_SOCKET as SOCKET};
 use socket2::SockFilter;
@@ -47,9 +47,10 @@ pub(super) fn set_option(request: &Delegated<'_>) -> io::Result<()> {
     let (option, value) = (request.call.option(), request.read(request.call.args[3], length.min(MAX_LENGTH))?);
     let set = |value: &[u8]| tcp::set(request.socket, option.0, option.1, value);
     match option {
-        // The range matters no more once a socket is connected, and the other options are unset already.
-        _ if GUARDED_OPTIONS.contains(&option) && request.is_guarded() => {
-            let changes_nothing = option == (IP, IP_LOCAL_PORT_RANGE) || value.iter().all(|&byte| byte == 0);
+        // The first two matter no more once a socket is connected or listens, and the program has set none of the others.
+        _ if request.call.is_guarded_option() && request.is_guarded() => {
+            let changes_nothing = matches!(option, (IP, IP_LOCAL_PORT_RANGE) | (SOCKET, libc::SO_REUSEPORT))
+                || value.iter().all(|&byte| byte == 0);
             if changes_nothing { Ok(()) } else { Err(errno(libc::EPERM)) }
         }
         // A socket that the user has passed in would then be taken for one of ours.
@@ -58,7 +59,7 @@ pub(super) fn set_option(request: &Delegated<'_>) -> io::Result<()> {
         {
             Err(errno(libc::EPERM))
         }
-        (IP, IP_LOCAL_PORT_RANGE) => request.still_waits().and_then(|()| set(&value)),
+        (IP, IP_LOCAL_PORT_RANGE) | (SOCKET, libc::SO_REUSEPORT) => request.still_waits().and_then(|()| set(&value)),
         (SOCKET, libc::SO_BINDTODEVICE | libc::SO_BINDTOIFINDEX) => {
             // Only changing a socket's device takes a capability.
             let is_free = !is_pinned(request.socket);

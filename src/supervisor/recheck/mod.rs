@@ -53,6 +53,10 @@ fn check(network: &mut Network, found: &SwitchedSocket, new_marks: bool) -> io::
     }
     // A process that escapes the filter has joined the namespace, and could be passed a sealed socket.
     if !network.view().is_sealed() {
+        // A pin would leave a host listener deaf. Shut down, it fails the server's `accept`, and so is noticed.
+        if tcp::Info::of(&found.socket).is_ok_and(|info| info.state == tcp::LISTEN) {
+            tcp::disconnect(&found.socket)?;
+        }
         let interface = pinned.or(way_out.filter(|_| open.is_some()));
         interface.map_or(Guard::DEAD, |interface| Guard::pinned(interface, None)).apply(&found.socket)?;
     }

@@ -8,12 +8,12 @@ mod socket_options;
 mod verdict;
 
 pub(crate) use options::Loopback;
-pub use options::{Local, Mode, Options, Pin};
+pub use options::{Accept, Local, Mode, Options, Pin};
 pub use plan::{Connect, Lookups, Plan, plan_connect, remote_network};
 pub use reason::{Reason, STARTING, Unsealed, Unsupervised};
 pub use rules::Rules;
-pub use socket_options::{GUARDED_OPTIONS, IP_LOCAL_PORT_RANGE};
+pub use socket_options::{GUARDED_OPTIONS, IP_LOCAL_PORT_RANGE, LISTENER_OPTIONS};
 pub use verdict::{
-    Facts, Hop, HostHop, LOOPBACK_INTERFACE, OwnHop, Path, PodmanHop, Route, Verdict, by_address, inbound,
+    Facts, Hop, HostHop, LOOPBACK_INTERFACE, OwnHop, Path, PodmanHop, Route, Verdict, by_address, direct, inbound,
     inbound_local, must_reset, must_reset_between_containers, remote, supervision,
 };

@@ -51,6 +51,17 @@ pub enum Pin {
     Always,
 }
 
+/// How a published port's clients reach the program.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Accept {
+    /// The program keeps its listener, and each `accept` is trapped.
+    #[default]
+    Exact,
+    /// The program gets a listener of the host's.
+    Direct,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Options {
@@ -59,6 +70,7 @@ pub struct Options {
     pub outbound_interface: Option<String>,
     pub loopback: Loopback,
     pub pin: Pin,
+    pub accept: Accept,
     pub local: Local,
     pub consul: Option<String>,
     /// At most one range of each family.
@@ -108,6 +120,7 @@ choices!(Mode, "mode", Off = "off", Egress = "egress", Full = "full", Multinode 
 choices!(Local, "local", Bridge = "bridge", Pair = "pair", Sockmap = "sockmap");
 choices!(Loopback, "loopback", Auto = "auto", Relay = "relay", Switch = "switch");
 choices!(Pin, "pin", Auto = "auto", Always = "always");
+choices!(Accept, "accept", Exact = "exact", Direct = "direct");
 
 impl Mode {
     pub const ALL: [Self; 4] = [Self::Off, Self::Egress, Self::Full, Self::Multinode];
@@ -174,8 +187,18 @@ fn parse_interface(text: &str) -> Result<Option<String>, BadOption> {
 }
 
 impl Options {
-    pub const NAMES: [&str; 9] =
-        ["mode", "exclude", "outbound_interface", "loopback", "local", "consul", "cluster_subnet", "advertise", "pin"];
+    pub const NAMES: [&str; 10] = [
+        "mode",
+        "exclude",
+        "outbound_interface",
+        "loopback",
+        "local",
+        "consul",
+        "cluster_subnet",
+        "advertise",
+        "pin",
+        "accept",
+    ];
 
     /// Sets one option. Returns `false` if the name is not one of [`Self::NAMES`].
     pub fn set(&mut self, name: &str, value: &str) -> Result<bool, BadOption> {
@@ -183,6 +206,7 @@ impl Options {
             "mode" => self.mode = value.parse()?,
             "loopback" => self.loopback = value.parse()?,
             "pin" => self.pin = value.parse()?,
+            "accept" => self.accept = value.parse()?,
             "outbound_interface" => self.outbound_interface = parse_interface(value)?,
             "exclude" => self.exclude = words(value).map(parse_exclude).collect::<Result<_, _>>()?,
             "local" => self.local = value.parse()?,
@@ -199,6 +223,16 @@ impl Options {
         self.mode == Mode::Multinode || self.local != Local::Bridge
     }
 
+    /// The option that rules `accept=direct` out, if there is one, as it is typed.
+    pub fn against_direct(&self) -> Option<String> {
+        let found = [
+            ("mode", self.mode == Mode::Multinode),
+            ("local", self.local != Local::Bridge),
+            ("pin", self.pin == Pin::Always),
+        ];
+        found.into_iter().find(|found| found.1).and_then(|(name, _)| Some(format!("{name}={}", self.get(name)?)))
+    }
+
     /// Whether `address` is in the cluster's subnet.
     pub fn spans(&self, address: IpAddr) -> bool {
         self.cluster_subnet.iter().any(|range| range.contains(&address))
@@ -210,6 +244,7 @@ impl Options {
             "mode" => self.mode.name().to_owned(),
             "loopback" => self.loopback.name().to_owned(),
             "pin" => self.pin.name().to_owned(),
+            "accept" => self.accept.name().to_owned(),
             "outbound_interface" => self.outbound_interface.clone().unwrap_or_default(),
             "exclude" => list(&self.exclude),
             "local" => self.local.name().to_owned(),

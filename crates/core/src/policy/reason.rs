@@ -64,6 +64,7 @@ reasons! {
         Pin "pin" "the host's routing could choose another interface than the one that a pinned socket keeps",
         Selinux "selinux" "the SELinux policy does not let the daemon make a socket with the container's label",
         UserNamespace "user-namespace" "the host does not let the daemon make the user namespace that a pair needs",
+        Direct "direct" "under accept=direct, only IPv4 clients go straight to a listener that the daemon could replace",
     }
 }
 

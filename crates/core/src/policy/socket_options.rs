@@ -15,3 +15,8 @@ pub const GUARDED_OPTIONS: [(i32, i32); 6] = [
     (IPPROTO_IPV6, libc::IPV6_RTHDR),
     (IPPROTO_IPV6, libc::IPV6_2292PKTOPTIONS),
 ];
+
+/// With `accept=direct`, these are guarded too. Either would let a host listener take the clients that the daemon
+/// steers away from it.
+pub const LISTENER_OPTIONS: [(i32, i32); 2] =
+    [(SOL_SOCKET, libc::SO_REUSEPORT), (SOL_SOCKET, libc::SO_DETACH_REUSEPORT_BPF)];

@@ -3,7 +3,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::{Local, Loopback, Mode, Options, Pin, Reason, Rules, Unsupervised};
+use super::{Accept, Local, Loopback, Mode, Options, Pin, Reason, Rules, Unsupervised};
 
 /// The index of `lo` in every namespace.
 pub const LOOPBACK_INTERFACE: u32 = 1;
@@ -252,6 +252,14 @@ pub fn inbound_local(facts: &Facts<'_>, max_mode: Mode, arrived: Option<u32>) ->
     }
     let (source, _) = facts.outside_source(max_mode, Mode::Full)?;
     Ok(facts.route(source, options, HostHop { interface, ..HostHop::default() }))
+}
+
+/// Decides whether clients may go straight to a host listener in the container, where no client is looked at. `facts`
+/// are those of any address beyond the gateway.
+pub fn direct(facts: &Facts<'_>, max_mode: Mode) -> Verdict {
+    let (source, options) = facts.outside_source(max_mode, Mode::Full)?;
+    let is_allowed = options.accept == Accept::Direct && !facts.needs_pin(options);
+    is_allowed.then(|| facts.route(source, options, HostHop::default())).ok_or(Reason::Direct)
 }
 
 /// Decides on a connection with a container on another host, in either direction. [`Path::host`] leads to that host.

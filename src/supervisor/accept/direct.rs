@@ -1,0 +1,187 @@
+//! `accept=direct`: ports at which the program has a listener of the host's, and accepts without a trap.
+//!
+//! Such a listener gets IPv4 clients straight from the wire. All others arrive inside the container: from its own
+//! loopback, from neighbours, or through the port helper's relay. So the supervisor keeps a listener there, in the place
+//! of the one that it has displaced, and has each of its clients relayed to the host listener.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use bypassd_core::policy::{Mode, Route};
+use bypassd_forward::bind::{self, Transport};
+use bypassd_sys::listeners::ListenerTable;
+use bypassd_sys::sockaddr::canonical;
+use bypassd_sys::tcp::{self, local_address};
+use socket2::Socket;
+
+use super::host_ports::HostPorts;
+use super::relay_link::RelayLink;
+use crate::net::switched::listener::{self, Steering};
+use crate::net::switched::{Label, PathKind, Settings};
+use crate::net::view::View;
+use crate::shared::inbox::{CrashStore, InboxMessage, StoredClient};
+use crate::supervisor::events::{Events, Token};
+use crate::supervisor::network::Network;
+
+/// Clients that one port relays before trapped calls get a turn.
+const BATCH: usize = 16;
+
+struct Port {
+    /// The cookie of the program's host listener. A copy of that would keep it open after the program's `close`.
+    cookie: u64,
+    /// The listener inside the container.
+    inner: Socket,
+    /// The port helper's listener. If it closed, the program's would get every client.
+    helpers: Socket,
+    /// How it has been steered, if it has by this daemon.
+    is_open: Option<bool>,
+    stored: Option<StoredClient>,
+}
+
+/// A `listen` on a socket of the container's own, which a host listener may be able to serve.
+pub(crate) struct Listen<'a> {
+    pub(crate) socket: &'a Socket,
+    pub(crate) settings: &'a Settings,
+    pub(crate) backlog: i32,
+    pub(crate) route: Route,
+}
+
+pub(crate) struct DirectPorts {
+    events: Arc<Events>,
+    crash_store: Arc<CrashStore>,
+    steering: Steering,
+    /// By the container's port.
+    ports: BTreeMap<u16, Port>,
+    /// The highest mode among the containers that may have a host listener, if there is one.
+    max_mode: Option<Mode>,
+}
+
+/// Listens in the container at the address to which `socket` is bound. As for that socket itself, this fails if
+/// another listens there.
+fn listen_beside(socket: &Socket, view: &View) -> io::Result<Socket> {
+    let (address, reused) = (local_address(socket)?, socket.reuse_address()?);
+    socket.set_reuse_address(true)?;
+    let inner = view.namespace().enter(|| bind::socket_at(Transport::Tcp, address, false));
+    socket.set_reuse_address(reused).and(inner)
+}
+
+impl DirectPorts {
+    pub(crate) fn new(events: Arc<Events>, crash_store: Arc<CrashStore>) -> io::Result<Self> {
+        Ok(Self { events, crash_store, steering: Steering::new()?, ports: BTreeMap::new(), max_mode: None })
+    }
+
+    pub(crate) fn configure(&mut self, max_mode: Option<Mode>) {
+        self.max_mode = max_mode;
+    }
+
+    pub(crate) fn is_enabled(&self) -> bool {
+        self.max_mode.is_some()
+    }
+
+    pub(crate) fn has(&self, port: u16) -> bool {
+        self.ports.contains_key(&port)
+    }
+
+    /// Makes the host listener that is to take the place of the program's socket.
+    pub(crate) fn open(
+        &mut self,
+        Listen { socket, settings, backlog, route }: Listen<'_>,
+        network: &mut Network,
+        (host_ports, relay_link): (&mut HostPorts, &mut RelayLink),
+    ) -> io::Result<Socket> {
+        let own = local_address(socket)?;
+        let bound = !own.ip().to_canonical().is_unspecified();
+        // Steering cannot share clients out among several listeners of the program's.
+        let is_plain = (!bound || own.ip().to_canonical() == route.source)
+            && !(own.is_ipv6() && socket.only_v6()?)
+            && !settings.has(libc::SOL_SOCKET, libc::SO_REUSEPORT)
+            && !self.has(own.port())
+            && network.view_mut().host_ipv4().is_some();
+        let seal_port = network.seal_port().filter(|_| is_plain).ok_or(io::ErrorKind::Unsupported)?;
+        let send = |message, sockets| relay_link.send(message, sockets);
+        let helpers = host_ports.share(own.port(), own.is_ipv6(), &self.steering, send)?;
+        let new = listener::open(local_address(&helpers)?, settings, seal_port)?;
+        let label =
+            Label { bound, listener: true, ..Label::new((route.source, own.port()).into(), true, PathKind::Host) };
+        network.view().labels().write(&new, label)?;
+        if let Some(mtu) = route.mtu.filter(|_| !settings.has(libc::IPPROTO_TCP, libc::TCP_MAXSEG)) {
+            tcp::limit_segments(&new, mtu, false)?;
+        }
+        let inner = listen_beside(socket, network.view())?;
+        new.listen(backlog).and_then(|()| new.set_reuse_address(socket.reuse_address()?))?;
+        self.add(tcp::cookie(&new)?, inner, helpers)?;
+        self.store();
+        if self.ports.get(&own.port()).is_some_and(|port| port.stored.is_some()) {
+            return Ok(new);
+        }
+        self.remove(own.port());
+        Err(io::ErrorKind::QuotaExceeded.into())
+    }
+
+    /// Takes in a port, which may be an earlier daemon's. No client is relayed before [`Self::steer`].
+    pub(crate) fn add(&mut self, cookie: u64, inner: Socket, helpers: Socket) -> io::Result<()> {
+        self.ports.insert(local_address(&inner)?.port(), Port { cookie, inner, helpers, is_open: None, stored: None });
+        Ok(())
+    }
+
+    /// Copies the listeners to the crash store, for the next daemon.
+    pub(crate) fn store(&mut self) {
+        for port in self.ports.values_mut().filter(|port| port.stored.is_none()) {
+            let message = InboxMessage::Direct { listener: port.cookie };
+            port.stored = self.crash_store.put(&message, &[port.inner.as_fd(), port.helpers.as_fd()]);
+        }
+    }
+
+    fn remove(&mut self, number: u16) {
+        self.ports.remove(&number).inspect(|port| self.events.unwatch(&port.inner));
+    }
+
+    /// Frees the container's port if the program's listener has closed, of which nothing tells us.
+    pub(crate) fn free_if_closed(&mut self, number: u16) {
+        let listens = |port: &Port| ListenerTable::open()?.has(local_address(&port.helpers)?, port.cookie);
+        if self.ports.get(&number).is_some_and(|port| listens(port).is_ok_and(|listens| !listens)) {
+            self.remove(number);
+        }
+    }
+
+    /// Sends clients from the wire through the container's own network for as long as rules there expect to see them.
+    pub(crate) fn steer(&mut self, view: &mut View) {
+        let is_open = !self.ports.is_empty() && view.direct(self.max_mode.unwrap_or(Mode::Off)).is_ok();
+        for (&number, port) in self.ports.iter_mut().filter(|(_, port)| port.is_open != Some(is_open)) {
+            let watch = |()| self.events.watch(&port.inner, Token::Displaced(number), libc::EPOLLIN | libc::EPOLLET);
+            port.is_open = self.steering.apply(&port.helpers, is_open).and_then(watch).is_ok().then_some(is_open);
+        }
+    }
+
+    /// Has the clients that wait at the container's listener relayed to the program's.
+    pub(crate) fn relay_clients(&mut self, number: u16, view: &mut View, relay_link: &mut RelayLink) {
+        // Without the program's listener, our connection would come back here through the port helper's.
+        self.free_if_closed(number);
+        let Some(port) = self.ports.get(&number) else { return };
+        for _ in 0..BATCH {
+            let Ok((client, peer)) = port.inner.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) else { return };
+            let is_loopback = peer.as_socket().is_some_and(|peer| peer.ip().to_canonical().is_loopback());
+            match self.dial(port, is_loopback, view) {
+                Ok(onward) => relay_link.join(number, vec![client, onward]),
+                Err(_) => relay_link.refuse(vec![client]),
+            }
+        }
+        // This asks for another event if clients are left.
+        let _ = self.events.watch(&port.inner, Token::Displaced(number), libc::EPOLLIN | libc::EPOLLET);
+    }
+
+    /// Connects to the program's listener. Only for a client on the container's loopback is that from `127.0.0.1`.
+    fn dial(&self, port: &Port, is_loopback: bool, view: &mut View) -> io::Result<Socket> {
+        let at = canonical(local_address(&port.helpers)?);
+        let named = Some(at.ip()).filter(|ip| !ip.is_unspecified());
+        let from: Option<IpAddr> =
+            if is_loopback { Some(Ipv4Addr::LOCALHOST.into()) } else { named.or_else(|| view.host_ipv4()) };
+        let (from, socket) = (from.ok_or(io::ErrorKind::AddrNotAvailable)?, tcp::tcp_socket(false)?);
+        tcp::set_int(&socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)?;
+        socket.bind(&SocketAddr::new(from, 0).into()).and_then(|()| self.steering.mark(&socket))?;
+        tcp::start(&socket, (named.unwrap_or(from), at.port()).into()).map(|()| socket)
+    }
+}
