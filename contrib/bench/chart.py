@@ -5,6 +5,7 @@ from html import escape
 
 from contenders import OURS, ROOTLESS_PEERS
 from markdown import Grid
+from paths import PUBLISHED
 from results import Summary, ratio
 from workloads import DOWNLOAD, KEEP_ALIVE, ONE_CLIENT, REDIS, ROUND_TRIPS, UPLOAD
 
@@ -20,6 +21,8 @@ LABELS = {
     "stock": "rootless bridge",
     "rootful": "rootful bridge",
     "vxlan": "rootful VXLAN",
+    "direct": "bypassd, direct",
+    "published": "bypassd, to a port",
     "pair": "bypassd, pair",
     "sockmap": "bypassd, sockmap",
 }
@@ -45,7 +48,7 @@ KINDS = {"ours": "bypassd", "peer": "other rootless networks", "root": "networks
 
 
 def kind(contender: str) -> str:
-    return "ours" if contender in OURS else "peer" if contender in ROOTLESS_PEERS else "root"
+    return "ours" if contender in (*OURS, PUBLISHED.name) else "peer" if contender in ROOTLESS_PEERS else "root"
 
 
 def text(x: float, y: float, words: str, style: str = "") -> str:

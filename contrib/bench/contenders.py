@@ -137,8 +137,9 @@ BYPASS4NETNS = replace(UNCAPPED_STOCK, name="bypass4netns", publisher=bypass4net
 BYPASSD = Contender("bypassd", "fast", ("--driver=bypass",))
 # By default the clients on the host itself are handed over. This network sends them through the relay.
 RELAY = Contender("relay", "relay", ("--driver=bypass", "--opt=loopback=relay"))
+DIRECT = Contender("direct", "direct", ("--driver=bypass", "--opt=accept=direct"))
 PAIR = Contender("pair", "pair", ("--driver=bypass", "--opt=local=pair"))
 SOCKMAP = Contender("sockmap", "sockmap", ("--driver=bypass", "--opt=local=sockmap"), needs=start_sockmap_helper)
 
-OURS = [contender.name for contender in (BYPASSD, RELAY, PAIR, SOCKMAP)]
+OURS = [contender.name for contender in (BYPASSD, DIRECT, RELAY, PAIR, SOCKMAP)]
 ROOTLESS_PEERS = [contender.name for contender in (STOCK, PASTA, SLIRP4NETNS, BYPASS4NETNS)]

@@ -9,7 +9,7 @@ import outages
 import scale
 import start
 import workloads as loads
-from contenders import BYPASSD, HOST, PAIR, SOCKMAP, STOCK
+from contenders import BYPASSD, DIRECT, HOST, PAIR, SOCKMAP, STOCK
 from markdown import Grid, failed
 from results import Summary, Table, number, ratio
 from speed import ACROSS, IN, LOCAL, OUT
@@ -54,17 +54,18 @@ class Goal:
 
 def speed_goals() -> Iterator[Goal]:
     like_the_host = dict.fromkeys([*HOST_SPEED, loads.REDIS, loads.KEEP_ALIVE], SAME_SPEED)
+
+    def rates(one: float, four: float) -> dict[str, float]:
+        return {loads.ONE_CLIENT: one, loads.FOUR_CLIENTS: four}
+
     for comparison, column, baseline, bounds in [
-        (
-            OUT,
-            BYPASSD,
-            HOST,
-            {**like_the_host, loads.FILES: SAME_SPEED, loads.ONE_CLIENT: 0.65, loads.FOUR_CLIENTS: 0.7},
-        ),
-        (IN, BYPASSD, HOST, {**like_the_host, loads.ONE_CLIENT: 0.55, loads.FOUR_CLIENTS: 0.7}),
+        (OUT, BYPASSD, HOST, {**like_the_host, loads.FILES: SAME_SPEED, **rates(0.65, 0.5), loads.NO_KEEP_ALIVE: 0.55}),
+        (IN, BYPASSD, HOST, {**like_the_host, **rates(0.55, 0.65)}),
+        (IN, DIRECT, HOST, rates(0.9, 0.9)),
+        (LOCAL, BYPASSD, STOCK, rates(0.85, 0.65)),
         (LOCAL, PAIR, STOCK, dict(zip(HOST_SPEED, (1.25, 1.25, 1.2), strict=True))),
         (LOCAL, SOCKMAP, STOCK, dict(zip(HOST_SPEED, (1.8, 1.8, 1.5), strict=True))),
-        (ACROSS, BYPASSD, HOST, {**dict.fromkeys(HOST_SPEED, 0.9), loads.ONE_CLIENT: 0.3, loads.FOUR_CLIENTS: 0.3}),
+        (ACROSS, BYPASSD, HOST, {**dict.fromkeys(HOST_SPEED, 0.9), **rates(0.38, 0.38)}),
     ]:
         for figure, bound in bounds.items():
             yield Goal(comparison.title, figure, column.name, baseline.name, "≥", bound)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
-from contenders import HOST, ROOTFUL, Contender, Endpoint
+from contenders import BYPASSD, HOST, NO_PORTS, ROOTFUL, Contender, Endpoint
 from hosts import FAR_IP, A, B, C, D, Host, user
 from mesh import node
 from shell import Shell, far_shell, shell
@@ -55,15 +55,23 @@ def vxlan_end(host: Host, half: int) -> Contender:
 
 
 VXLAN, MESH = vxlan_end(B, 0), node(A)
-OTHER_END = {HOST: replace(HOST, host=C), VXLAN: vxlan_end(D, 128), MESH: node(C)}
+# A switch at each end and nothing else: what a multinode network could reach with no node port and no ticket.
+PUBLISHED = replace(BYPASSD, name="published")
+OTHER_END = {
+    HOST: replace(HOST, host=C),
+    PUBLISHED: replace(PUBLISHED, host=C),
+    VXLAN: vxlan_end(D, 128),
+    MESH: node(C),
+}
 
 
 @contextmanager
 def across(contender: Contender, services: Sequence[str]) -> Iterator[ClientServer]:
     other = OTHER_END[contender]
-    with other.container() as server, contender.container() as client:
+    ports = next(PORTS)
+    with other.container(ports if contender is PUBLISHED else NO_PORTS) as server, contender.container() as client:
         if contender is VXLAN:
             for here, there in (contender.host, other.host), (other.host, contender.host):
                 tunnel = f"type vxlan id 1 remote {there.ip} dstport 4789 dev eth0"
                 here.root.sh(f"ip link add tunnel up master overlay {tunnel}")
-        yield set_up(client.shell, server, services)
+        yield set_up(client.shell, replace(server, ip=C.ip) if contender is PUBLISHED else server, services, ports)

@@ -8,6 +8,7 @@ import paths
 from contenders import (
     BYPASS4NETNS,
     BYPASSD,
+    DIRECT,
     FLOOR,
     HOST,
     PAIR,
@@ -143,7 +144,13 @@ LOCAL_CONTENDERS = HOST, UNCAPPED_STOCK, BYPASSD, PAIR, SOCKMAP, ROOTFUL, BYPASS
 OUT = Comparison(
     "Container to another machine", paths.outbound, ALL_CONTENDERS, [*TCP, FILE_WORK], ways={"bypassd": "host"}
 )
-IN = Comparison("Another machine to a published port", paths.published, ALL_CONTENDERS, TCP, ways={"bypassd": "host"})
+IN = Comparison(
+    "Another machine to a published port",
+    paths.published,
+    (HOST, BYPASSD, DIRECT, *ALL_CONTENDERS[2:]),
+    TCP,
+    ways={"bypassd": "host", "direct": "host"},
+)
 LOCAL = Comparison(
     "Container to container",
     paths.neighbours,
@@ -155,7 +162,7 @@ LOCAL = Comparison(
 ACROSS = Comparison(
     "Container to container on another host",
     paths.across,
-    (HOST, paths.MESH, paths.VXLAN),
+    (HOST, paths.MESH, paths.PUBLISHED, paths.VXLAN),
     TCP,
     ways={"bypassd": "remote"},
 )

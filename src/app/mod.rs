@@ -24,7 +24,7 @@ use tokio::task::JoinSet;
 use tracing::{error, info, warn};
 
 use crate::cluster::{self, Clusters};
-use crate::registry::{Registry, SharedRegistry, recovery, sweeper};
+use crate::registry::{Registry, SharedRegistry, podman_watch, recovery, sweeper};
 use crate::shared::sockets::{accept, take_listener};
 use crate::shared::store::{self, MAX_HANDSHAKES, Stored};
 use crate::shared::warnings::Warnings;
@@ -97,6 +97,7 @@ async fn serve(mut passed: Vec<(String, OwnedFd)>) -> Result<()> {
         handshakes.spawn(handshake::serve(daemon.clone(), connection, serial));
     }
     tokio::spawn(sweeper::run(daemon.registry.clone()));
+    tokio::spawn(podman_watch::run(daemon.registry.clone()));
     crate::control::start(daemon.registry.clone(), handles.status, daemon.warnings.clone(), varlink);
     store::notify("READY=1", &[]).context("cannot reach systemd")?;
     let taken_over = daemon.registry.lock().namespaces().len();

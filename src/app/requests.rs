@@ -12,6 +12,8 @@ use super::Daemon;
 
 /// How long a client may take to send its request.
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// In a container's start, the hook nearly always follows the plugin within this time.
+const HOOK_DELAY: Duration = Duration::from_millis(500);
 
 pub(super) async fn serve(daemon: Daemon, connection: OwnedFd) {
     let Ok(channel) = reactor::register(Channel::from(connection)) else { return };
@@ -41,9 +43,15 @@ async fn answer(daemon: &Daemon, (request, fds): (Request, Vec<OwnedFd>), channe
                     network.name
                 ));
             }
-            let answered = attached.and_then(|()| reply(Answer::Done));
-            registry.lock().finish_attach(&owner, answered.is_ok());
-            answered
+            attached
+                .and_then(|()| reply(Answer::Done))
+                .inspect_err(|_| registry.lock().note_unanswered_plugin(&owner))?;
+            let registry = registry.clone();
+            tokio::spawn(async move {
+                tokio::time::sleep(HOOK_DELAY).await;
+                registry.lock().check_hook(&owner);
+            });
+            Ok(())
         }
         Request::Detach { owner, network_id, reset } => registry.lock().detach(&owner, network_id, reset, channel),
         Request::Announce(announce) => {

@@ -22,7 +22,7 @@ use crate::registry::{Registry, SharedRegistry};
 /// How often counters that keep moving are published, and the longest that a change waits.
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Building the status takes time for each container, so changes are gathered for this long for each.
-const INTERVAL_PER_CONTAINER: Duration = Duration::from_millis(2);
+const INTERVAL_PER_CONTAINER: Duration = Duration::from_millis(10);
 /// How often a cluster that keeps changing is published.
 const CLUSTER_INTERVAL: Duration = Duration::from_millis(250);
 const SOCKMAP_INTERVAL: Duration = Duration::from_secs(2);

@@ -8,6 +8,7 @@ mod admission;
 pub(crate) mod definitions;
 mod link;
 mod namespace;
+pub(crate) mod podman_watch;
 pub(crate) mod processes;
 pub(crate) mod recovery;
 pub mod settings;
@@ -32,6 +33,7 @@ use nix::sys::stat::fstat;
 use tokio::sync::{Notify, mpsc, watch};
 use tracing::{info, warn};
 
+use crate::net::switched::listener;
 use crate::shared::peers::Id;
 use crate::supervisor::{Context, Order};
 use admission::Host;
@@ -171,6 +173,7 @@ impl Registry {
         let host = Host {
             has_features: missing_feature.is_none(),
             can_seal: self.supervisors.seal().problem().is_none(),
+            can_guard_listeners: listener::can_be_guarded(),
             listeners: self.listener_count(),
             rights: request.selinux_label.as_deref().map_or(selinux::Rights::ALL, selinux::rights_to),
         };
@@ -191,22 +194,21 @@ impl Registry {
         Ok(container.unsupervised.map_or(Answer::Supervise(container.traps), Answer::Leave))
     }
 
-    /// Call it once the plugin has its answer to [`Self::attach`], or has missed it.
-    pub(crate) fn finish_attach(&mut self, owner: &str, answered: bool) {
-        let unannounced = self.namespaces.get_mut(owner).filter(|found| found.record().containers.is_empty());
-        let Some(namespace) = unannounced else { return };
-        let why = if !answered {
-            // The hook will find no record, unless this one is just in time. Then its announcement replaces the
-            // entry, so nothing is logged here.
-            Unsupervised::NoAnswer
-        } else if processes::is_running(namespace.record(), owner) {
-            // It ran before it had a bypass network, so it has no filter, and cannot be given one.
-            info!("{} runs unswitched: {}", namespace.state().name(0), Unsupervised::NoHook.text());
-            Unsupervised::NoHook
-        } else {
-            return;
-        };
-        namespace.state_mut().add_unsupervised_owner(why);
+    /// The plugin has missed the answer to [`Self::attach`], so the hook will find no record, unless this one is just
+    /// in time. Then its announcement replaces the entry, so nothing is logged here.
+    pub(crate) fn note_unanswered_plugin(&mut self, owner: &str) {
+        let Some(state) = self.state_mut(owner).filter(|state| state.record().containers.is_empty()) else { return };
+        state.add_unsupervised_owner(Unsupervised::NoAnswer);
+        self.commit_or_warn(owner);
+    }
+
+    /// Notes it if the owner ran before it had a bypass network: it has no filter, and cannot be given one. That takes a
+    /// search of all processes, so call this only once the hook has had time to announce a container that is starting.
+    pub(crate) fn check_hook(&mut self, owner: &str) {
+        let is_missed = |record: &Record| record.container(owner).is_none() && processes::is_running(record, owner);
+        let Some(state) = self.state_mut(owner).filter(|state| is_missed(state.record())) else { return };
+        info!("{} runs unswitched: {}", state.name(0), Unsupervised::NoHook.text());
+        state.add_unsupervised_owner(Unsupervised::NoHook);
         self.commit_or_warn(owner);
     }
 
@@ -316,6 +318,7 @@ impl Registry {
         if !self.namespaces.contains_key(&record.owner) {
             self.start(record.clone(), stored)?;
         }
+        self.changed.send_replace(());
         self.namespaces.get_mut(&record.owner).ok_or(io::ErrorKind::NotFound)?.resume(record, stored)
     }
 

@@ -31,6 +31,7 @@ pub(crate) struct Namespace {
     journal: Arc<Journal>,
     published: Arc<Published>,
     netns_fds: Option<Arc<[OwnedFd; 2]>>,
+    podman_inode: u64,
     link: Arc<Link>,
     _inbox_owner: InboxOwner,
 }
@@ -62,7 +63,7 @@ impl Namespace {
             inbox: inbox_owner.inbox_handle(),
         };
         let link = Arc::new(Link::new(supervisor::spawn(short(&owner).to_owned(), handles)?, owner)?);
-        Ok(Self { state, journal, published, netns_fds: None, link, _inbox_owner: inbox_owner })
+        Ok(Self { state, journal, published, netns_fds: None, podman_inode: 0, link, _inbox_owner: inbox_owner })
     }
 
     pub(crate) fn state(&self) -> &State {
@@ -88,6 +89,11 @@ impl Namespace {
     /// The container's network namespace and Podman's, once the plugin has run.
     pub(crate) fn netns_fds(&self) -> Option<&Arc<[OwnedFd; 2]>> {
         self.netns_fds.as_ref()
+    }
+
+    /// The inode of Podman's namespace, with [`Self::netns_fds`].
+    pub(super) fn podman_netns(&self) -> Option<(u64, Arc<[OwnedFd; 2]>)> {
+        Some((self.podman_inode, Arc::clone(self.netns_fds.as_ref()?)))
     }
 
     /// The published ports that the port helper has handed over.
@@ -116,7 +122,11 @@ impl Namespace {
                 Some(_) => {}
             }
         }
-        self.netns_fds = Some(Arc::new(fds));
+        self.hold_netns_fds(fds)
+    }
+
+    fn hold_netns_fds(&mut self, fds: [OwnedFd; 2]) -> io::Result<()> {
+        (self.podman_inode, self.netns_fds) = (fstat(&fds[1])?.st_ino, Some(Arc::new(fds)));
         Ok(())
     }
 
@@ -139,7 +149,7 @@ impl Namespace {
             // Between two tries, a `podman exec` may have started the namespace with an empty record.
             self.state.restore(record);
             match std::mem::take(&mut stored.netns) {
-                [Some(own), Some(podman)] => self.netns_fds = Some(Arc::new([own, podman])),
+                [Some(own), Some(podman)] => self.hold_netns_fds([own, podman])?,
                 _ => self.netns_names().iter().for_each(Stored::forget),
             }
         }

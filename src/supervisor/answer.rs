@@ -18,6 +18,10 @@ impl Answer {
         Self { call, task, step }
     }
 
+    pub(crate) fn is_switch(&self) -> bool {
+        matches!(self.step, Step::Switch(_))
+    }
+
     /// Gives the call back if it has to be handled once more.
     pub(crate) fn give(self) -> Option<Call> {
         let reply = match self.step {

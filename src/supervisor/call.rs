@@ -3,8 +3,8 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use bypassd_core::policy::Mode;
 use bypassd_core::record::{Record, Traps};
@@ -31,6 +31,7 @@ pub(crate) struct CallSource {
     journal: Arc<Journal>,
     container: String,
     admitted: Mutex<Admitted>,
+    synchronous: AtomicBool,
 }
 
 impl CallSource {
@@ -38,7 +39,7 @@ impl CallSource {
         // If the container's record is lost, it may still hold sealed sockets, so assume that it does.
         let traps = Traps { seal: true, ..Traps::default() };
         let admitted = Mutex::new(Admitted { row: 0, max_mode: Mode::HIGHEST, traps, selinux_label: None });
-        Self { serial, listener, journal, container, admitted }
+        Self { serial, listener, journal, container, admitted, synchronous: true.into() }
     }
 
     /// Takes a call into a slot of the journal, and gives that. There is none if a signal has already taken it back.
@@ -63,6 +64,13 @@ impl CallSource {
         };
         self.journal.slot(slot).clear();
         accepted
+    }
+
+    /// See [`Listener::set_synchronous`].
+    pub(crate) fn set_synchronous(&self, synchronous: bool) {
+        if self.synchronous.swap(synchronous, Relaxed) != synchronous {
+            self.listener.set_synchronous(synchronous);
+        }
     }
 
     pub(crate) fn serial(&self) -> u64 {

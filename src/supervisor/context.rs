@@ -8,9 +8,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use bypassd_core::policy::{self, Connect, Facts, Lookups, Plan};
 use bypassd_core::record::Attachment;
+use bypassd_sys::netns::NetNs;
 
 use crate::net::switched::Seal;
-use crate::net::view::{RulesetCache, View};
+use crate::net::view::{Layer, RulesetCache, View};
 use crate::shared::inbox::{Directory, Neighbour};
 use crate::shared::peers::table::{NodeRoute, Tables};
 
@@ -45,6 +46,11 @@ impl Context {
     /// A new view of the container's network namespace and of Podman's.
     pub(crate) fn view(&self, [own, podman]: [OwnedFd; 2]) -> io::Result<View> {
         View::open(own, podman, self.podman_rules.clone())
+    }
+
+    /// The routes and rules of Podman's namespace alone.
+    pub(crate) fn podman_layer(&self, namespace: OwnedFd) -> io::Result<Layer> {
+        Layer::open(NetNs::new(namespace)?, Some(self.podman_rules.clone()))
     }
 
     /// The path that a `connect` in the namespace of `view` would take now.

@@ -24,6 +24,7 @@ use super::recheck::{self, Schedule};
 use super::reuse::{Checked, Reuse};
 use super::timer::Timer;
 use super::{Context, Handles, names};
+use crate::net::view::Scope;
 use crate::shared::journal::Outcome;
 
 /// Clients that one port admits before trapped calls get a turn.
@@ -104,6 +105,16 @@ impl Dispatcher {
 
     pub(crate) fn await_reload(&mut self, network_id: String) {
         self.recheck.await_reload(network_id, Instant::now());
+    }
+
+    /// Podman's namespace has changed in a way that may concern open connections.
+    pub(crate) fn on_podman_change(&mut self) {
+        self.network.view_mut().invalidate();
+        if self.network.has_host_sockets() {
+            self.recheck.request(Instant::now());
+        }
+        self.acceptor.on_network_change(false, self.network.view_mut());
+        self.acceptor.steer_direct(self.network.view_mut());
     }
 
     /// Checks all open connections before it returns.
@@ -210,11 +221,12 @@ impl Dispatcher {
     pub(crate) fn on_event(&mut self, token: Token) {
         match token {
             Token::Change(index) => {
-                let own = self.network.note_change(index);
-                if self.network.has_host_sockets() {
-                    self.recheck.after_change(own, self.context.running(), Instant::now());
+                let scope = self.network.note_change(index);
+                // Each container's start changes Podman's namespace, so the main thread watches that for all.
+                if self.network.has_host_sockets() && scope != Scope::Podman {
+                    self.recheck.after_change(scope == Scope::Own, self.context.running(), Instant::now());
                 }
-                self.acceptor.on_network_change(own, self.network.view_mut());
+                self.acceptor.on_network_change(scope == Scope::Own, self.network.view_mut());
             }
             Token::Client(index) => self.acceptor.on_client(index),
             Token::Displaced(port) => self.acceptor.on_displaced(port, self.network.view_mut()),
@@ -243,6 +255,7 @@ impl Dispatcher {
         }
         if self.recheck.deadline().is_some_and(|deadline| deadline <= now) {
             recheck::run(&mut self.recheck, &mut self.network);
+            self.acceptor.steer_direct(self.network.view_mut());
         }
         if self.network.has_host_sockets() && self.network.view().has_net_admin() {
             self.recheck.poll_legacy(now);

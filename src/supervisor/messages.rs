@@ -22,6 +22,8 @@ pub(crate) enum Order {
     Helper,
     /// A network is going, perhaps only for a reload.
     AwaitReload { network_id: String },
+    /// A user has changed the routes or rules of Podman's namespace.
+    PodmanChanged,
     /// A network has gone for good. Comes with the plugin's connection, to be answered after the re-check.
     ResetDetached,
     /// Leave waiting clients to the next daemon, and end.

@@ -16,7 +16,7 @@ use super::events::{Events, Token};
 use super::under_way::UnderWay;
 use super::{Context, Handles, Published, Report};
 use crate::net::switched::{self, Defaults, DefaultsCache, Label, Purpose, Settings, SwitchedSocket, seal};
-use crate::net::view::View;
+use crate::net::view::{Scope, View};
 use crate::shared::inbox::Neighbour;
 use crate::shared::peers::table::NodeRoute;
 
@@ -95,11 +95,11 @@ impl Network {
         Ok(())
     }
 
-    /// The view's event socket with this index has reported. Gives whether it is in the container's own namespace.
-    pub(crate) fn note_change(&mut self, index: usize) -> bool {
+    /// The view's event socket with this index has reported. Gives the namespace that it is in.
+    pub(crate) fn note_change(&mut self, index: usize) -> Scope {
         self.unwatched.push(index);
         self.view.invalidate();
-        self.view.event_sockets().nth(index).is_some_and(|socket| socket.1)
+        self.view.event_sockets().nth(index).map_or(Scope::Own, |socket| socket.1)
     }
 
     /// Watches the event sockets again once they have been read. Until then an idle container's thread sleeps

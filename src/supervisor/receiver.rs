@@ -113,15 +113,18 @@ impl Receiver {
     }
 
     fn serve(source: &Arc<CallSource>, shared: &mut MutexGuard<'_, Shared>) {
-        let start = Instant::now();
         let Some(call) = shared.supervisor.receive(source) else { return };
         let caller = (call.kind == Kind::Connect).then_some(call.tid);
         let Some(answer) = shared.supervisor.decide(call) else { return };
+        let switch_start = answer.is_switch().then(Instant::now);
         if let Some(again) = MutexGuard::unlocked(shared, || answer.give()) {
             shared.supervisor.handle(again);
         }
         if let Some(caller) = caller {
-            shared.pool.note(caller, start, Instant::now(), cores::allowed);
+            let now = Instant::now();
+            shared.pool.note(caller, switch_start.map(|start| now - start), now, cores::allowed);
+            // A hand-over is twice as slow between two cores.
+            source.set_synchronous(shared.pool.is_synchronous() || source.traps().accept);
         }
     }
 }

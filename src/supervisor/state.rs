@@ -201,6 +201,7 @@ impl Supervisor {
                     dispatcher.await_reload(network_id);
                 }
             }
+            Order::PodmanChanged => self.dispatcher.iter_mut().for_each(Dispatcher::on_podman_change),
             Order::ResetDetached => {
                 if let Some(dispatcher) = &mut self.dispatcher {
                     dispatcher.recheck_now();

@@ -1,6 +1,7 @@
 """Decorators for cases: tests whose body runs in a container, once on each network. conftest.py runs them.
 
 A file's cases share one container, started with the file's CONTAINER arguments. Each case has a process of its own.
+With NETWORK, a list of arguments for `podman network create`, its bypass network is a new one.
 With CORE = True they also run under runc and under Podman 5.8.
 """
 

@@ -48,15 +48,18 @@ def subject(request):
     network, fixture, args = SETUPS[request.param]
     host = request.getfixturevalue(fixture)
     args = [*args, f"--env=COMPLIANCE_NETWORK={network}", *getattr(request.module, "CONTAINER", [])]
-    with host.container(*args, network=network, name=SUBJECT) as box:
-        box.network, box.pid, daemon = network, box.inspect()["State"]["Pid"], host.daemon_pid()
+    options = getattr(request.module, "NETWORK", None)
+    joined = host.network("--ipv6", *options) if options and network == "fast" else network
+    with host.container(*args, network=joined, name=SUBJECT) as box:
+        box.network, box.joined = network, joined
+        box.pid, daemon = box.inspect()["State"]["Pid"], host.daemon_pid()
         yield box
         assert host.daemon_pid() == daemon, "the daemon did not live through these cases"
 
 
 @pytest.fixture(scope="module")
 def neighbour(subject):
-    with subject.host.container(network=subject.network, name=on_neighbour.name) as box:
+    with subject.host.container(network=subject.joined, name=on_neighbour.name) as box:
         yield box
 
 

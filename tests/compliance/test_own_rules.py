@@ -34,6 +34,7 @@ from harness.net import (
 )
 from harness.place import from_caller, on_far, on_host
 from harness.servers import echo
+from harness.testbed import KERNEL
 from harness.wait import TIMEOUT, eventually, wait_for
 
 CONTAINER = ["--cap-add=NET_ADMIN,NET_RAW,SYS_ADMIN", "--device=/dev/net/tun", *publish(8000)]
@@ -409,5 +410,8 @@ def behind_legacy_rules(program, address):
 @pytest.mark.parametrize(("program", "address"), [("iptables-legacy", FAR), ("ip6tables-legacy", FAR6)])
 def test_legacy_iptables(host, network, program, address):
     """In a container of its own, since a namespace keeps a legacy table for ever."""
+    if KERNEL:
+        # A container cannot load them.
+        host.root.run("modprobe", "--all", "iptable_filter", "ip6table_filter")
     box = host.container("--cap-add=NET_ADMIN,NET_RAW", f"--env=COMPLIANCE_NETWORK={network}", network=network)
     assert box(behind_legacy_rules, program, address) == ("ECONNREFUSED", False, "ping")

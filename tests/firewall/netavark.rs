@@ -2,7 +2,9 @@
 
 use std::net::SocketAddr;
 
+use bypassd_core::nftables::{Event, Owner};
 use bypassd_core::policy::Rules;
+use bypassd_sys::netlink::Netlink;
 
 use crate::namespace::{Namespace, isolated};
 
@@ -129,6 +131,31 @@ fn its_own_rules_do_not_count() {
         for namespace in [with_nftables(), newer, with_iptables()] {
             assert_eq!(namespace.podman_rules(), Rules::default());
             assert!(namespace.container_rules().filters, "in a container they are rules like any other");
+        }
+    });
+}
+
+#[test]
+fn only_a_users_change_is_announced_as_one_that_needs_a_dump() {
+    isolated(|| {
+        let namespace = Namespace::new();
+        let events =
+            namespace.enter(|| Netlink::subscribe(libc::NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32])).unwrap();
+        for (script, needs_dump) in [
+            (NFTABLES_1, false),
+            (NFTABLES_2, false),
+            ("flush chain inet netavark NETAVARK-HOSTPORT-DNAT", false),
+            ("insert rule inet netavark FORWARD counter", true),
+            ("chain inet netavark FORWARD { policy drop; }", true),
+        ] {
+            namespace.nft(script);
+            let mut seen = Vec::new();
+            let lost = events.drain(|kind, body| {
+                seen.push(Event::parse(kind, body, &mut Owner::Podman(&mut |name| name.starts_with("podman"))));
+                false
+            });
+            assert!(!lost && matches!(seen.last(), Some(Event::Committed(_))), "{script}: {seen:?}");
+            assert_eq!(seen.contains(&Event::Unknown), needs_dump, "{script}");
         }
     });
 }

@@ -5,7 +5,7 @@ import struct
 import subprocess
 
 from compliance.calls import disconnect, finish_connect, start_connect
-from harness.net import CLOSED, FAR, FAR6, HOST, HOST6, attempt, dial, listener, namespace, ping, visit
+from harness.net import CLOSED, ECHO, FAR, FAR6, HOST, HOST6, attempt, dial, listener, namespace, ping, visit
 from harness.place import RUN, on_far
 from harness.wait import wait_for
 
@@ -30,6 +30,8 @@ def used_socket(origin, ipv6, published=None, neighbour=None):
             on_far.start(visit, HOST6 if ipv6 else HOST, published),
         ):
             sock = server.accept()[0]
+    elif origin == "listener":
+        sock = listener(address="::" if ipv6 else "0.0.0.0")
     elif origin == "failed":
         sock = start_connect(CLOSED, FAR6 if ipv6 else FAR)[0]
         assert finish_connect(sock) == "ECONNREFUSED"
@@ -45,6 +47,12 @@ def used_socket_can_listen():
     """On the host. Linux 7.3, unlike 6.12, lets no socket listen that has ever connected."""
     with dial() as sock:
         return disconnect(sock) == 0 and attempt(sock.listen) == "ok"
+
+
+def former_listener_can_connect():
+    """On the host. Linux 7.3, unlike 6.12, lets no socket connect that has ever listened."""
+    with listener(0) as sock:
+        return disconnect(sock) == 0 and attempt(sock.connect, (FAR, ECHO)) == "ok"
 
 
 def offer(name, *origin):
@@ -82,6 +90,12 @@ def move_seal_to_a_free_port(name):
         port = server.getsockname()[1]
     with take(name) as sock:
         sock.setsockopt(socket.IPPROTO_IP, IP_LOCAL_PORT_RANGE, struct.pack("=HH", port, port))
+
+
+def remove_source_routes(name):
+    """On the host, where no filter is in the way."""
+    with take(name) as sock:
+        sock.setsockopt(socket.IPPROTO_IP, socket.IP_OPTIONS, b"")
 
 
 def race(name, variant, target, tries):

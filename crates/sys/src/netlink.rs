@@ -59,7 +59,7 @@ impl Netlink {
     }
 
     /// Reads all queued events. Returns whether one `matters`, by its type and body, or may have been lost.
-    pub fn drain(&self, matters: impl Fn(u16, &[u8]) -> bool) -> bool {
+    pub fn drain(&self, mut matters: impl FnMut(u16, &[u8]) -> bool) -> bool {
         let (mut buffer, mut found) = ([0; BUFFER_SIZE], false);
         loop {
             found |= match (&self.socket).read(&mut buffer) {

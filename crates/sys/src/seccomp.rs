@@ -64,10 +64,16 @@ impl Listener {
         if link.as_os_str() != "anon_inode:seccomp notify" {
             return Err(io::Error::other("the descriptor is not a seccomp listener"));
         }
-        // Hand the CPU straight to the other side. Kernels before 6.6 refuse, and are only slower.
+        let listener = Self(fd);
+        listener.set_synchronous(true);
+        Ok(listener)
+    }
+
+    /// Whether a call and its answer wake the other side on the waker's own core. Kernels before 6.6 never do.
+    pub fn set_synchronous(&self, synchronous: bool) {
+        let flags = if synchronous { SYNC_WAKE_UP } else { 0 };
         // SAFETY: this request takes its argument by value.
-        unsafe { libc::ioctl(fd.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
-        Ok(Self(fd))
+        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, flags) };
     }
 
     /// # Safety

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use bypassd_core::nftables::{Owner, Snapshot};
+use bypassd_core::nftables::{Event, Owner, Snapshot};
 use bypassd_core::policy::Rules;
 use bypassd_sys::netlink::Netlink;
 use bypassd_sys::netns::NetNs;
@@ -23,7 +23,7 @@ const XFRMNLGRP_POLICY: u32 = 4;
 const LEGACY_TABLES: [&str; 2] = ["/proc/self/net/ip_tables_names", "/proc/self/net/ip6_tables_names"];
 
 /// The last snapshot of the ruleset in Podman's namespace, shared by all clones. That ruleset grows with the number
-/// of containers, and every supervisor wants it after each change.
+/// of containers, so it is not read again for a change of netavark's.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct RulesetCache(Arc<Mutex<Option<(RulesetKey, Snapshot)>>>);
 
@@ -45,7 +45,8 @@ pub(crate) struct Layer {
     nftables: Option<Nftables>,
     ipsec: Option<Netlink>,
     route_events: Netlink,
-    filter_events: Vec<Netlink>,
+    nftables_events: Option<Netlink>,
+    ipsec_events: Option<Netlink>,
     /// The lists of `iptables-legacy` tables. That program causes no event, but a table exists only once it is used.
     legacy_files: Vec<File>,
     legacy_seen: bool,
@@ -63,13 +64,17 @@ fn optional<T>(opened: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
+/// A name without a link counts as a bridge's, because netavark's rules for a bridge can outlast it.
+fn may_be_bridge(routes: &mut Routes, name: &str) -> bool {
+    routes.link_named(name).is_none_or(|link| link.kind == Some(InfoKind::Bridge))
+}
+
 impl Layer {
     pub(crate) fn open(namespace: NetNs, cache: Option<RulesetCache>) -> io::Result<Self> {
         namespace.try_clone()?.enter(|| {
-            let filter_events = [
-                optional(Netlink::subscribe(libc::NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32]))?,
-                optional(Netlink::subscribe(libc::NETLINK_XFRM, &[XFRMNLGRP_POLICY]))?,
-            ];
+            let nftables_events =
+                optional(Netlink::subscribe(libc::NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32]))?;
+            let ipsec_events = optional(Netlink::subscribe(libc::NETLINK_XFRM, &[XFRMNLGRP_POLICY]))?;
             let route_events = routes::subscribe()?;
             Ok(Self {
                 namespace,
@@ -82,7 +87,8 @@ impl Layer {
                 nftables: optional(Nftables::open())?,
                 ipsec: optional(Netlink::open(libc::NETLINK_XFRM))?,
                 route_events,
-                filter_events: filter_events.into_iter().flatten().collect(),
+                nftables_events,
+                ipsec_events,
                 legacy_files: open_legacy_files(),
                 legacy_seen: false,
             })
@@ -107,7 +113,7 @@ impl Layer {
     }
 
     pub(crate) fn event_sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        std::iter::once(&self.route_events).chain(&self.filter_events).map(AsFd::as_fd)
+        std::iter::once(&self.route_events).chain(&self.nftables_events).chain(&self.ipsec_events).map(AsFd::as_fd)
     }
 
     /// Whether `iptables-legacy` has come into use since the rules were read.
@@ -132,8 +138,8 @@ impl Layer {
         self.open_new_legacy_files();
         let is_podmans = self.cache.is_some();
         let routes_changed = self.route_events.drain(|kind, body| !is_podmans || routes::is_user_change(kind, body));
-        let filters_changed = self.filter_events.iter().fold(false, |any, events| events.drain(|_, _| true) | any);
-        // Only what has had an event is read again, because each container's start wakes every other supervisor.
+        let ipsec_changed = self.ipsec_events.as_ref().is_some_and(|events| events.drain(|_, _| true));
+        let filters_changed = self.drain_nftables_events() || ipsec_changed;
         let filters = self.filters.take().filter(|filters| !filters_changed && filters.is_current(Instant::now()));
         let selective_routing = self.selective_routing.take().filter(|_| !routes_changed);
         let filters = filters.map_or_else(|| self.read_filters(), Ok)?;
@@ -154,6 +160,27 @@ impl Layer {
         Ok(routes_changed || rules_changed)
     }
 
+    /// Gives whether the ruleset has to be read again. It need not be while it holds netavark's rules alone.
+    fn drain_nftables_events(&mut self) -> bool {
+        let Some(events) = &self.nftables_events else { return false };
+        let (Some(cache), Some(snapshot)) = (&self.cache, self.filters.as_ref().filter(|known| !known.rules.filters))
+        else {
+            return events.drain(|_, _| true);
+        };
+        let (mut is_bridge, mut generation) = (|name: &str| may_be_bridge(&mut self.routes, name), None);
+        let changed = events.drain(|kind, body| match Event::parse(kind, body, &mut Owner::Podman(&mut is_bridge)) {
+            Event::Committed(number) => {
+                generation = Some(number);
+                false
+            }
+            event => event == Event::Unknown,
+        });
+        if let Some(generation) = generation.filter(|_| !changed) {
+            *lock(&cache.0) = Some(((self.cookie, generation), snapshot.clone()));
+        }
+        changed
+    }
+
     fn read_filters(&mut self) -> io::Result<Snapshot> {
         let mut snapshot = self.read_nftables()?;
         if let Some(ipsec) = &mut self.ipsec {
@@ -168,9 +195,7 @@ impl Layer {
             *nftables = self.namespace.enter(Nftables::open)?;
         }
         let Some(cache) = &self.cache else { return nftables.read(Owner::Container) };
-        // A name without a link counts as a bridge's, because netavark's rules for a bridge can outlast it.
-        let mut is_bridge =
-            |name: &str| self.routes.link_named(name).is_none_or(|link| link.kind == Some(InfoKind::Bridge));
+        let mut is_bridge = |name: &str| may_be_bridge(&mut self.routes, name);
         let owner = Owner::Podman(&mut is_bridge);
         let Some(generation) = nftables.generation() else { return nftables.read(owner) };
         // The lock is held during the read. No container can make that slow, since the namespace is Podman's.

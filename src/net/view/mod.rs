@@ -21,12 +21,11 @@ use bypassd_sys::tcp;
 
 use super::switched::{Connection, Labels, PathKind};
 use host::Host;
-use layer::Layer;
 use trace::{Target, Tracer, attachment_of};
 use uplink::Uplink;
 
 pub(crate) use host::{default_source, has_vrf};
-pub(crate) use layer::RulesetCache;
+pub(crate) use layer::{Layer, RulesetCache};
 
 const MAX_CACHED_PATHS: usize = 1024;
 /// How long a change can go unseen if the kernel does not announce it.
@@ -46,6 +45,14 @@ fn via_default_route(like: IpAddr) -> IpAddr {
         IpAddr::V4(_) => Ipv4Addr::new(192, 0, 2, 1).into(),
         IpAddr::V6(_) => Ipv6Addr::new(0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 1).into(),
     }
+}
+
+/// One of the three network namespaces that a view is of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scope {
+    Own,
+    Podman,
+    Host,
 }
 
 #[derive(Debug)]
@@ -138,10 +145,10 @@ impl View {
         self.own.cookie()
     }
 
-    /// Call [`Self::invalidate`] when one of these turns readable. `true` marks those of the container's namespace.
-    pub(crate) fn event_sockets(&self) -> impl Iterator<Item = (BorrowedFd<'_>, bool)> {
-        let outer = self.podman.event_sockets().chain([self.host.events()]);
-        self.own.event_sockets().map(|fd| (fd, true)).chain(outer.map(|fd| (fd, false)))
+    /// Call [`Self::invalidate`] when one of these turns readable.
+    pub(crate) fn event_sockets(&self) -> impl Iterator<Item = (BorrowedFd<'_>, Scope)> {
+        let own = self.own.event_sockets().map(|fd| (fd, Scope::Own));
+        own.chain(self.podman.event_sockets().map(|fd| (fd, Scope::Podman))).chain([(self.host.events(), Scope::Host)])
     }
 
     pub(crate) fn invalidate(&mut self) {

@@ -23,7 +23,7 @@ use super::listener::{Listener, ListenerCache, ListenerOptions};
 use super::queues::{AcceptQueues, Action};
 use super::relay_link::RelayLink;
 use super::source::Fallback;
-use super::waker::{self, Waker};
+use super::waker::Waker;
 use super::wakeup::Wakeup;
 use crate::net::switched::{Purpose, Settings};
 use crate::net::view::View;
@@ -122,12 +122,14 @@ impl Acceptor {
         self.inbox.advertise(view, max_mode);
         self.host_ports.set_mtu(view.mtu());
         self.on_network_change(false, view);
+        self.direct.steer(view);
     }
 
     /// Routes or rules have changed, in the container's `own` namespace or outside it.
     pub(crate) fn on_network_change(&mut self, own: bool, view: &mut View) {
         if own {
             self.inbox.advertise(view, self.max_mode);
+            self.direct.steer(view);
         }
         let max_mode = self.max_mode.unwrap_or(Mode::Off);
         for (client, fallback) in self.queues.extract(|client| client.reroute(view, max_mode)) {
@@ -334,7 +336,7 @@ impl Acceptor {
 
     /// Does what is due, and gives the container's ports that have clients to admit or to wake a listener for.
     pub(crate) fn tend(&mut self, now: Instant, view: &mut View) -> Vec<u16> {
-        self.direct.steer(view);
+        self.direct.steer_new(view);
         self.waker.tend(now);
         self.host_ports.tend(now);
         self.relay_link.flush();
@@ -541,7 +543,7 @@ impl Acceptor {
                 self.waker.retire_later(client.take_wakeup()?, connection);
                 Some(client)
             }
-            None if waker::is_stale(&connection, peer) => None,
+            None if self.waker.discard(&connection, peer) => None,
             None => PendingClient::native(connection, peer, listener.cookie),
         }
     }

@@ -95,11 +95,10 @@ impl DirectPorts {
         let own = local_address(socket)?;
         let bound = !own.ip().to_canonical().is_unspecified();
         // Steering cannot share clients out among several listeners of the program's.
-        let is_plain = (!bound || own.ip().to_canonical() == route.source)
-            && !(own.is_ipv6() && socket.only_v6()?)
-            && !settings.has(libc::SOL_SOCKET, libc::SO_REUSEPORT)
-            && !self.has(own.port())
-            && network.view_mut().host_ipv4().is_some();
+        let is_shared = settings.has(libc::SOL_SOCKET, libc::SO_REUSEPORT) || self.has(own.port());
+        let takes_ipv4 =
+            if bound { own.ip().to_canonical() == route.source } else { own.is_ipv4() || !socket.only_v6()? };
+        let is_plain = takes_ipv4 && !is_shared && network.view_mut().host_ipv4().is_some();
         let seal_port = network.seal_port().filter(|_| is_plain).ok_or(io::ErrorKind::Unsupported)?;
         let send = |message, sockets| relay_link.send(message, sockets);
         let helpers = host_ports.share(own.port(), own.is_ipv6(), &self.steering, send)?;
@@ -136,7 +135,10 @@ impl DirectPorts {
     }
 
     fn remove(&mut self, number: u16) {
-        self.ports.remove(&number).inspect(|port| self.events.unwatch(&port.inner));
+        let Some(port) = self.ports.remove(&number) else { return };
+        self.events.unwatch(&port.inner);
+        // A program that wins a race can have its old socket listen again. That must get no client.
+        let _ = self.steering.apply(&port.helpers, false);
     }
 
     /// Frees the container's port if the program's listener has closed, of which nothing tells us.
@@ -153,6 +155,13 @@ impl DirectPorts {
         for (&number, port) in self.ports.iter_mut().filter(|(_, port)| port.is_open != Some(is_open)) {
             let watch = |()| self.events.watch(&port.inner, Token::Displaced(number), libc::EPOLLIN | libc::EPOLLET);
             port.is_open = self.steering.apply(&port.helpers, is_open).and_then(watch).is_ok().then_some(is_open);
+        }
+    }
+
+    /// Steers if a port has not been yet.
+    pub(crate) fn steer_new(&mut self, view: &mut View) {
+        if self.ports.values().any(|port| port.is_open.is_none()) {
+            self.steer(view);
         }
     }
 

@@ -19,6 +19,7 @@ use crate::supervisor::events::{Events, Token};
 
 /// The pause after `accept` had no descriptor or memory.
 const PAUSE: Duration = Duration::from_millis(20);
+const CLIENTS: i32 = libc::EPOLLIN | libc::EPOLLET;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Backlog {
@@ -33,13 +34,29 @@ struct HostListener {
     /// In the port helper's list, by which its messages and our epoll tokens name a listener.
     position: usize,
     backlog: Backlog,
+    /// New clients raise no event, until the backlog is found empty.
+    muted: bool,
 }
 
 impl HostListener {
     /// This takes a quarter of the time of an `accept` that finds nobody.
-    fn read_backlog(&mut self) {
-        let has_client = tcp::Info::of(&self.socket).is_ok_and(|info| info.queued > 0);
-        self.backlog = if has_client { Backlog::NotEmpty } else { Backlog::Empty };
+    fn read_backlog(&mut self, events: &Events) {
+        match tcp::Info::of(&self.socket).is_ok_and(|info| info.queued > 0) {
+            true => self.backlog = Backlog::NotEmpty,
+            false => self.set_empty(events),
+        }
+    }
+
+    fn set_empty(&mut self, events: &Events) {
+        self.muted = self.muted && events.watch(&self.socket, Token::Client(self.position), CLIENTS).is_err();
+        self.backlog = if self.muted { Backlog::Unknown } else { Backlog::Empty };
+    }
+
+    /// While earlier clients wait, the server's next `accept` finds the new one, and waking for it only costs time.
+    fn on_client(&mut self, events: &Events) {
+        if std::mem::replace(&mut self.backlog, Backlog::NotEmpty) != Backlog::Empty && !self.muted {
+            self.muted = events.watch(&self.socket, Token::Client(self.position), libc::EPOLLET).is_ok();
+        }
     }
 }
 
@@ -72,12 +89,12 @@ impl HostPorts {
     }
 
     fn watch(&self, socket: &Socket, position: usize) -> bool {
-        self.events.watch(socket, Token::Client(position), libc::EPOLLIN | libc::EPOLLET).is_ok()
+        self.events.watch(socket, Token::Client(position), CLIENTS).is_ok()
     }
 
     fn push(&mut self, port: u16, socket: Socket) {
         let listeners = &mut self.groups.entry(port).or_default().listeners;
-        listeners.push(HostListener { socket, position: self.positions.len(), backlog: Backlog::Empty });
+        listeners.push(HostListener { socket, position: self.positions.len(), backlog: Backlog::Empty, muted: false });
         self.positions.push((port, listeners.len() - 1));
     }
 
@@ -131,7 +148,7 @@ impl HostPorts {
     /// The listener at this position has a client. Gives the container's port.
     pub(crate) fn set_readable(&mut self, position: usize) -> Option<u16> {
         let &(port, index) = self.positions.get(position)?;
-        self.groups.get_mut(&port)?.listeners[index].backlog = Backlog::NotEmpty;
+        self.groups.get_mut(&port)?.listeners[index].on_client(&self.events);
         Some(port)
     }
 
@@ -146,7 +163,7 @@ impl HostPorts {
             .get_mut(&port)
             .into_iter()
             .flat_map(|group| &mut group.listeners)
-            .for_each(HostListener::read_backlog);
+            .for_each(|listener| listener.read_backlog(&self.events));
         self.may_have_client(port)
     }
 
@@ -162,7 +179,7 @@ impl HostPorts {
             *last_used = (*last_used + 1) % listeners.len();
             let listener = &mut listeners[*last_used];
             if listener.backlog == Backlog::Unknown {
-                listener.read_backlog();
+                listener.read_backlog(&self.events);
             }
             if listener.backlog == Backlog::Empty {
                 continue;
@@ -172,7 +189,7 @@ impl HostPorts {
                 Ok((client, peer)) => return Ok(peer.as_socket().map(|peer| (client, peer))),
                 // `EINVAL` comes once the helper has shut the port down.
                 Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINVAL)) => {
-                    listener.backlog = Backlog::Empty;
+                    listener.set_empty(&self.events);
                 }
                 Err(error) => {
                     self.paused_until = Some(Instant::now() + PAUSE);
@@ -256,12 +273,13 @@ impl HostPorts {
         if local_address(&socket)? != wanted {
             return Err(io::ErrorKind::AddrInUse.into());
         }
-        // A listener that is alone on its port takes a program only while it does not listen.
-        if steering.apply(&socket, false).is_err() {
+        // `SO_REUSEPORT` takes effect at `listen`.
+        if !socket.reuse_port()? {
             socket.shutdown(Shutdown::Both)?;
-            let shared = socket.set_reuse_port(true).and_then(|()| steering.apply(&socket, false));
+            let shared = socket.set_reuse_port(true);
             socket.listen(BACKLOG).and(shared)?;
         }
+        steering.apply(&socket, false)?;
         Ok(socket)
     }
 }

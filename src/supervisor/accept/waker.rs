@@ -1,4 +1,7 @@
 //! Opens, inspects and resets the wake-up connections that make a program's listener readable.
+//!
+//! For a busy listener, the next one is opened ahead of its client, all but the last ACK of the handshake. The
+//! listener knows nothing of it until then, and a wake-up costs one packet in place of three.
 
 use std::io;
 use std::net::SocketAddr;
@@ -16,17 +19,20 @@ use super::wakeup::{Wakeup, WakeupKind, WakeupState};
 /// The time to live of a wake-up connection's packets. Even a later daemon recognises a left-over one by it.
 const WAKEUP_TTL: i32 = 11;
 const MAX_IDLE: usize = 4;
-/// Wake-ups this close together reuse their source port, which makes each a sixth cheaper. The port is freed after
-/// ten times this long idle.
+/// After wake-ups this close together, the next is opened ahead, from the same source port.
 const BUSY_GAP: Duration = Duration::from_millis(5);
+/// How long a half-open connection is kept. After 200 ms the kernel would send the ACK by itself.
+const HALF_OPEN_FOR: Duration = Duration::from_millis(50);
 
 /// Making a socket in the container's namespace takes a child process, so the sockets are used again.
 #[derive(Default)]
 pub(crate) struct Waker {
     /// Unbound sockets: IPv4 first, then IPv6.
     idle: [Vec<Socket>; 2],
-    /// Idle sockets that have kept their source address.
-    bound: Vec<(Socket, SocketAddr)>,
+    /// Connections whose last ACK is held back, each with its deadline. The oldest comes first.
+    half_open: Vec<(Wakeup, Instant)>,
+    /// The last wake-up needed a new source port, and so will the next.
+    needs_new_ports: bool,
     /// Both ends of the connections that an `accept` has just taken.
     accepted: Vec<(Wakeup, Socket)>,
     last_retired: Option<Instant>,
@@ -37,26 +43,38 @@ impl Waker {
     /// Connects to the listener at `to`, or gives the reason why a client cannot wait for it. The kernel picks among
     /// listeners with `SO_REUSEPORT` by the source port, so they need a `new_port` each time.
     pub(crate) fn wake(&mut self, to: SocketAddr, new_port: bool, namespace: &NetNs) -> Result<Wakeup, Reason> {
-        let wakeup = self.connect(to, new_port, namespace).map_err(|_| Reason::Limit)?;
-        // A kept port means that the listener accepted a moment ago. If it has closed since, the first check tells.
-        if wakeup.kind() == WakeupKind::NewPort && wakeup.is_refused() {
+        self.needs_new_ports = new_port;
+        // If the listener closes just now, the first check tells.
+        if let Some(wakeup) = self.take_half_open(|wakeup| !new_port && wakeup.to() == to)
+            && tcp::Info::of(wakeup.socket()).is_ok_and(|info| info.state != tcp::CLOSE)
+            && wakeup.socket().set_tcp_quickack(true).is_ok()
+        {
+            return Ok(wakeup);
+        }
+        let wakeup = self.connect(to, namespace).map_err(|_| Reason::Limit)?;
+        if wakeup.is_refused() {
             self.reset(wakeup);
             return Err(Reason::NoListener);
         }
         Ok(wakeup)
     }
 
-    fn connect(&mut self, to: SocketAddr, new_port: bool, namespace: &NetNs) -> io::Result<Wakeup> {
-        if let Some(index) = self.bound.iter().position(|(_, from)| !new_port && from.ip() == to.ip()) {
-            let (socket, from) = self.bound.swap_remove(index);
-            tcp::start(&socket, to)?;
-            return Ok(Wakeup::new(socket, from, to, WakeupKind::KeptPort));
-        }
+    fn connect(&mut self, to: SocketAddr, namespace: &NetNs) -> io::Result<Wakeup> {
         let idle = self.idle[usize::from(to.is_ipv6())].pop();
         let socket = idle.map_or_else(|| namespace.enter(|| new_socket(to.is_ipv6())), Ok)?;
         tcp::start(&socket, to)?;
         let from = local_address(&socket)?;
         Ok(Wakeup::new(socket, from, to, WakeupKind::NewPort))
+    }
+
+    fn take_half_open(&mut self, wanted: impl Fn(&Wakeup) -> bool) -> Option<Wakeup> {
+        Some(self.half_open.remove(self.half_open.iter().position(|(wakeup, _)| wanted(wakeup))?).0)
+    }
+
+    /// Whether a connection from a listener's backlog is one of ours that stands for nobody: one that has been reset,
+    /// or a half-open one that the kernel has completed while the supervisor was held up.
+    pub(crate) fn discard(&mut self, connection: &Socket, peer: SocketAddr) -> bool {
+        is_stale(connection, peer) || self.take_half_open(|wakeup| wakeup.from() == canonical(peer)).is_some()
     }
 
     pub(crate) fn state(&mut self, wakeup: &Wakeup, namespace: &NetNs) -> WakeupState {
@@ -85,16 +103,18 @@ impl Waker {
         }
     }
 
-    /// Resets a connection that has woken the program, and keeps its source port if the listener is busy.
+    /// Resets a connection that has woken the program, and opens the next from its port if the listener is busy.
     pub(crate) fn retire(&mut self, wakeup: Wakeup, now: Instant) {
         let busy = self.last_retired.replace(now).is_some_and(|last| now < last + BUSY_GAP);
-        let (from, is_bound) = (wakeup.from(), wakeup.kind() == WakeupKind::KeptPort);
-        if wakeup.is_bridge_check() || self.bound.len() == MAX_IDLE || !(busy || is_bound) {
+        let (from, to, is_bound) = (wakeup.from(), wakeup.to(), wakeup.kind() == WakeupKind::KeptPort);
+        if wakeup.is_bridge_check() || self.needs_new_ports || self.half_open.len() == MAX_IDLE || !(busy || is_bound) {
             return self.reset(wakeup);
         }
         let socket = wakeup.into_socket();
-        if tcp::disconnect(&socket).is_ok() && (is_bound || socket.bind(&from.into()).is_ok()) {
-            self.bound.push((socket, from));
+        let bind = |()| if is_bound { Ok(()) } else { socket.bind(&from.into()) };
+        let hold_ack = |()| socket.set_tcp_quickack(false);
+        if tcp::disconnect(&socket).and_then(bind).and_then(hold_ack).and_then(|()| tcp::start(&socket, to)).is_ok() {
+            self.half_open.push((Wakeup::new(socket, from, to, WakeupKind::KeptPort), now + HALF_OPEN_FOR));
         }
     }
 
@@ -107,18 +127,15 @@ impl Waker {
         !self.accepted.is_empty()
     }
 
-    /// When the kept source ports are to be freed for the container's own use.
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.last_retired.filter(|_| !self.bound.is_empty()).map(|last| last + 10 * BUSY_GAP)
+        self.half_open.first().map(|(_, until)| *until)
     }
 
     pub(crate) fn tend(&mut self, now: Instant) {
         while let Some((wakeup, _server_end)) = self.accepted.pop() {
             self.retire(wakeup, now);
         }
-        if self.deadline().is_some_and(|deadline| deadline <= now) {
-            self.bound.clear();
-        }
+        self.half_open.retain(|(_, until)| now < *until);
     }
 }
 
@@ -132,8 +149,8 @@ fn new_socket(ipv6: bool) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// Whether a connection from a listener's backlog is a wake-up connection that has been reset, and stands for nobody.
-pub(crate) fn is_stale(connection: &Socket, peer: SocketAddr) -> bool {
+/// Whether it is a wake-up connection that has been reset.
+fn is_stale(connection: &Socket, peer: SocketAddr) -> bool {
     // On an accepted TCP socket, the multicast option holds the time to live with which the handshake arrived.
     let (level, received_ttl) = match canonical(peer) {
         SocketAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_MULTICAST_TTL),

@@ -10,7 +10,7 @@ use socket2::Socket;
 pub(crate) enum WakeupKind {
     /// The kernel has picked its source port.
     NewPort,
-    /// It has kept the source port of one that was accepted a moment ago.
+    /// It was opened ahead, from the source port of one that was accepted a moment ago.
     KeptPort,
     /// A neighbour has made it over the bridge, to show that the bridge would allow the pair that it offers.
     BridgeCheck,

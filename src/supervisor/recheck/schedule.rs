@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-/// Each container start changes Podman's namespace many times. One check afterwards is enough.
+/// A link that comes up changes the host's routes many times. One check afterwards is enough.
 const DELAY: Duration = Duration::from_millis(50);
 /// Every supervisor makes that check, so it comes later by this much for each, and their work together has a bound.
 const DELAY_FOR_EACH: Duration = Duration::from_millis(5);
@@ -30,7 +30,7 @@ impl Schedule {
         self.due = self.due.into_iter().chain([time]).min();
     }
 
-    /// The kernel has announced a change: in the container's `own` namespace, or in one that all `supervisors` watch.
+    /// The kernel has announced a change: in the container's `own` namespace, or in the host's, which all `supervisors` watch.
     pub(crate) fn after_change(&mut self, own: bool, supervisors: usize, now: Instant) {
         let delay = if own { Duration::ZERO } else { (DELAY + DELAY_FOR_EACH * supervisors as u32).min(MAX_DELAY) };
         self.no_later_than(now + delay);

@@ -4,6 +4,7 @@
 //! depends on something that we cannot know, both of its outcomes count.
 
 mod attribute;
+mod event;
 mod expression;
 mod names;
 mod netavark;
@@ -19,6 +20,7 @@ mod xtables;
 use std::io;
 use std::ops::ControlFlow;
 
+pub use event::Event;
 pub use reader::{Owner, Snapshot, read};
 pub(crate) use ruleset::Ruleset;
 

@@ -65,6 +65,17 @@ pub fn read(source: &mut dyn Dumps, owner: &mut Owner<'_>, now: Instant) -> io::
     Ok(snapshot)
 }
 
+/// Whether this one message brings a chain or a rule that filters. Sets and other objects do so only through a rule.
+pub(super) fn filters(kind: i32, body: &[u8], owner: &mut Owner<'_>) -> bool {
+    let mut reader = Reader::default();
+    let read = match kind {
+        libc::NFT_MSG_NEWCHAIN => reader.add_chain(body),
+        libc::NFT_MSG_NEWRULE => reader.add_rule(body, owner),
+        _ => return false,
+    };
+    read.is_break() || reader.filters
+}
+
 fn continue_if(wanted: bool) -> ControlFlow<()> {
     if wanted { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
 }

@@ -1,9 +1,8 @@
-"""The connect worker: a second daemon thread for a container whose threads make trapped calls at a high rate.
-
-The container's programs must notice no difference.
-"""
+"""Several receivers, as a container has while its threads connect at a high rate. Its programs must notice nothing."""
 
 import contextlib
+import errno
+import os
 import select
 import socket
 import time
@@ -11,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from harness.net import FAR, new_port, switched
+from compliance.calls import in_child
+from harness.net import CLOSED, FAR, new_port, switched
 from harness.place import from_caller
 from harness.wait import TIMEOUT, wait_for
 from stress import load, outages, stalls, watch
@@ -49,23 +49,37 @@ def watched(ports, _):
     return sock
 
 
+def with_a_rare_option(ports, _):
+    sock = load.abrupt()
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_THIN_LINEAR_TIMEOUTS, 1)
+    sock.connect((FAR, ports[0]))
+    load.greet(sock, ports[0])
+    assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_THIN_LINEAR_TIMEOUTS) == 1
+    return sock
+
+
+def knock():
+    with socket.socket() as sock:
+        assert sock.connect_ex((FAR, CLOSED)) == errno.ECONNREFUSED
+
+
 def busy_client(ports):
-    """Three threads ask for a switched socket's name. Each `ask(job, (kind, count))` connects meanwhile."""
-    counters, first = load.Counters(), load.dial(FAR, ports)
-    name, end = first.getsockname(), time.monotonic() + 240
+    """Three processes connect to a closed port without a pause. Each `ask(job, (kind, count))` connects meanwhile."""
+    counters, end = load.Counters(), time.monotonic() + 240
 
     def spin():
         while time.monotonic() < end:
-            with counters.errors():
-                if first.getsockname() != name:
-                    counters.add("wrong name")
+            knock()
 
-    for _ in range(3):
-        counters.thread(spin)
+    spinners = [in_child(spin) for _ in range(3)]
     while True:
+        assert all(os.waitpid(spinner, os.WNOHANG)[0] == 0 for spinner in spinners)
+        assert all(os.sched_getaffinity(spinner) == os.sched_getaffinity(0) for spinner in spinners)
         yield counters.read()
         kind, count = from_caller()
         for number in range(count):
+            for _ in range(50 * (kind == "with_a_rare_option")):
+                knock()
             with counters.errors(), globals()[kind](ports, number) as sock:
                 counters.add("switched" if switched(sock) else "bridged")
 
@@ -80,29 +94,29 @@ def active_threads(pid, name):
     return count
 
 
-def await_worker(host, box):
+def await_receivers(host, box):
     name = host.podman("inspect", "--format={{.Id}}", box.name)[:12]
-    wait_for(lambda: host.root(active_threads, wait_for(host.daemon_pid), name) == 2)
+    wait_for(lambda: host.root(active_threads, wait_for(host.daemon_pid), name) >= 2)
 
 
 @pytest.fixture
 def busy(host, far):
     box, ports = host.container(), [new_port(), new_port()]
     server, client = far.serve(load.server, ports), box.serve(busy_client, ports, timeout=240)
-    await_worker(host, box)
+    await_receivers(host, box)
     return box, server, client
 
 
 @pytest.mark.usefixtures("same_daemon")
 def test_every_kind_of_connect_is_switched_once(host, busy):
     box, server, client = busy
-    kinds = {"plain": 300, "timed": 5, "bound": 5, "watched": 5}
+    kinds = {"plain": 300, "timed": 5, "bound": 5, "watched": 5, "with_a_rare_option": 20}
     for kind, count in kinds.items():
-        await_worker(host, box)
+        await_receivers(host, box)
         counters = ask(client, (kind, count))
     total = sum(kinds.values())
     assert counters == {"switched": total}
-    assert ask(server) == {"accepted": total + 1, "greeted": total + 1}
+    assert ask(server) == {"accepted": total, "greeted": total}
 
 
 @pytest.mark.parametrize("outage", [outages.kill, outages.restart])
@@ -110,25 +124,23 @@ def test_no_call_is_lost_with_the_daemon(host, busy, outage):
     box, _, client = busy
     for _ in range(3):
         outage(host)
-        # The new daemon starts a worker only if the calls still come at a high rate.
-        await_worker(host, box)
+        await_receivers(host, box)
     assert ask(client, ("plain", 10)) == {"switched": 10}
 
 
-def test_a_change_of_mode_reaches_both_threads(host, busy):
+def test_a_change_of_mode_reaches_every_receiver(host, busy):
     box, _, client = busy
     host.user.run("bypassctl", "set-mode", "--container", box.name, "off")
     wait_for(lambda: "bridged" in ask(client, ("plain", 1)))
-    await_worker(host, box)
     before = ask(client, ("plain", 0))
     assert ask(client, ("plain", 20)) == before | {"bridged": before["bridged"] + 20}
 
 
-def test_the_worker_ends_when_the_call_rate_drops(host, far):
+def test_all_but_one_end_when_the_call_rate_drops(host, far):
     box, ports = host.container(), [new_port()]
     far.serve(load.server, ports)
     assert box(load.is_switched, FAR, ports)
     before = watch.usage(host)
     with box.serve(busy_client, ports):
-        await_worker(host, box)
+        await_receivers(host, box)
     assert watch.growth(host, before, descriptors=8) == {}
