@@ -14,8 +14,8 @@ use crate::shared::journal::Outcome;
 use crate::shared::store::short;
 
 const RELAYED: &str = "it started without traps for accept, so clients are relayed until it is restarted";
-const NOT_DIRECT: &str = "it runs with accept=exact: accept=direct needs the guard `seal`, a kernel that can keep a \
-                          listener from connecting, and no network with pairs or other hosts";
+const NOT_DIRECT: &str = "it runs with accept=exact: accept=direct needs the guard `seal`, a kernel that lets no former \
+                          listener connect, such as Linux 7.3, and no network with pairs or other hosts";
 
 /// `names` are the containers' current names, by ID.
 pub(crate) fn describe(

@@ -41,7 +41,7 @@ from harness.wait import wait_for
 NETWORK = ["--opt=accept=direct"]
 CONTAINER = [
     "--cap-add=NET_ADMIN",
-    *publish(8000, 8001),
+    *publish(8000, 8001, 8005),
     "--publish=28001:8001",
     "--publish=127.0.0.1:18002:8002",
     f"--publish={HOST}:18003:8003",
@@ -178,13 +178,14 @@ def test_the_listeners_guards_show_and_stay():
 
 
 def handshakes(count):
-    socks = [start_connect(outside(8000), HOST)[0] for _ in range(count)]
+    socks = [start_connect(outside(8005), HOST)[0] for _ in range(count)]
     return sum(ready(sock, select.POLLOUT, seconds=0.3) for sock in socks)
 
 
 @case(DIRECT_BACKLOG(stock=4, bypass=2))
 def test_the_backlog_holds_clients_back():
-    with listener(backlog=1):
+    """On a port of its own, since stock's proxy brings these clients late."""
+    with listener(8005, backlog=1):
         return on_far(handshakes, 4)
 
 

@@ -200,7 +200,7 @@ def test_shell_pipelines():
 
 @pytest.mark.usefixtures("go_programs")
 @pytest.mark.parametrize("architecture", ["amd64", "386"])
-@switched_case("2000 good, 0 bad", timeout=600)
+@switched_case("2000 good, 0 bad")
 def test_static_go_with_many_goroutines(architecture):
     """For 386, Go uses socketcall."""
     return output(RUN / f"client-{architecture}", f"{FAR}:{ECHO}")

@@ -16,8 +16,17 @@ ONE_LANE = {
     "6.1": ["tests/seal/test_routing.py"],
     "selinux": ["tests/kernels/test_selinux.py", "tests/seal/test_races.py"],
 }
-# What emulation cannot bear, and why.
+# What emulation or these kernels cannot bear, and why.
 LEFT_OUT = {
+    **dict.fromkeys(
+        [
+            "tests/compliance/test_direct.py",
+            "tests/seal/test_listener.py::test_no_race",
+            "tests/seal/test_listener.py::test_the_race",
+            "tests/seal/test_listener.py::test_every_client",
+        ],
+        "these kernels let a former listener connect, so the daemon gives out no host listener",
+    ),
     "tests/compliance/test_python_suites.py": "3,000 tests on each network, with time limits of their own",
 }
 # For --brief: what fits into a few minutes. Most of the time goes into starting containers, so it takes whole files.

@@ -3,7 +3,7 @@
  * host socket and refused, and whether one got through.
  *
  * QUEUE is a Unix socket in which the used socket waits, where the daemon cannot take it back. Each try is STEP (none,
- * bind, range or route), then ATTACK (connect, fastopen or listen). ENTRY is direct or socketcall. */
+ * bind or range), then ATTACK (connect, fastopen or listen). ENTRY is direct or socketcall. */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <errno.h>
@@ -88,11 +88,10 @@ int main(int argc, char **argv) {
         low->own.sin6_port = htons(10000 + tries % 5000);
         if (!strcmp(step, "bind")) call(SYS_bind, BIND, (long)&low->own, size, 0, 0, 0);
         if (!strcmp(step, "range")) call(SYS_setsockopt, SETSOCKOPT, IPPROTO_IP, LOCAL_PORT_RANGE, (long)&low->zero, 4, 0);
-        if (!strcmp(step, "route")) call(SYS_setsockopt, SETSOCKOPT, IPPROTO_IP, IP_OPTIONS, (long)&low->zero, 0, 0);
         if (!strcmp(attack, "connect")) error = call(SYS_connect, CONNECT, target, size, 0, 0, 0);
         else if (!strcmp(attack, "listen")) error = call(SYS_listen, LISTEN, 1, 0, 0, 0, 0);
         else error = call(SYS_sendto, SENDTO, (long)&low->zero, 1, flags, target, size);
-        stopped += error == EADDRNOTAVAIL || error == EADDRINUSE || error == ENETUNREACH || error == EINVAL;
+        stopped += error == EADDRNOTAVAIL || error == EADDRINUSE || error == EINVAL;
     }
     printf("%ld %ld %d\n", tries, stopped, !is_closed());
 }

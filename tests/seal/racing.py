@@ -55,15 +55,27 @@ def former_listener_can_connect():
         return disconnect(sock) == 0 and attempt(sock.connect, (FAR, ECHO)) == "ok"
 
 
-def offer(name, *origin):
-    """Wait under a name in the shared directory, and give a used socket to each who comes."""
-    with socket.socket(socket.AF_UNIX) as server, used_socket(*origin) as sock:
+def lend(name, sock):
+    """Wait under a name in the shared directory, and give the socket to each who comes."""
+    with socket.socket(socket.AF_UNIX) as server, sock:
         server.bind(str(RUN / name))
         server.listen()
         yield
         while True:
             with server.accept()[0] as taker:
                 socket.send_fds(taker, [b"."], [sock.fileno()])
+
+
+def offer(name, *origin):
+    yield from lend(name, used_socket(*origin))
+
+
+def offer_sealed_with_a_named_port(name, port, seal_port):
+    """On the host. It is all that a listener is after its shutdown, except that it has never listened."""
+    sock = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    sock.bind(("0.0.0.0", port))
+    sock.setsockopt(socket.IPPROTO_IP, IP_LOCAL_PORT_RANGE, struct.pack("=HH", seal_port, seal_port))
+    yield from lend(name, sock)
 
 
 def queue_with(name):
@@ -90,12 +102,6 @@ def move_seal_to_a_free_port(name):
         port = server.getsockname()[1]
     with take(name) as sock:
         sock.setsockopt(socket.IPPROTO_IP, IP_LOCAL_PORT_RANGE, struct.pack("=HH", port, port))
-
-
-def remove_source_routes(name):
-    """On the host, where no filter is in the way."""
-    with take(name) as sock:
-        sock.setsockopt(socket.IPPROTO_IP, socket.IP_OPTIONS, b"")
 
 
 def race(name, variant, target, tries):

@@ -9,14 +9,14 @@ from harness.control import ctl, refusal, shown
 from harness.host import unique
 from harness.net import FAR, HOST, answer, listener, new_port, switched, visit
 from harness.wait import wait_for
-from seal.racing import former_listener_can_connect, offer, race, remove_source_routes
+from seal.racing import former_listener_can_connect, offer, offer_sealed_with_a_named_port, race, sealing_port
 from seal.test_races import TRIES, UNTIL_ESCAPE
 from stress import outages
 
 pytestmark = pytest.mark.usefixtures("race_program")
 # The listener's family is IPv6, and the address on the host's loopback that it is aimed at.
 AIMS = [(False, "127.0.0.1"), (True, "::ffff:127.0.0.1"), (True, "::1")]
-ATTACKS = [("none", "connect", "direct"), ("none", "fastopen", "direct"), ("route", "connect", "socketcall")]
+ATTACKS = [("none", "connect", "direct"), ("none", "fastopen", "direct"), ("bind", "connect", "socketcall")]
 
 
 @pytest.fixture(scope="module")
@@ -36,18 +36,15 @@ def test_no_race_gets_a_listener_to_connect(host, direct, ipv6, address):
     server = host.user.serve(counting_server, port, ["127.0.0.1", "::1"])
     results = [box(race, name, attack, (address, port), TRIES // 9 + 1, timeout=1200) for attack in ATTACKS]
     assert arrivals(server) == 0
-    # Over IPv6 the socket does start to connect, with a source address for which the host drops each packet.
-    assert address == "::1" or all(stopped and not escaped for _, stopped, escaped in results), results
+    assert all(stopped and not escaped for _, stopped, escaped in results), results
 
 
-@pytest.mark.parametrize(("ipv6", "address"), AIMS[:2])
-def test_the_race_escapes_without_the_source_route(host, direct, ipv6, address):
-    """Where the kernel has a guard of its own, that is seen to hold. `make test-kernels` has a kernel without it."""
-    (box, name), port = shut_down_listener(host, direct, ipv6), new_port()
-    server, is_open = host.user.serve(counting_server, port, ["127.0.0.1"]), host.user(former_listener_can_connect)
-    host.user(remove_source_routes, name)
-    assert box(race, name, ATTACKS[0], (address, port), UNTIL_ESCAPE if is_open else 1000, timeout=1200)[2] == is_open
-    wait_for(lambda: arrivals(server) == is_open)
+def test_the_race_escapes_with_a_socket_that_has_not_listened(host, direct):
+    (box, listeners), name, port = shut_down_listener(host, direct, False), unique("bound"), new_port()
+    server = host.user.serve(counting_server, port, ["127.0.0.1"])
+    host.user.serve(offer_sealed_with_a_named_port, name, new_port(), box(sealing_port, listeners))
+    assert box(race, name, ATTACKS[0], ("127.0.0.1", port), UNTIL_ESCAPE, timeout=1200)[2]
+    wait_for(arrivals, server)
 
 
 def naming_server():
@@ -67,6 +64,15 @@ def test_every_client_still_arrives_after_an_outage(host, far, direct, outage):
         outage(host)
         seen = far(visit, HOST, port), host.user(visit, "127.0.0.1", port), box(visit, "127.0.0.1", 8000)
         assert seen == (FAR, HOST, "127.0.0.1")
+
+
+def test_only_a_kernel_that_guards_it_gives_one(host, far, direct):
+    box, is_guarded = (
+        host.container(f"-p{(port := new_port())}:8000", network=direct),
+        not host.user(former_listener_can_connect),
+    )
+    assert (box.serve(naming_server).first, far(visit, HOST, port)) == (is_guarded, FAR)
+    assert ("accept=exact" in (shown(host, "containers", box.name)["notice"] or "")) != is_guarded
 
 
 def test_without_the_seal_clients_are_handed_over(host, far, direct):

@@ -3,72 +3,41 @@
 //! A listener has a named port, which it keeps through a `shutdown`, so the [seal](super::seal) alone would not stop
 //! it from connecting. It has these guards:
 //!
-//! 1. **No `connect`.** Linux 7.3 lets no socket connect that has listened. Older kernels do, so there it gets a source
-//!    route through the broadcast address. TCP refuses such a route, so every IPv4 `connect` and fast open fails before
-//!    a packet is sent. A listener does not use its own route, and its clients do not inherit it.
-//! 2. **IPv4 only.** Clients do inherit an IPv6 routing header, so a listener that took IPv6 could not be guarded that
-//!    way. An `AF_INET6` one is bound for good to a mapped address, and a routing header sends its IPv6 packets to
-//!    `::1`, which drops them for that source.
-//! 3. **The seal,** which its clients' sockets inherit, and by which the daemon knows them.
-//! 4. **Steering.** It shares its port with the port helper's listener, and a BPF program picks between the two. The
-//!    lock on its filter keeps the program from attaching another, and `LISTENER_OPTIONS` from leaving the group.
-//!
-//! The options of 1 to 3 are among the `GUARDED_OPTIONS`.
+//! 1. **The kernel's.** Linux 7.3 lets no socket connect that has listened. We know of no way for a user without
+//!    privilege to get the same from an older kernel, so there the program keeps its own listener.
+//! 2. **The seal,** which its clients' sockets inherit, and by which the daemon knows them.
+//! 3. **Steering.** It shares its port with the port helper's listener, and a BPF program picks between the two. The
+//!    lock on its filter keeps the program from attaching another, and `LISTENER_OPTIONS` from leaving the group. That
+//!    program reads IPv4 headers, so an `AF_INET6` listener is bound for good to a mapped address.
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr};
 
-use bypassd_sys::sockaddr::for_family;
 use bypassd_sys::tcp::{self, tcp_socket};
 use libc::{BPF_ABS, BPF_B, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, IPPROTO_IP, sock_filter};
-use socket2::Socket;
+use socket2::{SockAddr, Socket};
 
 use super::{Settings, seal};
-
-/// A loose source route with one hop, and a byte of padding.
-const THROUGH_BROADCAST: [u8; 8] = [libc::IPOPT_LSRR, 7, 4, 255, 255, 255, 255, libc::IPOPT_END];
-/// The start of a segment routing header whose only segment, which follows, is the destination.
-const SEGMENT_ROUTING: [u8; 8] = [0, 2, 4, 0, 0, 0, 0, 0];
 
 /// The positions in the group: the port helper's listener joins first.
 const HELPERS: u32 = 0;
 const PROGRAMS: u32 = 1;
 
-fn add_source_routes(socket: &Socket, ipv6: bool) -> io::Result<()> {
-    tcp::set(socket, IPPROTO_IP, libc::IP_OPTIONS, &THROUGH_BROADCAST)?;
-    let header = [&SEGMENT_ROUTING[..], &Ipv6Addr::LOCALHOST.octets()].concat();
-    if ipv6 { tcp::set(socket, libc::IPPROTO_IPV6, libc::IPV6_RTHDR, &header) } else { Ok(()) }
-}
-
-/// The errors of a `connect` and a fast open on a socket that has listened, if they are the same.
-fn try_to_connect(ipv6: bool, source_routes: bool) -> io::Result<Option<i32>> {
-    let socket = tcp_socket(ipv6)?;
-    if ipv6 {
-        socket.set_only_v6(false)?;
-    }
-    socket.bind(&for_family((Ipv4Addr::LOCALHOST, 0).into(), ipv6).into())?;
-    if source_routes {
-        add_source_routes(&socket, ipv6)?;
-    }
-    let own = socket.listen(1).and_then(|()| socket.local_addr())?;
-    socket.shutdown(Shutdown::Both)?;
-    let connected = socket.connect(&own).err().and_then(|error| error.raw_os_error());
-    let sent = socket.send_to_with_flags(b"?", &own, libc::MSG_FASTOPEN | libc::MSG_NOSIGNAL).err();
-    // The host may have fast open switched off.
-    Ok(connected.filter(|&code| matches!(sent.and_then(|error| error.raw_os_error()), Some(other) if other == code || other == libc::EOPNOTSUPP)))
-}
-
-/// Tries out whether a listener needs the source routes. Fails if nothing keeps it from connecting on this kernel.
-fn needs_source_routes(ipv6: bool) -> io::Result<bool> {
-    if try_to_connect(ipv6, false)? == Some(libc::EINVAL) {
-        return Ok(false);
-    }
-    (try_to_connect(ipv6, true)? == Some(libc::ENETUNREACH)).then_some(true).ok_or(io::ErrorKind::Unsupported.into())
-}
-
-/// Some kernels that let a former listener connect keep source routes for the privileged.
+/// Tries out whether this kernel refuses both `connect` and fast open on a socket that has listened.
 pub(crate) fn can_be_guarded() -> bool {
-    needs_source_routes(false).is_ok()
+    let is_refused = |attempt: fn(&Socket, &SockAddr) -> io::Result<()>| {
+        let socket = tcp_socket(false)?;
+        socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
+        let own = socket.listen(1).and_then(|()| socket.local_addr())?;
+        socket.shutdown(Shutdown::Both)?;
+        // The second error is for a host that has fast open switched off.
+        let errors = [Some(libc::EINVAL), Some(libc::EOPNOTSUPP)];
+        io::Result::Ok(attempt(&socket, &own).is_err_and(|error| errors.contains(&error.raw_os_error())))
+    };
+    let fast_open = |socket: &Socket, to: &SockAddr| {
+        socket.send_to_with_flags(b"?", to, libc::MSG_FASTOPEN | libc::MSG_NOSIGNAL).map(drop)
+    };
+    matches!((is_refused(Socket::connect), is_refused(fast_open)), (Ok(true), Ok(true)))
 }
 
 /// A guarded socket that is bound to the IPv4 `address`, which may be mapped, and that has the program's options. It
@@ -85,9 +54,6 @@ pub(crate) fn open(address: SocketAddr, settings: &Settings, seal_port: u16) -> 
     }
     socket.set_reuse_address(true).and_then(|()| socket.set_reuse_port(true))?;
     socket.bind(&address.into())?;
-    if needs_source_routes(ipv6)? {
-        add_source_routes(&socket, ipv6)?;
-    }
     seal::seal(&socket, seal_port)?;
     tcp::set_int(&socket, libc::SOL_SOCKET, libc::SO_LOCK_FILTER, 1).map(|()| socket)
 }

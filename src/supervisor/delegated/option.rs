@@ -59,7 +59,12 @@ pub(super) fn set_option(request: &Delegated<'_>) -> io::Result<()> {
         {
             Err(errno(libc::EPERM))
         }
-        (IP, IP_LOCAL_PORT_RANGE) | (SOCKET, libc::SO_REUSEPORT) => request.still_waits().and_then(|()| set(&value)),
+        // These take no capability, and 32-bit Go sets most of them on each connection, so they are spared the child.
+        (IP, IP_LOCAL_PORT_RANGE)
+        | (SOCKET, libc::SO_REUSEPORT | libc::SO_REUSEADDR | libc::SO_KEEPALIVE)
+        | (libc::IPPROTO_TCP, libc::TCP_NODELAY | libc::TCP_KEEPIDLE | libc::TCP_KEEPINTVL | libc::TCP_KEEPCNT) => {
+            request.still_waits().and_then(|()| set(&value))
+        }
         (SOCKET, libc::SO_BINDTODEVICE | libc::SO_BINDTOIFINDEX) => {
             // Only changing a socket's device takes a capability.
             let is_free = !is_pinned(request.socket);
