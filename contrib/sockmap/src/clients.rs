@@ -35,7 +35,7 @@ fn handle(request: &Request, fds: Vec<OwnedFd>, table: &Mutex<PairTable>, user: 
             let cookie = tcp::cookie(socket).context("this is not a socket")?;
             lock(table).unjoin(cookie)
         }
-        _ => bail!("joining takes two sockets and parting one, and the request holds {}", sockets.len()),
+        _ => bail!("a request takes two sockets to join or one to remove, and this one holds {}", sockets.len()),
     }
 }
 
