@@ -122,7 +122,9 @@ def test_option_of_the_containers_own_network(name):
 def test_options_that_were_not_set_keep_their_defaults():
     sock = tcp(FAR6)
     moving = {"SO_RCVBUF", "SO_SNDBUF", "SO_BINDTODEVICE"}
-    before = {name: read(sock, name) for name in OPTIONS.keys() - moving}
+    # Linux 6.1 has no such option for TCP.
+    lacking = {"SO_PEEK_OFF"} if attempt(read, sock, "SO_PEEK_OFF") != "ok" else set()
+    before = {name: read(sock, name) for name in OPTIONS.keys() - moving - lacking}
     sock.connect((FAR6, ECHO))
     return changed(before, sock)
 

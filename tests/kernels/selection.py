@@ -12,8 +12,8 @@ EVERY_LANE = [
 ]
 ONE_LANE = {
     "6.12": ["tests/seal/"],
-    # It has no seal. These are the tests of the pin.
-    "6.1": ["tests/seal/test_routing.py"],
+    # Of the routing tests, it runs those of the pin.
+    "6.1": ["tests/seal/test_routing.py", "tests/seal/test_races.py::test_no_race"],
     "selinux": ["tests/kernels/test_selinux.py", "tests/seal/test_races.py"],
 }
 # What emulation or these kernels cannot bear, and why.
@@ -29,6 +29,12 @@ LEFT_OUT = {
     ),
     "tests/compliance/test_python_suites.py": "3,000 tests on each network, with time limits of their own",
 }
+# The cases for what Linux 6.1 lacks: Landlock's rules for TCP, and SO_PEEK_OFF on a TCP socket.
+NOT_ON_6_1 = [
+    "tests/compliance/test_landlock.py",
+    "tests/compliance/test_options.py::test_rare_option[fast-SO_PEEK_OFF]",
+    "tests/compliance/test_options.py::test_accepted_socket_inherits_rare_option[fast-SO_PEEK_OFF]",
+]
 # For --brief: what fits into a few minutes. Most of the time goes into starting containers, so it takes whole files.
 BRIEF = [
     "tests/kernels/",
@@ -46,7 +52,7 @@ def among(item, entries):
 def is_on_fast(item):
     """The stock side and the other runtimes would take as long again each, and `make test` has them."""
     params = getattr(item, "callspec", None) and item.callspec.params or {}
-    if KERNEL == "6.1" and among(item, ["tests/seal/"]):
+    if KERNEL == "6.1" and among(item, ["tests/seal/test_routing.py"]):
         return params.get("guard") == "pin"
     return not among(item, ["tests/compliance/"]) or {params.get("subject"), params.get("network")} <= {"fast", None}
 
@@ -55,13 +61,18 @@ def is_on_fast(item):
 def pytest_collection_modifyitems(config, items):
     lane = [*EVERY_LANE, *ONE_LANE.get(KERNEL, [])]
     if config.args_source is not config.ArgsSource.ARGS:
-        stale = [entry for entry in [*lane, *LEFT_OUT, *BRIEF] if not any(among(item, [entry]) for item in items)]
+        stale = [
+            entry
+            for entry in [*lane, *LEFT_OUT, *NOT_ON_6_1, *BRIEF]
+            if not any(among(item, [entry]) for item in items)
+        ]
         if stale:
             raise pytest.UsageError(f"{__file__} names tests that do not exist: {', '.join(stale)}")
 
     def wanted(item):
         brief_enough = among(item, BRIEF) or not config.getoption("brief")
-        return among(item, lane) and not among(item, LEFT_OUT) and is_on_fast(item) and brief_enough
+        left_out = [*LEFT_OUT, *(NOT_ON_6_1 if KERNEL == "6.1" else [])]
+        return among(item, lane) and not among(item, left_out) and is_on_fast(item) and brief_enough
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)

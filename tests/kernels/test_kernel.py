@@ -9,8 +9,8 @@ from harness.testbed import KERNEL
 # The release, whether SELinux enforces, and a container's guard with the reason for it.
 LANES = {
     "6.12": ((6, 12), False, ("seal", None)),
-    # IP_LOCAL_PORT_RANGE came in 6.3.
-    "6.1": ((6, 1), False, ("pin", "host")),
+    # IP_LOCAL_PORT_RANGE came in 6.3, but Debian's 6.1 has it too.
+    "6.1": ((6, 1), False, ("seal", None)),
     # See test_selinux.py for a daemon that can seal.
     "selinux": ((6, 12), True, ("pin", "selinux")),
 }

@@ -13,6 +13,11 @@ IP_LOCAL_PORT_RANGE = 51
 ORIGINS = ["outbound", "accepted", "failed", "pair"]
 
 
+def socket_path(name):
+    """Beside the agents' sockets: in a virtual machine, the rest of the shared directory cannot hold one."""
+    return str(RUN / "agents" / name)
+
+
 def is_foreign(sock):
     return namespace(sock) != namespace()
 
@@ -58,7 +63,7 @@ def former_listener_can_connect():
 def lend(name, sock):
     """Wait under a name in the shared directory, and give the socket to each who comes."""
     with socket.socket(socket.AF_UNIX) as server, sock:
-        server.bind(str(RUN / name))
+        server.bind(socket_path(name))
         server.listen()
         yield
         while True:
@@ -81,7 +86,7 @@ def offer_sealed_with_a_named_port(name, port, seal_port):
 def queue_with(name):
     """A Unix socket in which an offered socket waits."""
     queue = socket.socket(socket.AF_UNIX)
-    queue.connect(str(RUN / name))
+    queue.connect(socket_path(name))
     return queue
 
 

@@ -25,11 +25,11 @@ from harness.net import (
     switched,
     visit,
 )
-from harness.place import RUN, from_caller
+from harness.place import from_caller
 from harness.servers import echoing, reporting
 from harness.wait import eventually, wait_for
 from podman.checks import pod
-from seal.racing import IP_LOCAL_PORT_RANGE, paired, take
+from seal.racing import IP_LOCAL_PORT_RANGE, paired, socket_path, take
 from stress import outages, watch
 
 UNCONFINED = "--security-opt=seccomp=unconfined"
@@ -131,7 +131,7 @@ def passing_in(name):
     """On the host: give a listener that is bound to a device, as systemd does for BindToDevice=, and be its client."""
     server = listener(0, "127.0.0.1", [(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")])
     with socket.socket(socket.AF_UNIX) as unix_server:
-        unix_server.bind(str(RUN / name))
+        unix_server.bind(socket_path(name))
         unix_server.listen()
         yield
         socket.send_fds(unix_server.accept()[0], [b"."], [server.fileno()])
