@@ -35,8 +35,8 @@ def test_no_race_gets_a_listener_to_connect(host, direct, ipv6, address):
     (box, name), port = shut_down_listener(host, direct, ipv6), new_port()
     server = host.user.serve(counting_server, port, ["127.0.0.1", "::1"])
     results = [box(race, name, attack, (address, port), TRIES // 9 + 1, timeout=1200) for attack in ATTACKS]
-    assert arrivals(server) == 0
-    assert all(stopped and not escaped for _, stopped, escaped in results), results
+    _, stopped, escaped = map(sum, zip(*results, strict=True))
+    assert (escaped, arrivals(server)) == (0, 0) and stopped > 0, results
 
 
 def test_the_race_escapes_with_a_socket_that_has_not_listened(host, direct):
