@@ -21,8 +21,8 @@ pub(crate) struct Host {
     /// The kernel has all that supervising needs.
     pub(crate) has_features: bool,
     pub(crate) can_seal: bool,
-    /// A host listener can be kept from connecting, as `accept=direct` needs.
-    pub(crate) can_guard_listeners: bool,
+    /// Tries out whether a host listener can be kept from connecting. Only `accept=direct` needs to know.
+    pub(crate) can_guard_listeners: fn() -> bool,
     /// The seccomp listeners of all namespaces.
     pub(crate) listeners: usize,
     /// What SELinux lets the daemon do with the container's label.
@@ -51,9 +51,9 @@ pub(crate) fn decide(request: Announce, record: &Record, host: &Host, row: usize
     let options = || networks.iter().map(|network| &network.options);
     let direct = has_clients
         && unsealed.is_none()
-        && host.can_guard_listeners
         && options().any(|options| options.accept == Accept::Direct)
-        && options().all(|options| options.against_direct().is_none());
+        && options().all(|options| options.against_direct().is_none())
+        && (host.can_guard_listeners)();
     let accept = has_clients && !direct;
     let traps = Traps {
         direct,

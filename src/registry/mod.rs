@@ -173,7 +173,7 @@ impl Registry {
         let host = Host {
             has_features: missing_feature.is_none(),
             can_seal: self.supervisors.seal().problem().is_none(),
-            can_guard_listeners: listener::can_be_guarded(),
+            can_guard_listeners: listener::can_be_guarded,
             listeners: self.listener_count(),
             rights: request.selinux_label.as_deref().map_or(selinux::Rights::ALL, selinux::rights_to),
         };

@@ -17,7 +17,7 @@ use crate::shared::store::{MAX_LISTENERS, MAX_NAMESPACES};
 const OWNER: &str = "0123456789abcdef";
 const INODE: u64 = 7;
 const HOST: Host =
-    Host { has_features: true, can_seal: true, can_guard_listeners: true, listeners: 0, rights: Rights::ALL };
+    Host { has_features: true, can_seal: true, can_guard_listeners: || true, listeners: 0, rights: Rights::ALL };
 const SECOND: Duration = Duration::from_secs(1);
 
 fn attach(network_id: &str, address: u32) -> Attach {
@@ -113,7 +113,7 @@ fn accept_is_direct_only_where_a_host_listener_is_safe_and_gets_every_client() {
         (HOST, Local::Bridge, true),
         (HOST, Local::Pair, false),
         (Host { can_seal: false, ..HOST }, Local::Bridge, false),
-        (Host { can_guard_listeners: false, ..HOST }, Local::Bridge, false),
+        (Host { can_guard_listeners: || false, ..HOST }, Local::Bridge, false),
     ] {
         let mut request = Attach { publishes_tcp: true, ..attach("n1", 1) };
         let options = &mut request.attachment.network.options;

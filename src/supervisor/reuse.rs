@@ -8,7 +8,7 @@ use socket2::Socket;
 use super::Report;
 use super::accept::{Acceptor, Listen};
 use super::call::{Call, Kind, Reply};
-use super::connect::Connector;
+use super::connect::{Connector, is_unconnected_tcp};
 use super::counters::Counters;
 use super::network::{Network, Origin};
 use super::process::Task;
@@ -71,8 +71,7 @@ impl Reuse<'_> {
     /// `socket` is one of the container's own.
     fn listen(&mut self, socket: Socket) -> Reply {
         let Self { call, task, network, connector, acceptor, counters } = self;
-        let is_new = || tcp::is_tcp(&socket) && tcp::Info::of(&socket).is_ok_and(|info| info.is_unconnected());
-        let may_be_direct = call.source.traps().direct && is_new();
+        let may_be_direct = call.source.traps().direct && is_unconnected_tcp(&socket);
         let port = may_be_direct.then(|| tcp::local_address(&socket).ok()).flatten().map(|own| own.port());
         port.inspect(|&port| acceptor.free_direct(port));
         acceptor.before_listen(network, &socket);

@@ -255,7 +255,7 @@ impl Supervisor {
         let traps = self.sources.iter().map(|source| source.traps());
         self.handles.inbox.set_guards_streams(traps.filter(|traps| traps.accept).all(|traps| traps.stream));
         let server = self.sources.iter().find(|source| source.traps().accept);
-        self.handles.inbox.set_selinux_label(server.and_then(|source| source.selinux_label().clone()));
+        self.handles.inbox.set_selinux_label(server.and_then(|source| source.selinux_label()));
         if let Some(dispatcher) = &mut self.dispatcher {
             dispatcher.configure_accept(accepting);
         }

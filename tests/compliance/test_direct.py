@@ -19,6 +19,7 @@ from compliance.differences import (
     DIRECT_RELAYED,
 )
 from compliance.peers import client, published_visit, replies
+from compliance.test_own_rules import nft
 from harness.commands import change
 from harness.net import (
     FAR,
@@ -144,11 +145,7 @@ def test_listeners_with_reuseport_stay_the_containers():
     return switched(first), seen, set(on_far(replies, 40))
 
 
-BAN = (
-    "nft 'table inet own { chain own { type filter hook input priority 0; tcp dport 8000 reject; }; }'",
-    "nft delete table inet own",
-)
-OTHER_RULE = (BAN[0].replace("8000", "9"), BAN[1])
+BAN, OTHER_RULE = (nft("input", f"tcp dport {port} reject") for port in (8000, 9))
 
 
 @case((False, "container"))

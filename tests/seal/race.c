@@ -68,6 +68,14 @@ static int is_closed(void) {
     return state == TCP_CLOSE;
 }
 
+/* Of the used sockets, only a host listener shares its port. */
+static int has_listened(void) {
+    int used = copy_of_used(), shared = 0;
+    getsockopt(used, SOL_SOCKET, SO_REUSEPORT, &shared, &(socklen_t){sizeof shared});
+    close(used);
+    return shared;
+}
+
 int main(int argc, char **argv) {
     if (argc != 8) return 2;
     const char *step = argv[2], *attack = argv[3];
@@ -81,6 +89,7 @@ int main(int argc, char **argv) {
     decoy = socket(family, SOCK_DGRAM | SOCK_NONBLOCK, 0);
     dup2(decoy, SLOT);
     if (!is_closed()) return 2;
+    int is_invalid = !strcmp(attack, "listen") || has_listened();
     pthread_create(&(pthread_t){0}, NULL, swap, NULL);
     for (; tries < atol(argv[7]) && is_closed(); tries++) {
         long target = (long)&low->target, flags = MSG_FASTOPEN | MSG_NOSIGNAL;
@@ -91,7 +100,7 @@ int main(int argc, char **argv) {
         if (!strcmp(attack, "connect")) error = call(SYS_connect, CONNECT, target, size, 0, 0, 0);
         else if (!strcmp(attack, "listen")) error = call(SYS_listen, LISTEN, 1, 0, 0, 0, 0);
         else error = call(SYS_sendto, SENDTO, (long)&low->zero, 1, flags, target, size);
-        stopped += error == EADDRNOTAVAIL || error == EADDRINUSE || error == EINVAL;
+        stopped += error == EADDRNOTAVAIL || error == EADDRINUSE || (error == EINVAL && is_invalid);
     }
     printf("%ld %ld %d\n", tries, stopped, !is_closed());
 }

@@ -1,12 +1,10 @@
 """Several receivers, as a container has while its threads connect at a high rate. Its programs must notice nothing."""
 
-import contextlib
 import errno
 import os
 import select
 import socket
 import time
-from pathlib import Path
 
 import pytest
 
@@ -86,12 +84,7 @@ def busy_client(ports):
 
 def active_threads(pid, name):
     """The daemon's threads of this name that have slept often enough to have taken calls."""
-    count = 0
-    for thread in Path(f"/proc/{pid}/task").iterdir():
-        with contextlib.suppress(OSError):
-            status = dict(line.split(":", 1) for line in (thread / "status").read_text().splitlines())
-            count += status["Name"].strip() == name and int(status["voluntary_ctxt_switches"]) > 100
-    return count
+    return sum(count > 100 for count in watch.sleeps(pid, name))
 
 
 def await_receivers(host, box):

@@ -37,6 +37,17 @@ def measure(pid):
     return used | {"records": len(list(RUNTIME.glob("namespaces/*")))}
 
 
+def sleeps(pid, name):
+    """As the host's root: how often each of the daemon's threads of this name has slept."""
+    counts = []
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(OSError):
+            status = dict(line.split(":", 1) for line in (thread / "status").read_text().splitlines())
+            if status["Name"].strip() == name:
+                counts.append(int(status["voluntary_ctxt_switches"]))
+    return counts
+
+
 def sockets(host, *query):
     return host.root.out("ss", "--no-header", "--numeric", *query).splitlines()
 

@@ -88,6 +88,10 @@ impl From<io::Error> for Stop {
     }
 }
 
+pub(super) fn is_unconnected_tcp(socket: &Socket) -> bool {
+    tcp::is_tcp(socket) && tcp::Info::of(socket).is_ok_and(|info| info.is_unconnected())
+}
+
 /// A blocking call goes on in the kernel, which waits for the connection that we have started.
 fn in_progress(blocking: bool) -> Reply {
     if blocking { Reply::Continue } else { Reply::Fail(libc::EINPROGRESS) }
@@ -173,8 +177,9 @@ impl Connector {
             Origin::Nested if tcp::is_tcp(&socket) => return Err(Reason::NestedNamespace.into()),
             Origin::Nested | Origin::Other => return Ok(Reply::Continue.into()),
         }
-        let is_new = || tcp::is_tcp(&socket) && tcp::Info::of(&socket).is_ok_and(|info| info.is_unconnected());
-        let Some(given) = is_new().then(|| call.address()).flatten() else { return Ok(Reply::Continue.into()) };
+        let Some(given) = is_unconnected_tcp(&socket).then(|| call.address()).flatten() else {
+            return Ok(Reply::Continue.into());
+        };
         let to = canonical(given);
         // The plan would say the same, but for `localhost` gathering its input would be most of the work.
         policy::by_address(to.ip()).map_or(Ok(()), Err)?;
