@@ -44,6 +44,8 @@ pub(crate) struct Network {
     seal_port: u16,
     /// The container may hold a switched socket that a change to the network concerns.
     has_host_sockets: bool,
+    /// It may hold any, be it closed or hidden from a search.
+    has_had_host_sockets: bool,
     /// The cookie of the last namespace that turned out to be a pair's.
     pair_namespace: Cell<u64>,
     /// The view's event sockets that have reported, and are not watched until it has read them.
@@ -63,6 +65,7 @@ impl Network {
             defaults: DefaultsCache::new(&view.namespace().enter(|| tcp::tcp_socket(false))?),
             seal_port: handles.context.seal().first_port(),
             has_host_sockets: false,
+            has_had_host_sockets: false,
             pair_namespace: Cell::default(),
             unwatched: (0..view.event_sockets().count()).collect(),
             view,
@@ -164,8 +167,13 @@ impl Network {
         self.has_host_sockets
     }
 
+    pub(crate) fn has_had_host_sockets(&self) -> bool {
+        self.has_had_host_sockets
+    }
+
     /// The container is about to hold a switched socket. If it is the only one, no earlier change concerns it.
     pub(crate) fn expect_host_socket(&mut self) {
+        self.has_had_host_sockets = true;
         if !std::mem::replace(&mut self.has_host_sockets, true) {
             self.view.begin_recheck();
         }

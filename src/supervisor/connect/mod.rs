@@ -156,6 +156,12 @@ impl Connector {
         if let Some(wait) = resumed.filter(|wait| !self.probes.has(wait.cookie)) {
             return Ok(self.timed.wait_on(&self.events, call, wait, tasks)?.into());
         }
+        // A closed host socket has to be taken back first, wherever it is to connect.
+        if !network.has_had_host_sockets()
+            && let Some(to) = call.address()
+        {
+            policy::stays_inside(network.view().attachments(), canonical(to)).map_or(Ok(()), Err)?;
+        }
         network.under_way().wait_for(&*tasks.get(call)?, call.fd());
         let (task, mut socket) = tasks.socket(call)?;
         match network.origin(&socket) {

@@ -1,6 +1,7 @@
 //! One thread of a container's: a handle to its descriptors, and what its earlier calls have left behind.
 
 use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::net::SocketAddr;
@@ -21,14 +22,16 @@ use crate::supervisor::call::{Call, Reply, errno};
 
 /// After this many switches in a row that found no other holder of the socket, the next is expected to find none.
 const UNSHARED: u32 = 16;
+/// An event loop goes round as many descriptor numbers as it has connections at once.
+const MAX_FDINFO_FILES: usize = 32;
 
 pub(crate) struct Task {
     tid: Tid,
     handle: PidFd,
     /// Before Linux 6.9, `handle` is that of the process, whose leader this is.
     leader: Option<Tid>,
-    /// The last `fdinfo` file, kept open: programs reuse one descriptor number, and reading costs a third of opening.
-    fdinfo: RefCell<Option<(TargetFd, File)>>,
+    /// The last `fdinfo` files, kept open: programs reuse descriptor numbers, and reading costs a third of opening.
+    fdinfo: RefCell<VecDeque<(TargetFd, File)>>,
     tables: Arc<Tables>,
     epolls: OnceCell<Arc<Mutex<Epolls>>>,
     repeats: Repeats,
@@ -150,13 +153,13 @@ impl Task {
 
     /// The descriptor's `O_CLOEXEC`, and its file's status flags.
     pub(crate) fn flags(&self, fd: TargetFd) -> io::Result<i32> {
-        let file = match self.fdinfo.take() {
-            Some((known, file)) if known == fd => file,
-            _ => File::open(procfs::fdinfo_path(self.tid, fd))?,
-        };
+        let mut files = self.fdinfo.borrow_mut();
+        let known = files.iter().position(|known| known.0 == fd).and_then(|index| files.remove(index));
+        let file = known.map_or_else(|| File::open(procfs::fdinfo_path(self.tid, fd)), |known| Ok(known.1))?;
         let mut text = [0; 64];
         let size = file.read_at(&mut text, 0)?;
-        self.fdinfo.replace(Some((fd, file)));
+        files.truncate(MAX_FDINFO_FILES - 1);
+        files.push_front((fd, file));
         procfs::open_flags(&text[..size]).ok_or_else(|| io::ErrorKind::InvalidData.into())
     }
 }

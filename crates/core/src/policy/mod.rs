@@ -9,7 +9,7 @@ mod verdict;
 
 pub(crate) use options::Loopback;
 pub use options::{Accept, Local, Mode, Options, Pin};
-pub use plan::{Connect, Lookups, Plan, plan_connect, remote_network};
+pub use plan::{Connect, Lookups, Plan, plan_connect, remote_network, stays_inside};
 pub use reason::{Reason, STARTING, Unsealed, Unsupervised};
 pub use rules::Rules;
 pub use socket_options::{GUARDED_OPTIONS, IP_LOCAL_PORT_RANGE, LISTENER_OPTIONS};

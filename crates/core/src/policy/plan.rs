@@ -65,6 +65,21 @@ fn pairing_network(attachments: &[Attachment], address: IpAddr) -> Option<&Netwo
     found.map(|attachment| &attachment.network).filter(|network| network.options.local != Local::Bridge)
 }
 
+/// Why a `connect` to this address is left to the kernel whatever its socket is, if the address alone tells.
+///
+/// Name lookups connect UDP sockets: to the gateway, and to each address that they have found, with a port that no
+/// server has. Those must not be counted, so there the socket has to be looked at.
+pub fn stays_inside(attachments: &[Attachment], to: SocketAddr) -> Option<Reason> {
+    let (address, is_lookup) = (to.ip(), matches!(to.port(), 0 | 53 | u16::MAX));
+    let is_neighbour = |found: &Attachment| found.is_on_link(address) && found.network.options.local == Local::Bridge;
+    let is_own = |found: &Attachment| found.addresses.iter().any(|own| own.addr() == address);
+    match address.is_loopback() || attachments.iter().any(is_own) {
+        _ if is_lookup => None,
+        true => Some(Reason::Loopback),
+        false => attachments.iter().any(is_neighbour).then_some(Reason::PodmanNetwork),
+    }
+}
+
 pub fn plan_connect<L: Lookups>(lookups: &mut L, connect: Connect) -> Plan<L::Node, L::Neighbour> {
     let Connect { to, bound_address, bound_port, max_mode, restricted } = connect;
     let mut plan = || {
@@ -166,6 +181,23 @@ mod tests {
             ("169.254.0.1:80", Plan::Bridge(Reason::LinkLocal)),
         ] {
             assert_eq!(MadeUp::new().plan(to, |_| {}), expected, "{to}");
+        }
+    }
+
+    #[test]
+    fn the_address_alone_tells_of_localhost_and_of_neighbours_on_the_bridge() {
+        let (pairs, mut bridge) = (MadeUp::new().attachments, MadeUp::new().attachments);
+        bridge[0].network.options.local = Local::Bridge;
+        for (attachments, to, expected) in [
+            (&bridge, "10.200.1.3:80", Some(Reason::PodmanNetwork)),
+            (&pairs, "10.200.1.3:80", None),
+            (&pairs, "10.200.1.2:80", Some(Reason::Loopback)),
+            (&bridge, "[::1]:80", Some(Reason::Loopback)),
+            (&bridge, "10.200.1.1:53", None),
+            (&bridge, "127.0.0.1:0", None),
+            (&bridge, "192.0.2.7:80", None),
+        ] {
+            assert_eq!(stays_inside(attachments, to.parse().unwrap()), expected, "{to}");
         }
     }
 
