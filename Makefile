@@ -41,6 +41,8 @@ define FILES
 644  $(GENERATED)/bypassctl.1             @DATADIR@/man/man1/bypassctl.1
 644  $(GENERATED)/bypassctl-status.1      @DATADIR@/man/man1/bypassctl-status.1
 644  $(GENERATED)/bypassctl-connections.1 @DATADIR@/man/man1/bypassctl-connections.1
+644  $(GENERATED)/bypassctl-publish.1     @DATADIR@/man/man1/bypassctl-publish.1
+644  $(GENERATED)/bypassctl-unpublish.1   @DATADIR@/man/man1/bypassctl-unpublish.1
 644  $(GENERATED)/bypassctl-nodes.1       @DATADIR@/man/man1/bypassctl-nodes.1
 644  $(GENERATED)/bypassctl-endpoints.1   @DATADIR@/man/man1/bypassctl-endpoints.1
 644  $(GENERATED)/bypassctl-monitor.1     @DATADIR@/man/man1/bypassctl-monitor.1

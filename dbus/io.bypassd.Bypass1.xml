@@ -25,12 +25,17 @@
       <arg name="container" type="o" direction="out"/>
     </method>
     <!--
-      The open, switched connections of all containers. Relayed ones and those on the bridge are not listed.
+      The open connections of all containers, but for those on the bridge. A relayed client of a published port has
+      the way "relay" or "udp", and 0 for its round-trip time and its process.
       Each is (id, container's ID, container's name, direction "in" or "out", local address, peer address,
       TCP state, bytes sent, bytes received, round-trip time in microseconds, process ID on the host, way).
     -->
     <method name="ListConnections">
       <arg name="connections" type="a(tssssssttuus)" direction="out"/>
+    </method>
+    <!-- By a connection's id: the address that the server sees, where that is not the peer's. -->
+    <method name="ListShownAddresses">
+      <arg name="addresses" type="a{ts}" direction="out"/>
     </method>
     <!--
       The TCP ports on which containers of multinode networks listen, on all live nodes. Each is (network, node,
@@ -136,6 +141,19 @@
       <arg name="host_interface" type="s" direction="out"/>
       <arg name="way" type="s" direction="out"/>
       <arg name="node" type="s" direction="out"/>
+    </method>
+    <!--
+      Opens all of the ports or none, until the container or its pod stops. Each mapping is as -p takes it.
+      The results are as in Ports.
+    -->
+    <method name="Publish">
+      <arg name="mappings" type="as" direction="in"/>
+      <arg name="ports" type="a(ssqq)" direction="out"/>
+    </method>
+    <!-- Closes all of the ports or none. Each is [IP:]PORT[-PORT][/udp]. -->
+    <method name="Unpublish">
+      <arg name="host_ports" type="as" direction="in"/>
+      <arg name="ports" type="a(ssqq)" direction="out"/>
     </method>
     <!-- As the Manager's, for this container. -->
     <method name="ListConnections">

@@ -158,6 +158,6 @@ fn the_messages_of_a_port_helper_that_outlives_an_upgrade() {
     for line in &lines[1..6] {
         serde_json::from_str::<FromHelper>(line).unwrap();
     }
-    let answers = [ToHelper::Taken, ToHelper::Relay { container_port: 80 }];
+    let answers = [ToHelper::Taken, ToHelper::Relay { container_port: 80, ends: None, reason: None }];
     assert_eq!(answers.map(|answer| serde_json::to_string(&answer).unwrap()), lines[6..]);
 }

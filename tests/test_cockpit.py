@@ -20,6 +20,7 @@ from harness.servers import answering, echoing
 from harness.testbed import CHECKOUT
 from harness.wait import wait_for
 from test_install import keeping_a_connection
+from test_ports import holding
 
 PORT = 9090
 WIDE = {"width": 1280, "height": 1100}
@@ -118,7 +119,7 @@ def test_the_first_network_is_made_in_the_dialog(server, page, panel):
     expect(cell(row, "Options")).to_contain_text("exclude=192.0.2.0/24")
     expect(button(row, "Egress")).to_have_attribute("aria-pressed", "true")
     expect(panel.get_by_text("No running containers")).to_be_visible()
-    expect(panel.get_by_text("No switched connections")).to_be_visible()
+    expect(panel.get_by_text("No switched or relayed connections")).to_be_visible()
     screenshot(page, "idle")
     assert server.podman("network", "inspect", "--format={{.Driver}}", "office") == "bypass"
 
@@ -156,6 +157,26 @@ def test_the_mode_switches_change_the_verdict(server, panel):
 
     box.remove()
     expect(row).to_be_hidden()
+
+
+def test_ports_are_published_and_unpublished(server, far, panel):
+    box, port = server.container(network=server.network()), new_port()
+    box.serve(echoing, 8000, "0.0.0.0")
+    row = entry(panel, "Containers", box.name)
+    button(row, "Details").click()
+    row.get_by_label("Ports to publish").fill(f"{port}:<b>web</b>")
+    button(row, "Publish").click()
+    expect(row.locator(".pf-m-error")).to_contain_text("<b>web</b>")
+    row.get_by_label("Ports to publish").fill(f" {port}:8000  {port}:53/udp ")
+    button(row, "Publish").click()
+    expect(row).to_contain_text(f"{port} → 53/udp")
+    assert far.serve(holding, server.address6, port).first == "ping"
+    expect(panel.get_by_role("region", name="Connections")).to_contain_text(
+        re.compile(rf"Relay, in.*{FAR6}.*seen as 2")
+    )
+    button(row, f"Unpublish 0.0.0.0:{port} → 8000/tcp").click()
+    expect(row).not_to_contain_text("8000/tcp")
+    assert far(visit, server.address, port) == "ECONNREFUSED"
 
 
 def stream(box, far, address, port, *options):
@@ -210,7 +231,7 @@ def test_reasons_and_traffic_show_live_in_each_style_and_width(server, far, page
 
     check_the_looks(page, panel)
     upload.close()
-    expect(connections).to_contain_text("No switched connections")
+    expect(connections).to_contain_text("No switched or relayed connections")
 
 
 def test_a_host_joins_a_cluster_in_the_dialog_and_shows_its_nodes_and_endpoints(testbed, host, server, page, panel):

@@ -279,14 +279,6 @@ def echoed(address, port):
             from_caller()
 
 
-def relays():
-    names = []
-    for name in Path("/proc").glob("[0-9]*/comm"):
-        with contextlib.suppress(OSError):
-            names.append(name.read_text())
-    return names.count("bypassd-relay\n")
-
-
 class TestHandOver:
     """tests/cluster runs these again, with the client on another host."""
 
@@ -336,11 +328,10 @@ class TestHandOver:
         member.serve(receiving_listener, path)
         peers.server(passing_listener, port, path)
         with peers.client.serve(echoed, peers.address, port) as client:
-            assert (client.first, host.root(relays)) == (True, 1)
+            assert client.first
             assert eventually(1, lambda: watch.counts(peers.server)["relayed unsupervised"]) == 1
             outages.kill(host)
             assert ask(client)
-        assert eventually(0, host.root, relays) == 0
 
 
 @pytest.mark.parametrize(

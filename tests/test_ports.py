@@ -17,7 +17,8 @@ from harness.scope import defer
 from harness.servers import answering, echoing, reporting
 from harness.wait import TIMEOUT, eventually, wait_for
 
-HANDED_OVER, FROM_THE_HOST, RELAYED = f"switched {FAR}", "switched container", "unswitched container"
+HANDED_OVER, FROM_THE_HOST = f"switched {FAR}", "switched container"
+RELAYED, RELAYED_FROM_THE_HOST = f"unswitched {FAR}", "unswitched container"
 # More ports than the link to the daemon has room for at once, and clear of `new_port`.
 RANGE = range(12000, 12600)
 
@@ -128,7 +129,7 @@ class TestForms:
         seen = [far(visit, address, ports["only6"]) for address in (HOST6, HOST)]
         assert seen == [f"switched {FAR6}", "ECONNREFUSED"]
         seen = [host.user(visit, address, ports["loopback6"]) for address in ("::1", "127.0.0.1", HOST6)]
-        assert seen == [RELAYED, "ECONNREFUSED", "ECONNREFUSED"]
+        assert seen == [RELAYED_FROM_THE_HOST, "ECONNREFUSED", "ECONNREFUSED"]
 
     def test_tcp_and_udp_share_a_number(self, host, far, box, ports):
         box.serve(reporting, 8004)
@@ -248,7 +249,7 @@ def test_an_internal_network_gets_no_socket_of_the_hosts(host, far):
     port = new_port()
     box = host.container(f"-p{port}:8000", network=host.network("--internal", "-oloopback=switch"))
     box.serve(reporting, 8000)
-    assert [far(visit, HOST, port), host.user(visit, "127.0.0.1", port)] == [RELAYED, RELAYED]
+    assert [far(visit, HOST, port), host.user(visit, "127.0.0.1", port)] == [RELAYED, RELAYED_FROM_THE_HOST]
 
 
 def naming_the_peer(port):
@@ -269,12 +270,17 @@ def test_loopback_switch_hands_a_local_client_over_under_another_name(host):
     assert not peer[0].startswith("127.")
 
 
-@pytest.mark.parametrize("mode", ["off", "egress", None])
-def test_other_modes_and_networks_get_podmans_own_helper(host, far, mode):
+@pytest.mark.parametrize("mode", ["off", "egress"])
+def test_other_modes_relay_with_the_clients_address(host, far, mode):
     port = new_port()
-    box = host.container(f"-p{port}:8000", network=host.network(f"-omode={mode}") if mode else "stock")
-    box.serve(reporting, 8000)
+    host.container(f"-p{port}:8000", network=host.network(f"-omode={mode}")).serve(reporting, 8000)
     assert far(visit, HOST, port) == RELAYED
+
+
+def test_other_networks_get_podmans_own_helper(host, far):
+    port = new_port()
+    host.container(f"-p{port}:8000", network="stock").serve(reporting, 8000)
+    assert far(visit, HOST, port) == "unswitched container"
     assert list(host.root(holders, port)) == ["/usr/libexec/podman/rootlessport"]
 
 

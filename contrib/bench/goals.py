@@ -9,10 +9,10 @@ import outages
 import scale
 import start
 import workloads as loads
-from contenders import BYPASSD, DIRECT, HOST, PAIR, SOCKMAP, STOCK
+from contenders import BYPASSD, DIRECT, HOST, PAIR, PASTA, SOCKMAP, STOCK
 from markdown import Grid, failed
 from results import Summary, Table, number, ratio
-from speed import ACROSS, IN, LOCAL, OUT
+from speed import ACROSS, DATAGRAMS, IN, LOCAL, OUT
 from usage import DESCRIPTORS, IDLE_CPU, MEMORY
 
 GOALS = "Goals"
@@ -65,6 +65,7 @@ def speed_goals() -> Iterator[Goal]:
         (LOCAL, BYPASSD, STOCK, rates(0.85, 0.65)),
         (LOCAL, PAIR, STOCK, dict(zip(HOST_SPEED, (1.25, 1.25, 1.2), strict=True))),
         (LOCAL, SOCKMAP, STOCK, dict(zip(HOST_SPEED, (1.8, 1.8, 1.5), strict=True))),
+        (DATAGRAMS, BYPASSD, PASTA, dict.fromkeys(loads.DATAGRAM_LOADS, 1)),
         (ACROSS, BYPASSD, HOST, {**dict.fromkeys(HOST_SPEED, 0.9), **rates(0.38, 0.38)}),
     ]:
         for figure, bound in bounds.items():

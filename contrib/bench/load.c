@@ -5,7 +5,7 @@
 //   load rr    IP PORT SECONDS           one-byte round trips a second, on one connection
 //   load crr   IP PORT SECONDS CLIENTS   connections a second: connect, one round trip, close
 //   load churn IP PORT COUNT CLIENTS     the same, for COUNT connections
-//   load udp   IP PORT SECONDS WINDOW    1,200-byte datagrams echoed a second, with WINDOW of them in flight
+//   load udp   IP PORT SECONDS WINDOW SIZE  datagrams of SIZE bytes echoed a second, with WINDOW of them in flight
 //   load hold  IP PORT COUNT             seconds to open COUNT connections; at the end of input, how many still work
 //   load files SECONDS                   open, fcntl and close a second: work that no network should slow
 #define _GNU_SOURCE
@@ -71,7 +71,7 @@ static void serve(void) {
     struct epoll_event ready[64];
     for (int n = epoll_wait(poller, ready, 64, -1); n-- > 0;) {
       int fd = ready[n].data.fd;
-      char buffer[4096];
+      static char buffer[65536];
       struct sockaddr_in peer;
       socklen_t size = sizeof peer;
       if (fd == listener) {
@@ -136,13 +136,13 @@ static bool file_work(int) {
   return close(fd) == 0;
 }
 
-static int window;
+static int window, datagram_size;
 
 static bool datagram(int fd) {
-  static char buffer[1200];
+  static char buffer[65536];
   static int in_flight;
-  for (; in_flight < window; in_flight++) must(send(fd, buffer, sizeof buffer, 0), "send");
-  bool answered = recv(fd, buffer, sizeof buffer, 0) == sizeof buffer;
+  for (; in_flight < window; in_flight++) must(send(fd, buffer, datagram_size, 0), "send");
+  bool answered = recv(fd, buffer, sizeof buffer, 0) == datagram_size;
   // Silence means that the rest was lost.
   in_flight = answered ? in_flight - 1 : 0;
   return answered;
@@ -200,7 +200,8 @@ int main(int argc, char **argv) {
   else if (IS("rr", 3)) rate(round_trip, open_connection(), atof(argv[4]), LONG_MAX, 1);
   else if (IS("crr", 4)) rate(connection, -1, atof(argv[4]), LONG_MAX, atoi(argv[5]));
   else if (IS("churn", 4)) rate(connection, -1, INT_MAX, atol(argv[4]), atoi(argv[5]));
-  else if (IS("udp", 4)) window = atoi(argv[5]), rate(datagram, udp_socket(), atof(argv[4]), LONG_MAX, 1);
+  else if (IS("udp", 5))
+    window = atoi(argv[5]), datagram_size = atoi(argv[6]), rate(datagram, udp_socket(), atof(argv[4]), LONG_MAX, 1);
   else if (IS("hold", 3)) hold(atoi(argv[4]));
   else if (IS("files", 1)) rate(file_work, -1, atof(argv[2]), LONG_MAX, 1);
   else return fputs("load: wrong arguments; the top of load.c lists them\n", stderr), 2;

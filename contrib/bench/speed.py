@@ -173,7 +173,7 @@ SELF = Comparison(
     [*STREAMS, *CONNECTIONS],
     ways={"bypassd": "host"},
 )
-DATAGRAMS = Comparison("Another machine to a published UDP port", paths.published, (STOCK, BYPASSD), UDP)
+DATAGRAMS = Comparison("Another machine to a published UDP port", paths.published, (PASTA, BYPASSD, STOCK), UDP)
 MINIMAL = Comparison(
     "The least that a switch costs", paths.outbound, (HOST, FLOOR, BYPASSD), CONNECTIONS, ways=OUT.ways, charted=False
 )

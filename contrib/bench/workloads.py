@@ -201,7 +201,12 @@ TCP = [
     ),
 ]
 FILE_WORK = Workload("files", "echo", [FILES], lambda setup, seconds: [float(setup.client.run(LOAD, "files", seconds))])
+DATAGRAM_LOADS = {
+    "Datagrams of 64 bytes/s, 32 in flight": (32, 64),
+    "Datagrams of 1,200 bytes/s, 32 in flight": (32, 1200),
+    "Datagrams of 32,000 bytes/s, 2 in flight": (2, 32000),
+}
 UDP = [
-    Workload("rr", "echo", [ROUND_TRIPS], small_messages("udp", 1)),
-    Workload("datagrams", "echo", ["Datagrams/s, 32 in flight"], small_messages("udp", 32)),
+    Workload("rr", "echo", [ROUND_TRIPS], small_messages("udp", 1, 1200)),
+    *(Workload("datagrams", "echo", [name], small_messages("udp", *load)) for name, load in DATAGRAM_LOADS.items()),
 ]

@@ -7,7 +7,7 @@ HOST_PACKAGES=(systemd systemd-sysv dbus dbus-user-session libpam-systemd uidmap
   podman netavark aardvark-dns crun runc passt slirp4netns bypass4netns podman-compose docker-compose python3-docker
   postgresql-client cockpit-bridge cockpit-ws cockpit-system apparmor)
 APP_PACKAGES=(busybox-static apache2 postgresql haproxy nodejs default-jre-headless openssh-server mariadb-server
-  iptables libpython3.13-testsuite)
+  iptables fail2ban dnsmasq-base libpython3.13-testsuite)
 BENCH_PACKAGES=(mariadb-server sysbench)
 BROWSER_PACKAGES=(chromium fonts-dejavu-core)
 MIRROR=${TESTBED_MIRROR:-http://deb.debian.org/debian}

@@ -19,6 +19,7 @@ pub trait Manager {
     fn get_network(&self, name: &str) -> Result<OwnedObjectPath, Error>;
     fn get_container(&self, name: &str) -> Result<OwnedObjectPath, Error>;
     fn list_connections(&self) -> Result<Vec<Connection>, Error>;
+    fn list_shown_addresses(&self) -> Result<HashMap<u64, String>, Error>;
     fn list_endpoints(&self, filter: &str, limit: u32) -> Result<(Vec<Endpoint>, u32), Error>;
     fn get_traffic(&self) -> Result<(u64, Vec<Totals>), Error>;
     #[zbus(property(emits_changed_signal = "const"))]
@@ -91,6 +92,8 @@ pub trait Node {
 #[proxy(interface = "io.bypassd.Bypass1.Container", default_service = "io.bypassd.Bypass1")]
 pub trait Container {
     fn set_mode(&self, mode: &str) -> Result<Vec<String>, Error>;
+    fn publish(&self, mappings: &[&str]) -> Result<Vec<Port>, Error>;
+    fn unpublish(&self, host_ports: &[&str]) -> Result<Vec<Port>, Error>;
     fn explain(&self, destination: &str) -> Result<Explained, Error>;
     fn list_connections(&self) -> Result<Vec<Connection>, Error>;
     #[zbus(property)]

@@ -102,6 +102,11 @@ pub struct Port {
     pub container_port: u16,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ports {
+    pub ports: Vec<Port>,
+}
+
 /// Counts by the name of a reason. A reason whose count is zero is left out.
 pub type ByReason = BTreeMap<String, u64>;
 
@@ -135,6 +140,19 @@ pub struct Connection {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Connections {
     pub connections: Vec<Connection>,
+}
+
+/// A connection as varlink has it. The structure on D-Bus cannot gain fields.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ListedConnection {
+    #[serde(flatten)]
+    pub connection: Connection,
+    pub shown_as: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ListedConnections {
+    pub connections: Vec<ListedConnection>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Type)]

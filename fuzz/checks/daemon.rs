@@ -10,6 +10,7 @@ use bypassd::shared::store::Stored;
 use bypassd_core::netlink::{Attributes, push_attribute};
 use bypassd_core::nftables::{self, Dumps, Owner};
 use bypassd_core::policy::{Options, Rules};
+use bypassd_core::ports;
 use bypassd_core::record::{Record, is_id};
 use bypassd_dbus::varlink::{Call, frame};
 use bypassd_ipc::protocol::{FromHelper, Request, ToHelper};
@@ -143,4 +144,14 @@ pub fn options(input: &[u8]) -> bool {
     }
     assert_eq!(options, again, "the stored spelling means the same, and a refused value changes nothing");
     taken == Ok(true)
+}
+
+/// An argument of `bypassctl publish`, or of `unpublish`.
+pub fn mappings(input: &[u8]) -> bool {
+    let words = [String::from_utf8_lossy(input).into_owned()];
+    let (selectors, parsed) = (ports::parse_selectors(&words), ports::parse_mappings(&words));
+    for port in parsed.iter().flatten().filter(|port| port.mapping.host.port() != 0).take(4) {
+        assert_eq!(ports::parse_mappings(&[port.to_string()]), Ok(vec![*port]), "its own spelling means the same");
+    }
+    selectors.is_ok() || parsed.is_ok()
 }

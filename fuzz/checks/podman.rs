@@ -44,7 +44,7 @@ pub fn port_helper(input: &[u8]) -> bool {
     let Ok(config) = Config::parse(input) else { return false };
     assert!(is_id(&config.container_id));
     assert!(config.exit_fd.min(config.ready_fd) > 2, "the standard streams are not the helper's to close");
-    for mapping in config.tcp.iter().chain(&config.udp) {
+    for mapping in config.ports.iter().map(|port| port.mapping) {
         assert_ne!(mapping.host.port().min(mapping.container_port), 0);
     }
     true

@@ -24,6 +24,7 @@ use tokio::task::JoinSet;
 use tracing::{error, info, warn};
 
 use crate::cluster::{self, Clusters};
+use crate::registry::helpers::Helpers;
 use crate::registry::{Registry, SharedRegistry, podman_watch, recovery, sweeper};
 use crate::shared::sockets::{accept, take_listener};
 use crate::shared::store::{self, MAX_HANDSHAKES, Stored};
@@ -39,6 +40,7 @@ const MAX_REQUESTS: usize = 1024;
 struct Daemon {
     registry: SharedRegistry,
     clusters: Arc<Clusters>,
+    helpers: Arc<Helpers>,
     warnings: Warnings,
 }
 
@@ -90,7 +92,8 @@ async fn serve(mut passed: Vec<(String, OwnedFd)>) -> Result<()> {
     let restored = cluster::restore(&handles);
     let unread = recovery::recover(&registry, &paths, stored);
     let clusters = Clusters::start(registry.clone(), handles.clone(), restored, node_ports);
-    let daemon = Daemon { registry, clusters, warnings: Warnings::default() };
+    let daemon =
+        Daemon { helpers: Helpers::start(registry.clone()), registry, clusters, warnings: Warnings::default() };
 
     let (mut handshakes, mut supervisors, mut requests) = (JoinSet::new(), JoinSet::new(), JoinSet::new());
     for (connection, serial) in unread {
@@ -98,7 +101,13 @@ async fn serve(mut passed: Vec<(String, OwnedFd)>) -> Result<()> {
     }
     tokio::spawn(sweeper::run(daemon.registry.clone()));
     tokio::spawn(podman_watch::run(daemon.registry.clone()));
-    crate::control::start(daemon.registry.clone(), handles.status, daemon.warnings.clone(), varlink);
+    crate::control::start(
+        daemon.registry.clone(),
+        Arc::clone(&daemon.helpers),
+        handles.status,
+        daemon.warnings.clone(),
+        varlink,
+    );
     store::notify("READY=1", &[]).context("cannot reach systemd")?;
     let taken_over = daemon.registry.lock().namespaces().len();
     info!("version {} is ready, and has taken over {taken_over} containers", env!("CARGO_PKG_VERSION"));

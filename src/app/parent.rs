@@ -12,7 +12,7 @@ use std::{fs, io};
 
 use bypassd_sys::fork::{self, Child};
 use bypassd_sys::process::Tid;
-use bypassd_sys::procfs;
+use bypassd_sys::procfs::{self, stat};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl;
@@ -47,13 +47,6 @@ pub fn start() -> io::Result<Option<ExitCode>> {
     };
     forward_signals(&daemon)?;
     Ok(Some(exit_like(&daemon)))
-}
-
-/// The name of a process or thread, and one field of its `stat`.
-fn stat(directory: &str, field: usize) -> Option<(String, String)> {
-    let text = fs::read_to_string(format!("{directory}/stat")).ok()?;
-    let (name, fields) = text.split_once('(')?.1.rsplit_once(')')?;
-    Some((name.into(), fields.split_ascii_whitespace().nth(field)?.into()))
 }
 
 /// Waits until an earlier daemon can do no more: its last system calls may still write to a journal, and its

@@ -8,7 +8,7 @@ use bypassd_sys::heap;
 use tracing::{info, warn};
 
 use super::{Daemon, seal};
-use crate::registry::{Link, Registry};
+use crate::registry::{Link, Namespace, Registry};
 use crate::shared::journal::Outcome;
 use crate::supervisor::Report;
 
@@ -26,7 +26,13 @@ pub(super) async fn follow(daemon: Daemon, link: Arc<Link>) -> Option<String> {
             Report::Trouble(text) => warn!("container {owner:.12}: {text}"),
             Report::Listening => daemon.clusters.note_listen(owner),
             Report::Counted => registry.counted().notify_one(),
-            Report::Ports => registry.note_ports_changed(owner),
+            Report::Ports => {
+                registry.note_ports_changed(owner);
+                if !registry.get(owner).is_some_and(Namespace::has_ports) {
+                    daemon.helpers.replace_if_killed(owner);
+                }
+            }
+            Report::NeedsHelper => daemon.helpers.provide(owner),
             Report::First { row, outcome } => log_first(registry.get(owner)?.state().name(row), outcome),
         }
     }
@@ -37,7 +43,7 @@ pub(super) async fn follow(daemon: Daemon, link: Arc<Link>) -> Option<String> {
 /// Logs a container's first connection with this outcome, if a user might have expected it to be switched.
 fn log_first(name: &str, outcome: Outcome) {
     match outcome {
-        Outcome::Left(Reason::Loopback | Reason::PodmanNetwork) => {}
+        Outcome::Left(Reason::Loopback | Reason::PodmanNetwork) | Outcome::Relayed(Reason::Udp) => {}
         Outcome::Left(why) => info!("{name}: a connection stays on the bridge: {}", why.text()),
         Outcome::Relayed(why) => info!("{name}: a client is relayed: {}", why.text()),
         Outcome::Refused(why) => info!("{name}: a connection is refused: {}", why.text()),

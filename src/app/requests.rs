@@ -30,7 +30,7 @@ pub(super) async fn serve(daemon: Daemon, connection: OwnedFd) {
 }
 
 async fn answer(daemon: &Daemon, (request, fds): (Request, Vec<OwnedFd>), channel: &Channel) -> io::Result<()> {
-    let Daemon { registry, clusters, warnings } = daemon;
+    let Daemon { registry, clusters, helpers, warnings } = daemon;
     let reply = |answer: Answer| channel.send(&answer, &[]);
     match request {
         Request::Attach(attach) => {
@@ -43,6 +43,7 @@ async fn answer(daemon: &Daemon, (request, fds): (Request, Vec<OwnedFd>), channe
                     network.name
                 ));
             }
+            helpers.serve_host_ports(&network.id).await;
             attached
                 .and_then(|()| reply(Answer::Done))
                 .inspect_err(|_| registry.lock().note_unanswered_plugin(&owner))?;
@@ -56,6 +57,9 @@ async fn answer(daemon: &Daemon, (request, fds): (Request, Vec<OwnedFd>), channe
         Request::Detach { owner, network_id, reset } => registry.lock().detach(&owner, network_id, reset, channel),
         Request::Announce(announce) => {
             let (owner, id, mut registry) = (announce.owner.clone(), announce.id.clone(), registry.lock());
+            if owner == id {
+                helpers.forget_killed(&owner);
+            }
             registry.announce(announce).and_then(reply).inspect_err(|_| registry.note_unanswered_hook(&owner, &id))
         }
         Request::Networks { directory } => {

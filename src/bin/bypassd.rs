@@ -4,7 +4,8 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use bypassd::app;
-use bypassd_forward::relay::standalone;
+use bypassd_forward::host_ports;
+use bypassd_ipc::protocol::HostPorts;
 
 const USAGE: &str = "bypassd: host-speed TCP for rootless Podman containers
 
@@ -22,8 +23,8 @@ fn main() -> ExitCode {
             println!("{USAGE}");
             return ExitCode::SUCCESS;
         }
-        Some(Some(standalone::ARGUMENT)) => {
-            let served = standalone::serve()
+        Some(Some(HostPorts::ARGUMENT)) => {
+            let served = host_ports::serve()
                 .inspect_err(|error| eprintln!("the relay, which is the daemon's to start, failed: {error}"));
             return served.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
         }

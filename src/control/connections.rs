@@ -1,8 +1,11 @@
-//! Listing containers' open switched connections. The daemon keeps no table of them, so it scans their processes.
+//! Listing containers' open connections: the switched ones, by a scan of their processes, and the relayed ones, which
+//! their port helpers know.
 
 use std::{fs, io};
 
-use bypassd_dbus::{Connection, Connections, Container, Error};
+use bypassd_core::ports::Transport;
+use bypassd_dbus::{Connection, Container, Error, ListedConnection, ListedConnections};
+use bypassd_ipc::protocol::{Flow, HelperAnswer, HelperRequest};
 use bypassd_sys::process::Tid;
 use bypassd_sys::tcp;
 
@@ -99,14 +102,50 @@ pub(crate) fn snapshots(model: &Model) -> Vec<Snapshot> {
     snapshots.collect()
 }
 
-pub(crate) async fn list(model: &Model, container: Option<&str>) -> Result<Connections, Error> {
-    let only = container.map(|name| model.container(name)).transpose()?.map(|container| container.id);
-    let is_wanted = |id: &String| only.as_ref().is_none_or(|only| only == id);
+fn relayed(flow: Flow, container: &Container) -> ListedConnection {
+    let connection = Connection {
+        id: flow.id,
+        container_id: container.id.clone(),
+        container_name: container.name.clone(),
+        direction: "in".into(),
+        local: flow.server.to_string(),
+        peer: flow.peer.to_string(),
+        state: STATES[0].into(),
+        bytes_sent: flow.bytes[0],
+        bytes_received: flow.bytes[1],
+        way: if flow.transport == Transport::Udp { "udp" } else { "relay" }.into(),
+        ..Connection::default()
+    };
+    ListedConnection { connection, shown_as: (flow.shown.ip() != flow.peer.ip()).then(|| flow.shown.to_string()) }
+}
+
+/// The clients that port helpers relay. In a pod they count as the owner's, and are listed for each member.
+pub(crate) async fn list_relayed(model: &Model, owner: Option<&str>) -> Vec<ListedConnection> {
+    let is_wanted = |found: &&Container| found.id == found.owner && owner.is_none_or(|owner| owner == found.id);
+    let mut all = Vec::new();
+    for container in model.status().containers.iter().filter(is_wanted) {
+        if let Ok(Some(HelperAnswer::Flows(flows))) = model.helpers().ask(&container.id, HelperRequest::Flows).await {
+            all.extend(flows.into_iter().map(|flow| relayed(flow, container)));
+        }
+    }
+    all
+}
+
+pub(crate) async fn list(model: &Model, container: Option<&str>) -> Result<ListedConnections, Error> {
+    let only = container.map(|name| model.container(name)).transpose()?;
+    let is_wanted = |id: &String| only.as_ref().is_none_or(|only| only.id == *id);
     let mut snapshots = snapshots(model);
     snapshots.retain(|snapshot| snapshot.containers.iter().any(|container| is_wanted(&container.id)));
     let list = move || snapshots.iter().map(Snapshot::connections).collect::<io::Result<Vec<_>>>();
     let found = run_blocking("list connections", list).await?.into_iter().flatten();
-    let mut connections: Vec<_> = found.filter(|connection| is_wanted(&connection.container_id)).collect();
-    connections.sort_by(|one, other| (&one.container_name, one.id).cmp(&(&other.container_name, other.id)));
-    Ok(Connections { connections })
+    let switched = found.filter(|connection| is_wanted(&connection.container_id));
+    let mut connections: Vec<_> = switched.map(|connection| ListedConnection { connection, shown_as: None }).collect();
+    connections.extend(list_relayed(model, only.as_ref().map(|only| only.owner.as_str())).await);
+    connections.sort_by_cached_key(|listed| (listed.connection.container_name.clone(), listed.connection.id));
+    Ok(ListedConnections { connections })
+}
+
+/// The same for D-Bus, whose structure cannot gain a field.
+pub(crate) async fn list_plain(model: &Model, container: Option<&str>) -> Result<Vec<Connection>, Error> {
+    Ok(list(model, container).await?.connections.into_iter().map(|listed| listed.connection).collect())
 }

@@ -36,6 +36,7 @@ struct Query {
     supervisors: Arc<Context>,
     record: Record,
     max_mode: Mode,
+    hides_peer: bool,
     to: SocketAddr,
     status: Status,
     /// What guards the container's host sockets, in words.
@@ -47,10 +48,22 @@ impl Query {
         let mut view = self.supervisors.view([own.try_clone()?, podman.try_clone()?])?;
         view.configure(&self.record, self.status.seal_lack.is_none());
         let (to, max_mode) = (self.to, self.max_mode);
-        let connect = Connect { to, bound_address: None, bound_port: 0, max_mode, restricted: false };
+        let connect = Connect {
+            to,
+            bound_address: None,
+            bound_port: 0,
+            max_mode,
+            restricted: false,
+            hides_peer: self.hides_peer,
+        };
         let remote = policy::remote_network(&self.record.attachments, to.ip());
         match self.supervisors.plan(&mut view, connect) {
             Plan::Host(route) => self.through_host(PathKind::Host, route),
+            Plan::HostPort(route) => {
+                let text =
+                    format!("it gets a sealed socket of the host's, to port {} of the host's loopback", to.port());
+                Ok(Explanation { text, ..self.through_host(PathKind::HostPort(to), route)? })
+            }
             Plan::Remote(route, node) => self.remote(route, &node, remote.map_or("", |network| &network.id)),
             Plan::Pair { source, .. } => Ok(self.pair(source).unwrap_or_else(|| unswitched(Reason::Unreadable))),
             Plan::Bridge(why) | Plan::Refuse(_, why) if remote.is_some() => {
@@ -110,12 +123,13 @@ pub(crate) async fn explain(model: &Model, name: &str, to: &str) -> Result<Expla
     let found = model.registry().get(&container.owner).and_then(copy);
     let (record, netns_fds) = found.ok_or_else(|| no_such_container(name))?;
     let max_mode = record.container(&container.id).and_then(|container| container.mode).unwrap_or(Mode::HIGHEST);
+    let hides_peer = record.container(&container.id).is_some_and(|container| container.traps.has_peer_name());
     model.check_sockmap_helper().await;
     let guard = match (container.guard.as_deref(), container.guard_text) {
         (Some("pin"), Some(why)) => format!("not sealed: {why}"),
         _ => "sealed".into(),
     };
     let supervisors = Arc::clone(model.registry().supervisors());
-    let query = Query { supervisors, record, max_mode, to, status: model.status(), guard };
+    let query = Query { supervisors, record, max_mode, hides_peer, to, status: model.status(), guard };
     run_blocking("read the container's network", move || query.answer(&netns_fds)).await
 }

@@ -12,6 +12,7 @@ mod model;
 mod modes;
 mod names;
 mod phases;
+mod ports;
 mod status;
 mod traffic;
 mod varlink;
@@ -25,13 +26,20 @@ use tokio::io::unix::AsyncFd;
 
 use crate::cluster::ClusterStatus;
 use crate::registry::SharedRegistry;
+use crate::registry::helpers::Helpers;
 use crate::shared::warnings::Warnings;
 use model::Model;
 
 /// Returns at once: containers never wait for the bus.
-pub(crate) fn start(registry: SharedRegistry, clusters: ClusterStatus, warnings: Warnings, varlink: AsyncFd<Socket>) {
+pub(crate) fn start(
+    registry: SharedRegistry,
+    helpers: Arc<Helpers>,
+    clusters: ClusterStatus,
+    warnings: Warnings,
+    varlink: AsyncFd<Socket>,
+) {
     tokio::spawn(async move {
-        let model = Model::start(registry, clusters);
+        let model = Model::start(registry, helpers, clusters);
         tokio::spawn(dbus::serve(Arc::clone(&model)));
         varlink::serve(model, warnings, varlink).await;
     });

@@ -17,6 +17,7 @@ use super::traffic::Meter;
 use super::{cluster, names, status};
 use crate::cluster::ClusterStatus;
 use crate::registry::definitions::{Definitions, Watcher};
+use crate::registry::helpers::Helpers;
 use crate::registry::{Registry, SharedRegistry};
 
 /// How often counters that keep moving are published, and the longest that a change waits.
@@ -42,6 +43,7 @@ struct Cache {
 
 pub(crate) struct Model {
     registry: SharedRegistry,
+    helpers: Arc<Helpers>,
     clusters: ClusterStatus,
     meter: tokio::sync::Mutex<Meter>,
     activity: Notify,
@@ -50,9 +52,9 @@ pub(crate) struct Model {
 }
 
 impl Model {
-    pub(crate) fn start(registry: SharedRegistry, clusters: ClusterStatus) -> Arc<Self> {
+    pub(crate) fn start(registry: SharedRegistry, helpers: Arc<Helpers>, clusters: ClusterStatus) -> Arc<Self> {
         let (meter, activity, cache, published) = Default::default();
-        let model = Arc::new(Self { registry, clusters, meter, activity, cache, published });
+        let model = Arc::new(Self { registry, helpers, clusters, meter, activity, cache, published });
         let (mut network_watcher, mut name_watcher) = (Watcher::new(), Watcher::new());
         model.read_definitions(&mut network_watcher);
         model.read_names(&mut name_watcher);
@@ -68,6 +70,10 @@ impl Model {
     /// Drop the guard before calling another method: most of them take this lock.
     pub(crate) fn registry(&self) -> MutexGuard<'_, Registry> {
         self.registry.lock()
+    }
+
+    pub(crate) fn helpers(&self) -> &Helpers {
+        &self.helpers
     }
 
     pub(crate) fn clusters(&self) -> &ClusterStatus {

@@ -5,9 +5,10 @@ use std::time::Instant;
 
 use bypassd_core::policy::{self, Accept, Local, Mode, Options, STARTING, Unsealed, Unsupervised};
 use bypassd_core::record::{Attachment, Container as Entry, Record};
-use bypassd_dbus::{Container, Counts, Network, Port, Status};
+use bypassd_dbus::{Container, Counts, Network, Status};
 
 use super::phases::{Phase, Phases};
+use super::ports;
 use crate::registry::definitions::{Definition, Definitions};
 use crate::registry::{Namespace, Registry, processes};
 use crate::shared::journal::Outcome;
@@ -15,7 +16,8 @@ use crate::shared::store::short;
 
 const RELAYED: &str = "it started without traps for accept, so clients are relayed until it is restarted";
 const NOT_DIRECT: &str = "it runs with accept=exact: accept=direct needs the guard `seal`, a kernel that lets no former \
-                          listener connect, such as Linux 7.3, and no network with pairs or other hosts";
+                          listener connect, such as Linux 7.3, no NET_ADMIN, and no network with pairs or other hosts";
+const STAYS_DIRECT: &str = "under accept=direct its servers keep the host's listeners, until they listen anew";
 
 /// `names` are the containers' current names, by ID.
 pub(crate) fn describe(
@@ -112,7 +114,7 @@ fn container(namespace: &Namespace, id: &str, entry: Option<&Entry>, reason: Opt
         owner: record.owner.clone(),
         networks: record.attachments.iter().map(|attachment| attachment.network.name.clone()).collect(),
         addresses: addresses.map(ToString::to_string).collect(),
-        ports: if is_owner { ports(namespace) } else { Vec::new() },
+        ports: if is_owner { namespace.ports().into_iter().map(ports::describe).collect() } else { Vec::new() },
         mode: mode.name().into(),
         mode_limit: limit.name().into(),
         supervised: reason.is_none(),
@@ -143,7 +145,8 @@ fn effective_mode(record: &Record, entry: Option<&Entry>, supervised: bool) -> (
     let Some(entry) = entry else { return (Mode::Off, None) };
     let modes = record.attachments.iter().map(|found| (found.network.options.mode, found.network.is_closed()));
     let is_direct = |found: &Attachment| found.network.options.accept == Accept::Direct;
-    match (policy::supervision(modes, entry.mode), entry.unsupervised) {
+    let mode = policy::supervision(modes, entry.mode);
+    match (mode, entry.unsupervised) {
         (Ok(_), Some(Unsupervised::ModeOff | Unsupervised::Internal)) => {
             (Mode::Off, Some("it started without traps, so nothing is switched until it is restarted"))
         }
@@ -154,19 +157,12 @@ fn effective_mode(record: &Record, entry: Option<&Entry>, supervised: bool) -> (
         (Ok(mode), None) if supervised && entry.traps.accept && record.attachments.iter().any(is_direct) => {
             (mode, Some(NOT_DIRECT))
         }
+        (Ok(Mode::Egress) | Err(Unsupervised::ModeOff), None) if supervised && entry.traps.direct => {
+            (mode.unwrap_or(Mode::Off), Some(STAYS_DIRECT))
+        }
         (Ok(mode), _) if supervised => (mode, None),
         _ => (Mode::Off, None),
     }
-}
-
-fn ports(namespace: &Namespace) -> Vec<Port> {
-    let ports = namespace.ports().into_iter().map(|port| Port {
-        protocol: if port.udp { "udp" } else { "tcp" }.into(),
-        host_address: port.mapping.host.ip().to_string(),
-        host_port: port.mapping.host.port(),
-        container_port: port.mapping.container_port,
-    });
-    ports.collect()
 }
 
 fn add_switched(counts: &mut Counts, path: &str, [outward, inward]: [u64; 2]) {

@@ -15,7 +15,7 @@ use tokio::net::UnixStream;
 use tokio::sync::Semaphore;
 
 use super::model::Model;
-use super::{changes, cluster, connections, explain, is_owner, modes, traffic};
+use super::{changes, cluster, connections, explain, is_owner, modes, ports, traffic};
 use crate::shared::sockets::accept;
 use crate::shared::warnings::Warnings;
 
@@ -119,6 +119,13 @@ fn arguments<'a, const N: usize>(call: &'a Call, names: [&str; N]) -> Result<[&'
     }
 }
 
+/// The container, and the parameter of this name, which is a list of strings.
+fn container_and_list(call: &Call, name: &str) -> Result<(String, Vec<String>), Reply> {
+    let mut rest = call.clone();
+    let list = rest.parameters.as_object_mut().and_then(|all| serde_json::from_value(all.remove(name)?).ok());
+    Ok((arguments(&rest, ["container"])?[0].to_owned(), list.ok_or_else(|| invalid(name))?))
+}
+
 async fn answer(model: &Model, call: &Call) -> Result<Reply, Reply> {
     let no_interface = |name: &str| standard_error("InterfaceNotFound", json!({"interface": name}));
     Ok(match call.method.rsplit_once('.').unwrap_or((INTERFACE, "")) {
@@ -150,6 +157,14 @@ async fn answer(model: &Model, call: &Call) -> Result<Reply, Reply> {
         (INTERFACE, "SetContainerMode") => {
             let [container, mode] = arguments(call, ["container", "mode"])?;
             reply_with(modes::set_container_mode(model, container, mode))
+        }
+        (INTERFACE, "Publish") => {
+            let (container, mappings) = container_and_list(call, "mappings")?;
+            reply_with(ports::publish(model, &container, mappings).await)
+        }
+        (INTERFACE, "Unpublish") => {
+            let (container, host_ports) = container_and_list(call, "host_ports")?;
+            reply_with(ports::unpublish(model, &container, host_ports).await)
         }
         (INTERFACE, "Monitor") => arguments(call, []).map(|[]| standard_error("ExpectedMore", json!({})))?,
         (SERVICE, "GetInfo") => success(json!({

@@ -8,19 +8,19 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use bypassd_core::policy::LOOPBACK_INTERFACE;
+use bypassd_core::ports::Transport;
 use bypassd_sys::netlink::{Netlink, encode};
 use bypassd_sys::netns::NetNs;
+use bypassd_sys::routes::{Routes, route_to};
 use bypassd_sys::selinux;
 use bypassd_sys::sockaddr::{canonical, for_family};
+use bypassd_sys::spares::Spares;
 use bypassd_sys::tcp::{self, local_address, tcp_socket};
-use ipnet::IpNet;
-use netlink_packet_route::address::{AddressAttribute, AddressHeader, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkHeader, LinkMessage};
 use netlink_packet_route::route::{RouteAttribute, RouteProtocol, RouteScope, RouteType};
 use socket2::Socket;
 
-use super::rtnetlink::{family, route_to};
-use super::switched::{Spares, seal};
+use super::switched::seal;
 
 const MAX_LISTENERS: usize = 32;
 /// The kernel's limit with BIG TCP. Without, it is 64 KiB.
@@ -34,11 +34,7 @@ fn configure_loopback(client: IpAddr, server: IpAddr) -> io::Result<()> {
     let (mut netlink, index) = (Netlink::open(libc::NETLINK_ROUTE)?, LOOPBACK_INTERFACE);
     let up = LinkHeader { index, flags: LinkFlags::Up, change_mask: LinkFlags::Up, ..LinkHeader::default() };
     netlink.set(libc::RTM_SETLINK, &encode(&up))?;
-    let mut address = AddressMessage::default();
-    let (family, prefix_len, flags) = (family(client), IpNet::from(client).prefix_len(), AddressHeaderFlags::Nodad);
-    address.header = AddressHeader { family, prefix_len, flags, index, ..AddressHeader::default() };
-    address.attributes.push(AddressAttribute::Local(client));
-    netlink.set(libc::RTM_NEWADDR, &encode(&address))?;
+    Routes::open()?.add_to_loopback(client)?;
     // IPv6 adds the local route for a new address only some time later, so the client's is added here too.
     for end in [server, client].into_iter().filter(|&end| end == server || end.is_ipv6()) {
         let mut route = route_to(end);
@@ -87,7 +83,7 @@ impl PairNamespace {
 
     /// A new, non-blocking socket in this namespace.
     pub(crate) fn socket(&mut self, ipv6: bool) -> io::Result<Socket> {
-        self.spares.take(&self.namespace, ipv6)
+        self.spares.take(&self.namespace, Transport::Tcp, ipv6)
     }
 
     /// Listens on `port` for the next [`Self::pair`]. The server's sockets inherit the listener's seal and SELinux

@@ -51,6 +51,8 @@ pub(crate) fn decide(request: Announce, record: &Record, host: &Host, row: usize
     let options = || networks.iter().map(|network| &network.options);
     let direct = has_clients
         && unsealed.is_none()
+        // Behind a firewall rule, a host listener could get no client from outside.
+        && !request.net_admin
         && options().any(|options| options.accept == Accept::Direct)
         && options().all(|options| options.against_direct().is_none())
         && (host.can_guard_listeners)();
@@ -60,6 +62,7 @@ pub(crate) fn decide(request: Announce, record: &Record, host: &Host, row: usize
         accept,
         stream: accept && request.stream && networks.iter().any(|network| network.options.local == Local::Sockmap),
         killable: allowed.is_ok() && request.killable && !accept,
+        peer_name: allowed.is_ok() && options().any(|options| !options.host_ports.is_empty()),
         seal: allowed.is_ok() && unsealed.is_none(),
     };
     let Announce { id, name, mode, net_admin, selinux_label, .. } = request;

@@ -6,6 +6,7 @@
 
 mod admission;
 pub(crate) mod definitions;
+pub(crate) mod helpers;
 mod link;
 mod namespace;
 pub(crate) mod podman_watch;
@@ -102,6 +103,10 @@ impl Registry {
 
     pub(crate) fn supervisors(&self) -> &Arc<Context> {
         &self.supervisors
+    }
+
+    pub(crate) fn paths(&self) -> &Paths {
+        &self.paths
     }
 
     pub(crate) fn settings(&self) -> &Values {

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+use bypassd_core::ports::PublishedPort;
 use bypassd_core::record::Record;
 use nix::sys::stat::fstat;
 
@@ -13,7 +14,7 @@ use super::state::State;
 use crate::shared::inbox::InboxOwner;
 use crate::shared::journal::Journal;
 use crate::shared::store::{Stored, short};
-use crate::supervisor::{self, Context, Order, Published, PublishedPort};
+use crate::supervisor::{self, Context, Order, Published};
 
 /// What an earlier daemon has left of a namespace in systemd's store.
 #[derive(Default)]
@@ -101,7 +102,7 @@ impl Namespace {
         self.published.list()
     }
 
-    pub(super) fn has_ports(&self) -> bool {
+    pub(crate) fn has_ports(&self) -> bool {
         !self.published.is_empty()
     }
 

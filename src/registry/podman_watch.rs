@@ -6,15 +6,18 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::net::IpAddr;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bypassd_sys::reactor;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use tokio::task::{AbortHandle, JoinSet};
+use tracing::warn;
 
-use super::SharedRegistry;
+use super::{Namespace, SharedRegistry};
+use crate::net::view::{self, HostAlias};
 use crate::supervisor::Order;
 
 /// The pause after a user's change, which bounds the work that a burst of them makes.
@@ -61,12 +64,24 @@ async fn follow(registry: &SharedRegistry, inode: u64, namespace: &OwnedFd) -> i
     let context = Arc::clone(registry.lock().supervisors());
     let (mut layer, events) =
         (context.podman_layer(namespace.try_clone()?)?, Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
-    layer.event_sockets().try_for_each(|socket| events.add(socket.as_fd(), EpollEvent::new(EpollFlags::EPOLLIN, 0)))?;
+    let in_it = |found: &&Namespace| found.podman_netns().is_some_and(|(own, _)| own == inode);
+    let alias = registry
+        .lock()
+        .namespaces()
+        .filter(in_it)
+        .find_map(|found| view::host_alias(found.record().attachments.first()?));
+    let mut alias = if let Some(IpAddr::V4(alias)) = alias { Some(HostAlias::open(alias, &layer)?) } else { None };
+    for socket in layer.event_sockets().chain(alias.as_ref().map(HostAlias::events)) {
+        events.add(socket, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+    }
     let events = reactor::register(events.0)?;
     layer.reload()?;
     // A supervisor may have read the namespace before a change that came too early for this task.
     tell(registry, inode);
     loop {
+        if let Some(Err(error)) = alias.as_mut().map(|alias| alias.update(&mut layer)) {
+            warn!("host.containers.internal may not follow the host's address: {error}");
+        }
         events.readable().await?.clear_ready();
         if layer.reload()? {
             tell(registry, inode);

@@ -4,6 +4,9 @@ use bypassd_core::record::Record;
 use bypassd_sys::process::Tid;
 use bypassd_sys::procfs;
 
+/// A field of a `stat` file, counted from the one after the name.
+const START_TIME: usize = 19;
+
 /// Podman's helpers and the daemon's children enter a network namespace too. Only the container's own processes have
 /// files such as `/etc/hostname` mounted from its bundle, `…/ID/userdata`.
 fn processes_of(record: &Record, container: &str) -> impl Iterator<Item = Tid> + use<> {
@@ -13,6 +16,14 @@ fn processes_of(record: &Record, container: &str) -> impl Iterator<Item = Tid> +
         let mounts = String::from_utf8_lossy(&mounts);
         mounts.lines().filter_map(|mount| mount.split(' ').nth(3)).any(|root| root.contains(&bundle))
     })
+}
+
+/// The owner's first process, with whose end the container ends, and that one's parent, which is conmon.
+pub(crate) fn first_process(record: &Record) -> Option<[Tid; 2]> {
+    let started = |process: &Tid| procfs::stat(&format!("/proc/{}", process.0), START_TIME)?.1.parse::<u64>().ok();
+    let first =
+        processes_of(record, &record.owner).min_by_key(|process| (started(process).unwrap_or(u64::MAX), process.0))?;
+    Some([first, Tid(procfs::status(first, "PPid", 0).ok()? as i32)])
 }
 
 pub(crate) fn is_running(record: &Record, container: &str) -> bool {

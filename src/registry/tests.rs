@@ -101,7 +101,7 @@ fn accept_is_trapped_only_where_clients_are_handed_over() {
         let (container, _) = attached(request).admit(Announce { mode, ..announce(OWNER) }, &HOST).unwrap();
         assert_eq!(
             container.traps,
-            Traps { accept, stream, killable: !accept, seal: true, direct: false },
+            Traps { accept, stream, killable: !accept, seal: true, direct: false, peer_name: false },
             "{mode:?} {local:?}"
         );
     }

@@ -13,7 +13,7 @@ use bypassd_sys::seccomp::RawNotification;
 use bypassd_sys::shared::SharedWords;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-/// The layout: this word, then the rows of counters, then the slots, then [`LANDLOCK`].
+/// The layout: this word, then the rows of counters, then the slots, then a word for each [`Used`].
 const VERSION: u64 = 1;
 /// Containers of a namespace beyond this many share the last row.
 pub(crate) const ROWS: usize = 64;
@@ -29,8 +29,15 @@ pub(crate) const SLOTS: usize = 4160;
 const DETACHED_SLOT: usize = 4097;
 const SLOT_WORDS: usize = 12;
 const FIRST_SLOT: usize = 1 + ROWS * ROW_WORDS;
-/// This word is 1 once a program in the namespace has used Landlock.
-const LANDLOCK: usize = FIRST_SLOT + SLOTS * SLOT_WORDS;
+const FIRST_USED: usize = FIRST_SLOT + SLOTS * SLOT_WORDS;
+const WORDS: usize = FIRST_USED + 2;
+
+/// What a program in the namespace may have used, so that the daemon has to allow for it from then on.
+#[derive(Clone, Copy)]
+pub(crate) enum Used {
+    Landlock,
+    IoUring,
+}
 
 /// What became of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -115,7 +122,7 @@ impl Journal {
     }
 
     pub fn open(file: BorrowedFd<'_>) -> io::Result<Self> {
-        let memory = SharedWords::map(file, LANDLOCK + 1)?;
+        let memory = SharedWords::map(file, WORDS)?;
         match memory.words()[0].compare_exchange(0, VERSION, Relaxed, Relaxed) {
             Ok(_) | Err(VERSION) => Ok(Self { memory }),
             Err(other) => Err(io::Error::other(format!("the journal has format {other}, not {VERSION}"))),
@@ -142,12 +149,12 @@ impl Journal {
         (0..used).chain(detached).filter(|&index| self.slot(index).is_taken()).collect()
     }
 
-    pub(crate) fn has_seen_landlock(&self) -> bool {
-        self.memory.words()[LANDLOCK].load(Relaxed) != 0
+    pub(crate) fn has_seen(&self, used: Used) -> bool {
+        self.memory.words()[FIRST_USED + used as usize].load(Relaxed) != 0
     }
 
-    pub(crate) fn note_landlock(&self) {
-        self.memory.words()[LANDLOCK].store(1, Relaxed);
+    pub(crate) fn note(&self, used: Used) {
+        self.memory.words()[FIRST_USED + used as usize].store(1, Relaxed);
     }
 
     fn counter(&self, row: usize, outcome: Outcome) -> &AtomicU64 {

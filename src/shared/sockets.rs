@@ -1,14 +1,13 @@
 //! Opening and accepting on the Unix sockets at which the daemon and the keeper listen.
 
-use std::fs::{self, DirBuilder, Permissions};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use bypassd_ipc::files::listen_at;
 use bypassd_sys::reactor;
-use socket2::{Domain, SockAddr, SockRef, Socket, Type};
+use socket2::{SockRef, Socket, Type};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tracing::warn;
@@ -29,14 +28,6 @@ pub(crate) fn take_listener(passed: &mut Vec<OwnedFd>, path: &Path, kind: Type) 
     };
     socket.set_nonblocking(true)?;
     Ok(reactor::register(socket)?)
-}
-
-pub(crate) fn listen_at(path: &Path, kind: Type) -> std::io::Result<Socket> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
-    let (socket, _) = (Socket::new(Domain::UNIX, kind, None)?, fs::remove_file(path));
-    socket.bind(&SockAddr::unix(path)?)?;
-    fs::set_permissions(path, Permissions::from_mode(0o600))?;
-    socket.listen(libc::SOMAXCONN).map(|()| socket)
 }
 
 /// Tries again after an error, such as a full descriptor table.

@@ -128,6 +128,8 @@ pub(crate) enum Kind {
     EpollCreate,
     SetOption,
     Landlock,
+    /// `io_uring_setup`.
+    NewRing,
     /// `seccomp`, with a request for a listener.
     Seccomp,
     /// The 32-bit multiplexer.

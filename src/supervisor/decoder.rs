@@ -36,6 +36,7 @@ fn kind_of(arch: u32, number: i32) -> Option<Kind> {
         "epoll_create" | "epoll_create1" => Kind::EpollCreate,
         "setsockopt" => Kind::SetOption,
         "landlock_restrict_self" => Kind::Landlock,
+        "io_uring_setup" => Kind::NewRing,
         "seccomp" => Kind::Seccomp,
         "socketcall" => Kind::Socketcall,
         _ => return None,

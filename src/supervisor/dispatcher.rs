@@ -6,10 +6,10 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use bypassd_core::policy::{Mode, Reason};
+use bypassd_core::policy::Reason;
 use bypassd_core::record::Record;
 
-use super::accept::Acceptor;
+use super::accept::{Acceptor, Members};
 use super::after_accept::AfterAccept;
 use super::answer::Answer;
 use super::call::{Call, CallSource, Kind, Reply};
@@ -81,9 +81,8 @@ impl Dispatcher {
         self.recheck.end_reloads(|id| record.attachments.iter().any(|attachment| attachment.network.id == id));
     }
 
-    /// The modes are the highest among the containers whose `accept` is trapped, and among those with `accept=direct`.
-    pub(crate) fn configure_accept(&mut self, max_modes: [Option<Mode>; 2]) {
-        self.acceptor.configure(max_modes, self.network.view_mut());
+    pub(crate) fn configure_accept(&mut self, members: Members) {
+        self.acceptor.configure(members, self.network.view_mut());
     }
 
     pub(crate) fn open_inbox(&mut self) -> io::Result<()> {
@@ -182,6 +181,7 @@ impl Dispatcher {
                 self.delegate.make(call, &task, &socket, network, &self.landlock)?
             }
             Kind::Landlock => self.landlock.restrict_self(call, tasks, network.netns_inode()),
+            Kind::NewRing => self.acceptor.note_ring(),
             Kind::Seccomp => call.refuse_listener(),
             Kind::SockName | Kind::PeerName => names::give(call, network, tasks)?,
             Kind::EpollCreate => {

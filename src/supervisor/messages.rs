@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::sync::{Mutex, MutexGuard};
 
+use bypassd_core::ports::{PublishedPort, Transport};
 use bypassd_core::record::Record;
-use bypassd_ipc::protocol::Mapping;
 use bypassd_sys::lock;
 use serde::{Deserialize, Serialize};
 
@@ -46,17 +46,13 @@ pub(crate) enum Report {
     Listening,
     /// [`Published`] has changed.
     Ports,
+    /// A client has to be relayed, and no port helper is connected.
+    NeedsHelper,
     /// The seal has moved to another port. Comes with the socket that holds it.
     SealPort {
         port: u16,
     },
     Trouble(String),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct PublishedPort {
-    pub(crate) mapping: Mapping,
-    pub(crate) udp: bool,
 }
 
 /// The ports that the helper holds, for the status.
@@ -81,18 +77,16 @@ impl Published {
         let ports = self.ports();
         ports
             .iter()
-            .find(|port| !port.udp && port.mapping.host.port() == host_port)
+            .find(|port| port.transport == Transport::Tcp && port.mapping.host.port() == host_port)
             .map(|port| port.mapping.container_port)
     }
 
-    pub(super) fn add(&self, mapping: Mapping, udp: bool) {
-        self.ports().push(PublishedPort { mapping, udp });
-    }
-
-    /// A mapping may have a listener for each family, and is to be listed once.
-    pub(super) fn complete(&self) {
-        let mut seen = HashSet::new();
-        self.ports().retain(|port| seen.insert((port.mapping.host, port.udp)));
+    /// Applies a batch of changes. A mapping may have a listener for each family, and is to be listed once.
+    pub(super) fn change(&self, opened: Vec<PublishedPort>, closed: HashSet<PublishedPort>) {
+        let (mut ports, mut seen) = (self.ports(), HashSet::new());
+        ports.retain(|port| !closed.contains(port));
+        ports.extend(opened);
+        ports.retain(|port| seen.insert(*port));
     }
 
     pub(super) fn clear(&self) {

@@ -40,7 +40,7 @@ use crate::shared::inbox::InboxHandle;
 use crate::shared::journal::Journal;
 
 pub(crate) use context::Context;
-pub(crate) use messages::{Order, Published, PublishedPort, Report};
+pub(crate) use messages::{Order, Published, Report};
 
 const STACK: usize = 512 << 10;
 

@@ -11,6 +11,7 @@ use bypassd_ipc::protocol::{self, Channel};
 use bypassd_sys::seccomp::{Listener, Notification};
 use nix::poll::{PollFd, PollFlags, ppoll};
 
+use super::accept::Members;
 use super::answer::Answer;
 use super::call::{Call, CallSource, Kind, Reply};
 use super::counters::Counters;
@@ -251,13 +252,15 @@ impl Supervisor {
         let highest = |has: fn(Traps) -> bool| {
             self.sources.iter().filter(|source| has(source.traps())).map(|source| source.max_mode()).max()
         };
-        let accepting = [highest(|traps| traps.accept), highest(|traps| traps.direct)];
+        let has_unsupervised = self.record.containers.iter().any(|container| container.unsupervised.is_some());
+        let members =
+            Members { trapped: highest(|traps| traps.accept), direct: highest(|traps| traps.direct), has_unsupervised };
         let traps = self.sources.iter().map(|source| source.traps());
         self.handles.inbox.set_guards_streams(traps.filter(|traps| traps.accept).all(|traps| traps.stream));
         let server = self.sources.iter().find(|source| source.traps().accept);
         self.handles.inbox.set_selinux_label(server.and_then(|source| source.selinux_label()));
         if let Some(dispatcher) = &mut self.dispatcher {
-            dispatcher.configure_accept(accepting);
+            dispatcher.configure_accept(members);
         }
     }
 

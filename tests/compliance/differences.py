@@ -44,7 +44,7 @@ RECYCLED = difference("A switched socket that is used again after it has closed 
 UNSEEN = difference("The switch misses a copy in flight, and epoll entries under a closed number or in a passed epoll.")
 SHAPED = difference("Traffic control keeps new connections on the bridge, but does not touch those already switched.")
 SOCKETCALL_NUMBER = difference("socketcall with a number that no call has fails with ENOSYS, not EINVAL.")
-DIRECT_RELAYED = difference("With accept=direct, clients that are not IPv4 ones from outside have the host's address.")
+DIRECT_RELAYED = difference("With accept=direct, clients on the host and in its containers have the host's address.")
 DIRECT_GUARDED = difference("With accept=direct, the listener shows its guards, and the program cannot change them.")
 DIRECT_PEER = difference("With accept=direct, a local client's own end and the server's are two connections.")
 DIRECT_CLOSED = difference("With accept=direct, the first local client after the listener has closed is not refused.")

@@ -19,12 +19,9 @@ from compliance.differences import (
     DIRECT_RELAYED,
 )
 from compliance.peers import client, published_visit, replies
-from compliance.test_own_rules import nft
-from harness.commands import change
 from harness.net import (
     FAR,
     HOST,
-    HOST6,
     answer,
     answer_all,
     attempt,
@@ -37,11 +34,9 @@ from harness.net import (
     visit,
 )
 from harness.place import on_far, on_host
-from harness.wait import wait_for
 
 NETWORK = ["--opt=accept=direct"]
 CONTAINER = [
-    "--cap-add=NET_ADMIN",
     *publish(8000, 8001, 8005),
     "--publish=28001:8001",
     "--publish=127.0.0.1:18002:8002",
@@ -98,14 +93,13 @@ def test_accept_with_a_timeout_ends_under_a_periodic_signal():
 
 
 @pytest.mark.parametrize("address", ["0.0.0.0", "::"])
-@case(DIRECT_RELAYED(stock=["container"] * 4 + ["neighbour"], bypass=[HOST] * 5))
+@case(DIRECT_RELAYED(stock=["container"] * 3 + ["neighbour"], bypass=[HOST] * 4))
 def test_other_clients_arrive_but_never_as_localhost(address):
     server, neighbours = listener(address=address), on_neighbour(own_addresses)
     visitors = [
         lambda: on_host.start(published_visit, "127.0.0.1"),
         lambda: on_host.start(published_visit, "::1"),
         lambda: on_host.start(published_visit, HOST),
-        lambda: client(HOST6),
         lambda: on_neighbour.start(visit, SUBJECT, 8000),
     ]
     seen = [seen_as(server, visitor()) for visitor in visitors]
@@ -135,7 +129,7 @@ def test_no_source_address_makes_a_client_on_the_host_local():
     return set(seen) <= {"container", HOST}
 
 
-@case((False, "container", {"one", "two"}))
+@case(CLIENT_ADDRESS(stock=(False, "container", {"one", "two"}), bypass=(False, FAR, {"one", "two"})))
 def test_listeners_with_reuseport_stay_the_containers():
     first, second = (listener(options=[(SOL_SOCKET, socket.SO_REUSEPORT, 1)]) for _ in range(2))
     second.close()
@@ -143,26 +137,6 @@ def test_listeners_with_reuseport_stay_the_containers():
     answer_all(first, "one")
     answer_all(listener(options=[(SOL_SOCKET, socket.SO_REUSEPORT, 1)]), "two")
     return switched(first), seen, set(on_far(replies, 40))
-
-
-BAN, OTHER_RULE = (nft("input", f"tcp dport {port} reject") for port in (8000, 9))
-
-
-@case((False, "container"))
-def test_a_listener_behind_a_firewall_stays_the_containers():
-    with change(*OTHER_RULE):
-        server = listener()
-        return switched(server), seen_as(server, client())
-
-
-@case(["pong", "dropped", "dropped", "pong"])
-def test_a_new_firewall_rule_holds_for_a_host_listener():
-    answer_all(check_path(listener()))
-    results = [on_far(published_visit)]
-    with change(*BAN):
-        wait_for(lambda: on_far(published_visit) != "pong")
-        results += [on_far(published_visit), on_host(published_visit, HOST)]
-    return [*results, wait_for(lambda: on_far(published_visit) == "pong") and "pong"]
 
 
 @case(DIRECT_GUARDED(stock=(0, "ok", "ok"), bypass=(1, "EPERM", "EPERM")))

@@ -199,7 +199,7 @@ def test_where_the_label_is_refused_a_container_works_unswitched(host, far, righ
     box = publishing(host)
     box.serve(reporting, 8000)
     assert not box(switches)
-    assert far(visit, HOST, box.port) == "unswitched container"
+    assert far(visit, HOST, box.port) == f"unswitched {FAR}"
     status = shown(host, "containers", box.name)
     assert (status["supervised"], status["reason"]) == (False, "selinux")
 

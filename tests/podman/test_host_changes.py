@@ -75,6 +75,8 @@ def test_host_gets_another_address(spare, far, source_of):
     spare.root.sh(move.format(spare.address, new := "198.18.0.40"))
     defer(spare.root.sh, move.format(new, spare.address))
     assert (source_of(box), far(visit, new, port)) == (new, SWITCHED["in"])
+    spare.user.serve(answering, service := new_port())
+    assert eventually("pong", box, visit, "host.containers.internal", service, 2) == "pong"
 
 
 def join_wifi(host):

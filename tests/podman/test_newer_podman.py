@@ -36,7 +36,7 @@ def test_the_file_for_rootless_users_is_read(newer):
 
 
 def test_a_stock_network_gets_the_port_helper_below_podmans_own_prefix(newer):
-    assert traffic(*published(newer, network="stock")) == UNSWITCHED
+    assert traffic(*published(newer, network="stock")) == {**UNSWITCHED, "in": "unswitched container"}
 
 
 def test_pod(newer):

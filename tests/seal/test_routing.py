@@ -128,7 +128,7 @@ def test_two_adapters_on_one_subnet(spare, far, guard):
     )
     box = spare.container(f"-p{(port := new_port())}:8000", *PROFILES[guard])
     box.serve(reporting, 8000)
-    want = {"seal": (True, f"switched {FAR}"), "pin": (False, "unswitched container")}[guard]
+    want = {"seal": (True, f"switched {FAR}"), "pin": (False, f"unswitched {FAR}")}[guard]
     assert (box(switches), far(visit, spare.address, port)) == want
 
 

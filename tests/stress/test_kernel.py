@@ -3,7 +3,7 @@
 import time
 
 from harness.host import UNIT
-from harness.net import HOST, new_port, switches, visit
+from harness.net import FAR, HOST, new_port, switches, visit
 from harness.scope import defer
 from harness.servers import reporting
 from stress import watch
@@ -24,5 +24,5 @@ def test_containers_run_unswitched_and_the_log_names_the_feature(host, far):
     box = host.container(f"-p{port}:80")
     box.serve(reporting, 80)
     assert not box(switches)
-    assert far(visit, HOST, port) == "unswitched container"
+    assert far(visit, HOST, port) == f"unswitched {FAR}"
     assert f"{box.name} runs unswitched: the kernel lacks kcmp" in watch.log(host, since)

@@ -133,7 +133,7 @@ def test_all_that_is_in_flight_is_answered(host, box, far, outage):
     gave_up = took > PLUGINS_WAIT and "bypassd:" in said
     assert newcomer.wait()(switches) or gave_up
     newcomer.serve(reporting, 80)
-    wait_for(lambda: far(visit, HOST, port) in [f"switched {FAR}", *["unswitched container"] * gave_up])
+    wait_for(lambda: far(visit, HOST, port) in [f"switched {FAR}", *[f"unswitched {FAR}"] * gave_up])
 
 
 def test_many_pending_clients_outlive_every_kind_of_kill(host, far):

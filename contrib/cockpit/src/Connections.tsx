@@ -11,12 +11,20 @@ const TEXTS = ["Container", "Way", "Local", "Peer", "State"];
 const CLASSES = ["bypass-name", "bypass-word", "bypass-address", "bypass-address"];
 const NUMBERS = ["Sent", "Received", "Round trip"];
 
-function texts([, , container, direction, local, peer, state, , , , , way]: Connection): string[] {
-  return [container, `${capitalised(way)}, ${direction}`, local, peer, capitalised(state.toLowerCase())];
+/** By a connection's ID: the address that the server sees, where that is not the peer's. */
+type ShownAddresses = Record<number, string>;
+
+function texts(
+  [id, , container, direction, local, peer, state, , , , , way]: Connection,
+  as: ShownAddresses,
+): string[] {
+  const path = way === "udp" ? "UDP" : capitalised(way);
+  const client = as[id] ? `${peer}, seen as ${as[id]}` : peer;
+  return [container, `${path}, ${direction}`, local, client, capitalised(state.toLowerCase())];
 }
 
-function numbers([, , , , , , , sent, received, roundTrip]: Connection): string[] {
-  return [cockpit.format_bytes(sent), cockpit.format_bytes(received), formatMicroseconds(roundTrip)];
+function numbers([, , , , , , , sent, received, roundTrip, pid]: Connection): string[] {
+  return [cockpit.format_bytes(sent), cockpit.format_bytes(received), pid ? formatMicroseconds(roundTrip) : "–"];
 }
 
 const bytes = ([, , , , , , , sent, received]: Connection): number => sent + received;
@@ -33,13 +41,12 @@ function Breakable({ text }: { text: string }): ReactNode {
   );
 }
 
-function List({ connections, filter }: { connections: Connection[]; filter: string }): ReactNode {
+function List(props: { connections: Connection[]; shownAs: ShownAddresses; filter: string }): ReactNode {
+  const { connections, shownAs, filter } = props;
   const wanted = filter.trim().toLowerCase();
-  const found = connections.filter((connection) => texts(connection).join(" ").toLowerCase().includes(wanted));
+  const found = connections.filter((connection) => texts(connection, shownAs).join(" ").toLowerCase().includes(wanted));
   if (connections.length === 0) {
-    return (
-      <Nothing title="No switched connections">Those that are relayed or stay on the bridge are not listed.</Nothing>
-    );
+    return <Nothing title="No switched or relayed connections">Those that stay on the bridge are not listed.</Nothing>;
   }
   if (found.length === 0) return <Nothing title="No matching connections">Change or clear the filter.</Nothing>;
 
@@ -51,7 +58,7 @@ function List({ connections, filter }: { connections: Connection[]; filter: stri
         <Tbody>
           {shown.map((connection) => (
             <Tr key={connection[0]}>
-              {texts(connection).map((text, column) => (
+              {texts(connection, shownAs).map((text, column) => (
                 <Td key={column} dataLabel={TEXTS[column]} className={CLASSES[column]}>
                   <Breakable text={text} />
                 </Td>
@@ -76,12 +83,18 @@ function List({ connections, filter }: { connections: Connection[]; filter: stri
 
 export function Connections({ daemon }: { daemon: Peer }): ReactNode {
   const [reply, setReply] = useState<[Connection[]]>();
+  const [[shownAs], setShownAs] = useState<[ShownAddresses]>([{}]);
   const [filter, setFilter] = useState("");
   const problem = usePoll(daemon, "ListConnections", setReply);
+  usePoll(daemon, "ListShownAddresses", setShownAs);
   return (
     <Section title="Connections" actions={<Filter of="connections" text={filter} onChange={setFilter} />}>
       {problem && <Alert variant="warning" isInline isPlain title={`This list is not current: ${problem}`} />}
-      {reply ? <List connections={reply[0]} filter={filter} /> : !problem && <EmptyState icon={Spinner} variant="xs" />}
+      {reply ? (
+        <List connections={reply[0]} shownAs={shownAs} filter={filter} />
+      ) : (
+        !problem && <EmptyState icon={Spinner} variant="xs" />
+      )}
     </Section>
   );
 }

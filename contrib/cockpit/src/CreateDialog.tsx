@@ -25,7 +25,16 @@ const WAYS: Record<string, string> = {
   pair: "Once the bridge has allowed a connection, it becomes a loopback pair, which is faster.",
   sockmap: "As Pair, and faster still, but it needs the root helper bypassd-sockmap.socket.",
 };
-const TEXTS = { name: "", subnet: "", exclude: "", consul: "", cluster_subnet: "", advertise: "", tokenFile: "" };
+const TEXTS = {
+  name: "",
+  subnet: "",
+  exclude: "",
+  host_ports: "",
+  consul: "",
+  cluster_subnet: "",
+  advertise: "",
+  tokenFile: "",
+};
 const BLANK = { ...TEXTS, mode: "full", local: "bridge", ipv6: false };
 type Settings = typeof BLANK;
 
@@ -37,6 +46,7 @@ function command(settings: Settings): string[] {
     "mode",
     "local",
     "exclude",
+    "host_ports",
     ...(multinode ? (["consul", "cluster_subnet", "advertise"] as const) : []),
   ] as const;
   return [
@@ -130,6 +140,13 @@ export function CreateDialog({ onClose }: { onClose: () => void }): ReactNode {
           </Field>
           <Field id="exclude" label="Exclude" help="Connections to these addresses and ranges stay on the bridge.">
             {input("exclude", "None")}
+          </Field>
+          <Field
+            id="host_ports"
+            label="Host ports"
+            help="Containers reach these ports of the host’s loopback at host.containers.internal."
+          >
+            {input("host_ports", "None")}
           </Field>
           <FormGroup hasNoPaddingTop>
             <Checkbox id="ipv6" label="Add IPv6" isChecked={settings.ipv6} onChange={(_, ipv6) => set({ ipv6 })} />

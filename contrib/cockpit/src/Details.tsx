@@ -3,7 +3,7 @@
 import { type FormEvent, type ReactNode, useState } from "react";
 
 import type { Peer } from "./bus";
-import { capitalised, formatCount, formatPort } from "./format";
+import { capitalised, formatCount } from "./format";
 import { CONTAINER, type Container, type Counts, type Explanation, isMultinode, type Model } from "./model";
 import { ModeSwitch } from "./ModeSwitch";
 import {
@@ -16,6 +16,7 @@ import {
   HelperTextItem,
   TextInput,
 } from "./patternfly";
+import { Ports } from "./Ports";
 import { Lines } from "./Section";
 import { useAction } from "./useAction";
 
@@ -68,7 +69,7 @@ function Explain({ daemon, path }: { daemon: Peer; path: string }): ReactNode {
     );
   };
   return (
-    <form className="bypass-explain" onSubmit={submit}>
+    <form className="bypass-inline-form" onSubmit={submit}>
       <TextInput
         aria-label="Destination"
         placeholder="192.0.2.1:443"
@@ -98,7 +99,7 @@ export function Details({ daemon, container, model }: { daemon: Peer; container:
           <Lines lines={container.Addresses} />
         </Item>
         <Item term="Ports">
-          <Lines lines={container.Ports.map(formatPort)} />
+          <Ports daemon={daemon} container={container} />
         </Item>
         {container.Guard && <Item term="Guard">{`${capitalised(container.Guard)}: ${container.GuardText}`}</Item>}
         {container.Supervised && (

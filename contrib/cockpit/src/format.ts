@@ -11,7 +11,11 @@ export function formatMicroseconds(time: number): string {
   return time < 1000 ? `${time} µs` : `${(time / 1000).toFixed(1)} ms`;
 }
 
-export function formatPort([protocol, address, hostPort, containerPort]: Container["Ports"][number]): string {
+type Port = Container["Ports"][number];
+
+export function formatHostSide([, address, hostPort]: Port): string {
   const host = address.includes(":") ? `[${address}]` : address;
-  return `${host && `${host}:`}${hostPort} → ${containerPort}/${protocol}`;
+  return `${host && `${host}:`}${hostPort}`;
 }
+
+export const formatPort = (port: Port): string => `${formatHostSide(port)} → ${port[3]}/${port[0]}`;

@@ -7,4 +7,6 @@ pub mod lease;
 pub mod netlink;
 pub mod nftables;
 pub mod policy;
+pub mod ports;
 pub mod record;
+pub mod stand_in;

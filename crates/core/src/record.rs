@@ -70,9 +70,16 @@ pub struct Traps {
     /// The socket options that could undo the guards of a host listener. Set with `seal`, and in place of `accept`.
     #[serde(default)]
     pub direct: bool,
+    /// `getpeername`, also without `accept`: for sockets that go elsewhere than the program believes.
+    #[serde(default)]
+    pub peer_name: bool,
 }
 
 impl Traps {
+    pub fn has_peer_name(self) -> bool {
+        self.accept || self.peer_name
+    }
+
     /// The level and the name of each option for which `setsockopt` is trapped, if it is.
     pub fn options(self) -> impl Iterator<Item = (i32, i32)> + Clone {
         GUARDED_OPTIONS.into_iter().chain(LISTENER_OPTIONS.into_iter().filter(move |_| self.direct))

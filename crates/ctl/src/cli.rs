@@ -27,13 +27,32 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Show networks and containers, and why connections were not switched
     Status,
-    /// List the switched connections that are open
+    /// List the open connections that are switched or relayed, and the clients of UDP ports
     ///
-    /// These are missing from the container's own `ss`. Relayed connections and those on the bridge are not listed:
-    /// `ss` in the container shows them.
+    /// Those on the bridge are not listed: `ss` in the container shows them.
     Connections {
         /// Only this container's
         container: Option<String>,
+    },
+    /// Publish ports of a running container or pod
+    ///
+    /// All of them are opened, or none. They stay until the container stops, and `podman port` does not know of them.
+    Publish {
+        /// The container, or the pod
+        container: String,
+        /// As for `podman run -p`, such as 8443:443, 127.0.0.1:5353:53/udp or 8000-8009:8000-8009
+        #[arg(value_name = "MAPPING", required = true)]
+        mappings: Vec<String>,
+    },
+    /// Close published ports of a running container or pod
+    ///
+    /// Open TCP connections go on. A port that was given with -p is back when the container next starts.
+    Unpublish {
+        /// The container, or the pod
+        container: String,
+        /// The host's side, such as 8443 or 127.0.0.1:5353/udp
+        #[arg(value_name = "[IP:]PORT[/udp]", required = true)]
+        ports: Vec<String>,
     },
     /// List the hosts of multinode networks
     ///

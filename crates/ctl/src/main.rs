@@ -8,6 +8,7 @@ mod default;
 mod doctor;
 mod metrics;
 mod monitor;
+mod ports;
 mod programs;
 mod show;
 mod text;
@@ -74,6 +75,8 @@ fn run_command(Cli { json, command }: Cli) -> Result<ExitCode> {
         Command::Connections { container } => {
             output.print(&client::call("ListConnections", json!({"container": container}))?, show::connections)?;
         }
+        Command::Publish { container, mappings } => ports::publish(output, &container, &mappings)?,
+        Command::Unpublish { container, ports } => ports::unpublish(output, &container, &ports)?,
         Command::Nodes { network } => cluster::list_nodes(output, network.as_deref())?,
         Command::Endpoints { network, filter } => {
             let parameters = json!({"network": network, "filter": filter});

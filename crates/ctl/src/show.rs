@@ -3,7 +3,9 @@
 use std::net::{IpAddr, SocketAddr};
 
 use bypassd_core::policy::{Mode, Reason};
-use bypassd_dbus::{ByReason, Connections, Container, Counts, Explanation, Network, Notices, Port, Status};
+use bypassd_dbus::{
+    ByReason, Container, Counts, Explanation, ListedConnection, ListedConnections, Network, Notices, Port, Status,
+};
 
 use crate::cluster;
 use crate::text::{bytes, sanitize, table};
@@ -91,12 +93,16 @@ fn container(container: &Container) -> [String; 9] {
     ]
 }
 
+pub(crate) fn host_side(port: &Port) -> String {
+    port.host_address.parse().map(|ip| SocketAddr::new(ip, port.host_port).to_string()).unwrap_or_default()
+}
+
 /// The first few ports, written as `-p` takes them. All of a published range would fill the screen.
 pub(crate) fn ports(ports: &[Port]) -> String {
     const MAX: usize = 4;
     let one = |port: &Port| {
-        let address = port.host_address.parse::<IpAddr>().ok().filter(|address| !address.is_unspecified());
-        let host = address.map_or(port.host_port.to_string(), |ip| SocketAddr::new(ip, port.host_port).to_string());
+        let is_any = port.host_address.parse::<IpAddr>().is_ok_and(|address| address.is_unspecified());
+        let host = if is_any { port.host_port.to_string() } else { host_side(port) };
         format!("{host}:{}{}", port.container_port, if port.protocol == "udp" { "/udp" } else { "" })
     };
     let rest = (ports.len() > MAX).then(|| format!("+{}", ports.len() - MAX));
@@ -138,26 +144,26 @@ pub(crate) fn pinned(container: &Container) -> Option<String> {
     Some(format!("pinned, not sealed: {why}"))
 }
 
-pub(crate) fn connections(Connections { connections }: &Connections) -> String {
+pub(crate) fn connections(ListedConnections { connections }: &ListedConnections) -> String {
     if connections.is_empty() {
-        return "No switched connection is open. `ss` in a container shows those that are relayed or on the bridge."
-            .into();
+        return "No switched or relayed connection is open. `ss` in a container shows those on the bridge.".into();
     }
-    let rows = connections.iter().map(|found| {
+    let rows = connections.iter().map(|ListedConnection { connection: found, shown_as }| {
+        let if_switched = |text: String| if found.pid == 0 { String::new() } else { text };
         [
             found.container_name.clone(),
             found.direction.clone(),
             found.way.clone(),
             found.local.clone(),
-            found.peer.clone(),
+            shown_as.as_ref().map_or(found.peer.clone(), |shown| format!("{} (seen as {shown})", found.peer)),
             found.state.clone(),
             bytes(found.bytes_sent),
             bytes(found.bytes_received),
-            format!("{:.2} ms", f64::from(found.rtt_usec) / 1000.0),
-            found.pid.to_string(),
+            if_switched(format!("{:.2} ms", f64::from(found.rtt_usec) / 1000.0)),
+            if_switched(found.pid.to_string()),
         ]
     });
-    table(["CONTAINER", "DIRECTION", "WAY", "LOCAL", "PEER", "STATE", "SENT", "RECEIVED", "RTT", "PID"], rows)
+    table(["CONTAINER", "DIRECTION", "PATH", "LOCAL", "PEER", "STATE", "SENT", "RECEIVED", "ROUND TRIP", "PID"], rows)
 }
 
 pub(crate) fn explanation(found: &Explanation) -> String {

@@ -2,71 +2,86 @@
 
 use std::collections::HashSet;
 use std::net::{Ipv6Addr, SocketAddr};
+use std::sync::Arc;
 use std::{fmt, fs, io};
 
-use bypassd_ipc::protocol::Mapping;
+use bypassd_core::ports::{PublishedPort, Transport};
 use bypassd_sys::sockaddr::for_family;
-use socket2::{Domain, Socket, Type};
+use bypassd_sys::spares::new_socket;
+use bypassd_sys::tcp::local_address;
+use socket2::Socket;
 
 use crate::port_owner;
 
 pub const BACKLOG: i32 = 4096;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Transport {
-    Tcp,
-    Udp,
+/// An open port. The socket is non-blocking.
+#[derive(Clone, Debug)]
+pub struct Port {
+    pub published: PublishedPort,
+    pub socket: Arc<Socket>,
+    /// The socket is in Podman's namespace, for clients in containers. Otherwise it is the host's.
+    pub for_containers: bool,
 }
 
-impl Transport {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Tcp => "tcp",
-            Self::Udp => "udp",
-        }
+/// Whether a port takes clients of both address families. As in stock Podman, `0.0.0.0` and `::` each do, unless the
+/// other family has a mapping of its own among `all`.
+pub fn is_dual_stack(all: &[PublishedPort]) -> impl Fn(&PublishedPort) -> bool + use<> {
+    let key = |port: &PublishedPort, ipv4| (port.transport, port.mapping.host.port(), ipv4);
+    let families: HashSet<_> = all.iter().map(|port| key(port, port.mapping.host.is_ipv4())).collect();
+    move |port| {
+        let host = port.mapping.host;
+        host.ip().is_unspecified() && (host.port() == 0 || !families.contains(&key(port, !host.is_ipv4())))
     }
 }
 
-/// An open port. The socket is non-blocking, and `AF_INET6` wherever the host has IPv6.
-#[derive(Debug)]
-pub struct Port {
-    pub mapping: Mapping,
-    pub socket: Socket,
-}
-
-/// Opens all of the ports or none. As in stock Podman, `0.0.0.0` and `::` each serve both address families, unless the
-/// other family has a mapping of its own for that port.
-pub fn open(transport: Transport, mappings: &[Mapping]) -> Result<Vec<Port>, BindError> {
-    let families: HashSet<_> = mappings.iter().map(|mapping| (mapping.host.port(), mapping.host.is_ipv4())).collect();
-    let open_port = |&mapping: &Mapping| {
-        let host = mapping.host;
-        let dual_stack = host.ip().is_unspecified() && !families.contains(&(host.port(), !host.is_ipv4()));
-        let socket = open_socket(transport, host, dual_stack).map_err(|cause| BindError { transport, host, cause })?;
-        Ok(Port { mapping, socket })
+/// Opens all of the ports on the host or none, as `AF_INET6` sockets wherever the host has IPv6. Port 0 becomes the
+/// one that the kernel picks. With `may_share`, a TCP port may be one that the user holds with `SO_REUSEPORT`.
+pub fn open(ports: &[PublishedPort], may_share: bool) -> Result<Vec<Port>, BindError> {
+    let is_dual_stack = is_dual_stack(ports);
+    let open_port = |&(mut published): &PublishedPort| {
+        let (transport, host) = (published.transport, published.mapping.host);
+        let open = |shared| open_socket(transport, host, is_dual_stack(&published), shared);
+        let socket =
+            open(false).or_else(|error| if may_share && transport == Transport::Tcp { open(true) } else { Err(error) });
+        let opened = socket.and_then(|socket| Ok((local_address(&socket)?.port(), socket)));
+        let (number, socket) = opened.map_err(|cause| BindError { transport, host, cause })?;
+        published.mapping.host.set_port(number);
+        Ok(Port { published, socket: socket.into(), for_containers: false })
     };
-    mappings.iter().map(open_port).collect()
+    ports.iter().map(open_port).collect()
 }
 
-fn open_socket(transport: Transport, host: SocketAddr, dual_stack: bool) -> io::Result<Socket> {
+fn open_socket(transport: Transport, host: SocketAddr, dual_stack: bool, shared: bool) -> io::Result<Socket> {
+    let open = |address, only_v6| {
+        socket_with(transport, address, only_v6, |socket| if shared { socket.set_reuse_port(true) } else { Ok(()) })
+    };
     // Prefer IPv6: an accepted `AF_INET6` socket can pass for an `AF_INET` one, but not the other way round.
     let ipv6_address = if dual_stack { (Ipv6Addr::UNSPECIFIED, host.port()).into() } else { for_family(host, true) };
-    match socket_at(transport, ipv6_address, host.is_ipv6() && !dual_stack) {
-        Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) && host.is_ipv4() => {
-            socket_at(transport, host, false)
-        }
+    match open(ipv6_address, host.is_ipv6() && !dual_stack) {
+        Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) && host.is_ipv4() => open(host, false),
         opened => opened,
     }
 }
 
 /// A non-blocking socket of the address's family, which listens if it is TCP.
 pub fn socket_at(transport: Transport, address: SocketAddr, only_v6: bool) -> io::Result<Socket> {
-    let kind = if transport == Transport::Tcp { Type::STREAM } else { Type::DGRAM }.nonblocking();
-    let socket = Socket::new(Domain::for_address(address), kind, None)?;
+    socket_with(transport, address, only_v6, |_| Ok(()))
+}
+
+/// Like [`socket_at`], with options that have to come before `bind`.
+pub(crate) fn socket_with(
+    transport: Transport,
+    address: SocketAddr,
+    only_v6: bool,
+    prepare: impl FnOnce(&Socket) -> io::Result<()>,
+) -> io::Result<Socket> {
+    let socket = new_socket(transport, address.is_ipv6())?;
     if address.is_ipv6() {
         socket.set_only_v6(only_v6)?;
     }
     // Accepted sockets inherit options, so set no other. On UDP, `SO_REUSEADDR` would let others share the port.
-    socket.set_reuse_address(transport == Transport::Tcp)?;
+    socket.set_reuse_address(transport == Transport::Tcp).and_then(|()| prepare(&socket))?;
     socket.bind(&address.into())?;
     if transport == Transport::Tcp {
         socket.listen(BACKLOG)?;
@@ -99,7 +114,7 @@ impl fmt::Display for BindError {
                     Some(owner) => write!(f, "(by {owner})")?,
                     None => write!(f, "(`ss -tulpn sport = {port}` shows by what)")?,
                 }
-                write!(f, "; free it, or publish another one with -p")
+                write!(f, "; free it, or publish another one")
             }
             (Some(libc::EACCES), Some(first)) if port < first => write!(
                 f,
@@ -109,10 +124,10 @@ impl fmt::Display for BindError {
             ),
             (Some(libc::EADDRNOTAVAIL), _) => write!(
                 f,
-                "cannot assign requested address: {address} is not an address of this host; give -p one that \
+                "cannot assign requested address: {address} is not an address of this host; give one that \
                  `ip address` lists, or none"
             ),
-            (Some(libc::EAFNOSUPPORT), _) => write!(f, "this host has no IPv6; give -p an IPv4 address, or none"),
+            (Some(libc::EAFNOSUPPORT), _) => write!(f, "this host has no IPv6; give an IPv4 address, or none"),
             (Some(libc::EMFILE), _) => {
                 write!(f, "too many open files: each port takes one; publish fewer, or raise `ulimit -Hn`")
             }
@@ -131,16 +146,18 @@ fn first_unprivileged_port() -> Option<u16> {
 mod tests {
     use std::net::{TcpListener, TcpStream};
 
+    use bypassd_core::ports::Mapping;
+    use socket2::{Domain, Type};
+
     use super::*;
 
     fn open_at(transport: Transport, addresses: &[&str], port: u16) -> Result<Vec<Port>, BindError> {
         let mapping =
             |address: &&str| Mapping { host: SocketAddr::new(address.parse().unwrap(), port), container_port: 80 };
-        open(transport, &addresses.iter().map(mapping).collect::<Vec<_>>())
-    }
-
-    fn number(port: &Port) -> u16 {
-        port.socket.local_addr().unwrap().as_socket().unwrap().port()
+        open(
+            &addresses.iter().map(mapping).map(|mapping| PublishedPort { transport, mapping }).collect::<Vec<_>>(),
+            false,
+        )
     }
 
     /// For each of three loopback addresses, the index of the port that accepts a client of it.
@@ -179,7 +196,8 @@ mod tests {
     fn a_port_in_use_names_the_process() {
         let tcp = TcpListener::bind("127.0.0.1:0").unwrap();
         let udp = open_at(Transport::Udp, &["127.0.0.1"], 0).unwrap();
-        for (transport, port) in [(Transport::Tcp, tcp.local_addr().unwrap().port()), (Transport::Udp, number(&udp[0]))]
+        for (transport, port) in
+            [(Transport::Tcp, tcp.local_addr().unwrap().port()), (Transport::Udp, udp[0].published.mapping.host.port())]
         {
             let text = open_at(transport, &["0.0.0.0"], port).unwrap_err().to_string();
             let start = format!("listen {} 0.0.0.0:{port}: bind: address already in use", transport.name());

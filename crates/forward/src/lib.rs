@@ -1,9 +1,15 @@
-//! A container's published ports: binding them on the host, relaying their TCP clients and forwarding their UDP.
+//! Forwarding ports: binding them, relaying their TCP clients and forwarding their UDP. A [`Service`] does that for a
+//! container's published ports, or for a network's `host_ports`. They differ in how they [`dial`] a server.
 
 pub mod bind;
+pub mod dial;
+pub mod host_ports;
 mod port_owner;
-pub mod relay;
-pub mod udp;
+mod relay;
+mod service;
+mod tally;
+pub mod transparent;
+mod udp;
 
 use std::io;
 use std::time::Instant;
@@ -11,8 +17,11 @@ use std::time::Instant;
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollEvent, EpollTimeout};
 
+pub use service::{FIRST_FREE_TOKEN, Service};
+pub use tally::Tally;
+
 /// Waits for events until the deadline, if there is one. A signal ends the wait with no events.
-pub fn wait<'a>(epoll: &Epoll, events: &'a mut [EpollEvent], until: Option<Instant>) -> io::Result<&'a [EpollEvent]> {
+fn wait<'a>(epoll: &Epoll, events: &'a mut [EpollEvent], until: Option<Instant>) -> io::Result<&'a [EpollEvent]> {
     let timeout = until.map_or(EpollTimeout::NONE, |deadline| {
         // Rounded up, since waking early would mean spinning until the deadline.
         let millis = deadline.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000);

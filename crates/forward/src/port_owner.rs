@@ -4,7 +4,7 @@ use std::fs;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
-use crate::bind::Transport;
+use bypassd_core::ports::Transport;
 
 /// Returns a text such as `nginx, pid 812`. In Podman's user namespace, only the processes inside it can be found.
 pub(crate) fn find(transport: Transport, wanted: SocketAddr) -> Option<String> {

@@ -1,8 +1,11 @@
-//! Finds the user's XDG directories, lists stored files, and replaces a file atomically.
+//! Finds the user's XDG directories, lists stored files, replaces a file atomically, and makes a socket's file.
 
 use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
+
+use socket2::{Domain, SockAddr, Socket, Type};
 
 /// The user's directory of an XDG kind, such as `XDG_STATE_HOME` with its default `.local/state`.
 pub fn user_directory(variable: &str, under_home: &str) -> Option<PathBuf> {
@@ -28,4 +31,13 @@ pub fn replace_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let written =
         fs::File::create(&temporary).and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all()));
     written.and_then(|()| fs::rename(&temporary, path)).inspect_err(|_| drop(fs::remove_file(&temporary)))
+}
+
+/// Listens at a path that only the user can open, in place of any file there.
+pub fn listen_at(path: &Path, kind: Type) -> io::Result<Socket> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
+    let (socket, _) = (Socket::new(Domain::UNIX, kind, None)?, fs::remove_file(path));
+    socket.bind(&SockAddr::unix(path)?)?;
+    fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
+    socket.listen(libc::SOMAXCONN).map(|()| socket)
 }

@@ -43,6 +43,16 @@ impl Paths {
         self.root().join("namespaces")
     }
 
+    /// Where a port helper or a relay for `host_ports` takes requests. A socket's path has room for only a short name.
+    pub fn helper_socket(&self, name: &str) -> PathBuf {
+        self.root().join(format!("helpers/{name:.24}.sock"))
+    }
+
+    /// The ports that a container's helper holds, for one that has to take its place.
+    pub fn saved_ports(&self, owner: &str) -> PathBuf {
+        self.root().join(format!("helpers/{owner}.json"))
+    }
+
     pub fn record(&self, owner: &str) -> PathBuf {
         self.records().join(format!("{owner}.json"))
     }

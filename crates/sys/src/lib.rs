@@ -4,6 +4,7 @@
 pub mod alarm;
 pub mod caller;
 pub mod cores;
+pub mod datagrams;
 pub mod diag;
 pub mod features;
 pub mod fork;
@@ -17,11 +18,13 @@ pub mod process;
 pub mod procfs;
 #[cfg(feature = "tokio")]
 pub mod reactor;
+pub mod routes;
 pub mod seccomp;
 pub mod selinux;
 pub mod shared;
 pub mod sockaddr;
 pub mod sockmap;
+pub mod spares;
 pub mod table;
 pub mod tcp;
 
@@ -34,6 +37,6 @@ fn check<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {
 }
 
 /// Locks a mutex even if it is poisoned, because the daemon goes on after a panic in one of its threads.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

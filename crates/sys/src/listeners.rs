@@ -1,10 +1,11 @@
-//! Lists the listening TCP sockets of a network namespace, over `sock_diag` netlink.
+//! Finds the servers' sockets of a network namespace, over `sock_diag` netlink.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use bypassd_core::bytes::field;
+use bypassd_core::bytes::{field, from_bits};
 use bypassd_core::netlink::Attributes;
+use bypassd_core::ports::Transport;
 
 use crate::diag::{self, SOCK_DIAG_BY_FAMILY};
 use crate::netlink::Netlink;
@@ -15,6 +16,8 @@ const INET_DIAG_SKV6ONLY: u16 = 11;
 const MESSAGE_SIZE: usize = 72;
 /// The offset of `idiag_cookie` in that.
 const COOKIE: usize = 44;
+/// The offset of `sdiag_protocol` in a request.
+const PROTOCOL: usize = 1;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Listening {
@@ -81,9 +84,14 @@ impl ListenerTable {
         Ok(found)
     }
 
-    /// Whether the kernel finds a listener for a connection that comes in on `interface`. IPv4 must not be mapped.
-    pub fn takes(&mut self, address: SocketAddr, interface: u32) -> bool {
-        self.0.get(SOCK_DIAG_BY_FAMILY, &request(address, interface)).is_ok()
+    /// Whether the kernel finds a server for a client that comes in on `interface`. IPv4 must not be mapped.
+    pub fn takes(&mut self, transport: Transport, address: SocketAddr, interface: u32) -> bool {
+        let nobody = (from_bits(0, address.ip()), 0).into();
+        // For UDP, the kernel has the two ends the other way round.
+        let [first, second] = if transport == Transport::Tcp { [address, nobody] } else { [nobody, address] };
+        let mut request = diag::request(first, second, interface, u32::MAX);
+        request[PROTOCOL] = transport.number();
+        self.0.get(SOCK_DIAG_BY_FAMILY, &request).is_ok()
     }
 }
 
@@ -115,8 +123,8 @@ mod tests {
             let listed = table.all().unwrap().into_iter().find(|found| found.address == own).unwrap();
             assert_eq!(clients.map(|ip| listed.serves(ip, 1)), served, "{bound}");
             let mut served = clients.into_iter().zip(served).filter(|(_, served)| *served);
-            assert!(served.all(|(ip, _)| table.takes((ip, own.port()).into(), 1)), "{bound}");
+            assert!(served.all(|(ip, _)| table.takes(Transport::Tcp, (ip, own.port()).into(), 1)), "{bound}");
         }
-        assert!(!table.takes("127.0.0.1:0".parse().unwrap(), 1));
+        assert!(!table.takes(Transport::Tcp, "127.0.0.1:0".parse().unwrap(), 1));
     }
 }

@@ -4,6 +4,7 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use bypassd_core::bytes::field;
+use bypassd_core::nftables::Message;
 use netlink_packet_core::{
     Emitable, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NetlinkHeader,
 };
@@ -18,6 +19,14 @@ pub fn encode(message: &impl Emitable) -> Vec<u8> {
     let mut body = vec![0; message.buffer_len()];
     message.emit(&mut body);
     body
+}
+
+/// Treats a dump of something that this kernel was built without as an empty one.
+pub fn unless_unsupported(dumped: io::Result<()>) -> io::Result<()> {
+    match dumped.as_ref().map_err(io::Error::raw_os_error) {
+        Err(Some(libc::EINVAL | libc::EOPNOTSUPP | libc::EAFNOSUPPORT)) => Ok(()),
+        _ => dumped,
+    }
 }
 
 /// The messages of one datagram. If it was too long for the buffer, the last item is an error.
@@ -71,12 +80,36 @@ impl Netlink {
         }
     }
 
-    pub fn send(&mut self, kind: u16, flags: u16, body: &[u8]) -> io::Result<()> {
-        self.sequence = self.sequence.wrapping_add(1);
+    fn frame(&self, kind: u16, flags: u16, body: &[u8]) -> Vec<u8> {
         let mut header = NetlinkHeader::default();
         (header.message_type, header.flags, header.sequence_number) = (kind, NLM_F_REQUEST | flags, self.sequence);
         header.length = (header.buffer_len() + body.len()) as u32;
-        self.socket.send(&[&encode(&header), body].concat()).map(drop)
+        [&encode(&header), body].concat()
+    }
+
+    pub fn send(&mut self, kind: u16, flags: u16, body: &[u8]) -> io::Result<()> {
+        self.sequence = self.sequence.wrapping_add(1);
+        self.socket.send(&self.frame(kind, flags, body)).map(drop)
+    }
+
+    /// Has nftables carry out all of the messages or none.
+    pub fn commit(&mut self, messages: &[Message]) -> io::Result<()> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let bound = |kind| self.frame(kind as u16, 0, &[0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8]);
+        let mut batch = bound(libc::NFNL_MSG_BATCH_BEGIN);
+        messages.iter().for_each(|(kind, flags, body)| batch.extend(self.frame(*kind, *flags, body)));
+        batch.extend(bound(libc::NFNL_MSG_BATCH_END));
+        self.socket.send(&batch)?;
+        // The kernel answers only if it has failed.
+        let mut buffer = [0; BUFFER_SIZE];
+        loop {
+            match self.receive(&mut buffer).map(|mut replies| replies.next()) {
+                Ok(Some(Ok(Reply::End(result)))) => return result,
+                Ok(_) => {}
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+                Err(error) => return Err(error),
+            }
+        }
     }
 
     /// Reads one datagram of the reply to the last request. What is left of earlier replies is skipped.
@@ -121,7 +154,11 @@ impl Netlink {
 
     /// Creates, changes or deletes an object, and reads the acknowledgement.
     pub fn set(&mut self, kind: u16, body: &[u8]) -> io::Result<()> {
-        self.exchange(kind, NLM_F_CREATE | NLM_F_ACK, body, |_| {})
+        self.set_with(kind, 0, body)
+    }
+
+    pub(crate) fn set_with(&mut self, kind: u16, flags: u16, body: &[u8]) -> io::Result<()> {
+        self.exchange(kind, NLM_F_CREATE | NLM_F_ACK | flags, body, |_| {})
     }
 }
 

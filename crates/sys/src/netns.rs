@@ -62,7 +62,9 @@ impl NetNs {
     /// Runs `work` inside the namespace, with all capabilities there. What it opens is ours afterwards.
     pub fn enter<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         in_child(CloneFlags::empty(), || {
-            setns(&self.user, CloneFlags::CLONE_NEWUSER)?;
+            // The port helper may be in that user namespace already.
+            setns(&self.user, CloneFlags::CLONE_NEWUSER)
+                .or_else(|error| (error == Errno::EINVAL).then_some(()).ok_or(error))?;
             setns(&self.net, CloneFlags::CLONE_NEWNET)?;
             work()
         })

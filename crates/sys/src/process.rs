@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 
-use crate::check;
+use crate::{check, procfs};
 
 const KCMP_FILE: i32 = 0;
 const KCMP_FILES: i32 = 2;
@@ -95,6 +95,17 @@ impl Tid {
     pub fn shares_descriptors_with(self, other: Tid) -> io::Result<bool> {
         // SAFETY: this comparison takes no pointer.
         check(unsafe { libc::syscall(libc::SYS_kcmp, self.0, other.0, KCMP_FILES, 0, 0) }).map(|order| order == 0)
+    }
+
+    /// Whether the thread's next new descriptor would fail with `EMFILE`. The table is read only if its last is taken.
+    pub fn has_full_table(self) -> bool {
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: `limit` outlives the call, and no new limit is given.
+        let read = unsafe { libc::prlimit(self.0, libc::RLIMIT_NOFILE, std::ptr::null(), &raw mut limit) };
+        let Some(size) = i32::try_from(limit.rlim_cur).ok().filter(|_| read == 0) else { return false };
+        let last = TargetFd(size - 1);
+        self.is_same_file(last, last).is_ok()
+            && procfs::descriptors(self).is_ok_and(|all| all.filter(|fd| fd.0 < size).count() == size as usize)
     }
 
     /// Whether two of this thread's descriptors are one open file.

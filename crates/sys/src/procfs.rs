@@ -95,3 +95,10 @@ pub fn children(process: Tid) -> impl Iterator<Item = Tid> {
         .flat_map(move |thread| fs::read_to_string(format!("/proc/{}/task/{}/children", process.0, thread.0)));
     lists.flat_map(|list| list.split_ascii_whitespace().flat_map(str::parse).map(Tid).collect::<Vec<_>>())
 }
+
+/// The name of a process or thread, and one field of its `stat`, counted from the one after the name.
+pub fn stat(directory: &str, field: usize) -> Option<(String, String)> {
+    let text = fs::read_to_string(format!("{directory}/stat")).ok()?;
+    let (name, fields) = text.split_once('(')?.1.rsplit_once(')')?;
+    Some((name.into(), fields.split_ascii_whitespace().nth(field)?.into()))
+}

@@ -6,10 +6,11 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use bypassd_core::bytes::field;
+use bypassd_core::ports::Transport;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::setsockopt;
 use nix::sys::socket::sockopt::AttachReusePortCbpf;
-use socket2::{Domain, SockRef, Socket, Type};
+use socket2::{SockRef, Socket};
 
 use crate::check;
 
@@ -177,7 +178,7 @@ impl Info {
 
 /// A non-blocking TCP socket in the calling thread's namespace.
 pub fn tcp_socket(ipv6: bool) -> io::Result<Socket> {
-    Socket::new(if ipv6 { Domain::IPV6 } else { Domain::IPV4 }, Type::STREAM.nonblocking(), None)
+    crate::spares::new_socket(Transport::Tcp, ipv6)
 }
 
 pub fn is_tcp(socket: &Socket) -> bool {

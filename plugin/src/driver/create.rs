@@ -18,7 +18,7 @@ pub fn create(input: &[u8], host: &Host) -> Result<Definition> {
     let mut definition: Definition = serde_json::from_slice(input).context("the input is not a Podman network")?;
     options::normalise(&mut definition)?;
     labels::apply(&mut definition, host.podman)?;
-    options::check_accept(&definition)?;
+    options::check_together(&options::network(&definition)?)?;
     cluster::check(&definition)?;
     if let Some(name) = definition.options.get("outbound_interface").filter(|name| !host.interfaces.contains(*name)) {
         let choices: Vec<_> = host.interfaces.iter().map(String::as_str).filter(|name| *name != "lo").collect();

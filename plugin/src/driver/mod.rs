@@ -15,6 +15,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use bypassd_core::record::Network;
+use bypassd_forward::transparent::Delivery;
 use bypassd_ipc::files::usual_network_directory;
 use bypassd_ipc::protocol::{self, Answer, Attach, Request};
 use bypassd_ipc::{Paths, records, resolver};
@@ -31,10 +33,17 @@ pub use host::Host;
 pub use job::Job;
 
 /// The driver's name, which is that of the plugin's file.
-pub(crate) const NAME: &str = "bypass";
+const NAME: &str = "bypass";
 
 pub fn info() -> Value {
     json!({"version": env!("CARGO_PKG_VERSION"), "api_version": "1.0.0"})
+}
+
+/// The bypass networks that a container is on.
+pub(crate) fn networks_of(container: &Container, conf: &Conf) -> Vec<Network> {
+    let (names, stored) = (container.networks(), networks::stored(conf));
+    let ours = stored.iter().filter(|network| network.driver == NAME && names.contains(&network.name.as_str()));
+    ours.flat_map(options::network).collect()
 }
 
 /// Tells the daemon where a new network is going to be stored, unless it looks there anyway.
@@ -64,6 +73,10 @@ pub fn setup(input: &[u8], netns: &Path) -> Result<Value> {
         unreachable_routes::add(ranges, netns).context("cannot add the route that keeps cluster_subnet off the wire");
     // Podman gave the container's DNS servers to netavark, which does not pass them on to plugins.
     let dns_servers = [conf.dns_servers(), container.dns_server].concat();
+    if paths.is_some() {
+        // Without it, clients have stand-ins for their addresses.
+        let _ = Delivery::open().and_then(|mut delivery| delivery.ensure());
+    }
     let answer = routed.and_then(|()| bridge.finish(&job.for_bridge(&dns_servers)));
     let mut answer = answer.inspect_err(|_| unreachable_routes::remove(ranges, netns, &network.bridge))?;
     let status = answer.get_mut(&job.network.name).map(Value::take).context("the bridge driver reported nothing")?;
@@ -96,10 +109,20 @@ pub fn teardown(input: &[u8], netns: &Path) -> Result<()> {
     }
     let finished = bridge.finish(&job.for_bridge(&[]));
     unreachable_routes::remove(&options::cluster_subnet(&job.network), netns, &job.network.network_interface);
+    if runtime_paths().is_some() && !has_bridge(&job.network) {
+        let others = networks::stored(&Conf::load());
+        if !others.iter().any(|network| network.driver == NAME && has_bridge(network)) {
+            let _ = Delivery::open().and_then(Delivery::remove);
+        }
+    }
     let resolver = netavark::resolver_directory();
     resolver::tidy(&resolver, &job.network.name);
     netavark::await_resolver_exit(&resolver);
     finished.map(drop)
+}
+
+fn has_bridge(network: &networks::Definition) -> bool {
+    nix::net::if_::if_nametoindex(network.network_interface.as_str()).is_ok()
 }
 
 fn container(job: &Job) -> Option<Container> {

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use anyhow::{Result, anyhow, ensure};
-use bypassd_core::policy::{Accept, Mode, Options};
+use bypassd_core::policy::{Accept, Mode, Options, bare};
 use bypassd_core::record::Network;
 use ipnet::IpNet;
 
@@ -47,7 +47,7 @@ pub(crate) fn is_name(name: &str) -> bool {
 
 /// Checks and stores one option, whose name is canonical. It may be there already, but only with the same value.
 pub(crate) fn add(definition: &mut Definition, name: &str, value: &str) -> Result<()> {
-    let Some(value) = canonical_value(name, value.trim())? else { return Ok(()) };
+    let Some(value) = canonical_value(name, bare(value))? else { return Ok(()) };
     let stored = match name {
         DOCKER_BRIDGE => &mut definition.network_interface,
         _ => definition.options.entry(name.to_owned()).or_default(),
@@ -92,7 +92,7 @@ fn number(name: &str, value: &str, range: RangeInclusive<u32>) -> Result<String>
 }
 
 pub(crate) fn boolean(name: &str, value: &str) -> Result<bool> {
-    match value.trim().to_ascii_lowercase().as_str() {
+    match bare(value).to_ascii_lowercase().as_str() {
         "true" | "t" | "1" | "yes" | "on" => Ok(true),
         "false" | "f" | "0" | "no" | "off" => Ok(false),
         _ => Err(anyhow!("{name} {value:?} is not one of true, false")),
@@ -121,13 +121,13 @@ fn is_ours(name: &str, value: &str) -> bool {
     Options::NAMES.contains(&name) && !(name == "mode" && is_bridge_mode(value))
 }
 
-/// Refuses `accept=direct` beside an option that it cannot work with.
-pub(crate) fn check_accept(definition: &Definition) -> Result<()> {
-    let mut ours = Options::default();
-    for (name, value) in definition.options.iter().filter(|(name, value)| is_ours(name, value)) {
-        ours.set(name, value)?;
-    }
-    let other = ours.against_direct().filter(|_| ours.accept == Accept::Direct);
+/// Refuses an option beside another that it cannot work with.
+pub(crate) fn check_together(Network { options, internal, .. }: &Network) -> Result<()> {
+    ensure!(
+        options.host_ports.is_empty() || !internal,
+        "host_ports needs a network that leads to the host; leave it out, or --internal, vlan, vrf and mode=unmanaged"
+    );
+    let other = options.against_direct().filter(|_| options.accept == Accept::Direct);
     other.map_or(Ok(()), |other| Err(anyhow!("accept=direct does not work with {other}; leave one of them out")))
 }
 

@@ -8,10 +8,9 @@ use bypassd_core::record::Record;
 use bypassd_ipc::protocol::Expected;
 use bypassd_ipc::{Paths, records};
 
-use crate::driver::{self, options};
+use crate::driver;
 use crate::podman::conf::Conf;
 use crate::podman::database::{Container, PortMapping};
-use crate::podman::networks;
 
 /// The container for which the plugin set this namespace up: `id` itself, its pod's infra, or one that it joins.
 pub(crate) fn of_namespace(paths: &Paths, id: &str, namespace: &Path) -> Option<String> {
@@ -25,11 +24,9 @@ pub(crate) fn of_namespace(paths: &Paths, id: &str, namespace: &Path) -> Option<
 
 /// What the plugin is going to report of a container whose namespace the runtime has yet to make.
 pub(crate) fn expected(container: &Container) -> Option<Expected> {
-    let names = Some(container.networks()).filter(|names| !names.is_empty())?;
+    container.networks().first()?;
     let conf = Conf::load();
-    let stored = networks::stored(&conf);
-    let ours = stored.iter().filter(|network| network.driver == driver::NAME && names.contains(&network.name.as_str()));
-    let networks: Vec<_> = ours.flat_map(options::network).collect();
+    let networks = driver::networks_of(container, &conf);
     let publishes_tcp = container.new_port_mappings.iter().any(PortMapping::is_tcp) && conf.runs_port_helper();
     (!networks.is_empty()).then_some(Expected { networks, publishes_tcp })
 }

@@ -33,6 +33,7 @@ const WAITALL: u64 = libc::MSG_WAITALL as u64;
 const SECCOMP: (&str, u32) = ("seccomp", 1);
 const NEW_LISTENER: u64 = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
 const LANDLOCK: &str = "landlock_restrict_self";
+const NEW_RING: &str = "io_uring_setup";
 
 const KILLABLE: &str = "SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV";
 /// The kernel refuses this flag beside a listener, and it protects nothing: the `exec` that follows leaves one thread.
@@ -61,7 +62,8 @@ pub(crate) struct Profile {
 fn trapped_calls(traps: Traps) -> Vec<&'static str> {
     let mut calls = vec!["connect", "bind", "listen", "getsockname", "epoll_create", "epoll_create1"];
     calls.extend(SENDS.map(|(name, _)| name));
-    calls.extend(["accept", "accept4", "getpeername"].into_iter().filter(|_| traps.accept));
+    calls.extend(["accept", "accept4"].into_iter().filter(|_| traps.accept));
+    calls.extend(traps.has_peer_name().then_some("getpeername"));
     if traps.stream {
         calls.extend(["splice", "shutdown"].into_iter().chain(RECEIVES.map(|(name, _)| name)));
     }
@@ -100,7 +102,7 @@ impl Profile {
     /// Why this profile would let a container undo a seal, whichever calls are trapped.
     pub(crate) fn unsealed(&self) -> Option<Unsealed> {
         let denies_rings =
-            matches!(self.treatment("io_uring_setup"), Some(Treatment::DeniedByDefault | Treatment::DeniedByRule));
+            matches!(self.treatment(NEW_RING), Some(Treatment::DeniedByDefault | Treatment::DeniedByRule));
         (!denies_rings).then_some(Unsealed::IoUring)
     }
 
@@ -110,9 +112,9 @@ impl Profile {
             return Err(Unsupervised::OwnListener);
         }
         let mut trapped = trapped_calls(traps);
-        trapped.extend(
-            matches!(self.treatment(LANDLOCK), Some(Treatment::Allowed | Treatment::AllowedIf(_))).then_some(LANDLOCK),
-        );
+        let is_allowed =
+            |call: &&str| matches!(self.treatment(call), Some(Treatment::Allowed | Treatment::AllowedIf(_)));
+        trapped.extend([LANDLOCK].into_iter().chain(traps.accept.then_some(NEW_RING)).filter(is_allowed));
         let rules = self.rewritten(&trapped, traps).filter(|rules| rules.iter().any(notifies));
         self.syscalls = rules.ok_or(Unsupervised::Profile)?;
         self.flags.retain(|flag| flag != KILLABLE && flag != ALL_THREADS);

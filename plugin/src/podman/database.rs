@@ -36,8 +36,16 @@ impl Database {
         Container::parse(&self.0.query_row(query, [id], |row| row.get::<_, Vec<u8>>(0)).ok()?)
     }
 
+    fn path(&self, query: &str) -> Option<PathBuf> {
+        self.0.query_row(query, [], |row| row.get::<_, String>(0)).ok().map(PathBuf::from)
+    }
+
     pub(crate) fn storage_root(&self) -> Option<PathBuf> {
-        self.0.query_row("SELECT GraphRoot FROM DBConfig", [], |row| row.get::<_, String>(0)).ok().map(PathBuf::from)
+        self.path("SELECT GraphRoot FROM DBConfig")
+    }
+
+    pub(crate) fn run_root(&self) -> Option<PathBuf> {
+        self.path("SELECT RunRoot FROM DBConfig")
     }
 }
 

@@ -5,12 +5,9 @@ use std::os::fd::RawFd;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
+use bypassd_core::ports::{MAX_PORTS, Mapping, PublishedPort, Transport};
 use bypassd_core::record::is_id;
-use bypassd_ipc::protocol::Mapping;
 use serde::Deserialize;
-
-/// Bounds the memory that a short input can ask for. No process has descriptors for this many ports.
-const MAX_PORTS: usize = 1 << 18;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Config {
@@ -21,8 +18,7 @@ pub struct Config {
     /// The directory of the socket on which Podman announces a new address, if it will.
     pub(crate) reload_dir: Option<PathBuf>,
     pub(crate) target: Option<IpAddr>,
-    pub tcp: Vec<Mapping>,
-    pub udp: Vec<Mapping>,
+    pub ports: Vec<PublishedPort>,
     /// The first protocol that is neither TCP nor UDP.
     pub(crate) unsupported: Option<String>,
 }
@@ -58,15 +54,15 @@ struct Range {
 }
 
 impl Range {
-    fn mappings(&self) -> Result<impl Iterator<Item = Mapping>> {
+    fn ports(&self, transport: Transport) -> Result<impl Iterator<Item = PublishedPort>> {
         let address = parse_address(&self.host_ip)?.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
         for first in [self.host_port, self.container_port] {
             let fits = first > 0 && first.checked_add(self.range.saturating_sub(1)).is_some();
             ensure!(fits, "{} ports from {first} on are not all between 1 and 65535", self.range);
         }
-        Ok((0..self.range).map(move |offset| Mapping {
-            host: SocketAddr::new(address, self.host_port + offset),
-            container_port: self.container_port + offset,
+        Ok((0..self.range).map(move |offset| {
+            let host = SocketAddr::new(address, self.host_port + offset);
+            PublishedPort { transport, mapping: Mapping { host, container_port: self.container_port + offset } }
         }))
     }
 }
@@ -87,15 +83,15 @@ impl Config {
         if input.exit_fd <= 2 || input.ready_fd <= 2 || input.exit_fd == input.ready_fd {
             bail!("ExitFD and ReadyFD must be two descriptors above 2");
         }
-        let (mut tcp, mut udp, mut unsupported) = (Vec::new(), Vec::new(), None);
+        let (mut ports, mut unsupported) = (Vec::new(), None);
         for range in input.ranges.iter().flatten() {
             for protocol in range.protocol.split(',') {
                 match protocol {
-                    "tcp" => tcp.extend(range.mappings()?),
-                    "udp" => udp.extend(range.mappings()?),
+                    "tcp" => ports.extend(range.ports(Transport::Tcp)?),
+                    "udp" => ports.extend(range.ports(Transport::Udp)?),
                     other => unsupported = unsupported.or_else(|| Some(other.to_owned())),
                 }
-                ensure!(tcp.len() + udp.len() <= MAX_PORTS, "more than {MAX_PORTS} ports");
+                ensure!(ports.len() <= MAX_PORTS, "more than {MAX_PORTS} ports");
             }
         }
         Ok(Self {
@@ -105,8 +101,7 @@ impl Config {
             ready_fd: input.ready_fd,
             reload_dir: input.reloads.then(|| input.tmp_dir.join("rp")),
             target: parse_address(&input.child_ip)?,
-            tcp,
-            udp,
+            ports,
             unsupported,
         })
     }
@@ -138,10 +133,6 @@ mod tests {
         Config::parse(input.to_string().as_bytes())
     }
 
-    fn mapping(host: &str, container_port: u16) -> Mapping {
-        Mapping { host: host.parse().unwrap(), container_port }
-    }
-
     #[test]
     fn ranges_and_protocol_lists_become_single_ports() {
         let ranges = [
@@ -150,8 +141,8 @@ mod tests {
             range("::ffff:127.0.0.1", 9, 9, 1, "udp,sctp"),
         ];
         let config = parse(&input(json!(ranges))).unwrap();
-        assert_eq!(config.tcp, [mapping("0.0.0.0:65534", 80), mapping("0.0.0.0:65535", 81), mapping("[::1]:53", 54)]);
-        assert_eq!(config.udp, [mapping("[::1]:53", 54), mapping("127.0.0.1:9", 9)]);
+        let shown: Vec<_> = config.ports.iter().map(ToString::to_string).collect();
+        assert_eq!(shown, ["65534:80", "65535:81", "[::1]:53:54/udp", "[::1]:53:54", "127.0.0.1:9:9/udp"]);
         assert_eq!(config.unsupported.as_deref(), Some("sctp"));
         assert_eq!((config.reload_dir, config.target), (Some("/run/tmp/rp".into()), "10.89.0.2".parse().ok()));
     }
@@ -181,10 +172,10 @@ mod tests {
             let config = parse(&input(json!([range(&address.to_string(), host, inner, count, "tcp")])));
             let fits = host.min(inner) > 0 && u32::from(host.max(inner)) + u32::from(count) <= 65536;
             prop_assert_eq!(config.is_ok(), fits);
-            if let Ok(Config { tcp, .. }) = config {
+            if let Ok(Config { ports, .. }) = config {
                 let host = SocketAddr::new(address.to_canonical(), host + (count - 1));
-                prop_assert_eq!(tcp.len(), usize::from(count));
-                prop_assert_eq!(tcp.last(), Some(&Mapping { host, container_port: inner + (count - 1) }));
+                prop_assert_eq!(ports.len(), usize::from(count));
+                prop_assert_eq!(ports.last().map(|port| port.mapping), Some(Mapping { host, container_port: inner + (count - 1) }));
             }
         }
 
@@ -197,7 +188,7 @@ mod tests {
             }
             if let Ok(config) = Config::parse(&bytes) {
                 prop_assert!(is_id(&config.container_id) && config.exit_fd > 2 && config.ready_fd > 2);
-                prop_assert!(config.tcp.iter().chain(&config.udp).all(|it| it.host.port() > 0 && it.container_port > 0));
+                prop_assert!(config.ports.iter().map(|port| port.mapping).all(|it| it.host.port() > 0 && it.container_port > 0));
             }
         }
     }

@@ -2,24 +2,25 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Shutdown};
+use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bypassd_forward::bind::Port;
-use bypassd_ipc::protocol::{Channel, FromHelper, Mapping, Request, ToHelper};
+use bypassd_forward::Tally;
+use bypassd_ipc::protocol::{Channel, FromHelper, Request, ToHelper};
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
-use socket2::{Domain, SockAddr, Socket, Type};
+use socket2::Socket;
 
-/// How long clients wait in the backlog for a daemon before we relay them, which hides their address from the server.
+/// How long clients wait in the backlog for a daemon before we relay them.
 const DAEMON_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The time between two attempts to connect doubles from the first of these to the second.
 const MIN_BACKOFF: Duration = Duration::from_millis(10);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
 
-const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+const REPORT_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Who accepts on the TCP ports.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,74 +30,59 @@ enum Acceptor {
     Helper,
 }
 
-/// The container and its published ports, which are sent to each new daemon.
-pub(crate) struct Published {
-    pub(crate) owner: String,
-    pub(crate) target: Option<IpAddr>,
-    pub(crate) tcp: Vec<Port>,
-    pub(crate) udp: Vec<Mapping>,
-}
+/// A message, with the listener to attach, if any.
+pub(crate) type Outgoing = (FromHelper, Option<Arc<Socket>>);
 
 pub(crate) struct Link {
     path: PathBuf,
     token: u64,
-    published: Published,
+    owner: String,
+    tally: Arc<Tally>,
     channel: Option<Channel>,
-    /// The messages to send, each with the index of the listener to attach, if any.
-    send_queue: VecDeque<(FromHelper, Option<usize>)>,
+    send_queue: VecDeque<Outgoing>,
     /// Whether the channel is registered for `EPOLLOUT`.
     wants_writable: bool,
     acceptor: Acceptor,
     next_attempt: Instant,
     backoff: Duration,
-    refused: u64,
     next_report: Instant,
 }
 
 impl Link {
-    pub(crate) fn new(path: PathBuf, token: u64, published: Published, now: Instant) -> Self {
+    pub(crate) fn new(path: PathBuf, token: u64, owner: String, tally: Arc<Tally>, now: Instant) -> Self {
         Self {
             path,
             token,
-            published,
+            owner,
+            tally,
             channel: None,
             send_queue: VecDeque::new(),
             wants_writable: false,
             acceptor: Acceptor::NobodyUntil(now + DAEMON_TIMEOUT),
             next_attempt: now,
             backoff: MIN_BACKOFF,
-            refused: 0,
             next_report: now,
         }
-    }
-
-    pub(crate) fn published(&self) -> &Published {
-        &self.published
     }
 
     pub(crate) fn helper_accepts(&self) -> bool {
         self.acceptor == Acceptor::Helper
     }
 
-    pub(crate) fn retarget(&mut self, target: Option<IpAddr>) {
-        self.published.target = target;
-        self.send_queue.push_back((FromHelper::Target(target), None));
+    /// Tells the daemon of ports that have opened or closed.
+    pub(crate) fn announce(&mut self, changes: Vec<Outgoing>) {
+        self.send_queue.extend(changes.into_iter().chain([(FromHelper::Ready, None)]));
     }
 
-    pub(crate) fn count_refused(&mut self, clients: u64) {
-        self.refused += clients;
-    }
-
-    /// The next client that the daemon wants relayed: the container's port, and the sockets that came with it.
-    pub(crate) fn receive(&mut self, now: Instant) -> Option<(u16, Vec<OwnedFd>)> {
+    /// The daemon's next message, with the sockets that came with it.
+    pub(crate) fn receive(&mut self, now: Instant) -> Option<(ToHelper, Vec<OwnedFd>)> {
         loop {
             match self.channel.as_ref()?.receive() {
-                Ok((ToHelper::Relay { container_port }, sockets)) => return Some((container_port, sockets)),
-                Ok((ToHelper::Reopened { position }, listeners)) => self.replace_listener(position, listeners),
                 Ok((ToHelper::Taken, _)) => {
                     (self.acceptor, self.backoff) = (Acceptor::Daemon, MIN_BACKOFF);
                     self.next_attempt = now + MIN_BACKOFF;
                 }
+                Ok(received) => return Some(received),
                 Err(error) => match error.kind() {
                     ErrorKind::WouldBlock => return None,
                     // Skip a newer daemon's message. After a dead daemon's reset, its last clients can still be read.
@@ -112,15 +98,23 @@ impl Link {
         }
     }
 
-    /// Connects, sends and gives up waiting, as each is due. Returns when to call again if no event comes first.
-    pub(crate) fn advance(&mut self, epoll: &Epoll, now: Instant) -> Option<Instant> {
+    /// Connects, sends and gives up waiting, as each is due. A new daemon is told of `all` ports. Returns when to call
+    /// again if no event comes first.
+    pub(crate) fn advance(
+        &mut self,
+        epoll: &Epoll,
+        now: Instant,
+        all: impl FnOnce() -> Vec<Outgoing>,
+    ) -> Option<Instant> {
         if self.channel.is_none() && self.next_attempt <= now {
             self.next_attempt = now + self.backoff;
             self.backoff = MAX_BACKOFF.min(self.backoff * 2);
             self.channel = self.connect(epoll).ok();
+            self.send_queue.clear();
+            self.announce(self.channel.as_ref().map(|_| all()).unwrap_or_default());
         }
         if self.has_report() && self.next_report <= now {
-            self.send_queue.push_back((FromHelper::Refused(std::mem::take(&mut self.refused)), None));
+            self.send_queue.extend(self.tally.take_news().into_iter().map(|news| (news, None)));
             self.next_report = now + REPORT_INTERVAL;
         }
         self.flush(epoll);
@@ -136,49 +130,22 @@ impl Link {
         [daemon_deadline, attempt, self.has_report().then_some(self.next_report)].into_iter().flatten().min()
     }
 
-    /// Frees the host's ports at once, even if a daemon is slow to close its copies of the listeners.
-    pub(crate) fn close(self) {
-        drop(self.channel);
-        for port in self.published.tcp {
-            let _ = port.socket.shutdown(Shutdown::Both);
-        }
-    }
-
-    fn replace_listener(&mut self, index: usize, listeners: Vec<OwnedFd>) {
-        let tcp = &mut self.published.tcp;
-        let Some(mapping) = tcp.get(index).map(|port| port.mapping) else { return };
-        let mut ports = listeners.into_iter().map(|listener| Port { mapping, socket: listener.into() });
-        if let Some(port) = ports.next() {
-            tcp[index] = port;
-            tcp.extend(ports);
-        }
-    }
-
     fn has_report(&self) -> bool {
-        self.acceptor == Acceptor::Daemon && self.send_queue.is_empty() && self.refused > 0
+        self.acceptor == Acceptor::Daemon && self.send_queue.is_empty() && self.tally.has_news()
     }
 
     fn connect(&mut self, epoll: &Epoll) -> io::Result<Channel> {
-        // Unlike `protocol::connect`, this does not wait when a broken daemon's backlog is full.
-        let socket = Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None)?;
-        socket.connect(&SockAddr::unix(&self.path)?)?;
-        let channel = Channel::from(OwnedFd::from(socket));
-        channel.send(&Request::Publish { owner: self.published.owner.clone() }, &[])?;
+        let channel = Channel::connect(&self.path)?;
+        channel.send(&Request::Publish { owner: self.owner.clone() }, &[])?;
         epoll.add(&channel, EpollEvent::new(EpollFlags::EPOLLIN, self.token))?;
         self.wants_writable = false;
-        let Published { target, tcp, udp, .. } = &self.published;
-        self.send_queue = VecDeque::from([(FromHelper::Target(*target), None)]);
-        self.send_queue.extend(tcp.iter().zip(0..).map(|(port, index)| (FromHelper::Tcp(port.mapping), Some(index))));
-        self.send_queue.extend(udp.iter().map(|&mapping| (FromHelper::Udp(mapping), None)));
-        self.send_queue.push_back((FromHelper::Ready, None));
         Ok(channel)
     }
 
     fn flush(&mut self, epoll: &Epoll) {
         let Some(channel) = &self.channel else { return self.send_queue.clear() };
         while let Some((message, listener)) = self.send_queue.front() {
-            let listener = listener.map(|index| self.published.tcp[index].socket.as_fd());
-            match channel.send(message, listener.as_slice()) {
+            match channel.send(message, listener.as_ref().map(|listener| listener.as_fd()).as_slice()) {
                 Ok(()) => drop(self.send_queue.pop_front()),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(_) => {
@@ -198,9 +165,10 @@ impl Link {
 
 #[cfg(test)]
 mod tests {
-    use bypassd_forward::bind;
-    use bypassd_forward::bind::Transport;
+    use bypassd_core::ports::Mapping;
+    use bypassd_ipc::files::listen_at;
     use nix::sys::epoll::EpollCreateFlags;
+    use socket2::Type;
     use tempfile::TempDir;
 
     use super::*;
@@ -210,6 +178,7 @@ mod tests {
         link: Link,
         epoll: Epoll,
         now: Instant,
+        ports: Vec<Outgoing>,
         _directory: TempDir,
     }
 
@@ -217,23 +186,21 @@ mod tests {
         fn new(udp_ports: usize) -> Self {
             let (directory, now) = (TempDir::new().unwrap(), Instant::now());
             let mapping = Mapping { host: ([127, 0, 0, 1], 0).into(), container_port: 80 };
-            let tcp = bind::open(Transport::Tcp, &[mapping]).unwrap();
-            let published = Published { owner: "box".into(), target: None, tcp, udp: vec![mapping; udp_ports] };
-            let link = Link::new(directory.path().join("daemon"), 0, published, now);
-            Self { link, epoll: Epoll::new(EpollCreateFlags::empty()).unwrap(), now, _directory: directory }
+            let mut ports =
+                vec![(FromHelper::Tcp(mapping), Some(Arc::new(bypassd_sys::tcp::tcp_socket(false).unwrap())))];
+            ports.resize(1 + udp_ports, (FromHelper::Udp(mapping), None));
+            let link = Link::new(directory.path().join("daemon"), 0, "box".into(), Tally::new().unwrap(), now);
+            Self { link, epoll: Epoll::new(EpollCreateFlags::empty()).unwrap(), now, ports, _directory: directory }
         }
 
         fn listen(&self) -> Socket {
-            let socket = Socket::new(Domain::UNIX, Type::SEQPACKET.nonblocking(), None).unwrap();
-            socket.bind(&SockAddr::unix(&self.link.path).unwrap()).unwrap();
-            socket.listen(1).unwrap();
-            socket
+            listen_at(&self.link.path, Type::SEQPACKET.nonblocking()).unwrap()
         }
 
         fn after(&mut self, time: Duration) -> Option<Instant> {
             self.now += time;
             assert!(self.link.receive(self.now).is_none());
-            self.link.advance(&self.epoll, self.now)
+            self.link.advance(&self.epoll, self.now, || self.ports.clone())
         }
 
         /// Plays the daemon up to `Taken`. Returns its end, and each message with the number of its descriptors.
@@ -261,8 +228,8 @@ mod tests {
         assert_eq!(fixture.after(DAEMON_TIMEOUT), None);
         assert!(fixture.link.helper_accepts());
         let (_daemon, received) = fixture.take_over(&listener);
-        assert_eq!(received[..2], [(FromHelper::Target(None), 0), (FromHelper::Tcp(fixture.link.published.udp[0]), 1)]);
-        assert_eq!((received.len(), fixture.link.helper_accepts()), (5003, false));
+        assert_eq!(received[..2], [(fixture.ports[0].0.clone(), 1), (fixture.ports[1].0.clone(), 0)]);
+        assert_eq!((received.len(), fixture.link.helper_accepts()), (5002, false));
     }
 
     #[test]
@@ -276,21 +243,25 @@ mod tests {
     }
 
     #[test]
-    fn a_crash_loses_no_client_and_the_next_daemon_gets_the_latest_address() {
+    fn a_crash_loses_no_client_and_the_next_daemon_gets_the_latest_ports() {
         let mut fixture = Fixture::new(0);
-        let (listener, target) = (fixture.listen(), Some([10, 0, 0, 7].into()));
+        let listener = fixture.listen();
         fixture.after(Duration::ZERO);
         let (daemon, _) = fixture.take_over(&listener);
         // The daemon dies with this unread, which resets the connection.
-        fixture.link.retarget(target);
+        fixture.link.announce(std::mem::take(&mut fixture.ports));
         fixture.after(DAEMON_TIMEOUT * 2);
         daemon.send(&"from_the_future", &[]).unwrap();
-        daemon.send(&ToHelper::Relay { container_port: 80 }, &[listener.as_fd()]).unwrap();
+        let client = ToHelper::Relay { container_port: 80, ends: None, reason: None };
+        daemon.send(&client, &[listener.as_fd()]).unwrap();
         drop(daemon);
-        assert_eq!(fixture.link.receive(fixture.now).map(|(port, sockets)| (port, sockets.len())), Some((80, 1)));
+        assert_eq!(
+            fixture.link.receive(fixture.now).map(|(message, sockets)| (message, sockets.len())),
+            Some((client, 1))
+        );
         assert_eq!(fixture.after(Duration::ZERO), Some(fixture.now + DAEMON_TIMEOUT));
         assert!(!fixture.link.helper_accepts());
-        assert_eq!(fixture.take_over(&listener).1[0].0, FromHelper::Target(target));
+        assert_eq!(fixture.take_over(&listener).1, [(FromHelper::Ready, 0)]);
     }
 
     #[test]
@@ -300,7 +271,7 @@ mod tests {
         fixture.after(Duration::ZERO);
         let (daemon, _) = fixture.take_over(&listener);
         for _ in 0..100 {
-            fixture.link.count_refused(1);
+            fixture.link.tally.refuse();
             fixture.after(Duration::ZERO);
         }
         fixture.after(REPORT_INTERVAL);

@@ -1,218 +1,299 @@
 //! The port helper's event loop, which serves the daemon, relayed clients and Podman until the container exits.
 
-use std::collections::HashMap;
-use std::fs::File;
-use std::io::{self, ErrorKind, Read};
-use std::net::{SocketAddr, TcpStream};
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use bypassd_forward::bind::Port;
-use bypassd_forward::relay::{FIRST_FREE_TOKEN, Relays};
-use bypassd_forward::{udp, wait};
-use nix::errno::Errno;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-use nix::sys::socket::SockFlag;
-use socket2::Socket;
+use bypassd_core::policy::Reason;
+use bypassd_core::ports::{PublishedPort, Transport};
+use bypassd_forward::bind::{self, Port};
+use bypassd_forward::dial::{Client, Container, Origin};
+use bypassd_forward::{FIRST_FREE_TOKEN, Service, Tally};
+use bypassd_ipc::Paths;
+use bypassd_ipc::files::listen_at;
+use bypassd_ipc::protocol::{Channel, Ends, FromHelper, HelperAnswer, HelperRequest, Site, ToHelper};
+use bypassd_sys::sockaddr::canonical;
+use bypassd_sys::{lock, tcp};
+use socket2::{Domain, SockRef, Socket, Type};
 
-use super::link::{Link, Published};
-use super::reload;
+use super::link::{Link, Outgoing};
+use super::saved::Saved;
+use super::{ports, reload};
 
 const EXIT: u64 = FIRST_FREE_TOKEN;
 const LINK: u64 = EXIT + 1;
-const RELOAD: u64 = EXIT + 2;
-const FIRST_PORT: u64 = EXIT + 3;
-const FIRST_RELOAD_CLIENT: u64 = EXIT + (1 << 32);
+const NEWS: u64 = EXIT + 2;
+const ADDRESSES: u64 = EXIT + 3;
+const RELOAD: u64 = EXIT + 4;
+const CONTROL: u64 = EXIT + 5;
+const FIRST_CALLER: u64 = EXIT + 6;
 
-/// How many new clients are taken from one source before the open connections are served again.
+/// How many of the daemon's messages are taken before the open connections are served again.
 const MAX_BATCH: usize = 32;
-
-/// How long relayed clients get to read what a container wrote just before it ended.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// Edge-triggered, so that a client that cannot be accepted does not make the loop spin.
-const ACCEPT_EVENTS: EpollFlags = EpollFlags::EPOLLIN.union(EpollFlags::EPOLLET);
+/// How often routing rules that are no longer wanted are looked at, while connections still use them.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct Server {
-    epoll: Epoll,
-    exit: File,
+    service: Service,
+    container: Arc<Mutex<Container>>,
+    tally: Arc<Tally>,
     link: Link,
-    relays: Relays,
-    udp: Option<udp::Forwarder>,
+    saved: Saved,
+    saved_path: PathBuf,
+    /// Podman's pipe or a pidfd. Either turns readable, with nothing to read, when the container ends.
+    exit: File,
     reload: Option<reload::Listener>,
-    reload_clients: HashMap<u64, Socket>,
-    next_reload_token: u64,
-    /// Whether the listeners are in our epoll.
-    accepting: bool,
-    /// A descriptor that is closed to accept a connection when all others are in use.
-    spare: Option<OwnedFd>,
+    control: Option<(Socket, PathBuf)>,
+    /// Connections whose request is yet to come, each with the token of its listener.
+    callers: HashMap<u64, (Socket, u64)>,
+    next_token: u64,
+    next_sweep: Option<Instant>,
+}
+
+fn announcement(port: &Port) -> Outgoing {
+    match port.published.transport {
+        Transport::Tcp => (FromHelper::Tcp(port.published.mapping), Some(Arc::clone(&port.socket))),
+        Transport::Udp => (FromHelper::Udp(port.published.mapping), None),
+    }
 }
 
 impl Server {
-    /// The thread must be in the container's network namespace.
+    /// `netns` is the container's. The calling thread must be in the host's.
     pub(crate) fn new(
-        daemon: PathBuf,
-        published: Published,
-        udp: Vec<Port>,
-        reload: Option<reload::Listener>,
-        exit: OwnedFd,
+        paths: Paths,
+        site: Site,
+        saved: Saved,
+        ports: Vec<Port>,
+        [netns, exit]: [OwnedFd; 2],
     ) -> io::Result<Self> {
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        epoll.add(&exit, EpollEvent::new(EpollFlags::EPOLLIN, EXIT))?;
-        if let Some(reload) = &reload {
-            epoll.add(reload.socket(), EpollEvent::new(ACCEPT_EVENTS, RELOAD))?;
-        }
-        let udp = (!udp.is_empty()).then(|| udp::Forwarder::start(udp, published.target, udp::Limits::default()));
-        let now = Instant::now();
-        let mut link = Link::new(daemon, LINK, published, now);
-        // Send the ports to the daemon now, before the container starts.
-        link.advance(&epoll, now);
-        Ok(Self {
-            spare: Some(epoll.0.try_clone()?),
-            epoll,
+        let (owner, tally) = (site.owner.clone(), Tally::new()?);
+        let container = Arc::new(Mutex::new(Container::open(site, netns, saved.target)?));
+        let service = Service::new(container.clone(), Arc::clone(&tally))?;
+        let reload =
+            saved.reload_dir.as_ref().map(|directory| reload::Listener::open(directory, &owner)).transpose()?;
+        // A full runtime directory must not keep a container from starting.
+        let path = paths.helper_socket(&owner);
+        let control = listen_at(&path, Type::SEQPACKET.nonblocking()).ok().map(|socket| (socket, path));
+        service.watch(&exit, EXIT).and_then(|()| service.watch(&*tally, NEWS))?;
+        service.watch(lock(&container).events(), ADDRESSES)?;
+        reload.iter().try_for_each(|reload| service.watch(reload.socket(), RELOAD))?;
+        control.iter().try_for_each(|control| service.watch(&control.0, CONTROL))?;
+        let mut server = Self {
+            saved_path: paths.saved_ports(&owner),
+            saved,
+            link: Link::new(paths.podman_socket(), LINK, owner, Arc::clone(&tally), Instant::now()),
             exit: exit.into(),
-            link,
-            relays: Relays::default(),
-            udp: udp.transpose()?,
+            callers: HashMap::new(),
+            next_token: FIRST_CALLER,
+            next_sweep: None,
+            service,
+            container,
+            tally,
             reload,
-            reload_clients: HashMap::new(),
-            next_reload_token: FIRST_RELOAD_CLIENT,
-            accepting: false,
-        })
+            control,
+        };
+        server.saved.ports = ports.iter().map(|port| port.published).collect();
+        let _ = server.saved.save(&server.saved_path);
+        ports.into_iter().try_for_each(|port| server.service.open(port))?;
+        // Send the ports to the daemon now, before the container starts.
+        server.advance_link();
+        server.refresh();
+        Ok(server)
     }
 
     /// Serves until the container ends.
     pub(crate) fn run(mut self) -> io::Result<()> {
-        let mut events = [EpollEvent::empty(); 256];
         loop {
-            let now = Instant::now();
-            let relays = self.relays.advance(now);
-            self.link.count_refused(self.relays.take_refused());
-            let link = self.link.advance(&self.epoll, now);
-            self.update_listeners();
-            let mut ended = false;
-            for event in wait(&self.epoll, &mut events, relays.into_iter().chain(link).min())? {
-                match event.data() {
-                    ..FIRST_FREE_TOKEN => self.relays.on_event(event),
-                    EXIT => ended = !matches!(self.exit.read(&mut [0; 64]), Ok(1..)),
-                    LINK => self.receive_clients(),
-                    RELOAD => self.accept_reload_clients(),
-                    token @ FIRST_PORT..FIRST_RELOAD_CLIENT => self.accept_clients(token),
-                    token => self.serve_reload_client(token),
+            if self.next_sweep.take_if(|due| *due <= Instant::now()).is_some() {
+                self.sweep();
+            }
+            let deadline = self.advance_link().into_iter().chain(self.next_sweep).min();
+            for token in self.service.turn(deadline)? {
+                match token {
+                    EXIT if !matches!(self.exit.read(&mut [0; 64]), Ok(1..)) => return self.finish(),
+                    LINK => self.read_link(),
+                    EXIT | NEWS => {}
+                    ADDRESSES => self.refresh(),
+                    RELOAD | CONTROL => self.accept_callers(token),
+                    caller => self.serve_caller(caller),
                 }
             }
-            if ended {
-                return self.finish(&mut events);
-            }
         }
     }
 
-    fn update_listeners(&mut self) {
-        if self.accepting != self.link.helper_accepts() {
-            self.accepting = !self.accepting;
-            for (port, token) in self.link.published().tcp.iter().zip(FIRST_PORT..) {
-                // If epoll refuses one port, the others must go on working.
-                let _ = match self.accepting {
-                    true => self.epoll.add(&port.socket, EpollEvent::new(ACCEPT_EVENTS, token)),
-                    false => self.epoll.delete(&port.socket),
-                };
-            }
-        }
+    fn advance_link(&mut self) -> Option<Instant> {
+        let (service, saved) = (&self.service, &self.saved);
+        let all = || {
+            let udp = saved.ports.iter().filter(|port| port.transport == Transport::Udp);
+            service.listeners().map(announcement).chain(udp.map(|port| (FromHelper::Udp(port.mapping), None))).collect()
+        };
+        let deadline = self.link.advance(service.epoll(), Instant::now(), all);
+        self.service.set_accepts_on_host(self.link.helper_accepts());
+        deadline
     }
 
-    fn receive_clients(&mut self) {
-        let now = Instant::now();
-        for _ in 0..MAX_BATCH {
-            let Some((container_port, sockets)) = self.link.receive(now) else { return };
-            let mut sockets = sockets.into_iter().map(TcpStream::from);
-            match (sockets.next(), sockets.next()) {
-                (Some(client), Some(inner)) => self.relays.join(&self.epoll, client, inner),
-                (Some(client), None) => self.relay(client, container_port),
-                // The kernel has closed the client, as we had no descriptor for it.
-                (None, _) => self.link.count_refused(1),
-            }
-        }
-    }
-
-    fn accept_clients(&mut self, token: u64) {
-        let index = (token - FIRST_PORT) as usize;
-        if !self.link.helper_accepts() {
+    /// Follows a change to the container's networks.
+    fn refresh(&mut self) {
+        if !lock(&self.container).refresh() {
             return;
         }
+        self.service.forget_udp_clients();
+        self.service.close(|port| port.for_containers);
+        self.open_for_containers(&self.saved.ports.clone());
+    }
+
+    fn open_for_containers(&mut self, ports: &[PublishedPort]) {
+        let opened = lock(&self.container).open_for_containers(ports);
+        opened.into_iter().for_each(|port| drop(self.service.open(port)));
+    }
+
+    fn sweep(&mut self) {
+        self.next_sweep = lock(&self.container).sweep(&self.saved.ports).then(|| Instant::now() + SWEEP_INTERVAL);
+    }
+
+    fn read_link(&mut self) {
         for _ in 0..MAX_BATCH {
-            let port = &self.link.published().tcp[index];
-            match accept(&port.socket, &mut self.spare) {
-                // If the client took the spare descriptor, the relay has none to connect with, and drops the client.
-                Some(client) => self.relay(client.into(), port.mapping.container_port),
-                None => return self.restore_spare(),
-            }
-            self.restore_spare();
-        }
-        // Asks for another event if clients are left.
-        let _ = self.epoll.modify(&self.link.published().tcp[index].socket, &mut EpollEvent::new(ACCEPT_EVENTS, token));
-    }
-
-    /// Drops the client if the container has no address. Stock Podman would take it to the container's 127.0.0.1.
-    fn relay(&mut self, client: TcpStream, container_port: u16) {
-        if let Some(target) = self.link.published().target {
-            self.relays.connect(&self.epoll, client, SocketAddr::new(target, container_port));
-        }
-    }
-
-    fn accept_reload_clients(&mut self) {
-        while let Some(socket) = self.reload.as_ref().and_then(|reload| accept(reload.socket(), &mut self.spare)) {
-            if self.epoll.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, self.next_reload_token)).is_ok() {
-                self.reload_clients.insert(self.next_reload_token, socket);
-                self.next_reload_token += 1;
+            let Some((message, fds)) = self.link.receive(Instant::now()) else { return };
+            match message {
+                ToHelper::Relay { container_port, ends, reason } => self.relay(fds, container_port, ends, reason),
+                ToHelper::Reopened { position, cookie } => self.replace_listener(position, cookie, fds),
+                ToHelper::Log(logs) => self.tally.set_logging(logs),
+                ToHelper::Taken => {}
             }
         }
-        self.restore_spare();
     }
 
-    fn serve_reload_client(&mut self, token: u64) {
-        let Some(client) = self.reload_clients.remove(&token) else { return };
-        reload::serve(&client, |target| {
-            self.udp.iter().for_each(|udp| udp.retarget(target));
-            self.link.retarget(target);
-            self.link.advance(&self.epoll, Instant::now());
-        });
-        self.restore_spare();
-    }
-
-    fn restore_spare(&mut self) {
-        if self.spare.is_none() {
-            self.spare = self.epoll.0.try_clone().ok();
+    fn relay(&mut self, fds: Vec<OwnedFd>, port: u16, ends: Option<Ends>, reason: Option<Reason>) {
+        let mut sockets = fds.into_iter().map(TcpStream::from);
+        // The kernel has closed the client if we had no descriptor for it.
+        let Some(socket) = sockets.next() else { return self.tally.refuse() };
+        if let Some(inner) = sockets.next() {
+            return self.service.join(socket, inner);
+        }
+        let real = tcp::peer(&socket, SockRef::from(&socket).domain().is_ok_and(|domain| domain == Domain::IPV6));
+        let (peer, origin) = match ends {
+            None => (real, Origin::HostPort),
+            Some(Ends { peer: None, local }) => (real, Origin::Neighbour(local)),
+            Some(Ends { peer, local }) => (peer, Origin::Node(local)),
+        };
+        let (Some(peer), reason) = (peer.map(canonical), reason.unwrap_or(Reason::Unsupervised)) else { return };
+        let transport = Transport::Tcp;
+        self.service
+            .relay(socket, &Client { transport, peer, origin, port, reason, is_counted: true, keeps_port: true });
+        // The port may be one that is not published.
+        if ends.is_some() {
+            self.next_sweep.get_or_insert(Instant::now() + SWEEP_INTERVAL);
         }
     }
 
-    fn finish(self, events: &mut [EpollEvent]) -> io::Result<()> {
-        let Self { epoll, mut relays, .. } = self;
-        // Remove the reload socket before freeing the ports: a restarted container's helper binds the ports, and then
-        // makes a socket of the same name.
-        drop((self.reload, self.reload_clients, self.udp));
-        self.link.close();
-        epoll.delete(&self.exit)?;
-        relays.prepare_exit();
-        let end = Instant::now() + DRAIN_TIMEOUT;
-        loop {
-            let now = Instant::now();
-            let next = relays.advance(now).map_or(end, |next| next.min(end));
-            if relays.is_empty() || now >= end {
-                return Ok(());
+    /// The port may have been unpublished since, and then the new listeners just close.
+    fn replace_listener(&mut self, position: usize, cookie: Option<u64>, listeners: Vec<OwnedFd>) {
+        let cookie_of = |port: &Port| tcp::cookie(&*port.socket).ok();
+        let cookie = cookie.or_else(|| self.service.listeners().nth(position).and_then(cookie_of));
+        for old in self.service.take_listeners(|port| !listeners.is_empty() && cookie_of(port) == cookie) {
+            for listener in listeners.iter().flat_map(OwnedFd::try_clone) {
+                let _ = self.service.open(Port { socket: Arc::new(listener.into()), ..old.clone() });
             }
-            wait(&epoll, events, Some(next))?.iter().for_each(|event| relays.on_event(event));
         }
     }
-}
 
-fn accept(listener: &Socket, spare: &mut Option<OwnedFd>) -> Option<Socket> {
-    loop {
-        match listener.accept4((SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC).bits()) {
-            Ok((socket, _)) => return Some(socket),
-            Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
-            Err(error) if error.raw_os_error() == Some(Errno::EMFILE as i32) && spare.take().is_some() => {}
-            Err(_) => return None,
+    fn accept_callers(&mut self, kind: u64) {
+        let listener = match kind {
+            RELOAD => self.reload.as_ref().map(reload::Listener::socket),
+            _ => self.control.as_ref().map(|control| &control.0),
+        };
+        while let Some(socket) = listener.and_then(|listener| self.service.accept(listener)) {
+            if self.service.watch(&socket, self.next_token).is_ok() {
+                self.callers.insert(self.next_token, (socket, kind));
+                self.next_token += 1;
+            }
         }
+    }
+
+    fn serve_caller(&mut self, token: u64) {
+        match self.callers.remove(&token) {
+            Some((podman, RELOAD)) => reload::serve(&podman, |target| {
+                self.saved.target = target;
+                let _ = self.saved.save(&self.saved_path);
+                lock(&self.container).retarget(target);
+                self.refresh();
+            }),
+            Some((daemon, _)) => {
+                let channel = Channel::from(OwnedFd::from(daemon));
+                if let Ok((request, _)) = channel.receive() {
+                    let _ = channel.send_large(&self.answer(request).unwrap_or_else(HelperAnswer::Error));
+                }
+            }
+            None => {}
+        }
+    }
+
+    fn answer(&mut self, request: HelperRequest) -> Result<HelperAnswer, String> {
+        Ok(match request {
+            HelperRequest::Publish(mappings) => HelperAnswer::Ports(self.publish(&mappings)?),
+            HelperRequest::Unpublish(selectors) => HelperAnswer::Ports(self.unpublish(&selectors)?),
+            HelperRequest::Flows => HelperAnswer::Flows(self.service.flows()),
+            HelperRequest::Bytes => HelperAnswer::Bytes(self.service.bytes()),
+        })
+    }
+
+    /// A list that cannot be saved is not taken.
+    fn set_ports(&mut self, ports: Vec<PublishedPort>) -> Result<(), String> {
+        let before = std::mem::replace(&mut self.saved.ports, ports);
+        self.saved.save(&self.saved_path).map_err(|error| {
+            self.saved.ports = before;
+            format!("cannot write {}: {error}; see that its directory has room", self.saved_path.display())
+        })
+    }
+
+    fn publish(&mut self, mappings: &[String]) -> Result<Vec<PublishedPort>, String> {
+        let opened =
+            bind::open(&ports::to_open(&self.saved.ports, mappings)?, false).map_err(|error| error.to_string())?;
+        let new: Vec<_> = opened.iter().map(|port| port.published).collect();
+        let announcements: Vec<_> = opened.iter().map(announcement).collect();
+        let served = opened.into_iter().try_for_each(|port| self.service.open(port)).map_err(|error| error.to_string());
+        if let Err(error) = served.and_then(|()| self.set_ports([&self.saved.ports[..], &new].concat())) {
+            let new: HashSet<_> = new.into_iter().collect();
+            self.service.close(|port| new.contains(&port.published));
+            return Err(error);
+        }
+        self.open_for_containers(&new);
+        self.link.announce(announcements);
+        Ok(new)
+    }
+
+    fn unpublish(&mut self, selectors: &[String]) -> Result<Vec<PublishedPort>, String> {
+        let unwanted = ports::to_close(&self.saved.ports, selectors)?;
+        let is_shared = |port: &&Port| unwanted.contains(&port.published) && port.socket.reuse_port().unwrap_or(false);
+        if let Some(Port { published, .. }) = self.service.listeners().find(is_shared) {
+            return Err(format!(
+                "under accept=direct the server itself holds {published}; start the container without that port"
+            ));
+        }
+        let (closed, kept): (Vec<_>, _) = self.saved.ports.iter().partition(|port| unwanted.contains(port));
+        self.set_ports(kept)?;
+        self.service.close(|port| unwanted.contains(&port.published));
+        self.link.announce(closed.iter().map(|&port| (FromHelper::Closed(port), None)).collect());
+        self.sweep();
+        Ok(closed)
+    }
+
+    fn finish(self) -> io::Result<()> {
+        // Remove the files before freeing the ports: a restarted container's helper binds the ports, and then makes
+        // files of the same names.
+        self.control
+            .iter()
+            .map(|control| &control.1)
+            .chain([&self.saved_path])
+            .for_each(|path| drop(fs::remove_file(path)));
+        drop((self.reload, self.control, self.callers, self.link));
+        let finished = self.service.finish();
+        lock(&self.container).sweep(&[]);
+        finished
     }
 }

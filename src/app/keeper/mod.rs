@@ -83,7 +83,7 @@ pub fn run() -> Result<()> {
     super::raise_descriptor_limit()?;
     let paths = Paths::from_env().context("XDG_RUNTIME_DIR is not set; the keeper is systemd's to start")?;
     let path = mirror::socket_path(&paths);
-    let listener = crate::shared::sockets::listen_at(&path, Type::SEQPACKET.nonblocking())
+    let listener = bypassd_ipc::files::listen_at(&path, Type::SEQPACKET.nonblocking())
         .with_context(|| format!("cannot listen at {}", path.display()))?;
     let program = Program::watch().context("cannot find its own program")?;
     store::notify("READY=1", &[]).context("cannot reach systemd, which is to start the keeper")?;

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use bypassd_core::policy::Mode;
+use bypassd_core::ports::Transport;
 use bypassd_core::record::{Attachment, Record};
 use bypassd_sys::listeners::ListenerTable;
 use bypassd_sys::lock;
@@ -95,7 +96,7 @@ impl LocalContainer {
     }
 
     pub(crate) fn listens_at(&self, address: SocketAddr) -> bool {
-        lock(&self.lookup).takes(address, self.interface)
+        lock(&self.lookup).takes(Transport::Tcp, address, self.interface)
     }
 
     /// Like [`Self::listens_at`], but does not ask the kernel for each client of a burst. A client that comes just

@@ -53,7 +53,18 @@ impl Manager {
         #[zbus(header)] call: Header<'_>,
     ) -> Result<(Vec<Connection>,), Error> {
         authorize(bus, &call).await?;
-        Ok((connections::list(&self.0, None).await?.connections,))
+        Ok((connections::list_plain(&self.0, None).await?,))
+    }
+
+    #[zbus(out_args("addresses"))]
+    async fn list_shown_addresses(
+        &self,
+        #[zbus(connection)] bus: &zbus::Connection,
+        #[zbus(header)] call: Header<'_>,
+    ) -> Result<(HashMap<u64, String>,), Error> {
+        authorize(bus, &call).await?;
+        let relayed = connections::list_relayed(&self.0, None).await.into_iter();
+        Ok((relayed.filter_map(|listed| Some((listed.connection.id, listed.shown_as?))).collect(),))
     }
 
     #[zbus(out_args("endpoints", "total"))]

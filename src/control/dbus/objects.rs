@@ -12,7 +12,7 @@ use zbus::proxy::CacheProperties;
 use zbus::zvariant::Value;
 
 use crate::control::model::Model;
-use crate::control::{connections, explain, is_owner, modes};
+use crate::control::{connections, explain, is_owner, modes, ports};
 
 /// Refuses a caller that is another user. A session bus admits only its own, but it can be configured to admit more.
 pub(crate) async fn authorize(bus: &zbus::Connection, call: &Header<'_>) -> Result<(), Error> {
@@ -159,7 +159,29 @@ object! {
             #[zbus(header)] call: Header<'_>,
         ) -> Result<(Vec<Connection>,), Error> {
             authorize(bus, &call).await?;
-            Ok((connections::list(&self.model, Some(&self.shown.id)).await?.connections,))
+            Ok((connections::list_plain(&self.model, Some(&self.shown.id)).await?,))
+        }
+
+        #[zbus(out_args("ports"))]
+        async fn publish(
+            &self,
+            mappings: Vec<String>,
+            #[zbus(connection)] bus: &zbus::Connection,
+            #[zbus(header)] call: Header<'_>,
+        ) -> Result<(Vec<Port>,), Error> {
+            authorize(bus, &call).await?;
+            Ok((ports::publish(&self.model, &self.shown.id, mappings).await?.ports,))
+        }
+
+        #[zbus(out_args("ports"))]
+        async fn unpublish(
+            &self,
+            host_ports: Vec<String>,
+            #[zbus(connection)] bus: &zbus::Connection,
+            #[zbus(header)] call: Header<'_>,
+        ) -> Result<(Vec<Port>,), Error> {
+            authorize(bus, &call).await?;
+            Ok((ports::unpublish(&self.model, &self.shown.id, host_ports).await?.ports,))
         }
     }
     id: &str = &container.id;

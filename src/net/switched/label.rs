@@ -41,16 +41,28 @@ pub(crate) enum PathKind {
     Remote(SocketAddr),
     Pair,
     Sockmap,
+    /// To the host's loopback, which the program has dialled at this address.
+    HostPort(SocketAddr),
 }
 
 impl PathKind {
     pub(crate) fn name(self) -> &'static str {
         match self {
-            Self::Host => "host",
+            Self::Host | Self::HostPort(_) => "host",
             Self::Remote(_) => "remote",
             Self::Pair => "pair",
             Self::Sockmap => "sockmap",
         }
+    }
+
+    /// The peer as the program knows it, if that is not the socket's.
+    pub(crate) fn peer(self) -> Option<SocketAddr> {
+        if let Self::Remote(peer) | Self::HostPort(peer) = self { Some(peer) } else { None }
+    }
+
+    /// Whether the peer is no container.
+    pub(crate) fn leads_outside(self) -> bool {
+        matches!(self, Self::Host | Self::HostPort(_))
     }
 
     pub(crate) fn is_pair(self) -> bool {
@@ -91,8 +103,8 @@ impl Label {
     ///
     /// Servers trust loopback addresses, so a client on the host's loopback appears as a relayed one would.
     pub(crate) fn peer_address(self, peer: SocketAddr) -> SocketAddr {
-        match self.path {
-            PathKind::Remote(remote) => remote,
+        match self.path.peer() {
+            Some(known) => known,
             _ if peer.ip().to_canonical().is_loopback() => (self.address.ip(), peer.port()).into(),
             _ => peer,
         }
@@ -134,6 +146,7 @@ impl Labels {
             PathKind::Remote(peer) => (1, peer),
             PathKind::Pair => (2, (own, 0).into()),
             PathKind::Sockmap => (3, (own, 0).into()),
+            PathKind::HostPort(peer) => (4, peer),
         };
         let difference = to_bits(peer.ip()) ^ to_bits(own);
         let key = self.key.filter(|_| difference >> 96 == 0);
@@ -165,9 +178,10 @@ impl Labels {
         };
         let ip = *self.addresses.get(mtime_ns as usize % (1 << INDEX_BITS))?;
         let peer = from_bits(to_bits(ip) ^ difference, ip);
-        let remote = PathKind::Remote((peer, (mtime_ns >> INDEX_BITS) as u16).into());
-        let path =
-            *[PathKind::Host, remote, PathKind::Pair, PathKind::Sockmap].get((mtime_ns >> KIND_SHIFT) as usize)?;
+        let peer = (peer, (mtime_ns >> INDEX_BITS) as u16).into();
+        let kinds =
+            [PathKind::Host, PathKind::Remote(peer), PathKind::Pair, PathKind::Sockmap, PathKind::HostPort(peer)];
+        let path = *kinds.get((mtime_ns >> KIND_SHIFT) as usize)?;
         let [bound, inbound, as_ipv4, listener] = [BOUND, INBOUND, AS_IPV4, LISTENER].map(|flag| atime_ns & flag != 0);
         Some(Label { address: (ip, atime_ns as u16).into(), bound, inbound, as_ipv4, listener, path })
     }
@@ -180,7 +194,7 @@ impl Labels {
         if paired {
             return Some(Label::new((ip, 0).into(), false, PathKind::Pair));
         }
-        let own = self.addresses.iter().rfind(|own| own.is_ipv4() == ip.is_ipv4())?;
+        let own = self.addresses.iter().rfind(|own| own.is_ipv4() == ip.is_ipv4()).or(self.addresses.last())?;
         let port = published(real.port());
         Some(Label::new((*own, port.unwrap_or(0)).into(), port.is_some(), PathKind::Host))
     }

@@ -7,8 +7,7 @@
 //!    privilege to get the same from an older kernel, so there the program keeps its own listener.
 //! 2. **The seal,** which its clients' sockets inherit, and by which the daemon knows them.
 //! 3. **Steering.** It shares its port with the port helper's listener, and a BPF program picks between the two. The
-//!    lock on its filter keeps the program from attaching another, and `LISTENER_OPTIONS` from leaving the group. That
-//!    program reads IPv4 headers, so an `AF_INET6` listener is bound for good to a mapped address.
+//!    lock on its filter keeps the program from attaching another, and `LISTENER_OPTIONS` from leaving the group.
 
 use std::io;
 use std::net::{Ipv4Addr, Shutdown, SocketAddr};
@@ -40,13 +39,9 @@ pub(crate) fn can_be_guarded() -> bool {
     matches!((is_refused(Socket::connect), is_refused(fast_open)), (Ok(true), Ok(true)))
 }
 
-/// A guarded socket that is bound to the IPv4 `address`, which may be mapped, and that has the program's options. It
-/// does not listen yet.
+/// A guarded socket that is bound to `address`, and that has the program's options. It does not listen yet.
 pub(crate) fn open(address: SocketAddr, settings: &Settings, seal_port: u16) -> io::Result<Socket> {
     let ipv6 = address.is_ipv6();
-    if !address.ip().to_canonical().is_ipv4() {
-        return Err(io::ErrorKind::Unsupported.into());
-    }
     let socket = tcp_socket(ipv6)?;
     settings.apply(&socket).then_some(()).ok_or(io::ErrorKind::InvalidInput)?;
     if ipv6 {
@@ -74,8 +69,8 @@ impl Steering {
         tcp::set(socket, IPPROTO_IP, libc::IP_OPTIONS, &[&[libc::IPOPT_RA, 12, 255, 255][..], &self.0].concat())
     }
 
-    /// Applies to all that share a port with `helpers`. Clients with a loopback address go to that listener, since
-    /// servers trust such an address. So do all others unless `is_open`.
+    /// Applies to all that share a port with `helpers`. The host's own clients go to that listener if they use a
+    /// loopback address or IPv6, since servers trust a loopback address. So do all others unless `is_open`.
     pub(crate) fn apply(&self, helpers: &Socket, is_open: bool) -> io::Result<()> {
         let step = |code: u32, k: u32, jt, jf| sock_filter { code: code as u16, jt, jf, k };
         let load = |size, offset: i32| step(BPF_LD | size | BPF_ABS, offset as u32, 0, 0);
@@ -84,9 +79,11 @@ impl Steering {
         let compare = |value, equal, other| step(BPF_JMP | BPF_JEQ | BPF_K, value, equal, other);
         let pick = |position| step(BPF_RET | BPF_K, position, 0, 0);
         let secret = u64::from_be_bytes(self.0);
+        let outside = pick(if is_open { PROGRAMS } else { HELPERS });
         let program = [
             load(BPF_W, libc::SKF_AD_OFF + libc::SKF_AD_HATYPE),
-            compare(libc::ARPHRD_LOOPBACK.into(), 0, 7),
+            compare(libc::ARPHRD_LOOPBACK.into(), 1, 0),
+            outside,
             // IPv4, with 12 bytes of options.
             header(BPF_B, 0),
             compare(0x48, 0, 5),
@@ -95,11 +92,13 @@ impl Steering {
             header(BPF_W, 28),
             compare(secret as u32, 0, 1),
             pick(PROGRAMS),
+            load(BPF_W, libc::SKF_AD_OFF + libc::SKF_AD_PROTOCOL),
+            compare(libc::ETH_P_IP as u32, 0, 2),
             // The first byte of the source address.
             header(BPF_B, 12),
             compare(127, 0, 1),
             pick(HELPERS),
-            pick(if is_open { PROGRAMS } else { HELPERS }),
+            outside,
         ];
         tcp::set_port_selector(helpers, &program)
     }

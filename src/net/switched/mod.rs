@@ -6,7 +6,6 @@ pub(crate) mod listener;
 mod scan;
 pub(crate) mod seal;
 mod settings;
-mod spares;
 
 pub(crate) use guard::{Guard, is_pinned};
 pub use label::Labels;
@@ -14,4 +13,3 @@ pub(crate) use label::{Label, PathKind};
 pub(crate) use scan::{Connection, SwitchedSocket, scan_sockets};
 pub(crate) use seal::Seal;
 pub(crate) use settings::{Defaults, DefaultsCache, Purpose, Settings};
-pub(crate) use spares::Spares;

@@ -40,7 +40,7 @@ impl SwitchedSocket {
         let local = label.map_or(real[0], |label| label.local_address(real[0]));
         let open = tcp::Info::of(&self.socket).ok()?.state != tcp::CLOSE;
         let (inbound, path) = label.map_or((false, PathKind::Host), |label| (label.inbound, label.path));
-        let peer = if let PathKind::Remote(remote) = path { remote } else { real[1] };
+        let peer = path.peer().unwrap_or(real[1]);
         open.then_some(Connection { local, peer, real, inbound, path })
     }
 }

@@ -6,10 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use bypassd_core::policy::{Hop, HostHop};
 use bypassd_sys::netlink::Netlink;
+use bypassd_sys::routes::{self, Query, Routes, via_default_route};
 use ipnet::IpNet;
-
-use super::routes::{self, Query, Routes};
-use super::via_default_route;
 
 /// Whether the host has a VRF device. If the links cannot be read, it counts as having one.
 pub(crate) fn has_vrf() -> bool {

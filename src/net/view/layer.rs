@@ -9,14 +9,13 @@ use std::time::Instant;
 
 use bypassd_core::nftables::{Event, Owner, Snapshot};
 use bypassd_core::policy::Rules;
-use bypassd_sys::netlink::Netlink;
+use bypassd_sys::netlink::{Netlink, unless_unsupported};
 use bypassd_sys::netns::NetNs;
+use bypassd_sys::routes::{self, Routes};
 use bypassd_sys::{lock, tcp};
 use netlink_packet_route::link::InfoKind;
 
 use super::nftables::Nftables;
-use super::routes::{self, Routes};
-use super::unless_unsupported;
 
 const XFRM_MSG_GETPOLICY: u16 = 0x15;
 const XFRMNLGRP_POLICY: u32 = 4;

@@ -2,20 +2,21 @@
 //! the facts that [`bypassd_core::policy`] decides on. It caches them until the kernel announces a change.
 
 mod host;
+mod host_alias;
 mod layer;
 pub mod nftables;
-mod routes;
 mod trace;
 mod uplink;
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use bypassd_core::policy::{self, Facts, Hop, HostHop, Mode, Path, Pin, Reason, Verdict};
+use bypassd_core::policy::{self, Facts, Hop, HostHop, Mode, OwnHop, Path, Pin, Reason, Verdict};
 use bypassd_core::record::{Attachment, Record};
+use bypassd_core::stand_in;
 use bypassd_sys::netns::NetNs;
 use bypassd_sys::tcp;
 
@@ -25,26 +26,16 @@ use trace::{Target, Tracer, attachment_of};
 use uplink::Uplink;
 
 pub(crate) use host::{default_source, has_vrf};
+pub(crate) use host_alias::HostAlias;
 pub(crate) use layer::{Layer, RulesetCache};
 
 const MAX_CACHED_PATHS: usize = 1024;
 /// How long a change can go unseen if the kernel does not announce it.
 const MAX_AGE: Duration = Duration::from_secs(1);
 
-/// Treats a netlink dump of something that this kernel was built without as an empty one.
-fn unless_unsupported(dumped: io::Result<()>) -> io::Result<()> {
-    match dumped.as_ref().map_err(io::Error::raw_os_error) {
-        Err(Some(libc::EINVAL | libc::EOPNOTSUPP | libc::EAFNOSUPPORT)) => Ok(()),
-        _ => dumped,
-    }
-}
-
-/// An address for lookups, of the same family as `like`, that only a default route leads to. Nothing is sent there.
-fn via_default_route(like: IpAddr) -> IpAddr {
-    match like {
-        IpAddr::V4(_) => Ipv4Addr::new(192, 0, 2, 1).into(),
-        IpAddr::V6(_) => Ipv6Addr::new(0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 1).into(),
-    }
+/// The IPv4 address of `host.containers.internal`, for a container with this attachment.
+pub(crate) fn host_alias(attachment: &Attachment) -> Option<IpAddr> {
+    Uplink::read(attachment.resolver.parent()?).host_alias()
 }
 
 /// One of the three network namespaces that a view is of.
@@ -250,6 +241,20 @@ impl View {
         Ok(is_evident || self.facts(Target::Inbound(peer, host_address))?.path.host == Hop::Local)
     }
 
+    fn inbound_target(&self, client: IpAddr, host_address: IpAddr) -> Target {
+        let mut own = self.attachments.iter().flat_map(|attachment| &attachment.addresses);
+        match client.is_ipv6() && own.all(|own| own.addr().is_ipv4()) {
+            true => Target::InboundIpv6(client, Some(host_address)),
+            false => Target::Inbound(client, Some(host_address)),
+        }
+    }
+
+    /// Whether this is the container's own address, or one on a link of its.
+    pub(crate) fn is_near(&mut self, peer: IpAddr) -> bool {
+        let own = self.facts(Target::Container(peer, None)).map(|facts| facts.path.own);
+        matches!(own, Ok(Hop::Local | Hop::Out(OwnHop { direct: true, .. })))
+    }
+
     /// The verdict on a client of a published port, which connected to `host_address` on the interface `arrived`.
     pub(crate) fn inbound(
         &mut self,
@@ -259,7 +264,7 @@ impl View {
         arrived: Option<u32>,
     ) -> Verdict {
         let local = self.is_host_address(client, Some(host_address)).or(Err(Reason::Unreadable))?;
-        let target = if local { Target::local_client(client) } else { Target::Inbound(client, Some(host_address)) };
+        let target = if local { Target::local_client(client) } else { self.inbound_target(client, host_address) };
         let facts = self.facts(target).or(Err(Reason::Unreadable))?;
         match local {
             true => policy::inbound_local(&facts, max_mode, arrived),
@@ -313,7 +318,11 @@ impl View {
             return Ok(policy::must_reset_between_containers(&facts, [own, peer]));
         }
         let local = self.is_host_address(peer.ip(), None)?;
-        let target = if local { Target::local_client(peer.ip()) } else { Target::Outbound(peer, None) };
+        let (target, own) = match own.is_ipv4() && peer.is_ipv6() {
+            true => (Target::InboundIpv6(peer.ip(), None), (stand_in::CONTAINER, own.port()).into()),
+            false if local => (Target::local_client(peer.ip()), own),
+            false => (Target::Outbound(peer, None), own),
+        };
         Ok(policy::must_reset(&self.facts(target)?, [own, peer], local))
     }
 }

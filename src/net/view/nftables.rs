@@ -7,10 +7,8 @@ use std::ops::ControlFlow;
 use std::time::Instant;
 
 use bypassd_core::nftables::{self, Dumps, EVERY_FAMILY, Owner, Snapshot};
-use bypassd_sys::netlink::{Netlink, Reply};
+use bypassd_sys::netlink::{Netlink, Reply, unless_unsupported};
 use netlink_packet_core::NLM_F_DUMP;
-
-use super::unless_unsupported;
 
 /// How often a ruleset is read while it keeps changing. The last change is announced, and so causes another read.
 const MAX_ATTEMPTS: usize = 3;

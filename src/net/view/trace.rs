@@ -1,16 +1,15 @@
 //! Follows an address through the three routing decisions that an unswitched packet meets: in the container, in
 //! Podman's rootless namespace and on the host. It only makes route lookups, and sends nothing.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use bypassd_core::policy::{Hop, HostHop, OwnHop, Path, PodmanHop};
 use bypassd_core::record::Attachment;
+use bypassd_sys::routes::{NextHop, Query, Routes, via_default_route};
 use netlink_packet_route::link::InfoKind;
 
 use super::host::Host;
-use super::routes::{NextHop, Query, Routes};
 use super::uplink::Uplink;
-use super::via_default_route;
 
 /// The other end of a connection, with all else that its path depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,6 +18,9 @@ pub(crate) enum Target {
     Outbound(SocketAddr, Option<IpAddr>),
     /// A client, and the host's address that it connected to.
     Inbound(IpAddr, Option<IpAddr>),
+    /// The same for an IPv6 client of a container that has only IPv4. Up to the host, it is judged as an IPv4 client
+    /// beyond the gateway would be.
+    InboundIpv6(IpAddr, Option<IpAddr>),
     /// Another container, and the address of its host if that matters.
     Container(IpAddr, Option<IpAddr>),
 }
@@ -51,6 +53,10 @@ impl Tracer<'_> {
         let (to, port, own_source, host_source) = match target {
             Target::Outbound(to, bound) => (to.ip(), to.port(), bound, None),
             Target::Inbound(client, host_address) => (client, 0, None, host_address),
+            Target::InboundIpv6(client, source) => {
+                let host = self.host.hop(client, Query { source, ..Query::default() }, None);
+                return Path { host, ..self.trace(Target::local_client(Ipv4Addr::LOCALHOST.into())) };
+            }
             Target::Container(peer, node) => return self.trace_container(peer, node),
         };
         let own = self.own_hop(to, Query { source: own_source, port, ..Query::default() });
@@ -121,7 +127,7 @@ impl Tracer<'_> {
 
     fn podman_hop(&mut self, to: IpAddr, port: u16, source: IpAddr, bridge: &str) -> Hop<PodmanHop> {
         let Some(bridge) = self.podman.link_named(bridge) else { return Hop::Nowhere };
-        let query = Query { source: Some(source), port, input: Some(bridge.index), output: None };
+        let query = Query { source: Some(source), port, input: Some(bridge.index), ..Query::default() };
         self.podman.lookup(to, query).and_then(|next| {
             let link = self.podman.link_at(next.interface)?;
             // pasta and slirp4netns sit behind a tap device. A VPN's tun device has the same kind, but no Ethernet.
@@ -130,7 +136,8 @@ impl Tracer<'_> {
                 Hop::Out(default) => default.gateway,
                 _ => None,
             };
-            Some(PodmanHop { uplink, direct: next.direct, translated: self.uplink.translates(to, gateway) })
+            let (translated, host_alias) = (self.uplink.translates(to, gateway), self.uplink.host_alias() == Some(to));
+            Some(PodmanHop { uplink, direct: next.direct, translated, host_alias })
         })
     }
 }

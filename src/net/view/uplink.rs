@@ -31,6 +31,8 @@ pub(crate) struct Uplink {
     /// The gateway's address stands for the host's loopback.
     maps_gateway: [bool; 2],
     no_tcp: bool,
+    /// The IPv4 address of `host.containers.internal`.
+    host_alias: Option<IpAddr>,
 }
 
 fn family_index(address: IpAddr) -> usize {
@@ -55,7 +57,9 @@ impl Uplink {
     pub(crate) fn read(directory: &Path) -> Self {
         let pid = fs::read_to_string(directory.join(PID_FILE)).ok().and_then(|text| text.trim().parse::<u32>().ok());
         let line = pid.and_then(|pid| fs::read(format!("/proc/{pid}/cmdline")).ok()).unwrap_or_default();
-        Self::parse(String::from_utf8_lossy(&line).split('\0'))
+        let uplink = Self::parse(String::from_utf8_lossy(&line).split('\0'));
+        // Unless pasta maps an address to the host, Podman gives that name one of the host's own.
+        Self { host_alias: uplink.host_alias.or_else(|| super::default_source().filter(IpAddr::is_ipv4)), ..uplink }
     }
 
     fn parse<'a>(mut words: impl Iterator<Item = &'a str>) -> Self {
@@ -81,6 +85,9 @@ impl Uplink {
                 "map-host-loopback" | "map-guest-addr" | "dns-forward" => {
                     let address = value().parse().ok();
                     uplink.translated.extend(address);
+                    if name == "map-guest-addr" {
+                        uplink.host_alias = uplink.host_alias.or(address.filter(IpAddr::is_ipv4));
+                    }
                     if name == "map-host-loopback" {
                         address
                             .map_or(0..2, |address| family_index(address)..family_index(address) + 1)
@@ -100,6 +107,10 @@ impl Uplink {
 
     pub(crate) fn interface(&self, to: IpAddr) -> Option<&str> {
         self.interfaces[family_index(to)].as_deref()
+    }
+
+    pub(crate) fn host_alias(&self) -> Option<IpAddr> {
+        self.host_alias
     }
 
     pub(crate) fn names_an_interface(&self) -> bool {

@@ -1,12 +1,13 @@
 //! An inbound client whose socket the supervisor holds until the program calls `accept`.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv6Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bypassd_core::policy::{LOOPBACK_INTERFACE, Mode, Reason, Route};
+use bypassd_ipc::protocol::Ends;
 use bypassd_sys::sockaddr::canonical;
 use bypassd_sys::tcp::{self, local_address};
 use socket2::Socket;
@@ -24,6 +25,10 @@ const MIN_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 const MAX_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "nearly every client is the large one, and a box would cost each an allocation"
+)]
 enum Kind {
     /// A socket from outside the container's namespace. `ipv6` is the socket's own family.
     Switched { label: Label, route: Route, source: ClientSource, ipv6: bool },
@@ -71,7 +76,10 @@ impl<S> PendingClient<S> {
                 (peer, Label::new(local, true, if joined { PathKind::Sockmap } else { PathKind::Pair }))
             }
         };
-        Self::new(socket, Kind::Switched { label, route, source, ipv6 }, [peer, label.address], now)
+        // A container without IPv6 still has `::1`, at which a listener that takes IPv6 can be woken.
+        let is_mixed = peer.is_ipv6() && label.address.is_ipv4();
+        let local = if is_mixed { (Ipv6Addr::LOCALHOST, label.address.port()).into() } else { label.address };
+        Self::new(socket, Kind::Switched { label, route, source, ipv6 }, [peer, local], now)
     }
 
     /// Makes it a pair on offer. The neighbour's connection over the bridge serves as its wake-up connection.
@@ -110,6 +118,21 @@ impl<S> PendingClient<S> {
 
     pub(crate) fn is_published(&self) -> bool {
         matches!(self.source(), Some(ClientSource::Published { .. }))
+    }
+
+    pub(crate) fn is_from_another_machine(&self) -> bool {
+        match self.source() {
+            Some(ClientSource::Published { client, dialled, .. }) => {
+                !client.ip().is_loopback() && client.ip() != dialled
+            }
+            source => matches!(source, Some(ClientSource::Remote { .. })),
+        }
+    }
+
+    /// Where the port helper is to relay it to.
+    pub(crate) fn destination(&self) -> (u16, Option<Ends>) {
+        let ends = Ends { peer: self.is_from_another_machine().then_some(self.peer), local: self.local.ip() };
+        (self.local.port(), (!self.is_published()).then_some(ends))
     }
 
     pub(crate) fn is_stored(&self) -> bool {

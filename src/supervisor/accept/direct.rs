@@ -1,6 +1,6 @@
 //! `accept=direct`: ports at which the program has a listener of the host's, and accepts without a trap.
 //!
-//! Such a listener gets IPv4 clients straight from the wire. All others arrive inside the container: from its own
+//! Such a listener gets clients straight from the wire. All others arrive inside the container: from its own
 //! loopback, from neighbours, or through the port helper's relay. So the supervisor keeps a listener there, in the place
 //! of the one that it has displaced, and has each of its clients relayed to the host listener.
 
@@ -10,8 +10,9 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use bypassd_core::policy::{Mode, Route};
-use bypassd_forward::bind::{self, Transport};
+use bypassd_core::policy::{Mode, Reason, Route};
+use bypassd_core::ports::Transport;
+use bypassd_forward::bind;
 use bypassd_sys::listeners::ListenerTable;
 use bypassd_sys::sockaddr::canonical;
 use bypassd_sys::tcp::{self, local_address};
@@ -55,8 +56,8 @@ pub(crate) struct DirectPorts {
     steering: Steering,
     /// By the container's port.
     ports: BTreeMap<u16, Port>,
-    /// The highest mode among the containers that may have a host listener, if there is one.
-    max_mode: Option<Mode>,
+    /// There is a container that may have a host listener.
+    is_enabled: bool,
 }
 
 /// Listens in the container at the address to which `socket` is bound. As for that socket itself, this fails if
@@ -70,15 +71,15 @@ fn listen_beside(socket: &Socket, view: &View) -> io::Result<Socket> {
 
 impl DirectPorts {
     pub(crate) fn new(events: Arc<Events>, crash_store: Arc<CrashStore>) -> io::Result<Self> {
-        Ok(Self { events, crash_store, steering: Steering::new()?, ports: BTreeMap::new(), max_mode: None })
+        Ok(Self { events, crash_store, steering: Steering::new()?, ports: BTreeMap::new(), is_enabled: false })
     }
 
-    pub(crate) fn configure(&mut self, max_mode: Option<Mode>) {
-        self.max_mode = max_mode;
+    pub(crate) fn configure(&mut self, is_enabled: bool) {
+        self.is_enabled = is_enabled;
     }
 
     pub(crate) fn is_enabled(&self) -> bool {
-        self.max_mode.is_some()
+        self.is_enabled
     }
 
     pub(crate) fn has(&self, port: u16) -> bool {
@@ -101,7 +102,7 @@ impl DirectPorts {
         let is_plain = takes_ipv4 && !is_shared && network.view_mut().host_ipv4().is_some();
         let seal_port = network.seal_port().filter(|_| is_plain).ok_or(io::ErrorKind::Unsupported)?;
         let send = |message, sockets| relay_link.send(message, sockets);
-        let helpers = host_ports.share(own.port(), own.is_ipv6(), &self.steering, send)?;
+        let helpers = host_ports.share(own, &self.steering, send)?;
         let new = listener::open(local_address(&helpers)?, settings, seal_port)?;
         let label =
             Label { bound, listener: true, ..Label::new((route.source, own.port()).into(), true, PathKind::Host) };
@@ -149,9 +150,18 @@ impl DirectPorts {
         }
     }
 
-    /// Sends clients from the wire through the container's own network for as long as rules there expect to see them.
+    /// The listeners that the ports share with the port helper, by the container's port.
+    pub(crate) fn shared(&self) -> impl Iterator<Item = (u16, &Socket)> {
+        self.ports.iter().map(|(&number, port)| (number, &port.helpers))
+    }
+
+    /// Keeps clients from the wire away for as long as rules expect to see them. A lower mode does not, since no
+    /// other way could show the server their addresses.
     pub(crate) fn steer(&mut self, view: &mut View) {
-        let is_open = !self.ports.is_empty() && view.direct(self.max_mode.unwrap_or(Mode::Off)).is_ok();
+        let is_open = !self.ports.is_empty()
+            && matches!(view.direct(Mode::HIGHEST), Ok(_) | Err(Reason::Mode))
+            && self.is_enabled
+            && !view.has_filters();
         for (&number, port) in self.ports.iter_mut().filter(|(_, port)| port.is_open != Some(is_open)) {
             let watch = |()| self.events.watch(&port.inner, Token::Displaced(number), libc::EPOLLIN | libc::EPOLLET);
             port.is_open = self.steering.apply(&port.helpers, is_open).and_then(watch).is_ok().then_some(is_open);
@@ -172,10 +182,12 @@ impl DirectPorts {
         let Some(port) = self.ports.get(&number) else { return };
         for _ in 0..BATCH {
             let Ok((client, peer)) = port.inner.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) else { return };
-            let is_loopback = peer.as_socket().is_some_and(|peer| peer.ip().to_canonical().is_loopback());
-            match self.dial(port, is_loopback, view) {
-                Ok(onward) => relay_link.join(number, vec![client, onward]),
-                Err(_) => relay_link.refuse(vec![client]),
+            let peer = peer.as_socket().map(|peer| peer.ip().to_canonical());
+            // The server would take a client from another machine for the host itself.
+            let near = peer.filter(|&peer| peer.is_loopback() || view.is_near(peer)).ok_or(Reason::Direct);
+            match near.and_then(|peer| self.dial(port, peer.is_loopback(), view).or(Err(Reason::Limit))) {
+                Ok(onward) => relay_link.relay((number, None), vec![client, onward], None),
+                Err(reason) => relay_link.refuse(vec![client], reason),
             }
         }
         // This asks for another event if clients are left.

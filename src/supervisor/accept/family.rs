@@ -7,7 +7,8 @@
 use std::io;
 use std::net::{Ipv4Addr, Shutdown, SocketAddr};
 
-use bypassd_forward::bind::{self, BACKLOG, Transport};
+use bypassd_core::ports::Transport;
+use bypassd_forward::bind::{self, BACKLOG};
 use bypassd_sys::sockaddr::{canonical, for_family};
 use bypassd_sys::tcp::{self, local_address};
 use socket2::Socket;

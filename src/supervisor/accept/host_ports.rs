@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bypassd_core::ports::Mapping;
 use bypassd_forward::bind::BACKLOG;
 use bypassd_ipc::protocol::ToHelper;
 use bypassd_sys::sockaddr::canonical;
@@ -31,7 +32,9 @@ enum Backlog {
 
 struct HostListener {
     socket: Socket,
-    /// In the port helper's list, by which its messages and our epoll tokens name a listener.
+    /// As it is published.
+    host: SocketAddr,
+    /// Listeners are numbered as they come, for epoll tokens and for port helpers of the first release.
     position: usize,
     backlog: Backlog,
     /// New clients raise no event, until the backlog is found empty.
@@ -71,8 +74,9 @@ pub(crate) struct HostPorts {
     events: Arc<Events>,
     /// By the container's port.
     groups: BTreeMap<u16, Group>,
-    /// For each position in the port helper's list: the container's port, and the index in its group.
-    positions: Vec<(u16, usize)>,
+    /// The container's port for each position.
+    positions: BTreeMap<usize, u16>,
+    next_position: usize,
     /// The helper has lent all its listeners, and leaves accepting to the supervisor.
     taken_over: bool,
     /// One of the helper's listeners could not be used, as for want of a descriptor.
@@ -84,26 +88,55 @@ pub(crate) struct HostPorts {
 
 impl HostPorts {
     pub(crate) fn new(events: Arc<Events>) -> Self {
-        let (groups, positions, taken_over, incomplete, paused_until, mtu) = Default::default();
-        Self { events, groups, positions, taken_over, incomplete, paused_until, mtu }
+        let (groups, positions, next_position, taken_over, incomplete, paused_until, mtu) = Default::default();
+        Self { events, groups, positions, next_position, taken_over, incomplete, paused_until, mtu }
     }
 
     fn watch(&self, socket: &Socket, position: usize) -> bool {
         self.events.watch(socket, Token::Client(position), CLIENTS).is_ok()
     }
 
-    fn push(&mut self, port: u16, socket: Socket) {
-        let listeners = &mut self.groups.entry(port).or_default().listeners;
-        listeners.push(HostListener { socket, position: self.positions.len(), backlog: Backlog::Empty, muted: false });
-        self.positions.push((port, listeners.len() - 1));
+    fn push(&mut self, Mapping { host, container_port }: Mapping, socket: Socket) {
+        let listener =
+            HostListener { socket, host, position: self.next_position, backlog: Backlog::Empty, muted: false };
+        self.groups.entry(container_port).or_default().listeners.push(listener);
+        self.positions.insert(self.next_position, container_port);
+        self.next_position += 1;
     }
 
-    /// Takes the helper's next listener, which leads to the container's `port`. Gives whether it can be used.
-    pub(crate) fn add(&mut self, port: u16, listener: Option<OwnedFd>) -> bool {
-        let usable = |socket: &Socket| family::listen(socket).is_ok() && self.watch(socket, self.positions.len());
-        let added = listener.map(Socket::from).filter(usable).map(|socket| self.push(port, socket)).is_some();
+    /// Takes the helper's next listener. Gives whether it can be used.
+    pub(crate) fn add(&mut self, mapping: Mapping, listener: Option<OwnedFd>) -> bool {
+        let usable = |socket: &Socket| family::listen(socket).is_ok() && self.watch(socket, self.next_position);
+        let added = listener.map(Socket::from).filter(usable).map(|socket| self.push(mapping, socket)).is_some();
         self.incomplete |= !added;
         added
+    }
+
+    /// Closes a mapping's listeners. Gives whether they were the last for the container's port.
+    pub(crate) fn remove(&mut self, Mapping { host, container_port }: Mapping) -> bool {
+        let Some(group) = self.groups.get_mut(&container_port) else { return false };
+        for listener in group.listeners.extract_if(.., |listener| listener.host == host) {
+            self.events.unwatch(&listener.socket);
+            self.positions.remove(&listener.position);
+        }
+        group.listeners.is_empty() && self.groups.remove(&container_port).is_some()
+    }
+
+    /// Takes in a listener of a helper that was killed, which `accept=direct` has kept open, and sends it to the new one.
+    pub(crate) fn adopt(
+        &mut self,
+        port: u16,
+        kept: &Socket,
+        mut send: impl FnMut(ToHelper, Vec<Socket>),
+    ) -> io::Result<()> {
+        let (cookie, number) = (tcp::cookie(kept)?, local_address(kept)?.port());
+        let listeners = || self.groups.get(&port).into_iter().flat_map(|group| &group.listeners);
+        let is_known = listeners().any(|one| tcp::cookie(&one.socket).ok() == Some(cookie));
+        let Some(beside) = listeners().find(|one| !is_known && one.host.port() == number) else { return Ok(()) };
+        let message = ToHelper::Reopened { position: beside.position, cookie: Some(tcp::cookie(&beside.socket)?) };
+        send(message, vec![beside.socket.try_clone()?, kept.try_clone()?]);
+        self.add(Mapping { host: beside.host, container_port: port }, Some(kept.try_clone()?.into()));
+        Ok(())
     }
 
     /// Starts to accept, and gives whether it did. If one listener is missing, the helper goes on relaying them all.
@@ -147,8 +180,8 @@ impl HostPorts {
 
     /// The listener at this position has a client. Gives the container's port.
     pub(crate) fn set_readable(&mut self, position: usize) -> Option<u16> {
-        let &(port, index) = self.positions.get(position)?;
-        self.groups.get_mut(&port)?.listeners[index].on_client(&self.events);
+        let port = *self.positions.get(&position)?;
+        self.groups.get_mut(&port)?.listeners.iter_mut().find(|one| one.position == position)?.on_client(&self.events);
         Some(port)
     }
 
@@ -232,9 +265,10 @@ impl HostPorts {
         addresses: Vec<SocketAddr>,
         mut send: impl FnMut(ToHelper, Vec<Socket>),
     ) {
-        let &HostListener { socket: ref old, position, .. } = &self.groups[&port].listeners[index];
+        let &HostListener { socket: ref old, host, position, .. } = &self.groups[&port].listeners[index];
+        let cookie = tcp::cookie(old).ok();
         // The first takes the old one's position, and a second one goes at the end of the list.
-        let positions = [position, self.positions.len()];
+        let positions = [position, self.next_position];
         let watched = |new: &[Socket]| new.iter().zip(positions).all(|(new, position)| self.watch(new, position));
         let Some((new, copies)) = family::reopen(old, addresses).ok().filter(|(new, _)| watched(new)) else {
             return drop(old.listen(BACKLOG));
@@ -244,20 +278,20 @@ impl HostPorts {
         if let Some((group, socket)) = self.groups.get_mut(&port).zip(new.next()) {
             group.listeners[index].socket = socket;
         }
-        new.for_each(|socket| self.push(port, socket));
-        send(ToHelper::Reopened { position }, copies);
+        new.for_each(|socket| self.push(Mapping { host, container_port: port }, socket));
+        send(ToHelper::Reopened { position, cookie }, copies);
         self.limit_segments();
     }
 
-    /// Opens a host port of the container's `port` to a second listener of this family, and gives a copy of the first.
-    /// That keeps every client until it is steered otherwise. Clients in its backlog have no server yet, and are reset.
+    /// Opens a host port to a second listener, like the program's at `own`, and gives a copy of the first. That keeps
+    /// every client until it is steered otherwise. Clients in its backlog have no server yet, and are reset.
     pub(crate) fn share(
         &mut self,
-        port: u16,
-        ipv6: bool,
+        own: SocketAddr,
         steering: &Steering,
         send: impl FnMut(ToHelper, Vec<Socket>),
     ) -> io::Result<Socket> {
+        let (port, ipv6) = (own.port(), own.is_ipv6());
         let listeners =
             self.groups.get(&port).filter(|_| self.taken_over).into_iter().flat_map(|group| &group.listeners);
         let mut found =
@@ -265,8 +299,10 @@ impl HostPorts {
         let (index, addresses) = found
             .find(|(_, addresses)| !addresses[0].ip().to_canonical().is_loopback())
             .ok_or(io::ErrorKind::NotFound)?;
-        let wanted = addresses[0];
-        if local_address(&self.groups[&port].listeners[index].socket)? != wanted {
+        let present = local_address(&self.groups[&port].listeners[index].socket)?;
+        // Two listeners that each take both families need no split.
+        let wanted = if addresses.len() == 2 && own.ip() == present.ip() { present } else { addresses[0] };
+        if present != wanted {
             self.reopen(port, index, addresses, send);
         }
         let socket = self.groups[&port].listeners[index].socket.try_clone()?;

@@ -19,6 +19,6 @@ mod source;
 mod waker;
 mod wakeup;
 
-pub(crate) use acceptor::Acceptor;
+pub(crate) use acceptor::{Acceptor, Members};
 pub(crate) use direct::Listen;
 pub(crate) use handover::Handovers;

@@ -22,8 +22,7 @@ pub(crate) enum ClientSource {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Fallback {
     Relay(Reason),
-    /// The container does not let this client in. A relay would come from the container's own address, and so get
-    /// past its rules.
+    /// The container does not let this client in. A relay would come from inside, and so could get past its rules.
     Reset(Reason),
 }
 

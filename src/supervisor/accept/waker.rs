@@ -8,7 +8,10 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use bypassd_core::policy::Reason;
+use bypassd_core::ports::Transport;
+use bypassd_core::stand_in;
 use bypassd_sys::diag::Diag;
+use bypassd_sys::listeners::ListenerTable;
 use bypassd_sys::netns::NetNs;
 use bypassd_sys::sockaddr::canonical;
 use bypassd_sys::tcp::{self, local_address, tcp_socket};
@@ -37,6 +40,7 @@ pub(crate) struct Waker {
     accepted: Vec<(Wakeup, Socket)>,
     last_retired: Option<Instant>,
     diag: Option<Diag>,
+    listeners: Option<ListenerTable>,
 }
 
 impl Waker {
@@ -51,12 +55,29 @@ impl Waker {
         {
             return Ok(wakeup);
         }
+        // A container without IPv6 is woken at `::1`, where a listener that is not published may be.
+        let has_wildcard =
+            |all: &mut ListenerTable| all.takes(Transport::Tcp, (stand_in::CONTAINER, to.port()).into(), 0);
+        if to.ip().is_loopback() && !self.listeners(namespace).is_some_and(has_wildcard) {
+            return Err(Reason::NoListener);
+        }
         let wakeup = self.connect(to, namespace).map_err(|_| Reason::Limit)?;
         if wakeup.is_refused() {
             self.reset(wakeup);
             return Err(Reason::NoListener);
         }
         Ok(wakeup)
+    }
+
+    fn listeners(&mut self, namespace: &NetNs) -> Option<&mut ListenerTable> {
+        self.listeners = self.listeners.take().or_else(|| namespace.enter(ListenerTable::open).ok());
+        self.listeners.as_mut()
+    }
+
+    /// Whether the container listens at an address that is `wanted`.
+    pub(crate) fn any_listener(&mut self, namespace: &NetNs, wanted: impl Fn(SocketAddr) -> bool) -> bool {
+        let all = self.listeners(namespace).and_then(|listeners| listeners.all().ok());
+        all.into_iter().flatten().any(|listening| wanted(listening.address))
     }
 
     fn connect(&mut self, to: SocketAddr, namespace: &NetNs) -> io::Result<Wakeup> {

@@ -17,6 +17,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use bypassd_core::policy::{self, Connect, Plan, Reason, Route};
+use bypassd_core::ports::Transport;
+use bypassd_forward::host_ports::Loopback;
 use bypassd_sys::sockaddr::canonical;
 use bypassd_sys::{selinux, tcp};
 use socket2::Socket;
@@ -34,7 +36,7 @@ use crate::shared::peers::ticket;
 use pair::Pairs;
 use remote::{FirstHop, Probes, Probing};
 use swap::{Shared, Swapper};
-use switch::{Common, Switch, inspect};
+use switch::{Common, Switch, Target, inspect};
 use timed::TimedConnects;
 
 /// In the note of a journal from an earlier release: its daemon had made the host socket non-blocking to start it.
@@ -117,6 +119,7 @@ pub(crate) struct Connector {
     probes: Probes,
     timed: TimedConnects,
     pairs: Pairs,
+    loopback: Option<Loopback>,
 }
 
 impl Connector {
@@ -126,9 +129,17 @@ impl Connector {
         events: Arc<Events>,
         counters: Arc<Counters>,
     ) -> io::Result<Self> {
-        let (selinux_label, bound, started, probes, timed) = Default::default();
+        let (selinux_label, bound, started, probes, timed, loopback) = Default::default();
         let common = Arc::new(Common { counters, swapper: Swapper::new(network.netns_inode())?, started, bound });
-        Ok(Self { events, common, selinux_label, probes, timed, pairs: Pairs::new(context.inboxes().clone()) })
+        Ok(Self {
+            events,
+            common,
+            selinux_label,
+            probes,
+            timed,
+            loopback,
+            pairs: Pairs::new(context.inboxes().clone()),
+        })
     }
 
     /// `resumed` is what the call has been parked for, if it has.
@@ -188,14 +199,15 @@ impl Connector {
         };
         let to = canonical(given);
         // The plan would say the same, but for `localhost` gathering its input would be most of the work.
-        policy::by_address(to.ip()).map_or(Ok(()), Err)?;
+        policy::by_address(to.ip()).filter(|&why| why == Reason::Loopback).map_or(Ok(()), Err)?;
         let own = tcp::local_address(&socket)?;
         let bound_address = Some(own.ip().to_canonical()).filter(|address| !address.is_unspecified());
         if own.is_ipv6() != given.is_ipv6() || bound_address.is_some_and(|address| address.is_ipv6() != to.is_ipv6()) {
             return Ok(Reply::Continue.into());
         }
         let (max_mode, restricted) = (call.source.max_mode(), !landlock.allow_connect(call.tid, to.port()));
-        let connect = Connect { to, bound_address, bound_port: own.port(), max_mode, restricted };
+        let hides_peer = call.source.traps().has_peer_name();
+        let connect = Connect { to, bound_address, bound_port: own.port(), max_mode, restricted, hides_peer };
         self.follow_plan(Attempt { call, task: &task, socket, ipv6: own.is_ipv6(), connect }, network)
     }
 
@@ -203,14 +215,26 @@ impl Connector {
         let (call, connect) = (attempt.call, attempt.connect);
         let probe = self.probes.take((call.tid, connect.to));
         match network.plan(connect) {
-            Plan::Host(route) => self.switch(attempt, route, None, network),
-            Plan::Remote(..) if attempt.ipv6 && connect.to.is_ipv4() && attempt.socket.only_v6()? => {
+            Plan::Host(route) => self.switch(attempt, route, Target::Itself, network),
+            Plan::Remote(..) | Plan::HostPort(_)
+                if attempt.ipv6 && connect.to.is_ipv4() && attempt.socket.only_v6()? =>
+            {
                 Ok(Reply::Continue.into())
+            }
+            Plan::HostPort(route) => {
+                let loopback = self.loopback.take().map_or_else(Loopback::open, Ok)?;
+                let server = self.loopback.insert(loopback).server(Transport::Tcp, connect.to.port());
+                self.switch(attempt, route, Target::Loopback(server), network)
             }
             Plan::Remote(route, node) => match self.probes.ask(&self.events, &attempt, route, &node, probe)? {
                 Probing::Dial => {
                     let client = (route.source, connect.bound_port).into();
-                    self.switch(attempt, route, Some(FirstHop::new(&node, ticket::Purpose::Connect, client)), network)
+                    self.switch(
+                        attempt,
+                        route,
+                        Target::Node(FirstHop::new(&node, ticket::Purpose::Connect, client)),
+                        network,
+                    )
                 }
                 Probing::Wait(reply) => Ok(reply.into()),
                 Probing::Refuse(errno, reason) => Err(Stop::Refuse(errno, reason)),
@@ -246,7 +270,7 @@ impl Connector {
         &mut self,
         Attempt { call, task, socket, ipv6, connect }: Attempt<'_>,
         route: Route,
-        first_hop: Option<FirstHop>,
+        target: Target,
         network: &mut Network,
     ) -> Result<Step, Stop> {
         self.label_sockets_for(call)?;
@@ -254,7 +278,7 @@ impl Connector {
         let (common, labels, defaults) =
             (Arc::clone(&self.common), network.view().labels().clone(), network.defaults(ipv6)?);
         let (guard, _running) = (Guard::new(route, network.seal_port()), network.under_way().begin(task, call.fd()));
-        let switch = Switch { common, labels, defaults, socket, ipv6, connect, route, guard, first_hop, _running };
+        let switch = Switch { common, labels, defaults, socket, ipv6, connect, route, guard, target, _running };
         Ok(Step::Switch(Box::new(switch)))
     }
 

@@ -8,6 +8,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 
 use bypassd_core::policy::{LOOPBACK_INTERFACE, Local, Reason};
+use bypassd_core::ports::Transport;
+use bypassd_sys::spares::Spares;
 use bypassd_sys::tcp;
 use socket2::Socket;
 
@@ -16,7 +18,7 @@ use super::swap::{Descriptor, Shared, Swapper};
 use super::{Attempt, Stop, restore};
 use crate::net::pair_namespace::{HANDSHAKE_TIMEOUT, PairNamespace};
 use crate::net::sockmap::{self, SockmapClient, UnsafeCall};
-use crate::net::switched::{Guard, Label, PathKind, Settings, Spares};
+use crate::net::switched::{Guard, Label, PathKind, Settings};
 use crate::net::view::View;
 use crate::shared::inbox::{Directory, InboxSender, Neighbour};
 use crate::shared::journal::Outcome;
@@ -132,7 +134,8 @@ impl Pairs {
         view: &View,
     ) -> Result<Ends, Reason> {
         let to = attempt.connect.to;
-        let bridge_check = self.spares.take(view.namespace(), to.is_ipv6()).map_err(|_| Reason::Limit)?;
+        let bridge_check =
+            self.spares.take(view.namespace(), Transport::Tcp, to.is_ipv6()).map_err(|_| Reason::Limit)?;
         let namespace = self.namespace(neighbour, source, to).map_err(|error| match error.raw_os_error() {
             // AppArmor lets the namespace be made, and denies the first use of a capability in it.
             Some(libc::EPERM) => Reason::UserNamespace,

@@ -1,6 +1,7 @@
 //! Carrying out the plan to give a `connect` a host socket. This is most of a supervisor's work, and it needs none of
 //! its state, so receivers do it side by side.
 
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -47,6 +48,14 @@ pub(super) fn inspect(
     Ok((settings, descriptor))
 }
 
+/// Where a host socket goes.
+pub(super) enum Target {
+    /// To the program's destination.
+    Itself,
+    Node(FirstHop),
+    Loopback(SocketAddr),
+}
+
 /// One switch that has been decided on.
 pub(crate) struct Switch {
     pub(super) common: Arc<Common>,
@@ -58,8 +67,7 @@ pub(crate) struct Switch {
     pub(super) connect: Connect,
     pub(super) route: Route,
     pub(super) guard: Guard,
-    /// With one, the host socket goes to another node's port.
-    pub(super) first_hop: Option<FirstHop>,
+    pub(super) target: Target,
     pub(super) _running: Running,
 }
 
@@ -72,11 +80,12 @@ impl Switch {
 
     fn try_run(self, call: &Call, task: &Task) -> Result<Option<Reply>, Stop> {
         let Self { ref common, ref labels, ipv6, route, guard, .. } = self;
-        let (Connect { to, bound_address, bound_port, .. }, first_hop) = (self.connect, self.first_hop.as_ref());
+        let Connect { to, bound_address, bound_port, .. } = self.connect;
         let (settings, descriptor) = inspect(call, task, &self.socket, &self.defaults)?;
-        let (target, kind, outcome) = match first_hop {
-            Some(first_hop) => (first_hop.node(), PathKind::Remote(to), Outcome::RemoteOut),
-            None => (to, PathKind::Host, Outcome::SwitchedOut),
+        let (target, first_hop, kind, outcome) = match &self.target {
+            Target::Itself => (to, None, PathKind::Host, Outcome::SwitchedOut),
+            Target::Node(first_hop) => (first_hop.node(), Some(first_hop), PathKind::Remote(to), Outcome::RemoteOut),
+            &Target::Loopback(server) => (server, None, PathKind::HostPort(to), Outcome::SwitchedOut),
         };
         let (bound, as_ipv4) = (bound_address.is_some(), !ipv6 && target.is_ipv6());
         let label = Label { bound, as_ipv4, ..Label::new((route.source, bound_port).into(), false, kind) };

@@ -17,7 +17,7 @@ use nix::time::{ClockId, clock_gettime};
 
 use super::Tasks;
 use crate::net::switched::Guard;
-use crate::shared::journal::Journal;
+use crate::shared::journal::{Journal, Used};
 use crate::supervisor::call::{Call, Reply};
 
 const MAX_DOMAINS: usize = 128;
@@ -57,7 +57,7 @@ impl Landlock {
             Err(error) if error.raw_os_error() != Some(libc::EBADF) => return Reply::Fail(libc::ENOMEM),
             _ => return Reply::Continue,
         };
-        self.journal.note_landlock();
+        self.journal.note(Used::Landlock);
         // If the mark cannot be set, the process has a lower one already, which stands for unknown rules.
         let _ = self.enter(call.tid, rule_set.into(), call.args[1], netns_inode);
         Reply::Continue
@@ -99,7 +99,7 @@ impl Landlock {
 
     /// `None` if the thread is under rules that we do not know.
     pub(crate) fn rule_sets(&self, tid: Tid) -> Option<Vec<BorrowedFd<'_>>> {
-        if !self.journal.has_seen_landlock() {
+        if !self.journal.has_seen(Used::Landlock) {
             return Some(Vec::new());
         }
         let layers = self.layers(tid)?.iter().filter(|layer| !layer.exempt.contains(&tid));

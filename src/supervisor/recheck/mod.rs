@@ -68,7 +68,7 @@ fn is_forbidden(network: &mut Network, found: &SwitchedSocket, connection: &Conn
     let is_unknown =
         !found.paired && network.view().is_multinode() && network.view().labels().read(&found.socket).is_none();
     Ok((is_unknown && network.view_mut().has_filters())
-        || network.view_mut().must_reset(connection.local, connection.peer, connection.path == PathKind::Host)?)
+        || network.view_mut().must_reset(connection.local, connection.peer, connection.path.leads_outside())?)
 }
 
 /// The interface on which a pinned connection can go on as the host would route it, if there is one.
@@ -79,6 +79,8 @@ fn interface_for(
     new_marks: bool,
 ) -> io::Result<Option<u32>> {
     Ok(match (network.view_mut().host_hop(connection)?, pinned) {
+        // No pin would keep it off the loopback's other ports.
+        _ if matches!(connection.path, PathKind::HostPort(_)) => None,
         (Hop::Local, _) => pinned,
         (Hop::Out(hop), None) => (!hop.ambiguous).then_some(hop.interface),
         // Marks may now route it elsewhere. Connections between hosts are spared: they have no bridge to fall back on.

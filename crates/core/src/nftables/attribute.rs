@@ -16,6 +16,7 @@ pub(crate) const HOOK_PRIORITY: u16 = 2;
 
 pub(crate) const RULE_CHAIN: u16 = 2;
 pub(crate) const RULE_EXPRESSIONS: u16 = 4;
+pub(crate) const LIST_ELEMENT: u16 = 1;
 pub(crate) const EXPRESSION_NAME: u16 = 1;
 pub(crate) const EXPRESSION_DATA: u16 = 2;
 
@@ -62,7 +63,12 @@ pub(crate) const LOOKUP_SOURCE: u16 = 2;
 pub(crate) const LOOKUP_DESTINATION: u16 = 3;
 pub(crate) const LOOKUP_FLAGS: u16 = 5;
 pub(crate) const DYNSET_SET: u16 = 1;
+pub(crate) const META_SOURCE: u16 = 3;
 pub(crate) const NAT_TYPE: u16 = 1;
+pub(crate) const NAT_FAMILY: u16 = 2;
+pub(crate) const NAT_ADDRESS: u16 = 3;
+pub(crate) const SOCKET_KEY: u16 = 1;
+pub(crate) const SOCKET_DESTINATION: u16 = 2;
 pub(crate) const OBJECT_TYPE: u16 = 1;
 pub(crate) const XTABLES_NAME: u16 = 1;
 pub(crate) const XTABLES_REVISION: u16 = 2;

@@ -1,13 +1,14 @@
 //! Reading a namespace's nftables ruleset, which also holds the rules of `iptables-nft`.
 //!
 //! We never apply the rules to traffic. We only evaluate whether they may stop a connection, and where a rule
-//! depends on something that we cannot know, both of its outcomes count.
+//! depends on something that we cannot know, both of its outcomes count. `own` has the few tables that we write.
 
 mod attribute;
 mod event;
 mod expression;
 mod names;
 mod netavark;
+pub mod own;
 mod packet;
 mod reader;
 mod rule;
@@ -15,6 +16,7 @@ mod ruleset;
 mod set;
 #[cfg(test)]
 pub(crate) mod tests;
+mod writer;
 mod xtables;
 
 use std::io;
@@ -23,6 +25,7 @@ use std::ops::ControlFlow;
 pub use event::Event;
 pub use reader::{Owner, Snapshot, read};
 pub(crate) use ruleset::Ruleset;
+pub use writer::{Message, NewTable};
 
 /// `struct nfgenmsg`, for all families.
 pub const EVERY_FAMILY: [u8; 4] = [0; 4];

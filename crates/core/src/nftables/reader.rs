@@ -12,7 +12,7 @@ use super::names::{Names, Table};
 use super::rule::{Action, Condition, Effect, Rule, Verdict};
 use super::ruleset::{Hook, Ruleset};
 use super::set::{Element, Set};
-use super::{Dumps, EVERY_FAMILY, netavark};
+use super::{Dumps, EVERY_FAMILY, netavark, writer};
 use crate::netlink::{Attributes, push_attribute};
 use crate::policy::Rules;
 
@@ -50,7 +50,7 @@ impl Snapshot {
 pub fn read(source: &mut dyn Dumps, owner: &mut Owner<'_>, now: Instant) -> io::Result<Snapshot> {
     let mut reader = Reader::default();
     reader.ruleset.forwards = matches!(owner, Owner::Podman(_));
-    let complete = source.dump(libc::NFT_MSG_GETCHAIN, &EVERY_FAMILY, &mut |body| reader.add_chain(body))?
+    let complete = source.dump(libc::NFT_MSG_GETCHAIN, &EVERY_FAMILY, &mut |body| reader.add_chain(body, owner))?
         && source.dump(libc::NFT_MSG_GETRULE, &EVERY_FAMILY, &mut |body| reader.add_rule(body, owner))?;
     let mut snapshot = Snapshot::default();
     if !complete {
@@ -69,7 +69,7 @@ pub fn read(source: &mut dyn Dumps, owner: &mut Owner<'_>, now: Instant) -> io::
 pub(super) fn filters(kind: i32, body: &[u8], owner: &mut Owner<'_>) -> bool {
     let mut reader = Reader::default();
     let read = match kind {
-        libc::NFT_MSG_NEWCHAIN => reader.add_chain(body),
+        libc::NFT_MSG_NEWCHAIN => reader.add_chain(body, owner),
         libc::NFT_MSG_NEWRULE => reader.add_rule(body, owner),
         _ => return false,
     };
@@ -83,6 +83,12 @@ fn continue_if(wanted: bool) -> ControlFlow<()> {
 fn table_of(body: &[u8]) -> (Table, Attributes<'_>) {
     let (family, found) = split(body);
     (Table { family, name: found.text(TABLE).into() }, found)
+}
+
+/// Like [`table_of`], unless the table is one of our own. A container can name its tables as it likes.
+fn strangers<'a>(body: &'a [u8], owner: &Owner<'_>) -> Option<(Table, Attributes<'a>)> {
+    let is_ours = |table: &Table| matches!(owner, Owner::Podman(_)) && table.name.starts_with(writer::PREFIX);
+    Some(table_of(body)).filter(|(table, _)| !is_ours(table))
 }
 
 /// What a set's own message says of it.
@@ -108,8 +114,8 @@ struct Reader {
 }
 
 impl Reader {
-    fn add_chain(&mut self, body: &[u8]) -> ControlFlow<()> {
-        let (table, found) = table_of(body);
+    fn add_chain(&mut self, body: &[u8], owner: &Owner<'_>) -> ControlFlow<()> {
+        let Some((table, found)) = strangers(body, owner) else { return ControlFlow::Continue(()) };
         let chain = self.chains.number(&table, found.text(CHAIN_NAME));
         self.ruleset.chains.resize_with(self.chains.count(), Vec::new);
         if let Some(hook) = found.get(CHAIN_HOOK).map(Attributes) {
@@ -134,7 +140,7 @@ impl Reader {
     }
 
     fn add_rule(&mut self, body: &[u8], owner: &mut Owner<'_>) -> ControlFlow<()> {
-        let (table, found) = table_of(body);
+        let Some((table, found)) = strangers(body, owner) else { return ControlFlow::Continue(()) };
         let chain = self.chains.number(&table, found.text(RULE_CHAIN));
         let mut rule = Parser::new(&table, &mut self.chains, &mut self.sets).parse(found.nested(RULE_EXPRESSIONS));
         let netavarks = match owner {

@@ -7,8 +7,8 @@ mod rules;
 mod socket_options;
 mod verdict;
 
-pub(crate) use options::Loopback;
-pub use options::{Accept, Local, Mode, Options, Pin};
+pub use options::{Accept, Local, Mode, Options, Pin, bare};
+pub(crate) use options::{Loopback, words};
 pub use plan::{Connect, Lookups, Plan, plan_connect, remote_network, stays_inside};
 pub use reason::{Reason, STARTING, Unsealed, Unsupervised};
 pub use rules::Rules;

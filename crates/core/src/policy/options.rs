@@ -1,5 +1,6 @@
 //! The options of a bypass network (`podman network create -o`), parsed leniently, as people type them.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
@@ -8,6 +9,10 @@ use ipnet::{IpNet, Ipv4Net};
 use serde::{Deserialize, Serialize};
 
 use crate::lease::list;
+use crate::ports::parse_range;
+
+/// Each takes two sockets.
+const MAX_HOST_PORTS: usize = 256;
 
 /// How much is switched. A later mode includes the earlier ones.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -72,6 +77,8 @@ pub struct Options {
     pub pin: Pin,
     pub accept: Accept,
     pub local: Local,
+    /// The ports of the host's loopback that containers reach at `host.containers.internal`, in order.
+    pub host_ports: Vec<u16>,
     pub consul: Option<String>,
     /// At most one range of each family.
     pub cluster_subnet: Vec<IpNet>,
@@ -110,7 +117,7 @@ macro_rules! choices {
             fn from_str(text: &str) -> Result<Self, BadOption> {
                 let mut choices = [$(Self::$variant),+].into_iter();
                 let wrong = || BadOption(format!("{} {text:?} is not one of {}", $option, [$($name),+].join(", ")));
-                choices.find(|choice| choice.name().eq_ignore_ascii_case(text.trim())).ok_or_else(wrong)
+                choices.find(|choice| choice.name().eq_ignore_ascii_case(bare(text))).ok_or_else(wrong)
             }
         }
     };
@@ -128,8 +135,26 @@ impl Mode {
     pub const HIGHEST: Self = Self::Multinode;
 }
 
-fn words(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|c: char| c == ',' || c == ';' || c.is_whitespace()).filter(|word| !word.is_empty())
+/// A value without the quotes that a shell or a YAML file has left around it, or a comma after it.
+pub fn bare(text: &str) -> &str {
+    text.trim_matches(|c: char| c.is_whitespace() || "\"',;".contains(c))
+}
+
+/// The items of a list.
+pub(crate) fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| c == ',' || c == ';' || c.is_whitespace()).map(bare).filter(|word| !word.is_empty())
+}
+
+fn parse_host_ports(text: &str) -> Result<Vec<u16>, BadOption> {
+    let mut ports = BTreeSet::new();
+    for word in words(text) {
+        let wrong = |why| BadOption(format!("host_ports {word:?}: {why}; write ports such as 5432,11434 or 8000-8009"));
+        ports.extend(parse_range(word).map_err(wrong)?);
+        if ports.len() > MAX_HOST_PORTS {
+            return Err(BadOption(format!("host_ports has more than {MAX_HOST_PORTS} ports; name fewer")));
+        }
+    }
+    Ok(ports.into_iter().collect())
 }
 
 fn parse_cluster_subnet(text: &str) -> Result<Vec<IpNet>, BadOption> {
@@ -146,12 +171,11 @@ fn parse_cluster_subnet(text: &str) -> Result<Vec<IpNet>, BadOption> {
 }
 
 fn parse_advertise(text: &str) -> Result<Option<SocketAddr>, BadOption> {
-    let text = text.trim();
     if text.is_empty() {
         return Ok(None);
     }
-    let bare = || text.replace(['[', ']'], "").parse().ok().map(|ip: IpAddr| (ip, 0).into());
-    let parsed: Option<SocketAddr> = text.parse().ok().or_else(bare);
+    let without_port = || text.replace(['[', ']'], "").parse().ok().map(|ip: IpAddr| (ip, 0).into());
+    let parsed: Option<SocketAddr> = text.parse().ok().or_else(without_port);
     let address = parsed.map(|address| SocketAddr::new(address.ip().to_canonical(), address.port()));
     address.filter(|address| super::by_address(address.ip()).is_none()).map(Some).ok_or_else(|| {
         BadOption(format!(
@@ -175,10 +199,9 @@ fn parse_exclude(word: &str) -> Result<IpNet, BadOption> {
     })
 }
 
-fn parse_interface(text: &str) -> Result<Option<String>, BadOption> {
-    let name = text.trim();
+fn parse_interface(name: &str) -> Result<Option<String>, BadOption> {
     if name.len() > 15 || name.contains(|c: char| c.is_whitespace() || c.is_control() || "/:,".contains(c)) {
-        return Err(BadOption(format!("outbound_interface {text:?} is not one interface name; `ip link` lists them")));
+        return Err(BadOption(format!("outbound_interface {name:?} is not one interface name; `ip link` lists them")));
     }
     if name == "lo" {
         return Err(BadOption("outbound_interface \"lo\" would open the host's loopback; name another".into()));
@@ -187,7 +210,7 @@ fn parse_interface(text: &str) -> Result<Option<String>, BadOption> {
 }
 
 impl Options {
-    pub const NAMES: [&str; 10] = [
+    pub const NAMES: [&str; 11] = [
         "mode",
         "exclude",
         "outbound_interface",
@@ -198,11 +221,14 @@ impl Options {
         "advertise",
         "pin",
         "accept",
+        "host_ports",
     ];
 
     /// Sets one option. Returns `false` if the name is not one of [`Self::NAMES`].
     pub fn set(&mut self, name: &str, value: &str) -> Result<bool, BadOption> {
+        let value = bare(value);
         match name {
+            "host_ports" => self.host_ports = parse_host_ports(value)?,
             "mode" => self.mode = value.parse()?,
             "loopback" => self.loopback = value.parse()?,
             "pin" => self.pin = value.parse()?,
@@ -210,7 +236,7 @@ impl Options {
             "outbound_interface" => self.outbound_interface = parse_interface(value)?,
             "exclude" => self.exclude = words(value).map(parse_exclude).collect::<Result<_, _>>()?,
             "local" => self.local = value.parse()?,
-            "consul" => self.consul = Some(value.trim().to_owned()).filter(|url| !url.is_empty()),
+            "consul" => self.consul = Some(value.to_owned()).filter(|url| !url.is_empty()),
             "cluster_subnet" => self.cluster_subnet = parse_cluster_subnet(value)?,
             "advertise" => self.advertise = parse_advertise(value)?,
             _ => return Ok(false),
@@ -247,6 +273,7 @@ impl Options {
             "accept" => self.accept.name().to_owned(),
             "outbound_interface" => self.outbound_interface.clone().unwrap_or_default(),
             "exclude" => list(&self.exclude),
+            "host_ports" => self.host_ports.iter().map(u16::to_string).collect::<Vec<_>>().join(","),
             "local" => self.local.name().to_owned(),
             "consul" => self.consul.clone().unwrap_or_default(),
             "cluster_subnet" => list(&self.cluster_subnet),
@@ -272,6 +299,8 @@ mod tests {
     #[test]
     fn values_are_taken_as_people_type_them() {
         assert_eq!(stored("mode", " Egress ").unwrap(), "egress");
+        assert_eq!(stored("mode", "'egress',").unwrap(), "egress");
+        assert_eq!(stored("host_ports", "\"11434, '80-81' 80,\"").unwrap(), "80,81,11434");
         assert_eq!(stored("loopback", "SWITCH").unwrap(), "switch");
         assert_eq!(stored("pin", "Always").unwrap(), "always");
         assert_eq!(stored("local", "Pair").unwrap(), "pair");
@@ -290,6 +319,8 @@ mod tests {
         assert_eq!(stored("local", "veth").unwrap_err(), "local \"veth\" is not one of bridge, pair, sockmap");
         assert!(stored("cluster_subnet", "10.90.0.0").unwrap_err().contains("10.90.0.0/16"));
         assert!(stored("cluster_subnet", "10.90.0.0/16 10.91.0.0/16").unwrap_err().contains("one of each"));
+        assert!(stored("host_ports", "postgres").unwrap_err().contains("\"postgres\" is not a port"));
+        assert!(stored("host_ports", "1-65535").unwrap_err().contains("more than 256"));
         assert!(stored("advertise", "127.0.0.1").unwrap_err().contains("other hosts"));
         assert!(stored("exclude", "10.0.0.0/8,10.0.0.0/33").unwrap_err().contains("\"10.0.0.0/33\""));
         assert!(stored("outbound_interface", "lo").unwrap_err().contains("loopback"));

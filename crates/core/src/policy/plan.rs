@@ -3,7 +3,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::verdict::{neighbour, outbound};
+use super::verdict::{host_port, neighbour, outbound};
 use super::{Facts, Local, Mode, Reason, Route, by_address, remote};
 use crate::record::{Attachment, Network};
 
@@ -19,6 +19,8 @@ pub struct Connect {
     pub max_mode: Mode,
     /// The caller has Landlock rules that are not known to allow this connection.
     pub restricted: bool,
+    /// `getpeername` is trapped, so the socket may go elsewhere than the program is told.
+    pub hides_peer: bool,
 }
 
 /// What a plan rests on. Each lookup takes time, so [`plan_connect`] makes only those that it needs.
@@ -43,6 +45,8 @@ pub trait Lookups {
 pub enum Plan<Node, Neighbour> {
     /// A host socket connects to the destination.
     Host(Route),
+    /// A host socket connects to the same port of the host's loopback.
+    HostPort(Route),
     /// A host socket connects to another node's port.
     Remote(Route, Node),
     /// Both containers get an end of a pair.
@@ -81,9 +85,13 @@ pub fn stays_inside(attachments: &[Attachment], to: SocketAddr) -> Option<Reason
 }
 
 pub fn plan_connect<L: Lookups>(lookups: &mut L, connect: Connect) -> Plan<L::Node, L::Neighbour> {
-    let Connect { to, bound_address, bound_port, max_mode, restricted } = connect;
+    let Connect { to, bound_address, bound_port, max_mode, restricted, hides_peer } = connect;
     let mut plan = || {
-        by_address(to.ip()).or(restricted.then_some(Reason::Landlock)).map_or(Ok(()), Err)?;
+        // pasta's address for the host is link-local.
+        let has_port = |found: &Attachment| found.network.options.host_ports.contains(&to.port());
+        let unusual = by_address(to.ip());
+        let may_be_host_port = unusual == Some(Reason::LinkLocal) && lookups.attachments().iter().any(has_port);
+        unusual.filter(|_| !may_be_host_port).or(restricted.then_some(Reason::Landlock)).map_or(Ok(()), Err)?;
         if let Some(network) = remote_network(lookups.attachments(), to.ip()) {
             let Some((address, node)) = lookups.node(&network.id, to) else {
                 return Ok(Plan::Refuse(libc::EHOSTUNREACH, Reason::NoNode));
@@ -96,6 +104,9 @@ pub fn plan_connect<L: Lookups>(lookups: &mut L, connect: Connect) -> Plan<L::No
         let listener =
             pairing_network(lookups.attachments(), to.ip()).map(|network| lookups.neighbour(&network.id, to));
         let facts = lookups.facts(to, bound_address).ok_or(Reason::Unreadable)?;
+        if let Some(verdict) = host_port(&facts, max_mode, to) {
+            return verdict.and_then(|route| hides_peer.then_some(Plan::HostPort(route)).ok_or(Reason::HostPort));
+        }
         let Some(listener) = listener else { return outbound(&facts, max_mode, to.ip()).map(Plan::Host) };
         let (source, local) = neighbour(&facts, max_mode, to.ip())?;
         let neighbour = listener.ok_or(Reason::Neighbour)?;
@@ -121,7 +132,9 @@ mod tests {
     impl MadeUp {
         fn new() -> Self {
             let mut attachment = Attachment { addresses: vec!["10.200.1.2/24".parse().unwrap()], ..Default::default() };
-            for (name, value) in [("mode", "multinode"), ("local", "pair"), ("cluster_subnet", "10.200.0.0/16")] {
+            for (name, value) in
+                [("mode", "multinode"), ("local", "pair"), ("cluster_subnet", "10.200.0.0/16"), ("host_ports", "5432")]
+            {
                 attachment.network.options.set(name, value).unwrap();
             }
             Self { attachments: [attachment], rules: Rules::default(), readable: true }
@@ -129,7 +142,8 @@ mod tests {
 
         fn plan(&mut self, to: &str, change: impl FnOnce(&mut Connect)) -> Plan<(), ()> {
             let (to, max_mode) = (to.parse().unwrap(), Mode::HIGHEST);
-            let mut connect = Connect { to, bound_address: None, bound_port: 0, max_mode, restricted: false };
+            let mut connect =
+                Connect { to, bound_address: None, bound_port: 0, max_mode, restricted: false, hides_peer: true };
             change(&mut connect);
             plan_connect(self, connect)
         }
@@ -153,9 +167,10 @@ mod tests {
 
         fn facts(&mut self, to: SocketAddr, _: Option<IpAddr>) -> Option<Facts<'_>> {
             let (source, direct) = (SOURCE.parse().unwrap(), self.attachments[0].is_on_link(to.ip()));
+            let host_alias = to.ip() == IpAddr::from([169, 254, 1, 2]);
             let path = Path {
                 own: Hop::Out(OwnHop { source, direct, attachment: Some(0), other_network: false }),
-                podman: Hop::Out(PodmanHop { uplink: true, direct: false, translated: false }),
+                podman: Hop::Out(PodmanHop { uplink: true, direct: false, translated: host_alias, host_alias }),
                 host: Hop::Out(HostHop { interface: 2, ..HostHop::default() }),
             };
             let (rules, network) = (&self.rules, Some((&self.attachments[0].network.options, false)));
@@ -179,6 +194,10 @@ mod tests {
             ("10.200.1.3:81", Plan::Bridge(Reason::Neighbour)),
             ("127.0.0.1:80", Plan::Bridge(Reason::Loopback)),
             ("169.254.0.1:80", Plan::Bridge(Reason::LinkLocal)),
+            ("169.254.1.2:5432", Plan::HostPort(Route { interface: 1, ..route })),
+            ("169.254.1.2:5433", Plan::Bridge(Reason::LinkLocal)),
+            ("169.254.1.3:5432", Plan::Bridge(Reason::LinkLocal)),
+            ("192.0.2.7:5432", Plan::Host(route)),
         ] {
             assert_eq!(MadeUp::new().plan(to, |_| {}), expected, "{to}");
         }
@@ -203,7 +222,7 @@ mod tests {
 
     #[test]
     fn landlock_a_mode_limit_and_unreadable_routes_stop_every_path() {
-        for to in ["192.0.2.7:80", "10.200.2.2:80", "10.200.1.3:80"] {
+        for to in ["192.0.2.7:80", "10.200.2.2:80", "10.200.1.3:80", "169.254.1.2:5432"] {
             assert_eq!(MadeUp::new().plan(to, |connect| connect.restricted = true), Plan::Bridge(Reason::Landlock));
             assert_eq!(MadeUp::new().plan(to, |connect| connect.max_mode = Mode::Off), Plan::Bridge(Reason::Mode));
             let mut unreadable = MadeUp { readable: false, ..MadeUp::new() };

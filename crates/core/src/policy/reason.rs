@@ -64,7 +64,9 @@ reasons! {
         Pin "pin" "the host's routing could choose another interface than the one that a pinned socket keeps",
         Selinux "selinux" "the SELinux policy does not let the daemon make a socket with the container's label",
         UserNamespace "user-namespace" "the host does not let the daemon make the user namespace that a pair needs",
-        Direct "direct" "under accept=direct, only IPv4 clients go straight to a listener that the daemon could replace",
+        Direct "direct" "under accept=direct, the daemon could not replace the listener, or the client cannot go straight to it",
+        Udp "udp" "UDP is always relayed",
+        HostPort "host-port" "only a sealed socket may go to the host's loopback, so the relay for host_ports takes it",
     }
 }
 

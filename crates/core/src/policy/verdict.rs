@@ -46,6 +46,8 @@ pub struct PodmanHop {
     pub direct: bool,
     /// pasta would drop the connection, or send it to another address.
     pub translated: bool,
+    /// The address is that of `host.containers.internal`.
+    pub host_alias: bool,
 }
 
 /// The route out of the host.
@@ -229,6 +231,20 @@ pub(super) fn outbound(facts: &Facts<'_>, max_mode: Mode, to: IpAddr) -> Verdict
         return Err(Reason::PodmanRoute);
     }
     facts.unless_pin_misroutes(facts.route(source, options, host))
+}
+
+/// Decides on a `connect` to one of the network's `host_ports`. `None` if it is no such.
+pub(super) fn host_port(facts: &Facts<'_>, max_mode: Mode, to: SocketAddr) -> Option<Verdict> {
+    let is_alias = matches!(facts.path.podman, Hop::Out(PodmanHop { host_alias: true, .. }));
+    facts.network.filter(|(options, _)| is_alias && options.host_ports.contains(&to.port()))?;
+    Some(facts.outside_source(max_mode, Mode::Egress).and_then(|(source, options)| {
+        if options.exclude.iter().any(|range| range.contains(&to.ip())) {
+            return Err(Reason::Excluded);
+        }
+        // Pinned to `lo`, a used socket could reach every other port there.
+        let route = Route { source, interface: LOOPBACK_INTERFACE, pinned: false, from: None, mtu: None };
+        (!facts.needs_pin(options)).then_some(route).ok_or(Reason::HostPort)
+    }))
 }
 
 /// Decides on a client from another machine, whose connection came in on the host's interface `arrived`.

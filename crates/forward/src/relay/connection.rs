@@ -12,6 +12,7 @@ use socket2::{SockRef, TcpKeepalive};
 
 use super::pipes::Pipes;
 use super::stream::{Buffers, Side, Stream};
+use crate::tally::Tracked;
 
 /// The keep-alive settings of stock Podman's relay, which are Go's defaults.
 const KEEPALIVE: TcpKeepalive =
@@ -46,18 +47,39 @@ pub(crate) struct Connection {
     lowat_done: bool,
     /// The ticks since either side failed.
     failed_ticks: u8,
+    tracked: Option<Tracked>,
 }
 
 impl Connection {
-    /// Adds the client's socket to `epoll` under `token`, and the container's under the next one.
-    pub(crate) fn new(epoll: &Epoll, token: u64, sockets: [TcpStream; 2], connecting: Option<u16>) -> io::Result<Self> {
+    /// Adds the client's socket to `epoll` under `token`, and the container's under the next one. With
+    /// `tracked`, the second socket is still connecting.
+    pub(crate) fn new(
+        epoll: &Epoll,
+        token: u64,
+        sockets: [TcpStream; 2],
+        tracked: Option<Tracked>,
+    ) -> io::Result<Self> {
         sockets[0].set_nonblocking(true)?;
         for (socket, token) in sockets.iter().zip(token..) {
             socket.set_nodelay(true)?;
             epoll.add(socket, EpollEvent::new(Side::EVENTS, token))?;
         }
         let (sides, streams) = (sockets.map(Side::new), Default::default());
-        Ok(Self { sides, streams, connecting, queued: false, keepalive: false, lowat_done: false, failed_ticks: 0 })
+        let connecting = tracked.as_ref().map(|tracked| tracked.flow.server.port());
+        Ok(Self {
+            sides,
+            streams,
+            connecting,
+            queued: false,
+            keepalive: false,
+            lowat_done: false,
+            failed_ticks: 0,
+            tracked,
+        })
+    }
+
+    pub(crate) fn tracked(&self) -> Option<&Tracked> {
+        self.tracked.as_ref()
     }
 
     pub(crate) fn connecting_port(&self) -> Option<u16> {
@@ -91,6 +113,9 @@ impl Connection {
         }
         let [to_server, to_client] = &mut self.streams;
         let busy = to_server.advance(client, inner, buffers) | to_client.advance(inner, client, buffers);
+        if let Some(tracked) = &mut self.tracked {
+            tracked.flow.bytes = [to_client.moved(), to_server.moved()];
+        }
         if to_client.is_bulk() && !std::mem::replace(&mut self.lowat_done, true) {
             let socket = SockRef::from(client.socket());
             if socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {

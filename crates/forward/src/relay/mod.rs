@@ -1,28 +1,24 @@
-//! Relays the TCP clients of published ports whose sockets cannot be handed over to the container's program.
-//!
-//! It runs in the caller's epoll loop. For [`Relays::connect`], the thread must be in the container's namespace.
+//! Relays the TCP clients whose sockets cannot be handed over to the container's program, in the caller's epoll loop.
 
 mod connection;
 mod pipes;
-pub mod standalone;
 mod stream;
 #[cfg(test)]
 mod tests;
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{SocketAddr, TcpStream};
+use std::net::TcpStream;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bypassd_sys::tcp;
 use nix::sys::epoll::{Epoll, EpollEvent};
-use socket2::{Domain, SockRef, Socket, Type};
+use socket2::SockRef;
 
+use crate::dial::{Client, Dialled};
+use crate::tally::{Tally, Tracked};
 use connection::{Connection, Progress};
 use stream::Buffers;
-
-/// Epoll tokens from here up are the caller's.
-pub const FIRST_FREE_TOKEN: u64 = 1 << 63;
 
 /// The interval for setting keep-alives, timing resets out and closing idle pipes, while any of that is pending.
 const TICK: Duration = Duration::from_secs(1);
@@ -40,8 +36,7 @@ impl Default for Limits {
     }
 }
 
-#[derive(Default)]
-pub struct Relays {
+pub(crate) struct Relays {
     limits: Limits,
     /// The open connections. IDs are never reused: if the daemon still has a copy of a socket that we have closed,
     /// epoll goes on reporting it.
@@ -52,50 +47,60 @@ pub struct Relays {
     queue: Vec<u64>,
     buffers: Buffers,
     next_tick: Option<Instant>,
-    refused: u64,
+    tally: Arc<Tally>,
 }
 
 impl Relays {
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn new(tally: Arc<Tally>) -> Self {
+        let (limits, connections, next_id, connecting, queue, buffers, next_tick) = Default::default();
+        Self { limits, connections, next_id, connecting, queue, buffers, next_tick, tally }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
         self.connections.is_empty()
     }
 
-    /// How many clients were dropped at a limit since the last call.
-    pub fn take_refused(&mut self) -> u64 {
-        std::mem::take(&mut self.refused)
+    pub(crate) fn flows(&self) -> impl Iterator<Item = &Tracked> {
+        self.connections.values().filter_map(Connection::tracked)
     }
 
-    /// Connects to `server` for this client, or drops the client.
-    pub fn connect(&mut self, epoll: &Epoll, client: TcpStream, server: SocketAddr) {
+    /// Connects to the client's server, or drops the client.
+    pub(crate) fn connect(
+        &mut self,
+        epoll: &Epoll,
+        socket: TcpStream,
+        client: &Client,
+        dial: impl FnOnce() -> io::Result<Dialled>,
+    ) {
         let added = self.check_limit().and_then(|()| {
-            let inner = start_connecting(server)?;
+            let dialled = dial()?;
             // Past the limit, a server with space in its backlog still gets the client: that connect completes at once.
-            let waiting = self.connecting.get(&server.port()).copied().unwrap_or(0);
-            if waiting >= self.limits.connecting && inner.peer_addr().is_err() {
+            let waiting = self.connecting.get(&client.port).copied().unwrap_or(0);
+            if waiting >= self.limits.connecting && dialled.socket.peer_addr().is_err() {
                 return Err(io::ErrorKind::QuotaExceeded.into());
             }
-            self.add(epoll, [client, inner], Some(server.port()))
+            let tracked = self.tally.begin(client, &dialled);
+            self.add(epoll, [socket, dialled.socket.into()], Some(tracked))
         });
-        self.count_refusal(added);
+        added.unwrap_or_else(|error| self.tally.fail(&error));
     }
 
     /// Joins a client to a connection into the container that is already made.
-    pub fn join(&mut self, epoll: &Epoll, client: TcpStream, inner: TcpStream) {
+    pub(crate) fn join(&mut self, epoll: &Epoll, client: TcpStream, inner: TcpStream) {
         let added = self.check_limit().and_then(|()| {
             inner.set_nonblocking(true)?;
             SockRef::from(&inner).set_linger(None)?;
             self.add(epoll, [client, inner], None)
         });
-        self.count_refusal(added);
+        added.unwrap_or_else(|error| self.tally.fail(&error));
     }
 
     /// Lifts the limits on the clients' send queues, since the kernel goes on sending after this process has exited.
-    pub fn prepare_exit(&mut self) {
+    pub(crate) fn prepare_exit(&mut self) {
         self.connections.values_mut().for_each(Connection::prepare_exit);
     }
 
-    /// Takes in an event whose token is below [`FIRST_FREE_TOKEN`].
-    pub fn on_event(&mut self, event: &EpollEvent) {
+    pub(crate) fn on_event(&mut self, event: &EpollEvent) {
         let (id, side) = (event.data() / 2, event.data() % 2);
         if self.connections.get_mut(&id).is_some_and(|connection| connection.on_event(side as usize, event.events())) {
             self.queue.push(id);
@@ -103,7 +108,7 @@ impl Relays {
     }
 
     /// Moves some data on each connection that has work. Returns when to call again if no event comes first.
-    pub fn advance(&mut self, now: Instant) -> Option<Instant> {
+    pub(crate) fn advance(&mut self, now: Instant) -> Option<Instant> {
         let mut queue = std::mem::take(&mut self.queue);
         let mut wants_tick = false;
         queue.retain(|&id| {
@@ -141,19 +146,14 @@ impl Relays {
         if self.connections.len() < self.limits.connections { Ok(()) } else { Err(io::ErrorKind::QuotaExceeded.into()) }
     }
 
-    fn count_refusal(&mut self, added: io::Result<()>) {
-        use io::ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable};
-        let is_no_server = |kind| matches!(kind, ConnectionRefused | HostUnreachable | NetworkUnreachable);
-        self.refused += u64::from(added.is_err_and(|error| !is_no_server(error.kind())));
-    }
-
-    fn add(&mut self, epoll: &Epoll, sockets: [TcpStream; 2], connecting: Option<u16>) -> io::Result<()> {
+    fn add(&mut self, epoll: &Epoll, sockets: [TcpStream; 2], dialled: Option<Tracked>) -> io::Result<()> {
         let id = self.next_id;
         self.next_id += 1;
-        self.connections.insert(id, Connection::new(epoll, id * 2, sockets, connecting)?);
-        if let Some(port) = connecting {
+        let connection = Connection::new(epoll, id * 2, sockets, dialled)?;
+        if let Some(port) = connection.connecting_port() {
             *self.connecting.entry(port).or_default() += 1;
         }
+        self.connections.insert(id, connection);
         Ok(())
     }
 
@@ -169,17 +169,4 @@ impl Relays {
             connection.close(&mut self.buffers.pipes);
         }
     }
-}
-
-fn start_connecting(server: SocketAddr) -> io::Result<TcpStream> {
-    let socket = Socket::new(Domain::for_address(server), Type::STREAM.nonblocking(), None)?;
-    // Nothing congests inside one namespace, and BBR's pacing, once begun, costs a quarter of a transfer's CPU time.
-    let _ = socket.set_tcp_congestion(b"reno");
-    tcp::start(&socket, server)?;
-    // With nothing listening, the kernel may pick the server's port as the source, and connect the socket to itself.
-    if socket.local_addr()?.as_socket() == Some(server) {
-        tcp::reset(socket);
-        return Err(io::ErrorKind::ConnectionRefused.into());
-    }
-    Ok(socket.into())
 }

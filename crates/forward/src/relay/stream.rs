@@ -107,11 +107,17 @@ pub(crate) struct Stream {
     bulk: bool,
     /// The source is at its end, and all of its data has been written.
     ended: bool,
+    moved: u64,
 }
 
 impl Stream {
     pub(crate) fn is_bulk(&self) -> bool {
         self.bulk
+    }
+
+    /// The bytes that it has read.
+    pub(crate) fn moved(&self) -> u64 {
+        self.moved
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -127,7 +133,7 @@ impl Stream {
                 Some(pipe) => {
                     match pipe.fill(&from.socket) {
                         // Zero may be an urgent mark and not the end: the next plain read will tell.
-                        Ok(moved) => self.bulk = moved >= CHUNK / 2,
+                        Ok(size) => (self.bulk, self.moved) = (size >= CHUNK / 2, self.moved + size as u64),
                         Err(error) => from.read_failed(&error),
                     }
                     self.flush(to, &mut buffers.pipes);
@@ -173,7 +179,7 @@ impl Stream {
                 }
             }
             Ok(size) => {
-                self.bulk = size == buffer.len();
+                (self.bulk, self.moved) = (size == buffer.len(), self.moved + size as u64);
                 from.readable = self.bulk || from.peer_closed || from.urgent;
                 self.leftover = to.send(&buffer[..size]).to_vec();
             }

@@ -1,12 +1,17 @@
 use std::io::{ErrorKind, Read, Write};
-use std::net::{Shutdown, TcpListener};
+use std::net::{Shutdown, SocketAddr, TcpListener};
 use std::sync::mpsc::{self, Sender, TryRecvError};
 use std::thread;
 
+use bypassd_core::policy::Reason;
+use bypassd_core::ports::Transport;
+use bypassd_ipc::protocol::FromHelper;
 use bypassd_sys::tcp;
 use nix::sys::epoll::EpollCreateFlags;
+use socket2::{Domain, Socket, Type};
 
 use super::*;
+use crate::dial::{Dial, Fixed, Origin};
 use crate::wait;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -23,8 +28,10 @@ impl Fixture {
     fn new(limits: Limits) -> Self {
         let (jobs, inbox) = mpsc::channel::<Job>();
         thread::spawn(move || {
-            let (mut relays, epoll) =
-                (Relays { limits, ..Relays::default() }, Epoll::new(EpollCreateFlags::empty()).unwrap());
+            let (mut relays, epoll) = (
+                Relays { limits, ..Relays::new(Tally::new().unwrap()) },
+                Epoll::new(EpollCreateFlags::empty()).unwrap(),
+            );
             let mut events = [EpollEvent::empty(); 64];
             loop {
                 match inbox.try_recv() {
@@ -48,7 +55,17 @@ impl Fixture {
 
     fn client_of(&self, server: SocketAddr) -> TcpStream {
         let (client, accepted) = pair();
-        self.with(move |relays, epoll| relays.connect(epoll, accepted, server));
+        let (peer, port, reason) = (client.local_addr().unwrap(), server.port(), Reason::Mode);
+        let who = Client {
+            transport: Transport::Tcp,
+            peer,
+            origin: Origin::HostPort,
+            port,
+            reason,
+            is_counted: true,
+            keeps_port: true,
+        };
+        self.with(move |relays, epoll| relays.connect(epoll, accepted, &who, || Fixed(server.ip()).dial(&who)));
         client
     }
 
@@ -66,6 +83,11 @@ impl Fixture {
     fn await_empty(&self) {
         until(|| self.with(|relays, _| relays.is_empty()));
     }
+}
+
+/// How many clients were dropped at a limit since the last call.
+fn refused(relays: &Relays) -> u64 {
+    relays.tally.take_news().iter().map(|news| if let FromHelper::Refused(count) = news { *count } else { 0 }).sum()
 }
 
 fn listener() -> TcpListener {
@@ -261,7 +283,7 @@ fn a_client_is_dropped_if_nothing_listens() {
     closed.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
     let client = fixture.client_of(closed.local_addr().unwrap().as_socket().unwrap());
     assert_eq!(read_to_end(&client), (vec![], None));
-    assert_eq!(fixture.with(|relays, _| (relays.is_empty(), relays.take_refused())), (true, 0));
+    assert_eq!(fixture.with(|relays, _| (relays.is_empty(), refused(relays))), (true, 0));
 }
 
 #[test]
@@ -283,7 +305,7 @@ fn past_the_limit_only_the_new_client_is_dropped() {
     let fixture = Fixture::new(Limits { connections: 2, ..Limits::default() });
     let open = fixture.both_directions();
     assert_eq!(read_to_end(&fixture.client_of(fixture.server.local_addr().unwrap())), (vec![], None));
-    assert_eq!(fixture.with(|relays, _| relays.take_refused()), 1);
+    assert_eq!(fixture.with(|relays, _| refused(relays)), 1);
     open.iter().for_each(assert_works);
     fixture.await_empty();
     assert_works(&fixture.connect());
@@ -297,7 +319,7 @@ fn a_server_that_never_accepts_costs_little_and_is_served_once_it_does() {
     SockRef::from(&stalled).listen(0).unwrap();
     let _fills_the_backlog = TcpStream::connect(address).unwrap();
     let _clients: Vec<_> = (0..20).map(|_| fixture.client_of(address)).collect();
-    assert_eq!(fixture.with(|relays, _| (relays.connections.len(), relays.take_refused())), (3, 17));
+    assert_eq!(fixture.with(|relays, _| (relays.connections.len(), refused(relays))), (3, 17));
     assert_works(&fixture.connect());
 
     SockRef::from(&stalled).listen(16).unwrap();

@@ -1,20 +1,21 @@
-//! The clients of published UDP ports. Each gets its own socket in the container, which tells whom a reply is for.
+//! The clients of UDP ports. Each gets a socket of its own that leads to the server, which tells whom a reply is for.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, IoSlice};
-use std::net::{SocketAddr, UdpSocket};
-use std::os::fd::AsRawFd;
+use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nix::errno::Errno;
+use bypassd_sys::datagrams::{self, Sender};
+use bypassd_sys::lock;
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
-use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
-use socket2::{Domain, Socket, Type};
+use socket2::Socket;
 
-use super::host_port::Client;
+use crate::dial::{Client, Dialled, SharedDial};
+use crate::tally::{Tally, Tracked};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Limits {
+pub(crate) struct Limits {
     pub(crate) flows: usize,
     /// A flow is forgotten after this long without a datagram in either direction.
     pub(crate) idle: Duration,
@@ -22,75 +23,71 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { flows: 4096, idle: Duration::from_secs(90) }
+        Self { flows: 4096, idle: Duration::from_secs(180) }
     }
 }
 
-/// The index of a published port, and a client of it.
-pub(crate) type Key = (usize, Client);
+/// The token of a port, and a client of it.
+pub(crate) type Key = (u64, Sender);
 
 pub(crate) struct Flow {
-    key: Key,
-    socket: UdpSocket,
+    pub(crate) key: Key,
+    pub(crate) socket: Socket,
+    pub(crate) tracked: Tracked,
     last_used: Instant,
 }
 
 impl Flow {
-    pub(crate) fn key(&self) -> &Key {
-        &self.key
-    }
-
-    pub(crate) fn receive(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.socket.recv(buffer)
-    }
-
-    pub(crate) fn send(&self, bytes: &[u8], segment: Option<u16>) -> io::Result<()> {
-        let control = segment.as_ref().map(ControlMessage::UdpGsoSegments);
-        let parts = [IoSlice::new(bytes)];
-        let send = || sendmsg::<()>(self.socket.as_raw_fd(), &parts, control.as_slice(), MsgFlags::empty(), None);
+    pub(crate) fn send(&self, parts: &[IoSlice<'_>]) -> io::Result<()> {
+        let send = || datagrams::send(&self.socket, parts, None);
         // `ECONNREFUSED` reports an earlier datagram's ICMP error, and this one has not been sent.
-        send().or_else(|error| if error == Errno::ECONNREFUSED { send() } else { Err(error) })?;
-        Ok(())
+        send().or_else(|error| if error.kind() == io::ErrorKind::ConnectionRefused { send() } else { Err(error) })
+    }
+
+    fn ends(&self) -> [SocketAddr; 2] {
+        [self.tracked.flow.shown, self.tracked.flow.server]
     }
 }
 
 pub(crate) struct Flows {
     limits: Limits,
+    dial: SharedDial,
+    tally: Arc<Tally>,
     by_token: HashMap<u64, Flow>,
     tokens: HashMap<Key, u64>,
+    /// The kernel would let two sockets have the same, and give all replies to one.
+    ends: HashSet<[SocketAddr; 2]>,
     next_token: u64,
     next_sweep: Option<Instant>,
 }
 
 impl Flows {
     /// Epoll tokens from `first_token` up are this table's.
-    pub(crate) fn new(limits: Limits, first_token: u64) -> Self {
-        Self { limits, by_token: HashMap::new(), tokens: HashMap::new(), next_token: first_token, next_sweep: None }
+    pub(crate) fn new(dial: SharedDial, tally: Arc<Tally>, limits: Limits, first_token: u64) -> Self {
+        let (by_token, tokens, ends, next_sweep) = Default::default();
+        Self { limits, dial, tally, by_token, tokens, ends, next_token: first_token, next_sweep }
     }
 
-    pub(crate) fn touch(&mut self, token: u64, now: Instant) -> Option<&Flow> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Flow> {
+        self.by_token.values()
+    }
+
+    pub(crate) fn touch(&mut self, token: u64, now: Instant) -> Option<&mut Flow> {
         let flow = self.by_token.get_mut(&token)?;
         flow.last_used = now;
         Some(flow)
     }
 
-    pub(crate) fn find_or_open(
-        &mut self,
-        epoll: &Epoll,
-        key: Key,
-        server: SocketAddr,
-        now: Instant,
-    ) -> io::Result<&Flow> {
-        let token = self.tokens.get(&key).copied().map_or_else(|| self.open(epoll, key, server, now), Ok)?;
-        Ok(self.touch(token, now).ok_or(io::ErrorKind::NotFound)?)
+    pub(crate) fn find_or_open(&mut self, epoll: &Epoll, key: Key, client: Client, now: Instant) -> Option<&mut Flow> {
+        let token = self.tokens.get(&key).copied().map_or_else(|| self.open(epoll, key, client, now), Ok);
+        self.touch(token.inspect_err(|error| self.tally.fail(error)).ok()?, now)
     }
 
     /// Forgets idle flows, and returns when to call again.
     pub(crate) fn expire(&mut self, now: Instant) -> Option<Instant> {
         let idle = self.limits.idle;
         if self.next_sweep.take_if(|sweep| *sweep <= now).is_some() {
-            self.by_token.retain(|_, flow| now.duration_since(flow.last_used) < idle);
-            self.tokens.retain(|_, token| self.by_token.contains_key(token));
+            self.remove_if(|flow| now.duration_since(flow.last_used) >= idle);
         }
         if !self.by_token.is_empty() {
             self.next_sweep.get_or_insert(now + idle / 8);
@@ -98,27 +95,47 @@ impl Flows {
         self.next_sweep
     }
 
-    pub(crate) fn clear(&mut self) {
-        self.by_token.clear();
-        self.tokens.clear();
+    pub(crate) fn remove(&mut self, token: u64) {
+        if let Some(flow) = self.by_token.remove(&token) {
+            self.tokens.remove(&flow.key);
+            self.ends.remove(&flow.ends());
+        }
     }
 
-    fn open(&mut self, epoll: &Epoll, key: Key, server: SocketAddr, now: Instant) -> io::Result<u64> {
+    pub(crate) fn remove_if(&mut self, unwanted: impl Fn(&Flow) -> bool) {
+        let tokens: Vec<_> = self.by_token.iter().filter(|(_, flow)| unwanted(flow)).map(|(&token, _)| token).collect();
+        tokens.into_iter().for_each(|token| self.remove(token));
+    }
+
+    fn dial(&self, client: Client) -> io::Result<Dialled> {
+        let dialled = lock(&self.dial).dial(&client)?;
+        if !self.ends.contains(&[dialled.shown, dialled.server]) {
+            return Ok(dialled);
+        }
+        drop(dialled);
+        lock(&self.dial).dial(&Client { keeps_port: false, ..client })
+    }
+
+    fn open(&mut self, epoll: &Epoll, key: Key, client: Client, now: Instant) -> io::Result<u64> {
         if self.by_token.len() >= self.limits.flows {
             self.evict();
         }
-        let socket = connect(server).or_else(|error| {
-            // Out of descriptors, or of the container's ports.
-            if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN)) {
+        let dialled = self.dial(client).or_else(|error| match error.raw_os_error() {
+            // Out of descriptors, or of ports.
+            Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN) => {
                 self.evict();
+                self.dial(client)
             }
-            connect(server)
+            _ => Err(error),
         })?;
         let token = self.next_token;
         self.next_token += 1;
-        epoll.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, token))?;
+        datagrams::allow_trains(&dialled.socket);
+        epoll.add(&dialled.socket, EpollEvent::new(EpollFlags::EPOLLIN, token))?;
+        let flow = Flow { key, tracked: self.tally.begin(&client, &dialled), socket: dialled.socket, last_used: now };
         self.tokens.insert(key, token);
-        self.by_token.insert(token, Flow { key, socket, last_used: now });
+        self.ends.insert(flow.ends());
+        self.by_token.insert(token, flow);
         Ok(token)
     }
 
@@ -126,17 +143,6 @@ impl Flows {
     fn evict(&mut self) {
         let mut ages: Vec<_> = self.by_token.iter().map(|(&token, flow)| (flow.last_used, token)).collect();
         ages.sort_unstable();
-        for (_, token) in &ages[..ages.len().div_ceil(8)] {
-            if let Some(flow) = self.by_token.remove(token) {
-                self.tokens.remove(&flow.key);
-            }
-        }
+        ages[..ages.len().div_ceil(8)].iter().for_each(|&(_, token)| self.remove(token));
     }
-}
-
-fn connect(server: SocketAddr) -> io::Result<UdpSocket> {
-    let socket = UdpSocket::from(Socket::new(Domain::for_address(server), Type::DGRAM.nonblocking(), None)?);
-    socket.connect(server)?;
-    // With no server yet, the kernel may pick its port as ours: we would echo, and keep the server from binding.
-    if socket.local_addr()? == server { Err(io::ErrorKind::ConnectionRefused.into()) } else { Ok(socket) }
 }

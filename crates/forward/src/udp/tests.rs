@@ -1,10 +1,12 @@
-use std::net::{Ipv4Addr, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
-use bypassd_ipc::protocol::Mapping;
+use bypassd_core::ports::{Mapping, PublishedPort};
+use bypassd_ipc::protocol::FromHelper;
 
 use super::*;
-use crate::bind::{self, Transport};
+use crate::bind;
+use crate::dial::Fixed;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -22,6 +24,8 @@ fn receive(socket: &UdpSocket) -> (Vec<u8>, SocketAddr) {
 
 struct Fixture {
     forwarder: Forwarder,
+    dial: Arc<Mutex<Fixed>>,
+    tally: Arc<Tally>,
     server: UdpSocket,
     port: u16,
 }
@@ -31,9 +35,12 @@ impl Fixture {
         let server = socket("127.0.0.1", 0);
         let container_port = server.local_addr().unwrap().port();
         let mapping = Mapping { host: (Ipv4Addr::UNSPECIFIED, 0).into(), container_port };
-        let ports = bind::open(Transport::Udp, &[mapping]).unwrap();
-        let port = ports[0].socket.local_addr().unwrap().as_socket().unwrap().port();
-        Self { forwarder: Forwarder::start(ports, Some(Ipv4Addr::LOCALHOST.into()), limits).unwrap(), server, port }
+        let opened = bind::open(&[PublishedPort { transport: Transport::Udp, mapping }], false).unwrap().remove(0);
+        let (dial, tally) = (Arc::new(Mutex::new(Fixed(Ipv4Addr::LOCALHOST.into()))), Tally::new().unwrap());
+        let forwarder = Forwarder::start(dial.clone(), Arc::clone(&tally), limits).unwrap();
+        let port = opened.published.mapping.host.port();
+        forwarder.open(opened).unwrap();
+        Self { forwarder, dial, tally, server, port }
     }
 
     /// A connected socket, which receives only replies that come from `host`.
@@ -94,7 +101,8 @@ fn a_client_follows_the_container_to_a_new_address() {
     let client = fixture.client("127.0.0.1");
     fixture.echo(&client, b"before");
     let moved = socket("127.0.0.2", fixture.server.local_addr().unwrap().port());
-    fixture.forwarder.retarget(Some(moved.local_addr().unwrap().ip()));
+    lock(&fixture.dial).0 = moved.local_addr().unwrap().ip();
+    fixture.forwarder.forget_clients();
     Fixture { server: moved, ..fixture }.echo(&client, b"after");
 }
 
@@ -126,6 +134,16 @@ fn an_idle_flow_is_closed_and_its_client_can_come_back() {
 }
 
 #[test]
+fn a_client_is_counted_once_and_its_bytes_to_the_end() {
+    let fixture = Fixture::new(Limits::default());
+    let client = fixture.client("127.0.0.1");
+    [&b"one"[..], b"three"].into_iter().for_each(|bytes| _ = fixture.echo(&client, bytes));
+    fixture.forwarder.close(|_| true);
+    assert_eq!((fixture.tally.take_news(), fixture.tally.bytes()), (vec![FromHelper::Relayed(Reason::Udp, 1)], [8, 8]));
+    assert!(!is_open((Ipv4Addr::LOCALHOST, fixture.port).into()));
+}
+
+#[test]
 fn dropping_the_forwarder_frees_the_port() {
     let Fixture { forwarder, port, .. } = Fixture::new(Limits::default());
     let address = (Ipv4Addr::LOCALHOST, port).into();
@@ -144,8 +162,8 @@ fn a_burst_arrives_as_it_was_sent_in_both_directions() {
         for (from, address, to) in
             [(&client, client.peer_addr().unwrap(), &fixture.server), (&fixture.server, flow, &client)]
         {
-            // Holding this stalls the forwarder on the way in, so that datagrams queue up.
-            let stall = fixture.forwarder.target.lock().unwrap();
+            // Holding this stalls the forwarder, so that datagrams queue up.
+            let stall = lock(&fixture.forwarder.shared.state);
             burst.iter().for_each(|bytes| assert_eq!(from.send_to(bytes, address).unwrap(), bytes.len()));
             drop(stall);
             assert_eq!(burst.iter().map(|_| receive(to).0).collect::<Vec<_>>(), burst);

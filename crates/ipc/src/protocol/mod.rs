@@ -4,8 +4,9 @@
 
 mod channel;
 mod client;
+mod helper;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use bypassd_core::policy::{Mode, Unsealed, Unsupervised};
@@ -17,6 +18,7 @@ use crate::consul::Access;
 
 pub use channel::Channel;
 pub use client::{JOIN_TIMEOUT, ask, connect};
+pub use helper::{Ends, Flow, FromHelper, HelperAnswer, HelperRequest, HostPorts, Launch, Site, ToHelper};
 
 /// The first message on a connection to [`crate::Paths::podman_socket`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -111,42 +113,4 @@ pub enum Answer {
     Leave(Unsupervised),
     Leased(Vec<IpNet>),
     Error(String),
-}
-
-/// One published port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mapping {
-    /// The host's address as the user gave it: IPv4 is not mapped into IPv6, and no address becomes `0.0.0.0`.
-    pub host: SocketAddr,
-    pub container_port: u16,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum FromHelper {
-    /// The container's address, first and at each change. `None` while it is on no network.
-    Target(Option<IpAddr>),
-    /// A TCP port, with its listener on the host: non-blocking, and at first `AF_INET6` wherever the host has IPv6.
-    Tcp(Mapping),
-    /// A UDP port. It is sent only for the status, since the port helper forwards UDP by itself.
-    Udp(Mapping),
-    /// All ports are sent. The answer is [`ToHelper::Taken`].
-    Ready,
-    /// The helper has dropped this many more clients at one of its limits.
-    Refused(u64),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum ToHelper {
-    /// The daemon accepts on the TCP ports for as long as this connection lasts.
-    Taken,
-    /// A client to relay. Its socket is attached, followed by the connection into the container if there is one.
-    Relay { container_port: u16 },
-    /// The attached listener replaces that of the [`FromHelper::Tcp`] message with this index, counted from 0. A second
-    /// attached listener is for the same mapping, and goes at the end of the list.
-    Reopened {
-        #[serde(rename = "place")]
-        position: usize,
-    },
 }

@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use bypassd_core::policy::Reason;
+use bypassd_sys::process::Tid;
 
 use super::client::PendingClient;
 use super::listener::Listener;
@@ -32,6 +33,16 @@ const STORE_AFTER: Duration = Duration::from_millis(3);
 /// The pause after the crash store had no room.
 const STORE_RETRY: Duration = Duration::from_millis(100);
 
+/// What has been seen of a port's server. If something accepts without a trap, it gets the wake-up connection in place
+/// of the client. So where that can happen, clients are relayed until the server has shown that it is supervised.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Seen {
+    #[default]
+    Nothing,
+    Listen,
+    Accept,
+}
+
 /// The client whose turn it is to get a wake-up connection. It holds until the port's queue next changes.
 pub(crate) struct Turn {
     pub(crate) to: SocketAddr,
@@ -49,8 +60,8 @@ pub(crate) enum Action<'a, S> {
     Reset(Wakeup<S>),
     /// Nothing listens for this client.
     Dismiss(PendingClient<S>, Wakeup<S>),
-    /// Relay the client over its wake-up connection.
-    RelayThrough(PendingClient<S>, Wakeup<S>, Reason),
+    /// The client cannot be handed over.
+    Relay(PendingClient<S>, Wakeup<S>, Reason),
 }
 
 struct PortQueue<S> {
@@ -63,11 +74,15 @@ struct PortQueue<S> {
     defer_accept: Option<bool>,
     /// Until when clients go straight to the relay, and why.
     diverted: Option<(Instant, Reason)>,
+    seen: Seen,
+    /// The threads whose blocking `accept` has been left to the kernel.
+    in_kernel: Vec<Tid>,
 }
 
 impl<S> PortQueue<S> {
     fn new() -> Self {
-        Self { clients: VecDeque::new(), published: false, reuse_port: false, defer_accept: None, diverted: None }
+        let (clients, published, reuse_port, defer_accept, diverted, seen, in_kernel) = Default::default();
+        Self { clients, published, reuse_port, defer_accept, diverted, seen, in_kernel }
     }
 
     fn is_needed(&self) -> bool {
@@ -91,13 +106,21 @@ pub(crate) struct AcceptQueues<S> {
     /// The ports that have clients, here or in the host's backlog.
     active: BTreeSet<u16>,
     host_ports: usize,
+    /// What a server must have shown before it is woken.
+    required: Seen,
     /// When the next client is due for the crash store.
     store_at: Option<Instant>,
 }
 
 impl<S> AcceptQueues<S> {
     pub(crate) fn new() -> Self {
-        Self { queues: BTreeMap::new(), active: BTreeSet::new(), host_ports: 0, store_at: None }
+        Self {
+            queues: BTreeMap::new(),
+            active: BTreeSet::new(),
+            host_ports: 0,
+            required: Seen::Nothing,
+            store_at: None,
+        }
     }
 
     fn queue(&mut self, port: u16) -> &mut PortQueue<S> {
@@ -111,16 +134,37 @@ impl<S> AcceptQueues<S> {
         self.queues.get(&port).into_iter().flat_map(|queue| &queue.clients)
     }
 
-    /// One more host port leads to this port of the container.
+    /// A host port leads to this port of the container.
     pub(crate) fn publish(&mut self, port: u16) {
-        self.host_ports += 1;
-        self.queues.entry(port).or_insert_with(PortQueue::new).published = true;
+        let queue = self.queues.entry(port).or_insert_with(PortQueue::new);
+        self.host_ports += usize::from(!std::mem::replace(&mut queue.published, true));
+    }
+
+    pub(crate) fn unpublish(&mut self, port: u16) {
+        let was_published = self.queues.get_mut(&port).is_some_and(|queue| std::mem::take(&mut queue.published));
+        self.host_ports -= usize::from(was_published);
+    }
+
+    pub(crate) fn require(&mut self, required: Seen) {
+        self.required = required;
+    }
+
+    /// Notes whether a thread now waits in the kernel's `accept`, where it would get a wake-up connection.
+    pub(crate) fn set_in_kernel(&mut self, port: u16, tid: Tid, waits: bool) {
+        let threads = &mut self.queue(port).in_kernel;
+        threads.retain(|&other| other != tid);
+        threads.extend((waits && threads.len() < MAX_WAITING).then_some(tid));
+    }
+
+    /// Whether there is such a thread. If so, the caller has to relay one client to it.
+    pub(crate) fn take_from_kernel(&mut self, port: u16) -> bool {
+        let threads = self.queues.get_mut(&port).map(|queue| &mut queue.in_kernel);
+        threads.filter(|threads| !threads.is_empty()).map(|threads| threads.remove(0)).is_some()
     }
 
     pub(crate) fn unpublish_all(&mut self) {
         self.host_ports = 0;
         self.queues.values_mut().for_each(|queue| queue.published = false);
-        self.queues.retain(|_, queue| queue.is_needed());
     }
 
     /// Notes a listener's options, as read at its `accept` or else `at_listen`.
@@ -128,14 +172,14 @@ impl<S> AcceptQueues<S> {
         let queue = self.queue(listener.address.port());
         // nginx, for one, sets `TCP_DEFER_ACCEPT` only after `listen`.
         (queue.reuse_port, queue.defer_accept) = (listener.reuse_port, (!at_listen).then_some(listener.defer_accept));
+        queue.seen = if at_listen { Seen::Listen } else { Seen::Accept };
     }
 
     /// A new socket is about to listen on the port, so what was known of the old one no longer holds.
     pub(crate) fn forget_listener(&mut self, port: u16, now: Instant) {
-        if let Some(queue) = self.queues.get_mut(&port) {
-            (queue.defer_accept, queue.diverted) = (None, None);
-            queue.clients.iter_mut().for_each(|client| client.check_at(now));
-        }
+        let queue = self.queue(port);
+        (queue.defer_accept, queue.diverted, queue.seen, queue.in_kernel) = (None, None, Seen::Listen, Vec::new());
+        queue.clients.iter_mut().for_each(|client| client.check_at(now));
     }
 
     /// Has the port's next clients relayed without a wake-up connection, for a while.
@@ -145,7 +189,11 @@ impl<S> AcceptQueues<S> {
 
     /// Why the port's clients are to be relayed, if they are. Few ports are diverted, and only those call `now`.
     pub(crate) fn diversion(&self, port: u16, now: impl FnOnce() -> Instant) -> Option<Reason> {
-        self.queues.get(&port)?.diverted.filter(|&(until, _)| now() < until).map(|(_, reason)| reason)
+        let queue = self.queues.get(&port);
+        if queue.map_or(Seen::Nothing, |queue| queue.seen) < self.required {
+            return Some(Reason::Unsupervised);
+        }
+        queue?.diverted.filter(|&(until, _)| now() < until).map(|(_, reason)| reason)
     }
 
     pub(crate) fn end_diversions(&mut self) {
@@ -335,7 +383,7 @@ impl<S> AcceptQueues<S> {
         };
         let (wakeup, client) = (client.take_wakeup()?, queue.clients.remove(*cursor)?);
         Some(match relay_reason {
-            Some(reason) => Action::RelayThrough(client, wakeup, reason),
+            Some(reason) => Action::Relay(client, wakeup, reason),
             None => Action::Dismiss(client, wakeup),
         })
     }

@@ -92,7 +92,7 @@ fn check(queues: &mut Queues, now: Instant, state: WakeupState) -> String {
         Some(Action::SendUrgent(wakeup)) => format!("urgent {}", wakeup.socket()),
         Some(Action::Reset(wakeup)) => format!("reset {}", wakeup.socket()),
         Some(Action::Dismiss(client, _)) => format!("dismiss {}", client.socket()),
-        Some(Action::RelayThrough(client, _, reason)) => format!("relay {} {reason:?}", client.socket()),
+        Some(Action::Relay(client, _, reason)) => format!("relay {} {reason:?}", client.socket()),
     }
 }
 

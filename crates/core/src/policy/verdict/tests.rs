@@ -2,7 +2,7 @@ use super::*;
 use crate::nftables::tests::dropping;
 
 const ETH0: u32 = 2;
-const UPLINK: PodmanHop = PodmanHop { uplink: true, direct: false, translated: false };
+const UPLINK: PodmanHop = PodmanHop { uplink: true, direct: false, translated: false, host_alias: false };
 
 fn by(interface: u32) -> HostHop {
     HostHop { interface, ..HostHop::default() }

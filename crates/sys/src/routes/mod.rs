@@ -4,27 +4,33 @@
 //! interface alias that is not UTF-8. That would stop all switching, or hide a rule that forbids it. So we parse only
 //! the fixed header, whose layout cannot change, and the few attributes that we need.
 
+mod change;
+
 use std::io;
 use std::net::IpAddr;
 
 use bypassd_core::netlink::Attributes;
 use bypassd_core::policy::Hop;
-use bypassd_sys::netlink::{Netlink, encode};
+use bypassd_core::ports::Transport;
 use ipnet::IpNet;
 use netlink_packet_core::{DecodeError, Emitable, parse_ip};
+use netlink_packet_route::AddressFamily;
 use netlink_packet_route::address::AddressHeader;
 use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkHeader, LinkLayerType, LinkMessage};
-use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteHeader, RouteProtocol, RouteType};
+use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteType};
 use netlink_packet_route::rule::RuleHeader;
 use netlink_packet_route::tc::{TcHandle, TcHeader};
 
-use super::unless_unsupported;
-use crate::net::rtnetlink::{family, route_to};
+use crate::netlink::{Netlink, encode, unless_unsupported};
+
+pub use change::{OWN_TABLE, RoutingRule};
 
 /// `FRA_UID_RANGE`, `FRA_SPORT_RANGE`, `FRA_DSCP` and `FRA_FLOWLABEL`: a rule's selectors that a [`Query`] lacks.
 const UNQUERIED_SELECTORS: [u16; 4] = [20, 23, 25, 26];
 /// `FRA_FWMARK` and `FRA_FWMASK`.
 const MARK_SELECTORS: [u16; 2] = [10, 16];
+const FRA_TABLE: u16 = 15;
+const IFLA_INET_CONF: u16 = 1;
 
 /// The multicast groups that announce a change to what [`Routes`] reads.
 const EVENT_GROUPS: [u32; 10] = [
@@ -41,8 +47,40 @@ const EVENT_GROUPS: [u32; 10] = [
 ];
 
 /// Opens a socket that turns readable when a query about the calling thread's namespace may get a new answer.
-pub(crate) fn subscribe() -> io::Result<Netlink> {
+pub fn subscribe() -> io::Result<Netlink> {
     Netlink::subscribe(libc::NETLINK_ROUTE, &EVENT_GROUPS)
+}
+
+/// Opens a socket that turns readable when the calling thread's namespace gains or loses an address or a route.
+pub fn subscribe_to_addresses_and_routes() -> io::Result<Netlink> {
+    use libc::{RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_IFADDR, RTNLGRP_IPV6_ROUTE};
+    let groups = [RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV6_IFADDR, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_ROUTE];
+    Netlink::subscribe(libc::NETLINK_ROUTE, &groups)
+}
+
+pub fn family(address: IpAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}
+
+/// A route message with only its destination filled in.
+pub fn route_to(destination: IpAddr) -> RouteMessage {
+    let mut route = RouteMessage::default();
+    route.header.address_family = family(destination);
+    route.header.destination_prefix_length = IpNet::from(destination).prefix_len();
+    route.attributes.push(RouteAttribute::Destination(destination.into()));
+    route
+}
+
+/// An address for lookups, of the same family as `like`, that only a default route leads to. Nothing is sent there.
+pub fn via_default_route(like: IpAddr) -> IpAddr {
+    match like {
+        IpAddr::V4(_) => [192, 0, 2, 1].into(),
+        IpAddr::V6(_) => [0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 1].into(),
+    }
+}
+
+fn is_own_rule(rule: Attributes<'_>) -> bool {
+    rule.word(FRA_TABLE) == Some(OWN_TABLE.to_ne_bytes())
 }
 
 /// The `parse` function of a message's header.
@@ -64,7 +102,7 @@ fn is_user_qdisc(qdisc: TcHeader) -> bool {
 }
 
 /// Whether an event in Podman's namespace is more than the side effect of a container's start or stop.
-pub(crate) fn is_user_change(kind: u16, body: &[u8]) -> bool {
+pub fn is_user_change(kind: u16, body: &[u8]) -> bool {
     match kind {
         libc::RTM_NEWROUTE | libc::RTM_DELROUTE => {
             !RouteHeader::parse(body).is_ok_and(|route| route.protocol == RouteProtocol::Kernel)
@@ -75,37 +113,41 @@ pub(crate) fn is_user_change(kind: u16, body: &[u8]) -> bool {
     }
 }
 
-/// What a route lookup knows of a TCP segment, besides its destination address.
+/// What a route lookup knows of a packet, besides its destination address.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Query {
-    pub(crate) source: Option<IpAddr>,
+pub struct Query {
+    pub source: Option<IpAddr>,
     /// The destination port, or 0.
-    pub(crate) port: u16,
+    pub port: u16,
+    /// The protocol and the source port. Without them, it is TCP from any port.
+    pub from: Option<(Transport, u16)>,
     /// The interface from which the segment is being forwarded. Without one, it is sent locally.
-    pub(crate) input: Option<u32>,
+    pub input: Option<u32>,
     /// The interface that the sending socket is bound to.
-    pub(crate) output: Option<u32>,
+    pub output: Option<u32>,
 }
 
 /// The result of a route lookup that leads out of the namespace.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct NextHop {
-    pub(crate) interface: u32,
-    pub(crate) gateway: Option<IpAddr>,
+pub struct NextHop {
+    pub interface: u32,
+    pub gateway: Option<IpAddr>,
     /// The destination is on the link, with no gateway of either family.
-    pub(crate) direct: bool,
-    pub(crate) source: Option<IpAddr>,
+    pub direct: bool,
+    pub source: Option<IpAddr>,
 }
 
 #[derive(Debug)]
-pub(crate) struct Link {
-    pub(crate) index: u32,
-    pub(crate) name: String,
+pub struct Link {
+    pub index: u32,
+    pub name: String,
     /// `None` for a physical device.
-    pub(crate) kind: Option<InfoKind>,
-    pub(crate) ethernet: bool,
+    pub kind: Option<InfoKind>,
+    pub ethernet: bool,
     /// For a veth device, the index of its other end, in that end's namespace.
-    pub(crate) peer: Option<u32>,
+    pub peer: Option<u32>,
+    /// IPv4 packets that come in on it may go on. netavark turns that off for an `--internal` network's bridge.
+    pub forwards: bool,
 }
 
 fn link_kind(link: Attributes<'_>) -> Option<InfoKind> {
@@ -114,21 +156,23 @@ fn link_kind(link: Attributes<'_>) -> Option<InfoKind> {
 
 fn parse_link(body: &[u8]) -> Option<Link> {
     let (header, attributes) = split(body, LinkHeader::parse)?;
+    let ipv4 = attributes.nested(libc::IFLA_AF_SPEC).nested(libc::AF_INET as u16);
     Some(Link {
         index: header.index,
         name: attributes.text(libc::IFLA_IFNAME).into(),
         kind: link_kind(attributes),
         ethernet: header.link_layer_type == LinkLayerType::Ether,
         peer: attributes.word(libc::IFLA_LINK).map(u32::from_ne_bytes),
+        forwards: ipv4.word(IFLA_INET_CONF).is_some_and(|first| first != [0; 4]),
     })
 }
 
 /// Answers for the namespace in which it was opened.
 #[derive(Debug)]
-pub(crate) struct Routes(Netlink);
+pub struct Routes(Netlink);
 
 impl Routes {
-    pub(crate) fn open() -> io::Result<Self> {
+    pub fn open() -> io::Result<Self> {
         Netlink::open(libc::NETLINK_ROUTE).map(Self)
     }
 
@@ -152,9 +196,9 @@ impl Routes {
         let mut request = route_to(to);
         request.header.flags = flags;
         request.header.source_prefix_length = query.source.map_or(0, |_| request.header.destination_prefix_length);
-        request
-            .attributes
-            .extend([RouteAttribute::IpProto(libc::IPPROTO_TCP as u8), RouteAttribute::Dport(query.port)]);
+        let (transport, from) = query.from.unwrap_or((Transport::Tcp, 0));
+        request.attributes.push(RouteAttribute::IpProto(transport.number()));
+        request.attributes.extend([RouteAttribute::Sport(from), RouteAttribute::Dport(query.port)]);
         request.attributes.extend(query.source.map(|source| RouteAttribute::Source(source.into())));
         request.attributes.extend(query.input.map(RouteAttribute::Iif));
         request.attributes.extend(query.output.map(RouteAttribute::Oif));
@@ -162,17 +206,22 @@ impl Routes {
     }
 
     /// Whether the route has several next hops, of which each connection's ports pick one.
-    pub(crate) fn is_multipath(&mut self, to: IpAddr, query: Query) -> bool {
+    pub fn is_multipath(&mut self, to: IpAddr, query: Query) -> bool {
         self.get_route(to, query, RouteFlags::FibMatch).is_ok_and(|reply| {
             split(&reply, RouteHeader::parse).is_none_or(|(_, route)| route.has_any(&[libc::RTA_MULTIPATH]))
         })
     }
 
-    /// Where a TCP segment would go. A lookup that fails, for whatever reason, leads nowhere.
-    pub(crate) fn lookup(&mut self, to: IpAddr, query: Query) -> Hop<NextHop> {
-        let reply = self.get_route(to, query, RouteFlags::empty()).unwrap_or_default();
-        let Some((header, route)) = split(&reply, RouteHeader::parse) else { return Hop::Nowhere };
-        match (header.kind, route.word(libc::RTA_OIF).map(u32::from_ne_bytes)) {
+    /// Where a packet would go. A lookup that fails, for whatever reason, leads nowhere.
+    pub fn lookup(&mut self, to: IpAddr, query: Query) -> Hop<NextHop> {
+        self.try_lookup(to, query).unwrap_or(Hop::Nowhere)
+    }
+
+    /// Fails as sending would: with `ENETUNREACH` if there is no route, and otherwise by a route that rejects it.
+    pub fn try_lookup(&mut self, to: IpAddr, query: Query) -> io::Result<Hop<NextHop>> {
+        let reply = self.get_route(to, query, RouteFlags::empty())?;
+        let (header, route) = split(&reply, RouteHeader::parse).ok_or(io::ErrorKind::InvalidData)?;
+        Ok(match (header.kind, route.word(libc::RTA_OIF).map(u32::from_ne_bytes)) {
             (RouteType::Local | RouteType::Anycast, _) => Hop::Local,
             (RouteType::Unicast, Some(interface)) if !route.has_any(&[libc::RTA_ENCAP]) => Hop::Out(NextHop {
                 interface,
@@ -181,17 +230,17 @@ impl Routes {
                 source: query.source.or_else(|| ip(route, libc::RTA_PREFSRC)),
             }),
             _ => Hop::Nowhere,
-        }
+        })
     }
 
     /// The source address that the kernel would choose for `to`, on a route of any type.
-    pub(crate) fn preferred_source(&mut self, to: IpAddr) -> Option<IpAddr> {
+    pub fn preferred_source(&mut self, to: IpAddr) -> Option<IpAddr> {
         let reply = self.0.get(libc::RTM_GETROUTE, &encode(&route_to(to))).ok()?;
         ip(split(&reply, RouteHeader::parse)?.1, libc::RTA_PREFSRC)
     }
 
     /// Whether `to`, which is in `range`, is rejected by the range's `unreachable` route and by no other, in any table.
-    pub(crate) fn is_rejected_only_by(&mut self, range: IpNet, to: IpAddr) -> bool {
+    pub fn is_rejected_only_by(&mut self, range: IpNet, to: IpAddr) -> bool {
         let (mut found, mut others) = (false, false);
         let request = RouteHeader { address_family: family(to), ..RouteHeader::default() };
         let dumped = self.dump(libc::RTM_GETROUTE, request, RouteHeader::parse, |header, route| {
@@ -207,7 +256,7 @@ impl Routes {
     }
 
     /// The namespace's own addresses, each with its interface.
-    pub(crate) fn addresses(&mut self) -> io::Result<Vec<(IpNet, u32)>> {
+    pub fn addresses(&mut self) -> io::Result<Vec<(IpNet, u32)>> {
         let mut all = Vec::new();
         self.dump(libc::RTM_GETADDR, AddressHeader::default(), AddressHeader::parse, |header, entry| {
             let address = ip(entry, libc::IFA_LOCAL).or_else(|| ip(entry, libc::IFA_ADDRESS));
@@ -216,17 +265,17 @@ impl Routes {
         Ok(all)
     }
 
-    pub(crate) fn link_at(&mut self, index: u32) -> Option<Link> {
+    pub fn link_at(&mut self, index: u32) -> Option<Link> {
         parse_link(&self.0.get(libc::RTM_GETLINK, &encode(&LinkHeader { index, ..LinkHeader::default() })).ok()?)
     }
 
-    pub(crate) fn link_named(&mut self, name: &str) -> Option<Link> {
+    pub fn link_named(&mut self, name: &str) -> Option<Link> {
         let mut request = LinkMessage::default();
         request.attributes.push(LinkAttribute::IfName(name.into()));
         parse_link(&self.0.get(libc::RTM_GETLINK, &encode(&request)).ok()?)
     }
 
-    pub(crate) fn has_vrf(&mut self) -> io::Result<bool> {
+    pub fn has_vrf(&mut self) -> io::Result<bool> {
         let mut found = false;
         self.dump(libc::RTM_GETLINK, LinkHeader::default(), LinkHeader::parse, |_, link| {
             found |= link_kind(link) == Some(InfoKind::Vrf);
@@ -241,16 +290,16 @@ impl Routes {
     }
 
     /// Whether a routing rule tells connections apart by something that [`Self::lookup`] does not ask about.
-    pub(crate) fn has_selective_rule(&mut self) -> io::Result<bool> {
-        self.any_rule(|header, rule| header.tos != 0 || rule.has_any(&UNQUERIED_SELECTORS))
+    pub fn has_selective_rule(&mut self) -> io::Result<bool> {
+        self.any_rule(|header, rule| !is_own_rule(rule) && (header.tos != 0 || rule.has_any(&UNQUERIED_SELECTORS)))
     }
 
-    pub(crate) fn has_mark_rule(&mut self) -> io::Result<bool> {
+    pub fn has_mark_rule(&mut self) -> io::Result<bool> {
         self.any_rule(|_, rule| rule.has_any(&MARK_SELECTORS))
     }
 
     /// Whether anyone has added a qdisc, to shape or filter traffic.
-    pub(crate) fn has_user_qdisc(&mut self) -> io::Result<bool> {
+    pub fn has_user_qdisc(&mut self) -> io::Result<bool> {
         let (request, mut found) = (TcHeader::default(), false);
         let dumped = self.dump(libc::RTM_GETQDISC, request, TcHeader::parse, |qdisc, _| found |= is_user_qdisc(qdisc));
         unless_unsupported(dumped).map(|()| found)

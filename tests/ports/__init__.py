@@ -1,0 +1,1 @@
+"""Clients' addresses, ports that change while a container runs, and the host's services."""
