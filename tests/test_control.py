@@ -81,6 +81,8 @@ def test_the_committed_descriptions_are_true(host, web):
         "Explain": varlink(host, "Explain", container=web.name, destination=f"{FAR}:80"),
         "SetNetworkMode": varlink(host, "SetNetworkMode", network=web.network, mode="full"),
         "SetContainerMode": varlink(host, "SetContainerMode", container=web.id[:12], mode="full"),
+        "Publish": varlink(host, "Publish", container=web.name, mappings=[f"{(port := new_port())}:9"]),
+        "Unpublish": varlink(host, "Unpublish", container=web.name, host_ports=[str(port)]),
         "Monitor": host.user.serve(following, "bypassctl", "monitor", "--json").result(),
     }
     assert {name: set(fields) for name, fields in sent.items()} == declared

@@ -13,7 +13,7 @@ def test_internal_network_has_no_way_out_and_gets_no_host_socket(host, far, driv
     box = host.container(f"-p{port}:8000", "--cap-add=NET_ADMIN", network=host.network("--internal", driver=driver))
     box.serve(reporting, 8000)
     assert box(visit, FAR, ECHO) == "ENETUNREACH"
-    assert far(visit, HOST, port) == f"unswitched {FAR}"
+    assert far(visit, HOST, port) == "unswitched " + {"bridge": "container", "bypass": FAR}[driver]
     box.sh("ip route add default via $(ip -o -4 route | sed 's,0/24 .*,1,')")
     assert box(visit, FAR, ECHO, 0.3) != "ping"
 

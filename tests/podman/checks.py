@@ -13,6 +13,8 @@ RECORDS = "/run/user/1000/bypassd/namespaces"
 # Results of `traffic`.
 SWITCHED = {"out": True, "in": f"switched {FAR}"}
 UNSWITCHED = {"out": False, "in": f"unswitched {FAR}"}
+# With Podman's own port helper.
+STOCK = {"out": False, "in": "unswitched container"}
 # With a user namespace, Podman runs the hook before the plugin. Without, after it.
 CRUN, RUNC, KEEP_ID = "--runtime=crun", "--runtime=runc", "--userns=keep-id"
 

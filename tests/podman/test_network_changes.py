@@ -8,6 +8,7 @@ from harness.wait import eventually
 from podman.checks import (
     CRUN,
     KEEP_ID,
+    STOCK,
     SWITCHED,
     UNSWITCHED,
     await_log,
@@ -53,7 +54,7 @@ def test_container_connected_while_it_runs_is_switched_after_a_restart(host):
     box, port = published(host, network="stock")
     host.podman("network", "connect", "fast", box.name)
     host.podman("network", "disconnect", "stock", box.name)
-    assert traffic(box, port) == UNSWITCHED
+    assert traffic(box, port) == STOCK
     assert not box.exec()(switches)
     assert eventually("no-hook", reason, box) == "no-hook"
     await_log(box, "joined the network after it started")

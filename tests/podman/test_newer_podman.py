@@ -8,7 +8,7 @@ from podman import test_front_ends as front_ends
 from podman import test_lifecycle as lifecycle
 from podman import test_network_changes as network_changes
 from podman import test_shared_namespaces as shared_namespaces
-from podman.checks import CRUN, KEEP_ID, RUNC, UNSWITCHED, probe, published, traffic
+from podman.checks import CRUN, KEEP_ID, RUNC, STOCK, probe, published, traffic
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def test_the_file_for_rootless_users_is_read(newer):
 
 
 def test_a_stock_network_gets_the_port_helper_below_podmans_own_prefix(newer):
-    assert traffic(*published(newer, network="stock")) == {**UNSWITCHED, "in": "unswitched container"}
+    assert traffic(*published(newer, network="stock")) == STOCK
 
 
 def test_pod(newer):

@@ -141,16 +141,18 @@ impl Service {
         [0, 1].map(|index| open[index] + ended[index])
     }
 
-    /// Accepts a connection, even with no descriptor free. Whoever gets that one has none to work with, and drops it.
+    /// With no descriptor free, a waiting connection is accepted on the spare one and dropped, so that it does not hang.
     pub fn accept(&mut self, listener: &Socket) -> Option<Socket> {
-        if self.spare.is_none() {
-            self.spare = self.epoll.0.try_clone().ok();
-        }
         loop {
+            self.spare = self.spare.take().or_else(|| self.epoll.0.try_clone().ok());
             match listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
                 Ok((socket, _)) => return Some(socket),
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
-                Err(error) if error.raw_os_error() == Some(libc::EMFILE) && self.spare.take().is_some() => {}
+                Err(error) if error.raw_os_error() == Some(libc::EMFILE) && self.spare.take().is_some() => {
+                    let was_waiting = listener.accept().is_ok();
+                    self.spare = self.epoll.0.try_clone().ok();
+                    was_waiting.then(|| self.tally.refuse())?;
+                }
                 Err(_) => return None,
             }
         }

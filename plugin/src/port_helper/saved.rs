@@ -40,7 +40,8 @@ mod tests {
 
     #[test]
     fn version_1_opens_and_another_does_not() {
-        let (directory, sample) = (tempfile::tempdir().unwrap(), include_str!("../../../tests/samples/helper-ports-1.json"));
+        let (directory, sample) =
+            (tempfile::tempdir().unwrap(), include_str!("../../../tests/samples/helper-ports-1.json"));
         let load = |text: &str| {
             fs::write(directory.path().join("ports"), text).unwrap();
             Saved::load(&directory.path().join("ports"))

@@ -17,7 +17,8 @@ use filter::{ALLOW, Filter, LOG, NOTIFY, X86, X86_64};
 const FASTOPEN: u32 = 0x2000_0000;
 const WAITALL: u32 = 0x100;
 const SOCKETCALL: u32 = 102;
-const EVERY_TRAP: Traps = Traps { accept: true, killable: false, stream: true, seal: false, direct: false, peer_name: false };
+const EVERY_TRAP: Traps =
+    Traps { accept: true, killable: false, stream: true, seal: false, direct: false, peer_name: false };
 
 /// Each call's name, its numbers on x86-64 and on x86, and its `socketcall` operation. 0 stands for none.
 const CALLS: [(&str, u32, u32, u32); 20] = [
