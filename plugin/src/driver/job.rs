@@ -50,9 +50,14 @@ impl Job {
         input
     }
 
+    /// The name of the container's interface on this network.
+    pub(crate) fn interface(&self) -> &str {
+        self.network_options.get("interface_name").and_then(Value::as_str).unwrap_or_default()
+    }
+
     /// The request that tells the daemon of the container. `status` is the bridge driver's report on this network.
     pub fn for_daemon(&self, network: Network, netns: &Path, status: &Value) -> Attach {
-        let interface = self.network_options.get("interface_name").and_then(Value::as_str).unwrap_or_default();
+        let interface = self.interface();
         let addresses = Vec::<Address>::deserialize(&status["interfaces"][interface]["subnets"]).unwrap_or_default();
         let ports = self.rest.get("port_mappings").and_then(|ports| Vec::<PortMapping>::deserialize(ports).ok());
         let aliases = self.network_options.get("aliases").and_then(|names| Vec::deserialize(names).ok());

@@ -66,7 +66,8 @@ pub fn setup(input: &[u8], netns: &Path) -> Result<Value> {
     drop(paths.as_ref().map(protocol::connect));
     let (container, conf) = (container(&job).unwrap_or_default(), Conf::load());
     if paths.is_some() && container.networks().len() > 1 {
-        options::prefer_default_route(&mut job.network, &network);
+        let interface = job.interface().to_owned();
+        options::prefer_default_route(&mut job.network, &network, &interface);
     }
     let ranges = &network.options.cluster_subnet;
     let routed =

@@ -166,10 +166,12 @@ pub fn network(definition: &Definition) -> Result<Network> {
 }
 
 /// Puts a switching network's default route before those with the bridge driver's metric, 100. Between equal metrics,
-/// the order in which netavark happens to set a container's networks up would decide.
-pub(crate) fn prefer_default_route(definition: &mut Definition, network: &Network) {
+/// the order in which netavark happens to set a container's networks up would decide, and the kernel changes from one
+/// to the other, which gives a UDP server's replies another address. So each `ethN` has its own.
+pub(crate) fn prefer_default_route(definition: &mut Definition, network: &Network, interface: &str) {
     if !network.internal && network.options.mode != Mode::Off {
-        definition.options.entry("metric".into()).or_insert_with(|| "99".into());
+        let number = interface.strip_prefix("eth").and_then(|number| number.parse().ok()).unwrap_or(0);
+        definition.options.entry("metric".into()).or_insert_with(|| 99u32.saturating_sub(number).max(1).to_string());
     }
 }
 
@@ -193,10 +195,10 @@ mod tests {
     fn only_a_network_that_switches_and_has_no_metric_is_preferred() {
         let metric = |options| {
             let mut definition = with(options);
-            prefer_default_route(&mut definition, &network(&with(options)).unwrap());
+            prefer_default_route(&mut definition, &network(&with(options)).unwrap(), "eth1");
             definition.options.remove("metric").unwrap_or_default()
         };
-        assert_eq!(["", "mode=egress", "metric=200", "mode=off", "vlan=7"].map(metric), ["99", "99", "200", "", ""]);
+        assert_eq!(["", "mode=egress", "metric=200", "mode=off", "vlan=7"].map(metric), ["98", "98", "200", "", ""]);
     }
 
     fn normalised(options: &str) -> Result<Definition, String> {
