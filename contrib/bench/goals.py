@@ -65,7 +65,7 @@ def speed_goals() -> Iterator[Goal]:
         (LOCAL, BYPASSD, STOCK, rates(0.85, 0.65)),
         (LOCAL, PAIR, STOCK, dict(zip(HOST_SPEED, (1.25, 1.25, 1.2), strict=True))),
         (LOCAL, SOCKMAP, STOCK, dict(zip(HOST_SPEED, (1.8, 1.8, 1.5), strict=True))),
-        (DATAGRAMS, BYPASSD, PASTA, dict.fromkeys(loads.DATAGRAM_LOADS, 1)),
+        (DATAGRAMS, BYPASSD, PASTA, dict.fromkeys(loads.DATAGRAM_LOADS, 1.0)),
         (ACROSS, BYPASSD, HOST, {**dict.fromkeys(HOST_SPEED, 0.9), **rates(0.38, 0.38)}),
     ]:
         for figure, bound in bounds.items():
