@@ -62,6 +62,18 @@
     <property name="KernelLack" type="s" access="read">
       <annotation name="org.freedesktop.DBus.Property.EmitsChangedSignal" value="const"/>
     </property>
+    <!-- Why settings.json is not in use, with the cure; or empty. -->
+    <property name="SettingsProblem" type="s" access="read">
+      <annotation name="org.freedesktop.DBus.Property.EmitsChangedSignal" value="const"/>
+    </property>
+    <!-- The reasons that are no sign of trouble, such as a connection to localhost. -->
+    <property name="UsualReasons" type="as" access="read">
+      <annotation name="org.freedesktop.DBus.Property.EmitsChangedSignal" value="const"/>
+    </property>
+    <!-- What a user can do, for some of the keys of Reasons and the values of a container's Reason. -->
+    <property name="Cures" type="a{ss}" access="read">
+      <annotation name="org.freedesktop.DBus.Property.EmitsChangedSignal" value="const"/>
+    </property>
     <!-- A clause for people, for each key of a container's Left, Relayed and Refused. -->
     <property name="Reasons" type="a{ss}" access="read">
       <annotation name="org.freedesktop.DBus.Property.EmitsChangedSignal" value="const"/>

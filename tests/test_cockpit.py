@@ -18,7 +18,8 @@ from harness.net import CLOSED, ECHO, FAR, FAR6, new_port, switches, visit
 from harness.scope import defer
 from harness.servers import answering, echoing
 from harness.testbed import CHECKOUT
-from harness.wait import wait_for
+from harness.wait import eventually, wait_for
+from stress import outages
 from test_install import keeping_a_connection
 from test_ports import holding
 
@@ -26,6 +27,10 @@ PORT = 9090
 WIDE = {"width": 1280, "height": 1100}
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 TIMEOUT_MS = 60_000
+SLOW_PODMAN = """#!/bin/sh
+for _ in $(seq 600); do [ -e /tmp/go-on ] || sleep 0.1; done
+/usr/bin/podman "$@" && echo "$2" >>/tmp/podman-verbs
+"""
 expect.set_options(timeout=TIMEOUT_MS)
 
 
@@ -82,11 +87,15 @@ def button(scope, name):
 
 def entry(panel, section, name):
     """The row of a network, or the rows of a container."""
-    return panel.get_by_role("region", name=section).get_by_label(name, exact=True)
+    return panel.get_by_role("region", name=section).locator(f'[aria-label="{name}"]')
 
 
 def cell(row, column):
     return row.locator(f'td[data-label="{column}"]')
+
+
+def expand(row):
+    row.get_by_role("button", name=f"{row.get_attribute('aria-label')} Details", exact=True).click()
 
 
 def choose(scope, mode):
@@ -123,6 +132,64 @@ def test_the_first_network_is_made_in_the_dialog(server, page, panel):
     screenshot(page, "idle")
     assert server.podman("network", "inspect", "--format={{.Driver}}", "office") == "bypass"
 
+    with server.container(network="office"):
+        button(row, "Remove office").click()
+        button(dialog, "Remove").click()
+        expect(dialog.locator(".pf-v6-c-alert")).to_contain_text("containers")
+    button(dialog, "Remove").click()
+    expect(panel.get_by_text("No bypass networks")).to_be_visible()
+
+
+def test_cancel_while_podman_is_busy_leaves_no_network(server, panel):
+    dialog = panel.get_by_role("dialog")
+    server.root.write(slow := "/usr/local/bin/podman", SLOW_PODMAN, 0o755)
+    defer(server.root.run, "rm", slow)
+    button(panel, "Create network").click()
+    dialog.get_by_label("Name").fill("regretted")
+    button(dialog, "Create").click()
+    button(dialog, "Cancel").click()
+    button(panel, "Create network").click()
+    dialog.get_by_label("Name").fill("second thoughts")
+    server.user.run("touch", "/tmp/go-on")
+    assert (
+        eventually("create\nrm", lambda: server.user.run("cat", "/tmp/podman-verbs", check=False).stdout)
+        == "create\nrm"
+    )
+    assert "regretted" not in server.podman("network", "ls")
+    expect(dialog.get_by_label("Name")).to_have_value("second thoughts")
+    button(dialog, "Cancel").click()
+
+
+def test_a_containers_own_rule_shows_with_its_cure_until_it_is_gone(server, panel):
+    box = server.container("--cap-add=NET_ADMIN", network=server.network())
+    row = entry(panel, "Containers", box.name)
+    box.run("nft", "table inet own { chain own { type filter hook output priority 0; tcp dport 9 reject; }; }")
+    wait_for(lambda: not box(switches))
+    expect(cell(row, "State")).to_contain_text(re.compile("^Not switching.*rules of its own.*Cure: remove the rules"))
+    box.sh("nft delete table inet own")
+    wait_for(box, switches)
+    expect(cell(row, "State")).to_have_text("Switching")
+
+
+def test_a_long_name_and_open_details_fit_a_phone_and_a_desktop(server, page, panel):
+    server.podman("network", "create", "--driver=bypass", network := "n" * 59)
+    defer(server.podman, "network", "rm", "--force", "--time=0", network)
+    expand(row := entry(panel, "Containers", server.container(network=network).name))
+    defer(page.set_viewport_size, WIDE)
+    for width in 1280, 360:
+        page.set_viewport_size({"width": width, "height": 2400})
+        wait_for(panel.get_by_role("main").evaluate, "main => main.scrollWidth <= main.clientWidth", what=str(width))
+        wait_for(lambda: row.get_by_label("Destination").bounding_box()["width"] >= 150)
+
+
+def test_the_page_is_current_soon_after_a_stall(server, panel):
+    box = server.container(network=server.network())
+    connections = panel.get_by_role("region", name="Connections")
+    with outages.frozen(server):
+        expect(connections).to_contain_text("This list is not current")
+    box.serve(keeping_a_connection)
+    expect(connections).to_contain_text(f"{FAR}:{ECHO}", timeout=30_000)
+
 
 def test_the_mode_switches_change_the_verdict(server, panel):
     network = server.network()
@@ -135,7 +202,7 @@ def test_the_mode_switches_change_the_verdict(server, panel):
     choose(switch, "Off")
     assert not box(switches)
     expect(cell(row, "State")).to_have_text("Off")
-    button(row, "Details").click()
+    expand(row)
     expect(row).to_contain_text("1 because the mode does not switch")
 
     choose(switch, "Full")
@@ -145,13 +212,21 @@ def test_the_mode_switches_change_the_verdict(server, panel):
     choose(row, "Off")
     assert not box(switches)
     choose(row, "Egress")
-    expect(cell(row, "State")).to_have_text("Switching outbound")
+    expect(cell(row, "State")).to_contain_text(re.compile("^Switching outbound.*limited to egress.*Cure: raise"))
 
-    for destination, answer in (f"{FAR}:80", "Switched (host)"), ("127.0.0.1:80", "Not switched: the destination is"):
+    for destination, answer in (
+        (f"{FAR}:80", f"{FAR}:80: Switched (host)"),
+        ("127.0.0.1:80", "Not switched: the destination is"),
+    ):
         row.get_by_label("Destination").fill(destination)
         button(row, "Explain").click()
         expect(row).to_contain_text(answer)
+    choose(row, "Off")
+    expect(row).not_to_contain_text("Not switched: the")
+    button(row, "Explain").click()
+    expect(row).to_contain_text("127.0.0.1:80: Not switched")
     row.get_by_label("Destination").fill("nowhere")
+    expect(row).not_to_contain_text(": Not switched")
     button(row, "Explain").click()
     expect(row.locator(".pf-m-error")).to_contain_text("nowhere")
 
@@ -163,7 +238,7 @@ def test_ports_are_published_and_unpublished(server, far, panel):
     box, port = server.container(network=server.network()), new_port()
     box.serve(echoing, 8000, "0.0.0.0")
     row = entry(panel, "Containers", box.name)
-    button(row, "Details").click()
+    expand(row)
     row.get_by_label("Ports to publish").fill(f"{port}:<b>web</b>")
     button(row, "Publish").click()
     expect(row.locator(".pf-m-error")).to_contain_text("<b>web</b>")
@@ -205,14 +280,16 @@ def test_reasons_and_traffic_show_live_in_each_style_and_width(server, far, page
     network, sink = server.network("--ipv6", "--opt=loopback=relay"), new_port()
     web = server.container("-p8080:8000", network=network, name="web")
     legacy = server.container("--annotation=io.bypassd.mode=off", network=network, name="legacy")
-    expect(cell(entry(panel, "Containers", "legacy"), "State")).to_contain_text(re.compile("Unsupervised.*annotation"))
+    expect(cell(entry(panel, "Containers", "legacy"), "State")).to_contain_text(
+        re.compile("Unsupervised.*Cure: run it")
+    )
 
     web.serve(answering, 8000)
     assert far(visit, server.address, 8080) == server.user(visit, "127.0.0.1", 8080) == "pong"
     assert web(visit, "127.0.0.1", CLOSED) == "ECONNREFUSED"
     row = entry(panel, "Containers", "web")
     expect(cell(row, "Switched in")).to_have_text("1")
-    button(row, "Details").click()
+    expand(row)
     expect(row).to_contain_text("1 because the client runs on the host itself")
     expect(row).to_contain_text("8080 → 8000/tcp")
     expect(row).to_contain_text("Seal: its host sockets follow the host's routing")
@@ -246,10 +323,18 @@ def test_a_host_joins_a_cluster_in_the_dialog_and_shows_its_nodes_and_endpoints(
     expect(button(dialog, "Create")).to_be_disabled()
     dialog.get_by_label("Cluster subnet").fill(mesh.subnets[0])
     dialog.get_by_label("Consul").fill(f"http://{FAR}:{CLOSED}")
-    button(dialog, "Create").click()
-    expect(dialog.locator(".pf-m-danger")).to_contain_text(f"{FAR}:{CLOSED}")
+    page.set_viewport_size({"width": 390, "height": 700})
+    dialog.get_by_label("Exclude").press("Enter")
+    expect(dialog.locator(":focus .pf-m-danger")).to_contain_text(f"{FAR}:{CLOSED}")
+    expect(dialog.locator(".pf-m-danger")).to_be_in_viewport()
+    page.set_viewport_size(WIDE)
     screenshot(page, "cluster-dialog")
     dialog.get_by_label("Consul").fill(consul.url)
+    dialog.get_by_label("Token file").fill("~/no-token")
+    button(dialog, "Create").click()
+    expect(dialog.locator(".pf-m-danger")).to_contain_text("/home/dev/no-token")
+    expect(dialog.locator(".pf-m-danger")).not_to_contain_text("CONSUL_HTTP")
+    dialog.get_by_label("Token file").clear()
     button(dialog, "Create").click()
     expect(dialog).to_be_hidden()
 
@@ -269,9 +354,13 @@ def test_a_host_joins_a_cluster_in_the_dialog_and_shows_its_nodes_and_endpoints(
         re.compile(f"Remote, out.*{remote.address}:7")
     )
     row = entry(panel, "Containers", client.name)
-    button(row, "Details").click()
+    expand(row)
     expect(row).to_contain_text("2 with containers on other nodes")
     check_the_looks(page, panel, "cluster-")
+    button(entry(panel, "Networks", mesh.name), "Full").click()
+    expect(dialog).to_contain_text("other nodes will fail")
+    button(dialog, "Cancel").click()
+    assert reaches(client, remote)
 
     with remote.serve(listening_on_many, range(10_000, 10_500)):
         expect(endpoints).to_contain_text("These are 50 of 502 endpoints")

@@ -2,14 +2,17 @@
 
 import re
 
+import pytest
+
 from harness.control import (
     ctl,
     diagnosis,
     refusal,
     temporary_file,
 )
-from harness.net import switches
+from harness.net import CLOSED, switches, visit
 from harness.scope import defer
+from harness.wait import eventually
 
 DROP_INS = "/home/dev/.config/containers/containers.conf.d"
 DEFAULT = f"{DROP_INS}/90-bypass-default.conf"
@@ -74,8 +77,67 @@ def test_doctor_gives_a_hint_for_each_fault(host):
     found = diagnosis(host)
     assert set(found) == {"hook", "helper", "daemon", "bus", "switch"}
     assert "70-mine.conf replaces engine.hooks_dir" in found["hook"] and helper in found["helper"]
-    assert "systemctl --user unmask" in found["daemon"]
+    assert all("systemctl --user unmask" in found[check] for check in ("daemon", "bus"))
     assert "bypassctl doctor" in refusal(host, "bypassctl", "status")
+
+
+RULE = "'table inet own { chain own { type filter hook %s priority 0; tcp dport 9 reject; }; }'"
+
+
+def test_doctor_and_status_name_a_containers_own_rule_and_the_cure_works(host):
+    box, other = host.container("--cap-add=NET_ADMIN"), host.container()
+    box.sh("nft " + RULE % "output")
+    [(name, finding)] = diagnosis(host).items()
+    assert name == "running" and re.match(f"warning: {box.name} is not switched: .*own.*nft list ruleset", finding)
+    text = host.user.out("bypassctl", "status", box.name)
+    assert "Cure: remove the rules" in text and other.name not in text
+    box.sh("nft flush ruleset")
+    assert diagnosis(host) == {} and "Cure" not in host.user.out("bypassctl", "status", box.name)
+    assert [found["name"] for found in ctl(host, "status", other.inspect()["Id"][:12])["containers"]] == [other.name]
+    assert "no running container" in refusal(host, "bypassctl", "status", "nobody")
+
+
+def test_doctor_names_a_rule_in_podmans_namespace_and_the_cure_works(host):
+    box, nft = host.container(), "podman unshare --rootless-netns /usr/sbin/nft "
+    host.user.sh(nft + RULE % "forward")
+    found = diagnosis(host)
+    host.user.sh(nft + "delete table inet own")
+    assert box.name in found["running"]
+    assert all("--rootless-netns nft list ruleset" in finding for finding in found.values()), found
+    assert diagnosis(host) == {}
+
+
+@pytest.mark.parametrize("mode", ["off", "egress"])
+def test_doctor_names_an_annotation_in_containers_conf(host, mode):
+    temporary_file(
+        host, path := f"{DROP_INS}/70-mine.conf", f'[containers]\nannotations = ["io.bypassd.mode={mode}"]\n'
+    )
+    assert re.search("`annotations` in containers.conf$", diagnosis(host)["switch"])
+    host.user.run("rm", path)
+    assert diagnosis(host) == {}
+
+
+def test_doctor_names_damaged_settings_and_the_cure_works(host):
+    defer(host.systemctl, "restart", "bypassd")
+    temporary_file(host, path := "/home/dev/.local/state/bypassd/settings.json", "{")
+    host.systemctl("restart", "bypassd")
+    assert re.match(f"warning: .*{path}.*remove it, then run", diagnosis(host)["settings"])
+    assert "No saved mode applies" in host.user.out("bypassctl", "status")
+    host.user.run("rm", path)
+    host.systemctl("restart", "bypassd")
+    assert diagnosis(host) == {}
+
+
+def test_localhost_and_neighbours_do_not_count_as_not_switched(host):
+    box, neighbour = host.container(), host.container()
+    for address in "127.0.0.1", neighbour.name:
+        assert box(visit, address, CLOSED) == "ECONNREFUSED"
+
+    def left():
+        return set(ctl(host, "status", box.name)["containers"][0]["counts"]["left"])
+
+    assert eventually({"loopback", "podman-network"}, left) == {"loopback", "podman-network"}
+    assert re.search(r" 0 +0 +0 +seal$", host.user.out("bypassctl", "status", box.name))
 
 
 def test_doctor_takes_the_first_helper_directory_as_podman_does(host):

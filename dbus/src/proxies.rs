@@ -27,6 +27,12 @@ pub trait Manager {
     #[zbus(property(emits_changed_signal = "const"))]
     fn reasons(&self) -> zbus::Result<HashMap<String, String>>;
     #[zbus(property(emits_changed_signal = "const"))]
+    fn usual_reasons(&self) -> zbus::Result<Vec<String>>;
+    #[zbus(property(emits_changed_signal = "const"))]
+    fn cures(&self) -> zbus::Result<HashMap<String, String>>;
+    #[zbus(property(emits_changed_signal = "const"))]
+    fn settings_problem(&self) -> zbus::Result<String>;
+    #[zbus(property(emits_changed_signal = "const"))]
     fn seal_lack(&self) -> zbus::Result<String>;
     #[zbus(property(emits_changed_signal = "const"))]
     fn version(&self) -> zbus::Result<String>;

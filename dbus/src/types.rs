@@ -10,6 +10,7 @@ pub struct Status {
     pub version: String,
     pub kernel_lack: Option<String>,
     pub seal_lack: Option<String>,
+    pub settings_problem: Option<String>,
     pub networks: Vec<Network>,
     pub containers: Vec<Container>,
     pub nodes: Vec<Node>,

@@ -73,7 +73,8 @@ pub(crate) fn describe(
     containers.sort_by(|one, other| one.name.cmp(&other.name));
     let version = env!("CARGO_PKG_VERSION").into();
     let (kernel_lack, seal_lack) = (registry.missing_feature().map(String::from), seal_lack.map(String::from));
-    Status { version, kernel_lack, seal_lack, networks, containers, nodes: Vec::new() }
+    let settings_problem = registry.settings_problem().map(String::from);
+    Status { version, kernel_lack, seal_lack, settings_problem, networks, containers, nodes: Vec::new() }
 }
 
 /// Shows networks with `local=sockmap` as the pairs that they are while the sockmap helper joins nothing, and why.

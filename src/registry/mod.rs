@@ -113,6 +113,10 @@ impl Registry {
         self.settings.values()
     }
 
+    pub(crate) fn settings_problem(&self) -> Option<&str> {
+        self.settings.problem()
+    }
+
     pub(crate) fn get(&self, owner: &str) -> Option<&Namespace> {
         self.namespaces.get(owner)
     }

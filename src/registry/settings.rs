@@ -68,6 +68,11 @@ impl Settings {
         Err(format!("cannot read {} ({fault}); remove it, then run `systemctl --user restart bypassd`", path.display()))
     }
 
+    /// Why the file is not in use.
+    pub(crate) fn problem(&self) -> Option<&str> {
+        self.file.as_ref().err().map(String::as_str)
+    }
+
     pub(crate) fn values(&self) -> &Values {
         &self.values
     }

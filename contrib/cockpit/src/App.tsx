@@ -24,6 +24,11 @@ function Overview({ daemon, model, onCreate }: { daemon: Peer; model: Model; onC
           {capitalised(manager.KernelLack)}. Containers run as on a stock bridge.
         </Alert>
       )}
+      {manager.SettingsProblem && (
+        <Alert variant="warning" isInline title="No saved mode applies" className="bypass-trouble">
+          {capitalised(manager.SettingsProblem)}.
+        </Alert>
+      )}
       {networks.length + containers.length === 0 ? (
         <NoNetworks onCreate={onCreate} />
       ) : (

@@ -1,52 +1,37 @@
 import { type ReactNode, useState } from "react";
 
 import type { Peer } from "./bus";
+import { ContainerState } from "./ContainerState";
 import { Details } from "./Details";
-import { capitalised, formatCount } from "./format";
-import type { Container, Counts, Model } from "./model";
-import { Label, Table, Tbody, Td, Tr } from "./patternfly";
-import { Head, Lines, Note, Nothing, Section } from "./Section";
+import { formatCount } from "./format";
+import type { Container, Model } from "./model";
+import { Table, Tbody, Td, Tr } from "./patternfly";
+import { Head, Lines, Nothing, Section } from "./Section";
 
 const TEXTS = ["Name", "State", "Networks"];
 const NUMBERS = ["Switched out", "Switched in", "Not switched"];
 
-const sum = (...all: Counts[]): number => all.flatMap(Object.values<number>).reduce((a, b) => a + b, 0);
-
-function State({ container: { Supervised, Mode, ReasonText, Notice } }: { container: Container }): ReactNode {
-  const note = Notice || ReasonText;
-  return (
-    <div>
-      {!Supervised ? (
-        <Label color="orange">Unsupervised</Label>
-      ) : Mode === "off" ? (
-        <Label>Off</Label>
-      ) : (
-        <Label color="green">{Mode === "egress" ? "Switching outbound" : "Switching"}</Label>
-      )}
-      {note && <Note>{capitalised(note)}</Note>}
-    </div>
-  );
+function notSwitched({ Left, Relayed, Refused }: Container, usual: string[]): number {
+  const all = [Left, Relayed, Refused].flatMap(Object.entries<number>);
+  return all.reduce((sum, [reason, count]) => sum + (usual.includes(reason) ? 0 : count), 0);
 }
 
 function Row(props: { daemon: Peer; container: Container; model: Model; index: number }): ReactNode {
-  const { container, index } = props;
+  const { daemon, container, model, index } = props;
   const [open, setOpen] = useState(false);
-  const counts = [
-    container.SwitchedOut,
-    container.SwitchedIn,
-    sum(container.Left, container.Relayed, container.Refused),
-  ];
+  const counts = [container.SwitchedOut, container.SwitchedIn, notSwitched(container, model.manager.UsualReasons)];
   return (
     <Tbody isExpanded={open} aria-label={container.Name}>
       <Tr isContentExpanded={open}>
         <Td expand={{ rowIndex: index, isExpanded: open, onToggle: () => setOpen(!open) }} />
-        <Td dataLabel="Name" className="bypass-name">
+        {/* PatternFly names the expander after the element with this ID. */}
+        <Td id={`simple-node${index}`} dataLabel="Name" className="bypass-name">
           {container.Name}
         </Td>
         <Td dataLabel="State">
-          <State container={container} />
+          <ContainerState daemon={daemon} container={container} manager={model.manager} />
         </Td>
-        <Td dataLabel="Networks">
+        <Td dataLabel="Networks" className="bypass-address">
           <Lines lines={container.Networks} />
         </Td>
         {counts.map((count, column) => (

@@ -1,4 +1,4 @@
-import { type FormEvent, type ReactNode, useState } from "react";
+import { type FormEvent, type ReactNode, useEffect, useRef, useState } from "react";
 
 import { capitalised } from "./format";
 import { MODES, Toggles } from "./ModeSwitch";
@@ -17,52 +17,24 @@ import {
   ModalHeader,
   TextInput,
 } from "./patternfly";
+import { BLANK, createNetwork, removeNetwork, type Settings, type TEXTS } from "./podman";
 import { useAction } from "./useAction";
 
-const PODMAN_PREAMBLE = /^Error: (plugin .* failed: netavark: )?/;
 const WAYS: Record<string, string> = {
   bridge: "Containers on this host talk over the bridge.",
   pair: "Once the bridge has allowed a connection, it becomes a loopback pair, which is faster.",
   sockmap: "As Pair, and faster still, but it needs the root helper bypassd-sockmap.socket.",
 };
-const TEXTS = {
-  name: "",
-  subnet: "",
-  exclude: "",
-  host_ports: "",
-  consul: "",
-  cluster_subnet: "",
-  advertise: "",
-  tokenFile: "",
-};
-const BLANK = { ...TEXTS, mode: "full", local: "bridge", ipv6: false };
-type Settings = typeof BLANK;
 
-/** Podman and the plugin judge the values, so the dialog takes just what the command line takes. */
-function command(settings: Settings): string[] {
-  const { name, mode, subnet, ipv6, tokenFile } = settings;
-  const multinode = mode === "multinode";
-  const options = [
-    "mode",
-    "local",
-    "exclude",
-    "host_ports",
-    ...(multinode ? (["consul", "cluster_subnet", "advertise"] as const) : []),
-  ] as const;
-  return [
-    // A token itself would show in the list of processes.
-    ...(multinode && tokenFile.trim() ? ["env", `CONSUL_HTTP_TOKEN_FILE=${tokenFile.trim()}`] : []),
-    ...["podman", "network", "create", "--driver=bypass"],
-    ...subnet.split(/[\s,]+/).flatMap((range) => (range ? [`--subnet=${range}`] : [])),
-    ...options.flatMap((option) => (settings[option].trim() ? [`--opt=${option}=${settings[option].trim()}`] : [])),
-    ...(ipv6 ? ["--ipv6"] : []),
-    ...["--", name.trim()],
-  ];
-}
-
-function Field(props: { id: string; label: string; help?: string; children: ReactNode }): ReactNode {
+function Field(props: {
+  id: string;
+  label: string;
+  help?: string;
+  isRequired?: boolean;
+  children: ReactNode;
+}): ReactNode {
   return (
-    <FormGroup label={props.label} fieldId={props.id}>
+    <FormGroup label={props.label} fieldId={props.id} isRequired={props.isRequired}>
       {props.children}
       {props.help && (
         <FormHelperText>
@@ -84,25 +56,37 @@ export function CreateDialog({ onClose }: { onClose: () => void }): ReactNode {
   );
   const multinode = settings.mode === "multinode";
   const complete = settings.name.trim() && (!multinode || settings.cluster_subnet.trim());
+  const isCancelled = useRef(false);
+  const cancel = (): void => {
+    isCancelled.current = true;
+    onClose();
+  };
   const submit = (event: FormEvent): void => {
     event.preventDefault();
+    if (busy) return;
     run(async () => {
-      await cockpit.spawn(command(settings), { err: "message" });
-      onClose();
+      await createNetwork(settings);
+      // A killed Podman could leave a lease in Consul, so it runs to its end.
+      if (isCancelled.current) await removeNetwork(settings.name);
+      else onClose();
     });
   };
+  const alert = useRef<HTMLDivElement>(null);
+  useEffect(() => alert.current?.focus(), [problem]);
 
   return (
-    <Modal isOpen variant="medium" position="top" onClose={onClose} aria-labelledby="title" elementToFocus="#name">
+    <Modal isOpen variant="medium" position="top" onClose={cancel} aria-labelledby="title" elementToFocus="#name">
       <ModalHeader title="Create bypass network" labelId="title" />
       <ModalBody>
         <Form id="create" isHorizontal onSubmit={submit}>
           {problem && (
-            <Alert variant="danger" isInline isLiveRegion title="Podman did not create the network">
-              <span className="bypass-output">{capitalised(problem.replace(PODMAN_PREAMBLE, ""))}</span>
-            </Alert>
+            <div ref={alert} tabIndex={-1}>
+              <Alert variant="danger" isInline title="Podman did not create the network">
+                <span className="bypass-output">{capitalised(problem)}</span>
+              </Alert>
+            </div>
           )}
-          <Field id="name" label="Name">
+          <Field id="name" label="Name" isRequired>
             {input("name")}
           </Field>
           <Field id="mode" label="Mode" help={MODES[settings.mode]}>
@@ -116,6 +100,7 @@ export function CreateDialog({ onClose }: { onClose: () => void }): ReactNode {
               <Field
                 id="cluster_subnet"
                 label="Cluster subnet"
+                isRequired
                 help="Each host leases a part. For IPv6, add a second range."
               >
                 {input("cluster_subnet", "10.90.0.0/16")}
@@ -157,7 +142,7 @@ export function CreateDialog({ onClose }: { onClose: () => void }): ReactNode {
         <Button type="submit" form="create" isLoading={busy} isDisabled={busy || !complete}>
           Create
         </Button>
-        <Button variant="link" onClick={onClose}>
+        <Button variant="link" onClick={cancel}>
           Cancel
         </Button>
       </ModalFooter>

@@ -49,25 +49,30 @@ function CountList(props: { term: string; counts: Counts; reasons: Record<string
   );
 }
 
-function Verdict({ explanation: [switched, , text, network, , , way] }: { explanation: Explanation }): ReactNode {
+function Verdict({ destination, explanation }: { destination: string; explanation: Explanation }): ReactNode {
+  const [switched, , text, network, , , way] = explanation;
   return (
     <HelperTextItem variant={switched ? "success" : "warning"}>
-      {switched ? `Switched (${way}), through ${network}: ${text}` : `Not switched: ${text}`}
+      {destination}: {switched ? `Switched (${way}), through ${network}: ${text}` : `Not switched: ${text}`}
     </HelperTextItem>
   );
 }
 
-function Explain({ daemon, path }: { daemon: Peer; path: string }): ReactNode {
+/** An answer shows only as long as the destination and the mode are those that it was given for. */
+function Explain({ daemon, container }: { daemon: Peer; container: Container }): ReactNode {
   const [destination, setDestination] = useState("");
-  const [explanation, setExplanation] = useState<Explanation>();
+  const [answer, setAnswer] = useState<{ question: string; explanation?: Explanation }>();
   const { busy, problem, run } = useAction();
+  const question = `${container.Mode} ${destination.trim()}`;
   const submit = (event: FormEvent): void => {
     event.preventDefault();
-    setExplanation(undefined);
-    run(async () =>
-      setExplanation(await daemon.call<Explanation>(path, CONTAINER, "Explain", "s", destination.trim())),
-    );
+    setAnswer({ question });
+    run(async () => {
+      const explanation = await daemon.call<Explanation>(container.path, CONTAINER, "Explain", "s", destination.trim());
+      setAnswer({ question, explanation });
+    });
   };
+  const current = answer?.question === question ? answer : undefined;
   return (
     <form className="bypass-inline-form" onSubmit={submit}>
       <TextInput
@@ -80,8 +85,8 @@ function Explain({ daemon, path }: { daemon: Peer; path: string }): ReactNode {
         Explain
       </Button>
       <HelperText isLiveRegion>
-        {problem && <HelperTextItem variant="error">{capitalised(problem)}</HelperTextItem>}
-        {explanation && <Verdict explanation={explanation} />}
+        {current && problem && <HelperTextItem variant="error">{capitalised(problem)}</HelperTextItem>}
+        {current?.explanation && <Verdict destination={destination.trim()} explanation={current.explanation} />}
       </HelperText>
     </form>
   );
@@ -93,7 +98,7 @@ export function Details({ daemon, container, model }: { daemon: Peer; container:
   const { path, Name, ModeLimit } = container;
   return (
     <div className="bypass-details">
-      <DescriptionList isHorizontal isCompact>
+      <DescriptionList orientation={{ md: "horizontal" }} isCompact>
         <Item term="ID">{container.Id.slice(0, 12)}</Item>
         <Item term="Addresses">
           <Lines lines={container.Addresses} />
@@ -115,7 +120,7 @@ export function Details({ daemon, container, model }: { daemon: Peer; container:
           </Item>
         )}
       </DescriptionList>
-      <DescriptionList isHorizontal isCompact>
+      <DescriptionList orientation={{ md: "horizontal" }} isCompact>
         <Item term="Switched">
           <Lines
             lines={Object.entries(container.Ways)
@@ -127,7 +132,7 @@ export function Details({ daemon, container, model }: { daemon: Peer; container:
         <CountList term="Relayed" counts={container.Relayed} reasons={reasons} />
         <CountList term="Refused" counts={container.Refused} reasons={reasons} />
         <Item term="Destination">
-          <Explain daemon={daemon} path={path} />
+          <Explain daemon={daemon} container={container} />
         </Item>
       </DescriptionList>
     </div>

@@ -1,6 +1,7 @@
-import type { ReactNode } from "react";
+import { type ReactNode, useState } from "react";
 
 import type { Peer } from "./bus";
+import { Confirm } from "./Confirm";
 import { capitalised } from "./format";
 import { HelperText, HelperTextItem, ToggleGroup, ToggleGroupItem } from "./patternfly";
 import { useAction } from "./useAction";
@@ -51,15 +52,24 @@ export function ModeSwitch({
   multinode,
 }: Choice & { daemon: Peer; path: string; iface: string }): ReactNode {
   const { problem, run } = useAction();
+  const [unconfirmed, setUnconfirmed] = useState<string>();
+  const setMode = (choice: string): Promise<void> => daemon.call(path, iface, "SetMode", "s", choice);
+  const choose = (choice: string): void =>
+    multinode && mode === "multinode" && choice !== mode ? setUnconfirmed(choice) : run(() => setMode(choice));
   const choices = Object.fromEntries(Object.entries(MODES).filter(([name]) => multinode || name !== "multinode"));
   return (
     <>
-      <Toggles
-        label={label}
-        choices={choices}
-        chosen={mode}
-        onChoose={(choice) => run(() => daemon.call(path, iface, "SetMode", "s", choice))}
-      />
+      <Toggles label={label} choices={choices} chosen={mode} onChoose={choose} />
+      {unconfirmed && (
+        <Confirm
+          title={`${label}: leave Multinode?`}
+          verb={`Set to ${capitalised(unconfirmed)}`}
+          work={() => setMode(unconfirmed)}
+          onClose={() => setUnconfirmed(undefined)}
+        >
+          New connections to and from containers on other nodes will fail. Open ones go on.
+        </Confirm>
+      )}
       {problem && (
         <HelperText isLiveRegion>
           <HelperTextItem variant="error">{capitalised(problem)}</HelperTextItem>

@@ -1,13 +1,37 @@
-import type { ReactNode } from "react";
+import { type ReactNode, useState } from "react";
 
 import type { Peer } from "./bus";
+import { Confirm } from "./Confirm";
 import { formatCount } from "./format";
 import { isMultinode, NETWORK, type Network } from "./model";
 import { ModeSwitch } from "./ModeSwitch";
 import { Alert, Button, Table, Tbody, Td, Tr } from "./patternfly";
+import { removeNetwork } from "./podman";
 import { Head, Lines, Note, Section } from "./Section";
 
 const USUAL = ["accept=exact", "local=bridge", "loopback=auto", "pin=auto"];
+
+function Remove({ network }: { network: Network }): ReactNode {
+  const [isAsking, setAsking] = useState(false);
+  return (
+    <>
+      <Button variant="link" isInline isDanger aria-label={`Remove ${network.Name}`} onClick={() => setAsking(true)}>
+        Remove
+      </Button>
+      {isAsking && (
+        <Confirm
+          title={`Remove network ${network.Name}?`}
+          verb="Remove"
+          work={() => removeNetwork(network.Name)}
+          onClose={() => setAsking(false)}
+        >
+          {isMultinode(network) && "This host leaves the cluster. "}Podman refuses while a container uses the network,
+          even a stopped one.
+        </Confirm>
+      )}
+    </>
+  );
+}
 
 function Row({ daemon, network }: { daemon: Peer; network: Network }): ReactNode {
   const { path, Name, Mode } = network;
@@ -41,6 +65,9 @@ function Row({ daemon, network }: { daemon: Peer; network: Network }): ReactNode
       <Td dataLabel="Containers" className="bypass-number">
         {formatCount(network.Containers.length)}
       </Td>
+      <Td dataLabel="Actions" className="bypass-number">
+        <Remove network={network} />
+      </Td>
     </Tr>
   );
 }
@@ -67,7 +94,7 @@ export function Networks(props: { daemon: Peer; networks: Network[]; onCreate: (
           </Alert>
         ))}
       <Table aria-label="Networks" variant="compact">
-        <Head texts={["Name", "Mode", "Subnets", "Options"]} numbers={["Containers"]} />
+        <Head texts={["Name", "Mode", "Subnets", "Options"]} numbers={["Containers", "Actions"]} />
         <Tbody>
           {props.networks.map((network) => (
             <Row key={network.path} daemon={props.daemon} network={network} />

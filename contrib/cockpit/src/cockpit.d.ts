@@ -23,6 +23,7 @@ declare const cockpit: {
   hidden: boolean;
   dbus(name: string, options: { bus: "session" }): DBusClient;
   spawn(argv: string[], options: { err: "message" }): PromiseLike<string>;
+  user(): PromiseLike<{ home: string }>;
   jump(path: string): void;
   format_bytes(bytes: number): string;
   format_bits_per_sec(bits: number): string;

@@ -12,7 +12,10 @@ export type Counts = Record<string, number>;
 
 export interface Manager {
   KernelLack: string;
+  SettingsProblem: string;
   Reasons: Record<string, string>;
+  UsualReasons: string[];
+  Cures: Record<string, string>;
 }
 
 export interface Network {

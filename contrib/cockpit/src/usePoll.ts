@@ -4,6 +4,8 @@ import { messageOf, type Peer } from "./bus";
 import { MANAGER, ROOT } from "./model";
 
 const INTERVAL_MS = 1000;
+/** An answer can also be late because the daemon had stalled, and then the page must not stay stale. */
+const MAX_INTERVAL_MS = 5000;
 
 function onVisibilityChange(listener: () => void): () => void {
   cockpit.addEventListener("visibilitychange", listener);
@@ -36,7 +38,7 @@ export function usePoll<Reply>(daemon: Peer, method: string, take: (reply: Reply
         setProblem(messageOf(error));
       }
       // A long answer, as with thousands of connections, must not keep the host busy.
-      timer = setTimeout(poll, Math.max(INTERVAL_MS, 4 * (performance.now() - start)));
+      timer = setTimeout(poll, Math.min(MAX_INTERVAL_MS, Math.max(INTERVAL_MS, 4 * (performance.now() - start))));
     };
     void poll();
     return () => {

@@ -26,7 +26,10 @@ pub(crate) struct Cli {
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Show networks and containers, and why connections were not switched
-    Status,
+    Status {
+        /// Only this container, with the cure if it is not being switched
+        container: Option<String>,
+    },
     /// List the open connections that are switched or relayed, and the clients of UDP ports
     ///
     /// Those on the bridge are not listed: `ss` in the container shows them.

@@ -11,8 +11,10 @@ mod monitor;
 mod ports;
 mod programs;
 mod show;
+mod status;
 mod text;
 mod top;
+mod trouble;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -70,8 +72,9 @@ fn run() -> Result<ExitCode> {
 
 fn run_command(Cli { json, command }: Cli) -> Result<ExitCode> {
     let output = Output { json };
-    match command.unwrap_or(Command::Status) {
-        Command::Status => output.print(&client::status()?, show::status)?,
+    match command.unwrap_or(Command::Status { container: None }) {
+        Command::Status { container: None } => output.print(&client::status()?, show::status)?,
+        Command::Status { container: Some(name) } => status::of_container(output, &name)?,
         Command::Connections { container } => {
             output.print(&client::call("ListConnections", json!({"container": container}))?, show::connections)?;
         }

@@ -13,11 +13,12 @@ use crate::text::{bytes, sanitize, table};
 pub(crate) fn status(status: &Status) -> String {
     let unsupported = |feature| sanitize(&format!("Nothing is switched: the kernel lacks {feature}."));
     let mut parts = Vec::from_iter(status.kernel_lack.iter().map(unsupported));
+    parts.extend(status.settings_problem.iter().map(|why| sanitize(&format!("No saved mode applies: {why}."))));
     if status.networks.is_empty() && status.containers.is_empty() {
         parts.push("There is no bypass network. Make one with `podman network create -d bypass NAME`.".into());
         return parts.join("\n\n");
     }
-    let header = ["NETWORK", "MODE", "CONFIGURED", "SUBNETS", "CONTAINERS", "OPTIONS"];
+    let header = ["NETWORK", "MODE", "CREATED AS", "SUBNETS", "CONTAINERS", "OPTIONS"];
     parts.push(table(header, status.networks.iter().map(network)));
     let remarks: Vec<_> = status.networks.iter().flat_map(|found| network_remarks(found, status)).collect();
     parts.extend((!remarks.is_empty()).then(|| remarks.join("\n")));
@@ -29,7 +30,7 @@ pub(crate) fn status(status: &Status) -> String {
         ["CONTAINER", "NETWORKS", "MODE", "ADDRESSES", "PORTS", "SWITCHED OUT", "SWITCHED IN", "NOT SWITCHED", "GUARD"];
     parts.push(table(header, status.containers.iter().map(container)));
     let ways: Vec<_> = status.containers.iter().flat_map(ways).collect();
-    parts.extend((!ways.is_empty()).then(|| table(["CONTAINER", "WAY", "COUNT", "MEANING"], ways)));
+    parts.extend((!ways.is_empty()).then(|| table(["CONTAINER", "PATH", "COUNT", "MEANING"], ways)));
     let reasons: Vec<_> = status.containers.iter().flat_map(reasons).collect();
     parts.extend((!reasons.is_empty()).then(|| table(["CONTAINER", "NOT SWITCHED", "COUNT", "REASON"], reasons)));
     let remarks = status.containers.iter().flat_map(|found| {
@@ -114,20 +115,25 @@ pub(crate) fn outcomes(counts: &Counts) -> [(&'static str, &ByReason); 3] {
     [("left", &counts.left), ("relayed", &counts.relayed), ("refused", &counts.refused)]
 }
 
+/// Those counts without the [usual reasons](Reason::USUAL), which would hide the others in a healthy stack.
+fn unusual(counts: &Counts) -> impl Iterator<Item = (&'static str, &String, &u64)> {
+    let all = outcomes(counts).into_iter();
+    all.flat_map(|(outcome, reasons)| reasons.iter().map(move |(name, count)| (outcome, name, count)))
+        .filter(|(_, name, _)| Reason::USUAL.iter().all(|usual| usual.name() != *name))
+}
+
 pub(crate) fn not_switched(counts: &Counts) -> u64 {
-    outcomes(counts).into_iter().flat_map(|(_, reasons)| reasons.values()).sum()
+    unusual(counts).map(|(.., count)| count).sum()
 }
 
 fn reasons(container: &Container) -> Vec<[String; 4]> {
-    let mut rows = Vec::new();
-    for (outcome, counts) in outcomes(&container.counts) {
-        for (name, count) in counts {
-            let known = Reason::ALL.iter().find(|reason| reason.name() == name);
-            let reason = known.map_or(name.clone(), |reason| format!("{name}: {}", reason.text()));
-            rows.push([container.name.clone(), outcome.into(), count.to_string(), reason]);
-        }
-    }
-    rows
+    let row = |(outcome, name, count): (&str, &String, &u64)| {
+        let known = Reason::ALL.iter().find(|reason| reason.name() == name);
+        let reason = known.map_or(name.clone(), |reason| format!("{name}: {}", reason.text()));
+        let outcome = if outcome == "left" { "on the bridge" } else { outcome };
+        [container.name.clone(), outcome.into(), count.to_string(), reason]
+    };
+    unusual(&container.counts).map(row).collect()
 }
 
 /// Why a container has a lower mode than its networks.

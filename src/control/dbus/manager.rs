@@ -102,6 +102,21 @@ impl Manager {
     }
 
     #[zbus(property(emits_changed_signal = "const"))]
+    fn usual_reasons(&self) -> Vec<&str> {
+        Reason::USUAL.map(Reason::name).into()
+    }
+
+    #[zbus(property(emits_changed_signal = "const"))]
+    fn cures(&self) -> HashMap<&str, &str> {
+        bypassd_core::policy::CURES.iter().copied().collect()
+    }
+
+    #[zbus(property(emits_changed_signal = "const"))]
+    fn settings_problem(&self) -> String {
+        self.0.registry().settings_problem().unwrap_or_default().into()
+    }
+
+    #[zbus(property(emits_changed_signal = "const"))]
     fn seal_lack(&self) -> String {
         self.0.registry().supervisors().seal().problem().unwrap_or_default().into()
     }

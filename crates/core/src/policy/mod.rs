@@ -1,5 +1,6 @@
 //! Decides from given routes and firewall rules whether a connection gets a host socket or the bridge, and says why.
 
+mod cure;
 pub(crate) mod options;
 mod plan;
 mod reason;
@@ -7,6 +8,7 @@ mod rules;
 mod socket_options;
 mod verdict;
 
+pub use cure::{CURES, cure};
 pub use options::{Accept, Local, Mode, Options, Pin, bare};
 pub(crate) use options::{Loopback, words};
 pub use plan::{Connect, Lookups, Plan, plan_connect, remote_network, stays_inside};

@@ -1,5 +1,6 @@
 //! `bypassctl doctor`, which checks the installation. No check depends on another, so each works whatever is broken.
 
+mod containers;
 mod guard;
 mod install;
 mod networks;
@@ -100,7 +101,8 @@ pub(crate) fn run(output: Output) -> Result<ExitCode> {
     let trials = if report.healthy { trial::run() } else { vec![("switch", untried())] };
     // If the daemon does not answer, the check `daemon` has reported that.
     let status = client::status_within(services::TIMEOUT);
-    let of_status = status.iter().flat_map(|status| guard::checks(status).into_iter().chain(networks::checks(status)));
+    let parts = [guard::checks, containers::checks, networks::checks];
+    let of_status = status.iter().flat_map(|status| parts.into_iter().flat_map(|checks| checks(status)));
     for (name, checked) in trials.into_iter().chain(of_status) {
         report.add(name, checked);
     }

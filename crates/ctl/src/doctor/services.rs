@@ -17,6 +17,10 @@ pub(crate) fn kernel() -> Checked {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     match bypassd_sys::features::missing_feature() {
         None => Ok(format!("Linux {} has every feature needed", release.trim())),
+        Some(feature) if feature.contains("ptrace_scope") => Err(fault(
+            format!("this host denies {feature}"),
+            "set kernel.yama.ptrace_scope to 2 or less in /etc/sysctl.d, and reboot: a running kernel keeps 3",
+        )),
         Some(feature) => Err(fault(
             format!("Linux {} lacks {feature}", release.trim()),
             "boot Linux 5.15 or later, with the option or the setting named",
@@ -89,7 +93,7 @@ pub(crate) fn bus() -> Checked {
             let hint = "for D-Bus clients and Cockpit, install dbus-user-session and log in again";
             warning(format!("there is no session bus: {error}"), hint)
         })?;
-        let absent = |error: zbus::Error| warning(format!("{BUS_NAME} does not answer: {error}"), RESTART);
+        let absent = |error: zbus::Error| warning(format!("{BUS_NAME} does not answer: {error}"), restart_hint());
         ManagerProxy::new(&bus).await.map_err(absent)?.version().await.map_err(absent)?;
         let activatable = async { zbus::fdo::DBusProxy::new(&bus).await?.list_activatable_names().await };
         match activatable.await.is_ok_and(|names| names.iter().any(|name| name.as_str() == BUS_NAME)) {
@@ -103,7 +107,7 @@ pub(crate) fn bus() -> Checked {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let answer =
         runtime.ok().and_then(|runtime| runtime.block_on(async { tokio::time::timeout(TIMEOUT, ask).await.ok() }));
-    answer.unwrap_or_else(|| Err(warning(format!("{BUS_NAME} gave no answer in time"), RESTART)))
+    answer.unwrap_or_else(|| Err(warning(format!("{BUS_NAME} gave no answer in time"), restart_hint())))
 }
 
 pub(crate) fn default_network() -> Checked {

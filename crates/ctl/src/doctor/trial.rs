@@ -11,18 +11,17 @@ use std::time::{Duration, Instant};
 use std::{env, fs, process, thread};
 
 use anyhow::Result;
-use bypassd_core::policy::{Reason, STARTING};
+use bypassd_core::policy::{Reason, STARTING, cure};
 use bypassd_dbus::{Container, Explanation};
 use bypassd_sys::{selinux, tcp};
 use serde_json::json;
 
 use super::{Checked, READ_LOG, fault, warning};
+use crate::trouble::REMOTE_ADDRESS;
 use crate::{client, programs, show};
 
 const PREFIX: &str = "bypassctl-doctor-";
 const PORT: u16 = 8000;
-/// An address from the range for documentation. Only its route is looked up, and nothing is sent there.
-const REMOTE_ADDRESS: &str = "192.0.2.1:443";
 const SWITCHED: &str = "switched";
 /// What a dynamically linked program needs, on any distribution.
 const MOUNTS: [&str; 6] = ["/usr", "/lib", "/lib64", "/nix", "/gnu", "/etc/ld.so.cache"];
@@ -136,14 +135,28 @@ fn query_probe(port: u16) -> Option<String> {
     answers.pop()
 }
 
-/// What the daemon has to say of a container whose client was not switched.
-fn diagnosis(container: Option<Container>) -> String {
-    let Some(container) = container else { return "the plugin did not tell the daemon of the container".into() };
-    match show::remark(&container) {
-        Some(_) if container.reason.as_deref() == Some(STARTING.0) => "Podman did not run the hook".into(),
-        Some(remark) => format!("the container is {remark}"),
-        None if container.ports.is_empty() => "Podman did not run bypassd's port helper".into(),
-        None => format!("the reason is {}", container.counts.relayed.into_keys().collect::<Vec<_>>().join(", ")),
+/// What the daemon has to say of a container whose client was not switched, and the cure.
+fn diagnosis(container: Option<Container>) -> (String, &'static str) {
+    let Some(container) = container else {
+        return ("the plugin did not tell the daemon of the container".into(), READ_LOG);
+    };
+    let relayed = Reason::ALL.iter().find(|why| container.counts.relayed.contains_key(why.name()));
+    match (show::remark(&container), container.reason.as_deref()) {
+        (_, Some(reason)) if reason == STARTING.0 => {
+            ("Podman did not run the hook".into(), "see that nothing passes --hooks-dir to Podman")
+        }
+        (Some(remark), reason) => {
+            let limit = "take io.bypassd.mode out of `annotations` in containers.conf";
+            (format!("the container is {remark}"), reason.map_or(Some(limit), cure).unwrap_or(READ_LOG))
+        }
+        (None, _) if container.ports.is_empty() => (
+            "Podman did not run bypassd's port helper".into(),
+            "set rootless_port_forwarder = \"rootlessport\" in containers.conf, while no container runs",
+        ),
+        (None, _) => (
+            relayed.map_or("the daemon has not counted it", |why| why.text()).into(),
+            relayed.and_then(|why| cure(why.name())).unwrap_or(READ_LOG),
+        ),
     }
 }
 
@@ -180,7 +193,11 @@ fn outbound(network: &TrialNetwork) -> Checked {
         Some(interface) => Ok(format!("a connect was switched; one to another machine would go by {interface}")),
         None => Err(warning(
             format!("a connect to another machine would not be switched: {}", found.text),
-            "see that the host has a default route; `bypassctl explain` tells of any one address",
+            found
+                .reason
+                .as_deref()
+                .and_then(cure)
+                .unwrap_or("see that the host has a default route; `bypassctl explain` tells of any one address"),
         )),
     }
 }
@@ -195,8 +212,7 @@ fn inbound(network: &TrialNetwork) -> Checked {
     match query_probe(port).as_deref() {
         Some(SWITCHED) => Ok("a server in a container got its client's socket from the host".into()),
         Some(_) => {
-            let why = diagnosis(container(&network.0));
-            let hint = format!("{READ_LOG}; see that nothing passes --hooks-dir or a seccomp profile to Podman");
+            let (why, hint) = diagnosis(container(&network.0));
             Err(fault(format!("the trial's client was not switched: {why}"), hint))
         }
         None => Err(fault("the trial's container did not answer on its published port", READ_LOG)),

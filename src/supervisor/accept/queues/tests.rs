@@ -341,5 +341,6 @@ fn only_queues_that_are_empty_and_unpublished_are_forgotten() {
     assert!(queues.queues.len() < 1100 && queues.has_clients(PORT));
     assert_eq!([81, 82].map(|port| queues.diversion(port, || ms(1)).is_some()), [true, false]);
     queues.unpublish_all();
-    assert_eq!(queues.queues.keys().collect::<Vec<_>>(), [&PORT]);
+    (5000..9000).for_each(|port| queues.divert(port, Reason::Unsupervised, ms(0)));
+    assert_eq!([PORT, 81].map(|port| queues.queues.contains_key(&port)), [true, false]);
 }
