@@ -43,6 +43,8 @@ define FILES
 644  $(GENERATED)/bypassctl-connections.1 @DATADIR@/man/man1/bypassctl-connections.1
 644  $(GENERATED)/bypassctl-publish.1     @DATADIR@/man/man1/bypassctl-publish.1
 644  $(GENERATED)/bypassctl-unpublish.1   @DATADIR@/man/man1/bypassctl-unpublish.1
+644  $(GENERATED)/bypassctl-log.1         @DATADIR@/man/man1/bypassctl-log.1
+644  $(GENERATED)/bypassctl-nodes-remove.1 @DATADIR@/man/man1/bypassctl-nodes-remove.1
 644  $(GENERATED)/bypassctl-nodes.1       @DATADIR@/man/man1/bypassctl-nodes.1
 644  $(GENERATED)/bypassctl-endpoints.1   @DATADIR@/man/man1/bypassctl-endpoints.1
 644  $(GENERATED)/bypassctl-monitor.1     @DATADIR@/man/man1/bypassctl-monitor.1
@@ -59,6 +61,8 @@ define FILES
 644  contrib/systemd/bypassd.service.in   @UNITDIR@/bypassd.service
 644  contrib/systemd/bypassd.socket       @UNITDIR@/bypassd.socket
 link ../bypassd.socket                    @UNITDIR@/sockets.target.wants/bypassd.socket
+644  contrib/systemd/bypassd-metrics.service.in @UNITDIR@/bypassd-metrics.service
+644  contrib/systemd/bypassd-metrics.socket @UNITDIR@/bypassd-metrics.socket
 644  contrib/systemd/bypassd-rejoin.service @UNITDIR@/bypassd-rejoin.service
 link ../bypassd-rejoin.service            @UNITDIR@/default.target.wants/bypassd-rejoin.service
 644  dbus/io.bypassd.Bypass1.service      @XDGDIR@/dbus-1/services/io.bypassd.Bypass1.service

@@ -51,12 +51,25 @@
     <!--
       Byte totals, to be polled; a rate is the difference of two answers. For each container:
       (ID, name, open switched connections, switched bytes sent, received, bridge bytes sent, received).
-      Switched bytes are sampled at each call, so those after a connection's last sample are missed.
-      The totals start anew with the daemon.
+      The switched bytes lack those of the connections that ListUncounted counts.
     -->
     <method name="GetTraffic">
       <arg name="monotonic_usec" type="t" direction="out"/>
       <arg name="containers" type="a(ssutttt)" direction="out"/>
+    </method>
+    <!-- By a container's ID: how many of its switched connections are missing from its totals, if any are. -->
+    <method name="ListUncounted">
+      <arg name="uncounted" type="a{st}" direction="out"/>
+    </method>
+    <!--
+      The newest records of the connection log, oldest first: "limit" of them, and at most 1000. "container" and "since"
+      are as for `bypassctl log`, or empty. The keys are the fields of LogRecord in io.bypassd.Bypass.varlink.
+    -->
+    <method name="ReadLog">
+      <arg name="container" type="s" direction="in"/>
+      <arg name="since" type="s" direction="in"/>
+      <arg name="limit" type="u" direction="in"/>
+      <arg name="records" type="aa{ss}" direction="out"/>
     </method>
     <!-- What the kernel lacks, if that keeps containers from being supervised. -->
     <property name="KernelLack" type="s" access="read">
@@ -92,6 +105,14 @@
     <method name="SetMode">
       <arg name="mode" type="s" direction="in"/>
       <arg name="notices" type="as" direction="out"/>
+    </method>
+    <!-- For a multinode network: whether Consul gives its secret to a container, which has no token. -->
+    <method name="CheckSecret">
+      <arg name="readable" type="b" direction="out"/>
+    </method>
+    <!-- Frees the lease of a dead node, which is given by name, ID, or the start of an ID. -->
+    <method name="RemoveNode">
+      <arg name="node" type="s" direction="in"/>
     </method>
     <!-- The mode that the network was created with. -->
     <property name="ConfiguredMode" type="s" access="read"/>
@@ -134,6 +155,8 @@
     <!-- The subnets that it has leased. -->
     <property name="Subnets" type="as" access="read"/>
     <property name="ThisHost" type="b" access="read"/>
+    <!-- It is alive, but its node port does not answer. For this host: other nodes say so. -->
+    <property name="Unreachable" type="b" access="read"/>
   </interface>
 
   <interface name="io.bypassd.Bypass1.Container">
@@ -142,9 +165,22 @@
       <arg name="mode" type="s" direction="in"/>
       <arg name="notices" type="as" direction="out"/>
     </method>
-    <!-- What a connect to ADDRESS:PORT would meet now. No packet is sent. Results after "text" need it switched. -->
+    <!-- What a connect to HOST:PORT would meet now. Results after "text" need it switched. -->
     <method name="Explain">
       <arg name="destination" type="s" direction="in"/>
+      <arg name="switched" type="b" direction="out"/>
+      <arg name="reason" type="s" direction="out"/>
+      <arg name="text" type="s" direction="out"/>
+      <arg name="network" type="s" direction="out"/>
+      <arg name="source" type="s" direction="out"/>
+      <arg name="host_interface" type="s" direction="out"/>
+      <arg name="way" type="s" direction="out"/>
+      <arg name="node" type="s" direction="out"/>
+    </method>
+    <!-- The same for a client of a published port. "port" is [IP:]PORT[/udp], or empty for the first. -->
+    <method name="ExplainClient">
+      <arg name="client" type="s" direction="in"/>
+      <arg name="port" type="s" direction="in"/>
       <arg name="switched" type="b" direction="out"/>
       <arg name="reason" type="s" direction="out"/>
       <arg name="text" type="s" direction="out"/>

@@ -5,10 +5,10 @@ TOOL_PACKAGES=(iproute2 nftables iperf3 sockperf wrk curl socat jq python3 procp
   redis-tools)
 HOST_PACKAGES=(systemd systemd-sysv dbus dbus-user-session libpam-systemd uidmap catatonit libseccomp2 make
   podman netavark aardvark-dns crun runc passt slirp4netns bypass4netns podman-compose docker-compose python3-docker
-  postgresql-client cockpit-bridge cockpit-ws cockpit-system apparmor)
+  postgresql-client cockpit-bridge cockpit-ws cockpit-system apparmor fail2ban)
 APP_PACKAGES=(busybox-static apache2 postgresql haproxy nodejs default-jre-headless openssh-server mariadb-server
-  iptables fail2ban dnsmasq-base libpython3.13-testsuite)
-BENCH_PACKAGES=(mariadb-server sysbench)
+  iptables fail2ban dnsmasq-base libpython3.13-testsuite git python3-pip iputils-ping tinyproxy-bin)
+BENCH_PACKAGES=(mariadb-server sysbench tinyproxy-bin)
 BROWSER_PACKAGES=(chromium fonts-dejavu-core)
 MIRROR=${TESTBED_MIRROR:-http://deb.debian.org/debian}
 
@@ -47,7 +47,7 @@ bootstrap_host() {
   chroot "$root" /usr/sbin/useradd -m -u 1000 -s /bin/bash dev
   install -Dm644 /dev/null "$root/var/lib/systemd/linger/dev"
   # A host shares this machine's kernel, so it must not load modules or register binary formats.
-  chroot "$root" /usr/bin/systemctl -q mask nginx redis-server netavark-dhcp-proxy.{service,socket} cockpit.socket \
+  chroot "$root" /usr/bin/systemctl -q mask nginx redis-server fail2ban netavark-dhcp-proxy.{service,socket} cockpit.socket \
     apparmor systemd-modules-load systemd-binfmt modprobe@.service \
     {apt-daily,apt-daily-upgrade,dpkg-db-backup,fstrim}.timer
   # Without a delegated pids controller, Podman cannot set its default limit.

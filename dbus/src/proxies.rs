@@ -22,6 +22,8 @@ pub trait Manager {
     fn list_shown_addresses(&self) -> Result<HashMap<u64, String>, Error>;
     fn list_endpoints(&self, filter: &str, limit: u32) -> Result<(Vec<Endpoint>, u32), Error>;
     fn get_traffic(&self) -> Result<(u64, Vec<Totals>), Error>;
+    fn list_uncounted(&self) -> Result<HashMap<String, u64>, Error>;
+    fn read_log(&self, container: &str, since: &str, limit: u32) -> Result<Vec<HashMap<String, String>>, Error>;
     #[zbus(property(emits_changed_signal = "const"))]
     fn kernel_lack(&self) -> zbus::Result<String>;
     #[zbus(property(emits_changed_signal = "const"))]
@@ -41,6 +43,8 @@ pub trait Manager {
 #[proxy(interface = "io.bypassd.Bypass1.Network", default_service = "io.bypassd.Bypass1")]
 pub trait Network {
     fn set_mode(&self, mode: &str) -> Result<Vec<String>, Error>;
+    fn check_secret(&self) -> Result<bool, Error>;
+    fn remove_node(&self, node: &str) -> Result<(), Error>;
     #[zbus(property)]
     fn configured_mode(&self) -> zbus::Result<String>;
     #[zbus(property)]
@@ -93,6 +97,8 @@ pub trait Node {
     fn subnets(&self) -> zbus::Result<Vec<String>>;
     #[zbus(property)]
     fn this_host(&self) -> zbus::Result<bool>;
+    #[zbus(property)]
+    fn unreachable(&self) -> zbus::Result<bool>;
 }
 
 #[proxy(interface = "io.bypassd.Bypass1.Container", default_service = "io.bypassd.Bypass1")]
@@ -101,6 +107,7 @@ pub trait Container {
     fn publish(&self, mappings: &[&str]) -> Result<Vec<Port>, Error>;
     fn unpublish(&self, host_ports: &[&str]) -> Result<Vec<Port>, Error>;
     fn explain(&self, destination: &str) -> Result<Explained, Error>;
+    fn explain_client(&self, client: &str, port: &str) -> Result<Explained, Error>;
     fn list_connections(&self) -> Result<Vec<Connection>, Error>;
     #[zbus(property)]
     fn addresses(&self) -> zbus::Result<Vec<String>>;

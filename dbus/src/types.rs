@@ -50,6 +50,8 @@ pub struct Node {
     pub subnets: Vec<String>,
     pub this_host: bool,
     pub alive: bool,
+    #[serde(default)]
+    pub unreachable: bool,
     pub endpoints: u32,
 }
 
@@ -172,6 +174,8 @@ pub struct Totals {
 pub struct Traffic {
     pub monotonic_usec: u64,
     pub containers: Vec<Totals>,
+    #[serde(default)]
+    pub uncounted: BTreeMap<String, u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -184,6 +188,8 @@ pub struct Explanation {
     pub host_interface: Option<String>,
     pub way: Option<String>,
     pub node: Option<String>,
+    #[serde(default)]
+    pub address: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

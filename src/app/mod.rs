@@ -26,6 +26,7 @@ use tracing::{error, info, warn};
 use crate::cluster::{self, Clusters};
 use crate::registry::helpers::Helpers;
 use crate::registry::{Registry, SharedRegistry, podman_watch, recovery, sweeper};
+use crate::shared::meter::MeterOwner;
 use crate::shared::sockets::{accept, take_listener};
 use crate::shared::store::{self, MAX_HANDSHAKES, Stored};
 use crate::shared::warnings::Warnings;
@@ -83,15 +84,17 @@ async fn serve(mut passed: Vec<(String, OwnedFd)>) -> Result<()> {
 
     let missing_feature = features::missing_feature()
         .inspect(|feature| warn!("new containers will run unswitched: the kernel lacks {feature}"));
-    let context = Arc::new(supervisor::Context::new(seal::start(&stored)));
+    let meter = MeterOwner::open(&stored).context("cannot start the meter")?;
+    let context = Arc::new(supervisor::Context::new(seal::start(&stored), Arc::clone(meter.meter())));
     let (inboxes, tables) = (context.inboxes().clone(), context.peers().clone());
     let handles = cluster::Handles { paths: paths.clone(), inboxes, tables, status: Default::default() };
     let (link_sender, mut new_links) = mpsc::unbounded_channel();
-    let registry = SharedRegistry::new(Registry::new(paths.clone(), missing_feature, context, link_sender));
+    let registry = SharedRegistry::new(Registry::new(paths.clone(), missing_feature, (context, meter), link_sender));
     // The peer tables are filled before supervisors answer the calls that have waited for this daemon.
     let restored = cluster::restore(&handles);
     let unread = recovery::recover(&registry, &paths, stored);
-    let clusters = Clusters::start(registry.clone(), handles.clone(), restored, node_ports);
+    registry.lock().meter().start().context("cannot start the meter")?;
+    let clusters = Clusters::start(registry.clone(), handles, restored, node_ports);
     let daemon =
         Daemon { helpers: Helpers::start(registry.clone()), registry, clusters, warnings: Warnings::default() };
 
@@ -104,7 +107,7 @@ async fn serve(mut passed: Vec<(String, OwnedFd)>) -> Result<()> {
     crate::control::start(
         daemon.registry.clone(),
         Arc::clone(&daemon.helpers),
-        handles.status,
+        Arc::clone(&daemon.clusters),
         daemon.warnings.clone(),
         varlink,
     );
@@ -155,6 +158,7 @@ async fn stop(registry: &SharedRegistry, supervisors: JoinSet<Option<String>>, p
     let _ = tokio::time::timeout(STOP_TIMEOUT, supervisors.join_all()).await;
     registry.lock().save_unsaved();
     let running = registry.lock().namespaces().filter(|found| !found.state().listeners().is_empty()).count();
+    registry.lock().meter().stop(running > 0);
     if running > 0 {
         info!(
             "stopping with {running} containers running. Their socket calls wait for the next daemon, which starts \

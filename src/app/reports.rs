@@ -32,6 +32,10 @@ pub(super) async fn follow(daemon: Daemon, link: Arc<Link>) -> Option<String> {
                     daemon.helpers.replace_if_killed(owner);
                 }
             }
+            Report::Announcements => {
+                let account = Arc::clone(registry.get(owner)?.account());
+                fds.into_iter().for_each(|source| registry.meter().add_source(&account, source));
+            }
             Report::NeedsHelper => daemon.helpers.provide(owner),
             Report::First { row, outcome } => log_first(registry.get(owner)?.state().name(row), outcome),
         }

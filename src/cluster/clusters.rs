@@ -23,7 +23,7 @@ use super::port::{self, replay};
 use super::saved::Membership;
 use super::tasks::session::Session;
 use super::tasks::{self, catalog, lease, names};
-use super::{Handles, jitter};
+use super::{ClusterStatus, Handles, jitter};
 use crate::registry::SharedRegistry;
 use crate::registry::definitions::Watcher;
 use crate::shared::peers::Id;
@@ -145,7 +145,15 @@ impl Clusters {
         lock(&self.running).insert(running.member.network_id.clone(), running);
     }
 
-    fn members(&self) -> Vec<Arc<Member>> {
+    pub(crate) fn member(&self, network_id: &str) -> Option<Arc<Member>> {
+        lock(&self.running).get(network_id).map(|running| Arc::clone(&running.member))
+    }
+
+    pub(crate) fn status(&self) -> &ClusterStatus {
+        &self.handles.status
+    }
+
+    pub(crate) fn members(&self) -> Vec<Arc<Member>> {
         lock(&self.running).values().map(|running| Arc::clone(&running.member)).collect()
     }
 
@@ -217,8 +225,10 @@ impl Clusters {
 
     /// Lets a new container resolve other nodes' names before it starts. Gives `false` if the network has no lease.
     pub(crate) fn refresh_names(&self, network_id: &str) -> bool {
-        let member = lock(&self.running).get(network_id).map(|running| Arc::clone(&running.member));
-        member.inspect(|member| self.sync_containers(member)).map(|member| names::refresh(&member)).is_some()
+        self.member(network_id)
+            .inspect(|member| self.sync_containers(member))
+            .map(|member| names::refresh(&member))
+            .is_some()
     }
 
     /// A program in the namespace of `owner` is about to listen.

@@ -4,6 +4,7 @@
 //! `clusters` joins and leaves them, and has one `member` for each. The member holds this node's state, and `tasks`
 //! keep that current. All of it runs on the main thread, except that each node `port` has a thread of its own.
 
+pub(crate) mod admin;
 mod clusters;
 mod consul;
 mod error;

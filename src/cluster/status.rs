@@ -1,11 +1,11 @@
 //! The state of the clusters and their nodes, from which `control` builds what D-Bus and varlink report.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use crate::shared::peers::Peer;
+use crate::shared::peers::{Id, Peer};
 
 /// This node's state in the cluster of one network.
 #[derive(Clone, PartialEq)]
@@ -20,6 +20,8 @@ pub(crate) struct Report {
     pub(crate) error: Option<String>,
     /// This node is the first.
     pub(crate) nodes: Vec<Arc<Peer>>,
+    /// The live nodes whose port does not answer. This one is among them while other nodes say so.
+    pub(crate) unreachable: BTreeSet<Id>,
 }
 
 impl Report {

@@ -1,11 +1,12 @@
-//! Listing the nodes and endpoints of multinode networks, as the API's types.
+//! The calls on the nodes and endpoints of multinode networks.
 
 use bypassd_core::policy::Mode;
 use bypassd_dbus::{Cluster, Endpoint, Endpoints, Error, Node, Nodes, Status};
+use tokio::task::JoinSet;
 
-use super::model::Model;
+use super::model::{Model, find};
 use super::run_blocking;
-use crate::cluster::{Report, Reports};
+use crate::cluster::{Report, Reports, admin};
 
 const NO_MEMBERSHIP: &str = "the daemon has no lease for it; if that lasts, remove the network and create it again";
 
@@ -43,6 +44,7 @@ fn nodes(network_id: &str, report: &Report) -> impl Iterator<Item = Node> {
         subnets: peer.node.subnets.iter().map(ToString::to_string).collect(),
         this_host: index == 0,
         alive: peer.is_live(),
+        unreachable: peer.is_live() && report.unreachable.contains(&peer.id),
         endpoints: peer.endpoints as u32,
     })
 }
@@ -82,15 +84,46 @@ fn cluster_id(model: &Model, name: &str) -> Result<String, Error> {
     })
 }
 
-pub(crate) fn list_nodes(model: &Model, network: Option<&str>) -> Result<Nodes, Error> {
+/// Pings them first, since the daemon follows only a few by itself.
+pub(crate) async fn list_nodes(model: &Model, network: Option<&str>) -> Result<Nodes, Error> {
+    let only = network.map(|name| cluster_id(model, name)).transpose()?;
+    let is_wanted = |id: &String| only.as_ref().is_none_or(|only| only == id);
+    let members = model.clusters().members().into_iter().filter(|member| is_wanted(&member.network_id));
+    let pings: JoinSet<_> = members.map(|member| async move { admin::ping(&member, None).await }).collect();
+    pings.join_all().await;
+    Ok(Nodes { nodes: model.status().nodes.into_iter().filter(|node| is_wanted(&node.network_id)).collect() })
+}
+
+pub(crate) async fn is_secret_readable(model: &Model, network: &str) -> Result<bool, Error> {
+    let Some(member) = model.clusters().member(&cluster_id(model, network)?) else { return Ok(false) };
+    Ok(admin::is_secret_readable(&member).await)
+}
+
+/// Gives the node that `name` stood for.
+pub(crate) async fn remove_node(model: &Model, network: Option<&str>, name: &str) -> Result<Node, Error> {
     let (only, mut nodes) = (network.map(|name| cluster_id(model, name)).transpose()?, model.status().nodes);
     nodes.retain(|node| only.as_ref().is_none_or(|only| *only == node.network_id));
-    Ok(Nodes { nodes })
+    // A host that was set up anew is listed twice under one name.
+    if nodes.iter().any(|node| node.name == name && !node.alive) {
+        nodes.retain(|node| !node.alive);
+    }
+    let refuse = |why: String| Error::InvalidArgument(why);
+    let node = find(nodes, "node", name, |node| [&node.name, &node.id])?
+        .ok_or_else(|| refuse(format!("there is no node {name:?}; `bypassctl nodes` lists them")))?;
+    if node.alive {
+        let Node { name, network, .. } = node;
+        return Err(refuse(format!("node {name} is alive; run `podman network rm {network}` there to make it leave")));
+    }
+    if let Some((member, id)) = model.clusters().member(&node.network_id).zip(node.id.parse().ok()) {
+        admin::remove_node(&member, id).await.map_err(|error| Error::Failed(error.to_string()))?;
+    }
+    model.publish();
+    Ok(node)
 }
 
 pub(crate) async fn list_endpoints(model: &Model, network: Option<&str>, filter: &str) -> Result<Endpoints, Error> {
     let (only, filter) = (network.map(|name| cluster_id(model, name)).transpose()?, filter.to_owned());
-    let mut reports = model.clusters().reports();
+    let mut reports = model.clusters().status().reports();
     reports.retain(|id, _| only.as_ref().is_none_or(|only| only == id));
     run_blocking("list endpoints", move || Ok(select(&reports, &filter))).await
 }

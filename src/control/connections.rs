@@ -1,6 +1,8 @@
 //! Listing containers' open connections: the switched ones, by a scan of their processes, and the relayed ones, which
 //! their port helpers know.
 
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::{fs, io};
 
 use bypassd_core::ports::Transport;
@@ -11,9 +13,9 @@ use bypassd_sys::tcp;
 
 use super::model::Model;
 use super::run_blocking;
-use crate::net::switched::{Labels, PathKind, SwitchedSocket, scan_sockets};
-use crate::registry::Namespace;
-use crate::shared::peers::ticket;
+use crate::net::switched::{Label, Labels, PathKind, SwitchedSocket, scan_sockets};
+use crate::shared::journal::Outcome;
+use crate::shared::meter::{self, Account, Meter, without_ticket};
 
 /// The names of TCP's states, by the kernel's numbers, from 1.
 const STATES: [&str; 11] = [
@@ -36,10 +38,18 @@ pub(crate) struct Snapshot {
     labels: Labels,
     pub(crate) interfaces: Vec<String>,
     pub(crate) containers: Vec<Container>,
+    pub(crate) account: Arc<Account>,
+    /// Each container's row in the journal, by its ID.
+    rows: HashMap<String, usize>,
 }
 
 impl Snapshot {
-    pub(crate) fn connections(&self) -> io::Result<Vec<Connection>> {
+    pub(crate) fn row(&self, container: &Container) -> usize {
+        self.rows.get(&container.id).copied().unwrap_or_default()
+    }
+
+    /// The `meter` is shown each socket while the search holds it open.
+    pub(crate) fn connections(&self, meter: Option<&Meter>) -> io::Result<Vec<Connection>> {
         let (mut found, mut last) = (Vec::new(), None);
         if self.containers.iter().any(|container| container.supervised) {
             let is_paired = |socket: &_| self.labels.read(socket).is_some_and(|label| label.path.is_pair());
@@ -47,7 +57,7 @@ impl Snapshot {
                 let known = last.filter(|(process, _)| *process == switched.process);
                 let (_, container) =
                     *last.insert(known.unwrap_or_else(|| (switched.process, self.container_of(switched.process))));
-                found.extend(container.and_then(|container| describe(&switched, &self.labels, container)));
+                found.extend(container.and_then(|container| self.describe(&switched, container, meter)));
             })?;
         }
         Ok(found)
@@ -63,42 +73,57 @@ impl Snapshot {
         let owner = || self.containers.iter().min_by_key(|container| container.id != container.owner);
         by("cgroup", "").or_else(|| by("mountinfo", "/userdata/.containerenv")).or_else(owner)
     }
+
+    fn describe(&self, switched: &SwitchedSocket, container: &Container, meter: Option<&Meter>) -> Option<Connection> {
+        let (labels, socket) = (&self.labels, &switched.socket);
+        let label = labels.read(socket).or_else(|| labels.infer(socket, switched.paired, |_| None));
+        let (info, cookie) = (tcp::Info::of(socket).ok()?, tcp::cookie(socket).ok()?);
+        let (outcome, payload) = (outcome(label?), info.payload().unwrap_or_default());
+        // One that was reset but is still held has its announcement to come, too.
+        if let Some(meter) = meter.filter(|_| info.state != tcp::LISTEN && !info.is_unconnected()) {
+            let (row, counted, details) = (self.row(container), [0; 2], None);
+            meter.observe(&self.account, meter::Connection { cookie, row, outcome, counted, details }, payload);
+        }
+        let (found, [bytes_sent, bytes_received]) = (switched.connection(label)?, without_ticket(payload, outcome));
+        Some(Connection {
+            id: cookie,
+            container_id: container.id.clone(),
+            container_name: container.name.clone(),
+            direction: if found.inbound { "in" } else { "out" }.into(),
+            local: found.local.to_string(),
+            peer: found.peer.to_string(),
+            state: STATES.get(usize::from(info.state).wrapping_sub(1)).copied().unwrap_or("unknown").into(),
+            bytes_sent,
+            bytes_received,
+            rtt_usec: info.round_trip_micros,
+            pid: switched.process.0 as u32,
+            way: found.path.name().into(),
+        })
+    }
 }
 
-fn describe(switched: &SwitchedSocket, labels: &Labels, container: &Container) -> Option<Connection> {
-    let label = labels.read(&switched.socket).or_else(|| labels.infer(&switched.socket, switched.paired, |_| None));
-    let (found, info) = (switched.connection(label)?, tcp::Info::of(&switched.socket).ok()?);
-    let state = STATES.get(usize::from(info.state).wrapping_sub(1)).copied().unwrap_or("unknown");
-    // The kernel counts our SYN, and either side's FIN, as a byte.
-    let flags_sent = u64::from(!found.inbound) + u64::from(state == "fin-wait-2");
-    let flags_received = u64::from(matches!(state, "close-wait" | "last-ack" | "closing"));
-    let ticket = if matches!(found.path, PathKind::Remote(_)) { ticket::LENGTH as u64 } else { 0 };
-    let (ticket_sent, ticket_received) = if found.inbound { (0, ticket) } else { (ticket, 0) };
-    Some(Connection {
-        id: tcp::cookie(&switched.socket).ok()?,
-        container_id: container.id.clone(),
-        container_name: container.name.clone(),
-        direction: if found.inbound { "in" } else { "out" }.into(),
-        local: found.local.to_string(),
-        peer: found.peer.to_string(),
-        state: state.into(),
-        bytes_sent: info.bytes_acked.saturating_sub(flags_sent + ticket_sent),
-        bytes_received: info.bytes_received.saturating_sub(flags_received + ticket_received),
-        rtt_usec: info.round_trip_micros,
-        pid: switched.process.0 as u32,
-        way: found.path.name().into(),
-    })
+fn outcome(label: Label) -> Outcome {
+    let both = match label.path {
+        PathKind::Host | PathKind::HostPort(_) => [Outcome::SwitchedOut, Outcome::SwitchedIn],
+        PathKind::Remote(_) => [Outcome::RemoteOut, Outcome::RemoteIn],
+        PathKind::Pair => [Outcome::Paired, Outcome::PairedIn],
+        PathKind::Sockmap => [Outcome::Joined, Outcome::JoinedIn],
+    };
+    both[usize::from(label.inbound)]
 }
 
 pub(crate) fn snapshots(model: &Model) -> Vec<Snapshot> {
     let containers = model.status().containers;
     let registry = model.registry();
-    let snapshots = registry.namespaces().map(Namespace::record).map(|record| Snapshot {
-        netns_inode: record.netns_inode,
-        labels: Labels::of(record),
-        interfaces: record.attachments.iter().map(|attachment| attachment.interface.clone()).collect(),
-        containers: containers.iter().filter(|container| container.owner == record.owner).cloned().collect(),
-    });
+    let snapshots =
+        registry.namespaces().map(|found| (found.record(), found.account())).map(|(record, account)| Snapshot {
+            account: Arc::clone(account),
+            rows: record.containers.iter().map(|container| (container.id.clone(), container.row)).collect(),
+            netns_inode: record.netns_inode,
+            labels: Labels::of(record),
+            interfaces: record.attachments.iter().map(|attachment| attachment.interface.clone()).collect(),
+            containers: containers.iter().filter(|container| container.owner == record.owner).cloned().collect(),
+        });
     snapshots.collect()
 }
 
@@ -136,7 +161,7 @@ pub(crate) async fn list(model: &Model, container: Option<&str>) -> Result<Liste
     let is_wanted = |id: &String| only.as_ref().is_none_or(|only| only.id == *id);
     let mut snapshots = snapshots(model);
     snapshots.retain(|snapshot| snapshot.containers.iter().any(|container| is_wanted(&container.id)));
-    let list = move || snapshots.iter().map(Snapshot::connections).collect::<io::Result<Vec<_>>>();
+    let list = move || snapshots.iter().map(|snapshot| snapshot.connections(None)).collect::<io::Result<Vec<_>>>();
     let found = run_blocking("list connections", list).await?.into_iter().flatten();
     let switched = found.filter(|connection| is_wanted(&connection.container_id));
     let mut connections: Vec<_> = switched.map(|connection| ListedConnection { connection, shown_as: None }).collect();

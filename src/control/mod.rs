@@ -8,6 +8,9 @@ mod cluster;
 mod connections;
 mod dbus;
 mod explain;
+mod explain_client;
+mod log;
+mod lookup;
 mod model;
 mod modes;
 mod names;
@@ -24,7 +27,7 @@ use bypassd_dbus::Error;
 use socket2::Socket;
 use tokio::io::unix::AsyncFd;
 
-use crate::cluster::ClusterStatus;
+use crate::cluster::Clusters;
 use crate::registry::SharedRegistry;
 use crate::registry::helpers::Helpers;
 use crate::shared::warnings::Warnings;
@@ -34,7 +37,7 @@ use model::Model;
 pub(crate) fn start(
     registry: SharedRegistry,
     helpers: Arc<Helpers>,
-    clusters: ClusterStatus,
+    clusters: Arc<Clusters>,
     warnings: Warnings,
     varlink: AsyncFd<Socket>,
 ) {

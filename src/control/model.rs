@@ -13,9 +13,8 @@ use bypassd_sys::lock;
 use tokio::sync::{Notify, watch};
 
 use super::phases::Phases;
-use super::traffic::Meter;
 use super::{cluster, names, status};
-use crate::cluster::ClusterStatus;
+use crate::cluster::Clusters;
 use crate::registry::definitions::{Definitions, Watcher};
 use crate::registry::helpers::Helpers;
 use crate::registry::{Registry, SharedRegistry};
@@ -44,17 +43,16 @@ struct Cache {
 pub(crate) struct Model {
     registry: SharedRegistry,
     helpers: Arc<Helpers>,
-    clusters: ClusterStatus,
-    meter: tokio::sync::Mutex<Meter>,
+    clusters: Arc<Clusters>,
     activity: Notify,
     cache: Mutex<Cache>,
     published: watch::Sender<Arc<Status>>,
 }
 
 impl Model {
-    pub(crate) fn start(registry: SharedRegistry, helpers: Arc<Helpers>, clusters: ClusterStatus) -> Arc<Self> {
-        let (meter, activity, cache, published) = Default::default();
-        let model = Arc::new(Self { registry, helpers, clusters, meter, activity, cache, published });
+    pub(crate) fn start(registry: SharedRegistry, helpers: Arc<Helpers>, clusters: Arc<Clusters>) -> Arc<Self> {
+        let (activity, cache, published) = Default::default();
+        let model = Arc::new(Self { registry, helpers, clusters, activity, cache, published });
         let (mut network_watcher, mut name_watcher) = (Watcher::new(), Watcher::new());
         model.read_definitions(&mut network_watcher);
         model.read_names(&mut name_watcher);
@@ -76,13 +74,8 @@ impl Model {
         &self.helpers
     }
 
-    pub(crate) fn clusters(&self) -> &ClusterStatus {
+    pub(crate) fn clusters(&self) -> &Clusters {
         &self.clusters
-    }
-
-    /// All clients share one meter, so that they see the same totals.
-    pub(crate) fn meter(&self) -> &tokio::sync::Mutex<Meter> {
-        &self.meter
     }
 
     /// The status has changed, or a client is watching traffic. Only then is the sockmap helper asked.
@@ -95,7 +88,7 @@ impl Model {
         let (registry, cache) = (self.registry(), &mut *self.cache());
         let mut status = status::describe(&registry, &cache.definitions, &cache.names, &mut cache.phases);
         drop(registry);
-        cluster::describe(&mut status, &self.clusters.reports(), cache.revision);
+        cluster::describe(&mut status, &self.clusters.status().reports(), cache.revision);
         cache.sockmap_problem.as_ref().inspect(|why| status::describe_sockmap_fallback(&mut status, why));
         status
     }
@@ -181,7 +174,7 @@ impl Model {
     }
 
     async fn follow_clusters(self: Arc<Self>) {
-        let mut changes = self.clusters.subscribe();
+        let mut changes = self.clusters.status().subscribe();
         loop {
             self.cache().revision += 1;
             self.publish();
@@ -222,7 +215,12 @@ pub(crate) fn no_such_container(name: &str) -> Error {
 }
 
 /// As in Podman, a name wins over the start of an ID. `keys` gives an item's name and ID.
-fn find<T>(items: Vec<T>, kind: &str, wanted: &str, keys: fn(&T) -> [&String; 2]) -> Result<Option<T>, Error> {
+pub(super) fn find<T>(
+    items: Vec<T>,
+    kind: &str,
+    wanted: &str,
+    keys: fn(&T) -> [&String; 2],
+) -> Result<Option<T>, Error> {
     let (named, others): (Vec<_>, Vec<_>) = items.into_iter().partition(|item| keys(item)[0] == wanted);
     let mut found = match named.is_empty() {
         true => others.into_iter().filter(|item| keys(item)[1].starts_with(wanted)).collect(),

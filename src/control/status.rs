@@ -120,7 +120,7 @@ fn container(namespace: &Namespace, id: &str, entry: Option<&Entry>, reason: Opt
         mode_limit: limit.name().into(),
         supervised: reason.is_none(),
         reason: reason.map(|(name, _)| name.into()),
-        reason_text: reason.map(|(_, text)| text.into()),
+        reason_text: reason.map(|(_, text)| entry.and_then(Entry::unsupervised_text).unwrap_or_else(|| text.into())),
         notice: notice.map(String::from),
         counts: counts(namespace, entry.map_or(0, |entry| entry.row)),
         ..Container::default()

@@ -1,11 +1,13 @@
-//! Each container's bytes, over switched sockets and over the bridge. The daemon sees neither the data nor a `close`,
-//! so it samples the open connections at each call, and sums the differences.
+//! Each container's bytes. Those over switched sockets come from the meter, once it has been shown the open ones. The
+//! others come from the container's interfaces and from its port helper.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
-use bypassd_dbus::{Connection, Error, Totals, Traffic};
+use bypassd_dbus::{Error, Totals, Traffic};
+use bypassd_ipc::protocol::{HelperAnswer, HelperRequest};
 use bypassd_sys::process::Tid;
 use bypassd_sys::procfs;
 use nix::time::{ClockId, clock_gettime};
@@ -13,36 +15,10 @@ use nix::time::{ClockId, clock_gettime};
 use super::connections::{Snapshot, snapshots};
 use super::model::Model;
 use super::run_blocking;
+use crate::shared::meter::Meter;
 
 /// Bytes sent, and received.
 type Bytes = [u64; 2];
-
-#[derive(Default)]
-pub(crate) struct Meter {
-    /// By connection, at the last sample.
-    seen: HashMap<u64, Bytes>,
-    /// By container.
-    totals: HashMap<String, Bytes>,
-}
-
-impl Meter {
-    /// Fills in the switched side of `containers`, and forgets all others.
-    fn sample(&mut self, connections: &[Connection], containers: &mut [Totals]) {
-        let Self { seen, totals } = std::mem::take(self);
-        for container in containers {
-            let mut total = totals.get(&container.id).copied().unwrap_or_default();
-            for connection in connections.iter().filter(|connection| connection.container_id == container.id) {
-                let now = [connection.bytes_sent, connection.bytes_received];
-                let before = seen.get(&connection.id).copied().unwrap_or_default();
-                total = [0, 1].map(|index| total[index] + now[index].saturating_sub(before[index]));
-                self.seen.insert(connection.id, now);
-                container.open_connections += 1;
-            }
-            [container.switched_sent, container.switched_received] = total;
-            self.totals.insert(container.id.clone(), total);
-        }
-    }
-}
 
 /// Sums the lines of these interfaces in `/proc/PID/net/dev`.
 fn interface_bytes(table: &str, interfaces: &[String]) -> Bytes {
@@ -52,53 +28,49 @@ fn interface_bytes(table: &str, interfaces: &[String]) -> Bytes {
     [8, 0].map(|column| rows.clone().filter_map(|(_, row)| cell(row, column)).sum())
 }
 
-/// Gives all open switched connections, and each container's totals with only the bridge's side filled in.
-fn scan(snapshots: &[Snapshot]) -> io::Result<(Vec<Connection>, Vec<Totals>)> {
-    let mut first_process = HashMap::new();
+fn scan(snapshots: &[Snapshot], meter: &Meter) -> io::Result<Traffic> {
+    meter.watch();
+    let open = snapshots.iter().map(|snapshot| snapshot.connections(Some(meter))).collect::<io::Result<Vec<_>>>()?;
+    let (mut first_process, mut traffic, totals) = (HashMap::new(), Traffic::default(), meter.totals());
     for process in procfs::processes() {
         first_process.entry(procfs::network_of(process)).or_insert(process);
     }
-    let (mut connections, mut containers) = (Vec::new(), Vec::new());
-    for snapshot in snapshots {
-        connections.extend(snapshot.connections()?);
+    for (snapshot, open) in snapshots.iter().zip(open) {
         let read = |process: &Tid| fs::read_to_string(format!("/proc/{}/net/dev", process.0)).ok();
         let table = first_process.get(&Some(snapshot.netns_inode)).and_then(read).unwrap_or_default();
-        containers.extend(snapshot.containers.iter().map(|container| {
+        for container in &snapshot.containers {
             // In a pod, the bytes of all interfaces count as the owner's.
             let interfaces = if container.id == container.owner { &snapshot.interfaces[..] } else { &[] };
             let [bridge_sent, bridge_received] = interface_bytes(&table, interfaces);
-            let (id, name) = (container.id.clone(), container.name.clone());
-            Totals { id, name, bridge_sent, bridge_received, ..Totals::default() }
-        }));
+            let [switched_sent, switched_received, uncounted] = totals(&snapshot.account, snapshot.row(container));
+            traffic.uncounted.extend((uncounted > 0).then(|| (container.id.clone(), uncounted)));
+            traffic.containers.push(Totals {
+                id: container.id.clone(),
+                name: container.name.clone(),
+                open_connections: open.iter().filter(|found| found.container_id == container.id).count() as u32,
+                switched_sent,
+                switched_received,
+                bridge_sent,
+                bridge_received,
+            });
+        }
     }
-    containers.sort_by(|one, other| one.name.cmp(&other.name));
-    Ok((connections, containers))
+    traffic.containers.sort_by(|one, other| one.name.cmp(&other.name));
+    Ok(traffic)
 }
 
 pub(crate) async fn measure(model: &Model) -> Result<Traffic, Error> {
     model.note_activity();
-    // The lock is held throughout, so that samples reach the meter in order.
-    let mut meter = model.meter().lock().await;
-    let snapshots = snapshots(model);
-    let (connections, mut containers) = run_blocking("measure traffic", move || scan(&snapshots)).await?;
-    meter.sample(&connections, &mut containers);
-    let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default();
-    Ok(Traffic { monotonic_usec: now.as_micros() as u64, containers })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn totals_keep_the_bytes_of_closed_connections() {
-        let mut meter = Meter::default();
-        let mut sample = |open: &[(u64, u64)]| {
-            let connection = |&(id, bytes_sent): &(u64, u64)| Connection { id, bytes_sent, ..Connection::default() };
-            let mut containers = [Totals::default()];
-            meter.sample(&open.iter().map(connection).collect::<Vec<_>>(), &mut containers);
-            (containers[0].open_connections, containers[0].switched_sent)
-        };
-        assert_eq!([sample(&[(1, 10)]), sample(&[(1, 15), (2, 7)]), sample(&[(2, 8)])], [(1, 10), (2, 22), (1, 23)]);
+    let (snapshots, meter) = (snapshots(model), Arc::clone(model.registry().supervisors().meter()));
+    let mut traffic = run_blocking("measure traffic", move || scan(&snapshots, &meter)).await?;
+    for totals in &mut traffic.containers {
+        if let Ok(Some(HelperAnswer::Bytes([sent, received]))) =
+            model.helpers().ask(&totals.id, HelperRequest::Bytes).await
+        {
+            (totals.bridge_sent, totals.bridge_received) =
+                (totals.bridge_sent + sent, totals.bridge_received + received);
+        }
     }
+    let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default();
+    Ok(Traffic { monotonic_usec: now.as_micros() as u64, ..traffic })
 }

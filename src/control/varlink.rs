@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bypassd_dbus::varlink::{Call, DESCRIPTION, INTERFACE, Reply, frame};
 use bypassd_dbus::{Error, Event, EventKind, Status};
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use socket2::Socket;
 use tokio::io::unix::AsyncFd;
@@ -15,7 +16,7 @@ use tokio::net::UnixStream;
 use tokio::sync::Semaphore;
 
 use super::model::Model;
-use super::{changes, cluster, connections, explain, is_owner, modes, ports, traffic};
+use super::{changes, cluster, connections, explain, explain_client, is_owner, log, modes, ports, traffic};
 use crate::shared::sockets::accept;
 use crate::shared::warnings::Warnings;
 
@@ -119,11 +120,17 @@ fn arguments<'a, const N: usize>(call: &'a Call, names: [&str; N]) -> Result<[&'
     }
 }
 
+/// The call without the parameter of this name, which is no string, and that parameter.
+fn take_parameter<T: DeserializeOwned>(call: &Call, name: &str) -> Result<(Call, T), Reply> {
+    let mut rest = call.clone();
+    let value = rest.parameters.as_object_mut().and_then(|all| all.remove(name)).unwrap_or_default();
+    Ok((rest, serde_json::from_value(value).map_err(|_| invalid(name))?))
+}
+
 /// The container, and the parameter of this name, which is a list of strings.
 fn container_and_list(call: &Call, name: &str) -> Result<(String, Vec<String>), Reply> {
-    let mut rest = call.clone();
-    let list = rest.parameters.as_object_mut().and_then(|all| serde_json::from_value(all.remove(name)?).ok());
-    Ok((arguments(&rest, ["container"])?[0].to_owned(), list.ok_or_else(|| invalid(name))?))
+    let (rest, list) = take_parameter(call, name)?;
+    Ok((arguments(&rest, ["container"])?[0].to_owned(), list))
 }
 
 async fn answer(model: &Model, call: &Call) -> Result<Reply, Reply> {
@@ -134,7 +141,29 @@ async fn answer(model: &Model, call: &Call) -> Result<Reply, Reply> {
             model.check_sockmap_helper().await;
             success(model.status())
         }
-        (INTERFACE, "ListNodes") => reply_with(cluster::list_nodes(model, optional_arguments(call, ["network"])?[0])),
+        (INTERFACE, "ListNodes") => {
+            reply_with(cluster::list_nodes(model, optional_arguments(call, ["network"])?[0]).await)
+        }
+        (INTERFACE, "RemoveNode") => {
+            let [network, node] = optional_arguments(call, ["network", "node"])?;
+            let removed = cluster::remove_node(model, network, node.ok_or_else(|| invalid("node"))?).await;
+            reply_with(removed.map(|node| json!({"node": node})))
+        }
+        (INTERFACE, "CheckSecret") => {
+            let readable = cluster::is_secret_readable(model, arguments(call, ["network"])?[0]).await;
+            reply_with(readable.map(|readable| json!({"readable": readable})))
+        }
+        (INTERFACE, "ReadLog") => {
+            let (rest, limit) = take_parameter::<Option<u32>>(call, "limit")?;
+            let [container, since] = optional_arguments(&rest, ["container", "since"])?.map(Option::unwrap_or_default);
+            reply_with(log::read(container, since, limit.unwrap_or(0)).await.map(|records| json!({"records": records})))
+        }
+        (INTERFACE, "ExplainClient") => {
+            let [container, client, port] = optional_arguments(call, ["container", "client", "port"])?;
+            let (container, client) =
+                (container.ok_or_else(|| invalid("container"))?, client.ok_or_else(|| invalid("client"))?);
+            reply_with(explain_client::explain(model, container, client, port.unwrap_or_default()).await)
+        }
         (INTERFACE, "ListEndpoints") => {
             let [network, filter] = optional_arguments(call, ["network", "filter"])?;
             reply_with(cluster::list_endpoints(model, network, filter.unwrap_or_default()).await)

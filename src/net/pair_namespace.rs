@@ -77,6 +77,10 @@ impl PairNamespace {
         Ok(Self { namespace, seal_port, spares: Spares::default(), listeners: Vec::new() })
     }
 
+    pub(crate) fn namespace(&self) -> &NetNs {
+        &self.namespace
+    }
+
     pub(crate) fn seal_port(&self) -> Option<u16> {
         self.seal_port
     }

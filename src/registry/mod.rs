@@ -35,6 +35,7 @@ use tokio::sync::{Notify, mpsc, watch};
 use tracing::{info, warn};
 
 use crate::net::switched::listener;
+use crate::shared::meter::MeterOwner;
 use crate::shared::peers::Id;
 use crate::supervisor::{Context, Order};
 use admission::Host;
@@ -75,6 +76,7 @@ pub(crate) struct Registry {
     paths: Paths,
     missing_feature: Option<String>,
     supervisors: Arc<Context>,
+    meter: MeterOwner,
     /// By owner: the ID of the container for which Podman made the namespace.
     namespaces: BTreeMap<String, Namespace>,
     changed: watch::Sender<()>,
@@ -88,12 +90,12 @@ impl Registry {
     pub(crate) fn new(
         paths: Paths,
         missing_feature: Option<String>,
-        supervisors: Arc<Context>,
+        (supervisors, meter): (Arc<Context>, MeterOwner),
         new_links: mpsc::UnboundedSender<Arc<Link>>,
     ) -> Self {
         let (namespaces, changed, counted) = Default::default();
         let settings = Settings::load();
-        Self { paths, missing_feature, supervisors, namespaces, changed, counted, settings, new_links }
+        Self { paths, missing_feature, supervisors, meter, namespaces, changed, counted, settings, new_links }
     }
 
     /// The kernel feature for want of which no new container is supervised.
@@ -103,6 +105,10 @@ impl Registry {
 
     pub(crate) fn supervisors(&self) -> &Arc<Context> {
         &self.supervisors
+    }
+
+    pub(crate) fn meter(&mut self) -> &mut MeterOwner {
+        &mut self.meter
     }
 
     pub(crate) fn paths(&self) -> &Paths {
@@ -196,7 +202,7 @@ impl Registry {
         let name = namespace.state().name(container.row);
         match (container.unsupervised, missing_feature) {
             (Some(Unsupervised::Kernel), Some(feature)) => warn!("{name} runs unswitched: the kernel lacks {feature}"),
-            (Some(why), _) => info!("{name} runs unswitched: {}", why.text()),
+            (Some(_), _) => info!("{name} runs unswitched: {}", container.unsupervised_text().unwrap_or_default()),
             (None, _) => {}
         }
         self.commit(&owner)?;
@@ -350,6 +356,7 @@ impl Registry {
     fn start(&mut self, record: Record, stored: &StoredFds) -> io::Result<&Namespace> {
         let owner = record.owner.clone();
         let namespace = Namespace::start(State::new(record, Instant::now()), stored, &self.supervisors)?;
+        self.meter.resume(namespace.account());
         let _ = self.new_links.send(Arc::clone(namespace.link()));
         Ok(self.namespaces.entry(owner).or_insert(namespace))
     }
@@ -400,6 +407,7 @@ impl Registry {
     fn remove(&mut self, owner: &str) {
         if let Some(namespace) = self.namespaces.remove(owner) {
             let _ = std::fs::remove_file(self.paths.record(owner));
+            self.meter.end(namespace.account());
             namespace.end();
             self.changed.send_replace(());
         }

@@ -13,6 +13,7 @@ use super::link::Link;
 use super::state::State;
 use crate::shared::inbox::InboxOwner;
 use crate::shared::journal::Journal;
+use crate::shared::meter::Account;
 use crate::shared::store::{Stored, short};
 use crate::supervisor::{self, Context, Order, Published};
 
@@ -30,6 +31,7 @@ pub(super) struct StoredFds {
 pub(crate) struct Namespace {
     state: State,
     journal: Arc<Journal>,
+    account: Arc<Account>,
     published: Arc<Published>,
     netns_fds: Option<Arc<[OwnedFd; 2]>>,
     podman_inode: u64,
@@ -56,15 +58,25 @@ impl Namespace {
         if stored.crash_store.is_none() {
             Stored::CrashStore { owner: owner.clone() }.replace(inbox_owner.crash_store());
         }
-        let published = Arc::<Published>::default();
+        let (published, account) = (Arc::<Published>::default(), Account::new(state.record(), Arc::clone(&journal)));
         let handles = supervisor::Handles {
             context: Arc::clone(context),
             journal: Arc::clone(&journal),
+            account: Arc::clone(&account),
             published: Arc::clone(&published),
             inbox: inbox_owner.inbox_handle(),
         };
         let link = Arc::new(Link::new(supervisor::spawn(short(&owner).to_owned(), handles)?, owner)?);
-        Ok(Self { state, journal, published, netns_fds: None, podman_inode: 0, link, _inbox_owner: inbox_owner })
+        Ok(Self {
+            state,
+            journal,
+            account,
+            published,
+            netns_fds: None,
+            podman_inode: 0,
+            link,
+            _inbox_owner: inbox_owner,
+        })
     }
 
     pub(crate) fn state(&self) -> &State {
@@ -81,6 +93,10 @@ impl Namespace {
 
     pub(crate) fn journal(&self) -> &Journal {
         &self.journal
+    }
+
+    pub(crate) fn account(&self) -> &Arc<Account> {
+        &self.account
     }
 
     pub(crate) fn link(&self) -> &Arc<Link> {
@@ -111,6 +127,7 @@ impl Namespace {
     }
 
     pub(super) fn send_record(&self) -> io::Result<()> {
+        self.account.follow(self.record());
         let fds: Vec<_> = self.netns_fds.iter().flat_map(|both| both.iter().map(AsFd::as_fd)).collect();
         self.order(Order::Record(Box::new(self.record().clone())), &fds)
     }

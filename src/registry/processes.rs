@@ -9,7 +9,7 @@ const START_TIME: usize = 19;
 
 /// Podman's helpers and the daemon's children enter a network namespace too. Only the container's own processes have
 /// files such as `/etc/hostname` mounted from its bundle, `…/ID/userdata`.
-fn processes_of(record: &Record, container: &str) -> impl Iterator<Item = Tid> + use<> {
+pub(crate) fn processes_of(record: &Record, container: &str) -> impl Iterator<Item = Tid> + use<> {
     let bundle = format!("/{container}/userdata/");
     procfs::processes_in(record.netns_inode).filter(move |process| {
         let mounts = std::fs::read(format!("/proc/{}/mountinfo", process.0)).unwrap_or_default();

@@ -22,7 +22,7 @@ pub(crate) fn recover(registry: &SharedRegistry, paths: &Paths, stored: Vec<(Sto
     for (name, fd) in stored {
         match name {
             Stored::Handshake { serial } => handshakes.push((fd, serial)),
-            Stored::Seal { .. } | Stored::NodePort { .. } => {}
+            Stored::Seal { .. } | Stored::NodePort { .. } | Stored::Connections | Stored::Announcements => {}
             Stored::Listener { owner, container, serial } => {
                 owners.entry(owner).or_default().listeners.push((serial, container, fd))
             }

@@ -133,6 +133,7 @@ impl State {
             selinux_label: None,
             net_admin: false,
             mode: None,
+            mistyped: None,
             row: 0,
         });
     }

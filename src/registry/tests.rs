@@ -35,6 +35,7 @@ fn announce(id: &str) -> Announce {
         name: String::new(),
         mode: None,
         obstacle: None,
+        mistyped: None,
         net_admin: false,
         killable: true,
         stream: true,

@@ -13,7 +13,8 @@ use bypassd_sys::seccomp::RawNotification;
 use bypassd_sys::shared::SharedWords;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-/// The layout: this word, then the rows of counters, then the slots, then a word for each [`Used`].
+/// The layout: this word, then the rows of counters, then the slots, then a word for each [`Used`], and
+/// then the rows of [`Total`]s.
 const VERSION: u64 = 1;
 /// Containers of a namespace beyond this many share the last row.
 pub(crate) const ROWS: usize = 64;
@@ -30,13 +31,24 @@ const DETACHED_SLOT: usize = 4097;
 const SLOT_WORDS: usize = 12;
 const FIRST_SLOT: usize = 1 + ROWS * ROW_WORDS;
 const FIRST_USED: usize = FIRST_SLOT + SLOTS * SLOT_WORDS;
-const WORDS: usize = FIRST_USED + 2;
+const FIRST_TOTAL: usize = FIRST_USED + 2;
+const TOTALS: usize = 3;
+const WORDS: usize = FIRST_TOTAL + ROWS * TOTALS;
 
 /// What a program in the namespace may have used, so that the daemon has to allow for it from then on.
 #[derive(Clone, Copy)]
 pub(crate) enum Used {
     Landlock,
     IoUring,
+}
+
+/// What a container has moved over switched sockets.
+#[derive(Clone, Copy)]
+pub enum Total {
+    Sent,
+    Received,
+    /// The connections whose bytes are missing from the other two, in whole or in part.
+    Uncounted,
 }
 
 /// What became of a connection.
@@ -71,7 +83,11 @@ impl Outcome {
             .chain(with_reason)
     }
 
-    fn column(self) -> usize {
+    pub(crate) fn is_switched(self) -> bool {
+        self.column() < PATHS
+    }
+
+    pub(crate) fn column(self) -> usize {
         match self {
             Self::SwitchedOut => 0,
             Self::SwitchedIn => 1,
@@ -122,11 +138,21 @@ impl Journal {
     }
 
     pub fn open(file: BorrowedFd<'_>) -> io::Result<Self> {
-        let memory = SharedWords::map(file, WORDS)?;
-        match memory.words()[0].compare_exchange(0, VERSION, Relaxed, Relaxed) {
-            Ok(_) | Err(VERSION) => Ok(Self { memory }),
-            Err(other) => Err(io::Error::other(format!("the journal has format {other}, not {VERSION}"))),
+        let has_totals = nix::sys::stat::fstat(file)?.st_size as usize > FIRST_TOTAL * size_of::<u64>();
+        let journal = Self { memory: SharedWords::map(file, WORDS)? };
+        match journal.memory.words()[0].compare_exchange(0, VERSION, Relaxed, Relaxed) {
+            Ok(_) => {}
+            Err(VERSION) if has_totals => {}
+            // The first release kept no bytes.
+            Err(VERSION) => {
+                for row in 0..ROWS {
+                    let switched = Outcome::all().take(PATHS).map(|outcome| journal.count(row, outcome));
+                    journal.total(row, Total::Uncounted).store(switched.sum(), Relaxed);
+                }
+            }
+            Err(other) => return Err(io::Error::other(format!("the journal has format {other}, not {VERSION}"))),
         }
+        Ok(journal)
     }
 
     pub fn slot(&self, index: usize) -> Slot<'_> {
@@ -170,7 +196,14 @@ impl Journal {
         self.counter(row, outcome).load(Relaxed)
     }
 
+    pub fn total(&self, row: usize, total: Total) -> &AtomicU64 {
+        &self.memory.words()[FIRST_TOTAL + row.min(ROWS - 1) * TOTALS + total as usize]
+    }
+
     pub(crate) fn clear_row(&self, row: usize) {
+        for total in [Total::Sent, Total::Received, Total::Uncounted] {
+            self.total(row, total).store(0, Relaxed);
+        }
         Outcome::all().for_each(|outcome| self.counter(row, outcome).store(0, Relaxed));
     }
 }

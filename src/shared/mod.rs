@@ -2,6 +2,7 @@
 
 pub(crate) mod inbox;
 pub mod journal;
+pub mod meter;
 pub mod peers;
 pub(crate) mod sockets;
 pub mod store;

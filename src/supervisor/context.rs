@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
@@ -13,10 +14,12 @@ use bypassd_sys::netns::NetNs;
 use crate::net::switched::Seal;
 use crate::net::view::{Layer, RulesetCache, View};
 use crate::shared::inbox::{Directory, Neighbour};
+use crate::shared::meter::Meter;
 use crate::shared::peers::table::{NodeRoute, Tables};
 
 pub(crate) struct Context {
     seal: Seal,
+    meter: Arc<Meter>,
     inboxes: Directory,
     peers: Tables,
     podman_rules: RulesetCache,
@@ -26,13 +29,17 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    pub(crate) fn new(seal: Seal) -> Self {
+    pub(crate) fn new(seal: Seal, meter: Arc<Meter>) -> Self {
         let (inboxes, peers, podman_rules, running, count_awaited) = Default::default();
-        Self { seal, inboxes, peers, podman_rules, running, count_awaited }
+        Self { seal, meter, inboxes, peers, podman_rules, running, count_awaited }
     }
 
     pub(crate) fn seal(&self) -> &Seal {
         &self.seal
+    }
+
+    pub(crate) fn meter(&self) -> &Arc<Meter> {
+        &self.meter
     }
 
     pub(crate) fn inboxes(&self) -> &Directory {

@@ -44,6 +44,8 @@ pub(crate) struct Dispatcher {
     after_accept: AfterAccept,
     delegate: Delegate,
     recheck: Schedule,
+    /// The meter hears of the container's own sockets, for the log of connections that stay on the bridge.
+    hears_closes: bool,
 }
 
 impl Dispatcher {
@@ -66,6 +68,7 @@ impl Dispatcher {
             after_accept: AfterAccept::default(),
             delegate: Delegate::default(),
             recheck: Schedule::default(),
+            hears_closes: false,
             network,
             events,
             counters,
@@ -78,6 +81,9 @@ impl Dispatcher {
 
     pub(crate) fn follow_record(&mut self, record: &Record) {
         self.network.configure(record);
+        if self.counters.logs_all() && !self.hears_closes {
+            self.hears_closes = self.counters.hear_closes_in(self.network.view().namespace()).is_ok();
+        }
         self.recheck.end_reloads(|id| record.attachments.iter().any(|attachment| attachment.network.id == id));
     }
 

@@ -52,6 +52,8 @@ pub(crate) enum Report {
     SealPort {
         port: u16,
     },
+    /// Comes with the announcements of closed sockets in a pair's namespace, or in the container's.
+    Announcements,
     Trouble(String),
 }
 

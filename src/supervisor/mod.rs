@@ -38,6 +38,7 @@ use nix::sys::signal::{SigSet, Signal};
 
 use crate::shared::inbox::InboxHandle;
 use crate::shared::journal::Journal;
+use crate::shared::meter::Account;
 
 pub(crate) use context::Context;
 pub(crate) use messages::{Order, Published, Report};
@@ -49,6 +50,7 @@ const STACK: usize = 512 << 10;
 pub(crate) struct Handles {
     pub(crate) context: Arc<Context>,
     pub(crate) journal: Arc<Journal>,
+    pub(crate) account: Arc<Account>,
     pub(crate) published: Arc<Published>,
     pub(crate) inbox: Arc<InboxHandle>,
 }

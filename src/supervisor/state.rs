@@ -45,8 +45,7 @@ impl Supervisor {
     pub(crate) fn new(link: OwnedFd, events: Arc<Events>, handles: Handles) -> io::Result<Self> {
         let link = Arc::new(Channel::from(link));
         events.watch(&*link, Token::Orders, libc::EPOLLIN)?;
-        let counters =
-            Arc::new(Counters::new(Arc::clone(&handles.context), Arc::clone(&handles.journal), Arc::clone(&link)));
+        let counters = Arc::new(Counters::new(&handles, Arc::clone(&link)));
         let (record, sources, decoder, dispatcher, started, stopped) = Default::default();
         handles.context.count_running(1);
         Ok(Self { handles, link, events, counters, record, sources, decoder, dispatcher, started, stopped })

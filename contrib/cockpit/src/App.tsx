@@ -6,6 +6,7 @@ import { Containers } from "./Containers";
 import { CreateDialog } from "./CreateDialog";
 import { Endpoints } from "./Endpoints";
 import { capitalised } from "./format";
+import { Log } from "./Log";
 import { isMultinode, type Model } from "./model";
 import { Networks } from "./Networks";
 import { Nodes } from "./Nodes";
@@ -38,6 +39,7 @@ function Overview({ daemon, model, onCreate }: { daemon: Peer; model: Model; onC
           {clusters.length > 0 && <Nodes networks={clusters} nodes={nodes} />}
           <Containers daemon={daemon} model={model} />
           <Connections daemon={daemon} />
+          <Log daemon={daemon} />
           {clusters.length > 0 && <Endpoints daemon={daemon} networks={clusters} />}
         </>
       )}

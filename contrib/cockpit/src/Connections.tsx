@@ -7,7 +7,7 @@ import { Alert, EmptyState, Spinner, Table, Tbody, Td, Tr } from "./patternfly";
 import { Filter, Head, MAX_ROWS, Note, Nothing, Section } from "./Section";
 import { usePoll } from "./usePoll";
 
-const TEXTS = ["Container", "Way", "Local", "Peer", "State"];
+const TEXTS = ["Container", "Path", "Local", "Peer", "State"];
 const CLASSES = ["bypass-name", "bypass-word", "bypass-address", "bypass-address"];
 const NUMBERS = ["Sent", "Received", "Round trip"];
 

@@ -9,7 +9,7 @@ import { Alert, Button, Table, Tbody, Td, Tr } from "./patternfly";
 import { removeNetwork } from "./podman";
 import { Head, Lines, Note, Section } from "./Section";
 
-const USUAL = ["accept=exact", "local=bridge", "loopback=auto", "pin=auto"];
+const USUAL = ["accept=exact", "local=bridge", "log=denied", "loopback=auto", "pin=auto"];
 
 function Remove({ network }: { network: Network }): ReactNode {
   const [isAsking, setAsking] = useState(false);

@@ -20,15 +20,26 @@ function Trouble({ network: { Name, Joined, ConsulReachable, ClusterProblem } }:
   );
 }
 
-function state({ ThisHost, Alive, NetworkId }: Node, networks: Network[]): [string, "blue" | "green" | "red" | "grey"] {
+function Blocked({ node: { Name, ThisHost, Address } }: { node: Node }): ReactNode {
+  const title = ThisHost ? "Other nodes get no answer from this host" : `Node ${Name} is alive but does not answer`;
+  return (
+    <Alert variant="danger" isInline title={title} className="bypass-trouble">
+      Let TCP to {Address} through {ThisHost ? "this host's" : "its"} firewall.
+    </Alert>
+  );
+}
+
+function state(node: Node, networks: Network[]): [string, "blue" | "green" | "red" | "grey"] {
+  const { ThisHost, Alive, Unreachable, NetworkId } = node;
   if (ThisHost) return ["This host", "blue"];
   if (!Alive) return ["Dead", "red"];
+  if (Unreachable) return ["Unreachable", "red"];
   const isCurrent = networks.some(({ Id, ConsulReachable }) => Id === NetworkId && ConsulReachable);
   return isCurrent ? ["Alive", "green"] : ["Last seen alive", "grey"];
 }
 
 /** Sorts this host and dead nodes first, so that a large cluster shows them without a search. */
-const rank = ({ ThisHost, Alive }: Node): number => (ThisHost ? 0 : Alive ? 2 : 1);
+const rank = ({ ThisHost, Alive, Unreachable }: Node): number => (ThisHost ? 0 : Alive && !Unreachable ? 2 : 1);
 
 function List({ networks, nodes }: { networks: Network[]; nodes: Node[] }): ReactNode {
   return (
@@ -76,11 +87,13 @@ export function Nodes({ networks, nodes }: { networks: Network[]; nodes: Node[] 
     ...node.Subnets,
   ];
   const found = nodes.filter((node) => texts(node).join(" ").toLowerCase().includes(wanted));
+  const blocked = nodes.find((node) => node.Unreachable);
   return (
     <Section title="Nodes" actions={<Filter of="nodes" text={filter} onChange={setFilter} />}>
       {networks.map((network) => (
         <Trouble key={network.path} network={network} />
       ))}
+      {blocked && <Blocked node={blocked} />}
       {found.length > 0 ? (
         <List networks={networks} nodes={found.sort((a, b) => rank(a) - rank(b)).slice(0, MAX_ROWS)} />
       ) : wanted ? (

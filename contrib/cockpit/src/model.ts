@@ -49,6 +49,7 @@ export interface Node {
   Subnets: string[];
   ThisHost: boolean;
   Alive: boolean;
+  Unreachable: boolean;
   Endpoints: number;
 }
 
@@ -98,6 +99,9 @@ export type Connection = [
   pid: number,
   way: string,
 ];
+
+/** The fields of LogRecord in dbus/io.bypassd.Bypass.varlink, as text. */
+export type LogRecord = Partial<Record<string, string>>;
 
 export type Totals = [
   id: string,

@@ -7,6 +7,10 @@ const INTERVAL_MS = 1000;
 /** An answer can also be late because the daemon had stalled, and then the page must not stay stale. */
 const MAX_INTERVAL_MS = 5000;
 
+/** A signature, and its values. A new array starts the polling anew. */
+export type Arguments = [type: string, ...values: unknown[]];
+const NO_ARGUMENTS: Arguments = [""];
+
 function onVisibilityChange(listener: () => void): () => void {
   cockpit.addEventListener("visibilitychange", listener);
   return () => cockpit.removeEventListener("visibilitychange", listener);
@@ -16,9 +20,14 @@ export const useHidden = (): boolean => useSyncExternalStore(onVisibilityChange,
 
 /**
  * Hands each reply of one of the manager's methods to `take`, while the page is in view. Returns the latest error.
- * This is for byte counts, which the daemon does not see change and so cannot signal.
+ * This is for byte counts and the log, whose changes the daemon does not signal.
  */
-export function usePoll<Reply>(daemon: Peer, method: string, take: (reply: Reply) => void): string | undefined {
+export function usePoll<Reply>(
+  daemon: Peer,
+  method: string,
+  take: (reply: Reply) => void,
+  call: Arguments = NO_ARGUMENTS,
+): string | undefined {
   const hidden = useHidden();
   const [problem, setProblem] = useState<string>();
 
@@ -29,7 +38,7 @@ export function usePoll<Reply>(daemon: Peer, method: string, take: (reply: Reply
     const poll = async (): Promise<void> => {
       const start = performance.now();
       try {
-        const reply = await daemon.call<Reply>(ROOT, MANAGER, method);
+        const reply = await daemon.call<Reply>(ROOT, MANAGER, method, ...call);
         if (ended) return;
         take(reply);
         setProblem(undefined);
@@ -45,7 +54,7 @@ export function usePoll<Reply>(daemon: Peer, method: string, take: (reply: Reply
       ended = true;
       clearTimeout(timer);
     };
-  }, [daemon, method, take, hidden]);
+  }, [daemon, method, take, call, hidden]);
 
   return problem;
 }

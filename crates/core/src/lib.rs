@@ -2,11 +2,14 @@
 //! tested without a kernel. `clippy.toml` holds the crate to that.
 #![forbid(unsafe_code)]
 
+pub mod bucket;
 pub mod bytes;
 pub mod lease;
+pub mod log;
 pub mod netlink;
 pub mod nftables;
 pub mod policy;
 pub mod ports;
 pub mod record;
 pub mod stand_in;
+pub mod text;

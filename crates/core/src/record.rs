@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::policy::{GUARDED_OPTIONS, LISTENER_OPTIONS, Local, Mode, Options, Pin, Unsealed, Unsupervised};
+use crate::policy::{GUARDED_OPTIONS, LISTENER_OPTIONS, Local, Log, Mode, Options, Pin, Unsealed, Unsupervised};
 
 /// Whether this can be a container's or a network's ID, and so a part of a file name.
 pub fn is_id(text: &str) -> bool {
@@ -103,12 +103,22 @@ pub struct Container {
     pub net_admin: bool,
     /// Its own mode, which limits that of its networks.
     pub mode: Option<Mode>,
+    /// The value of its annotation `io.bypassd.mode`, if that is no mode.
+    #[serde(default)]
+    pub mistyped: Option<String>,
     /// Its row of counters in the daemon's journal. That of [`Record::owner`] is 0.
     #[serde(default)]
     pub row: usize,
 }
 
 impl Container {
+    /// Why it runs unswitched, for people.
+    pub fn unsupervised_text(&self) -> Option<String> {
+        let typo = self.mistyped.as_ref().and_then(|typed| typed.parse::<Mode>().err());
+        let typo = typo.map(|why| format!("in its annotation io.bypassd.mode, {why}, so it counts as off"));
+        self.unsupervised.map(|why| typo.unwrap_or_else(|| why.text().into()))
+    }
+
     pub fn has_lost_listener(&self) -> bool {
         self.unsupervised == Some(Unsupervised::LostListener)
     }
@@ -160,6 +170,11 @@ impl Record {
     /// Whether one of its networks has `pin=always`, which pins even sealed sockets.
     pub fn always_pins(&self) -> bool {
         self.attachments.iter().any(|attachment| attachment.network.options.pin == Pin::Always)
+    }
+
+    /// The highest level of the log among its networks, if it has any.
+    pub fn log(&self) -> Option<Log> {
+        self.attachments.iter().map(|attachment| attachment.network.options.log).max()
     }
 
     /// The highest mode among its networks.

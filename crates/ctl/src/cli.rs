@@ -57,12 +57,28 @@ pub(crate) enum Command {
         #[arg(value_name = "[IP:]PORT[/udp]", required = true)]
         ports: Vec<String>,
     },
+    /// Print the connection log
+    ///
+    /// It holds refusals, and with a network's option log=all every connection. The records are in the user's journal.
+    Log {
+        /// Only this container's, which need not run any more
+        container: Option<String>,
+        /// Go on printing new records. Without --since, begin with the last 10
+        #[arg(short, long)]
+        follow: bool,
+        /// Such as 1h, yesterday or "2026-01-31 18:00"
+        #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+        since: Option<String>,
+    },
     /// List the hosts of multinode networks
     ///
-    /// This is what the daemon last heard from Consul, and what it goes by. The status says whether Consul answers.
+    /// This is what the daemon last heard from Consul, and whether each node's port answers now.
+    #[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
     Nodes {
         /// Only this network's
         network: Option<String>,
+        #[command(subcommand)]
+        action: Option<NodeAction>,
     },
     /// List the TCP ports on which containers of multinode networks listen, on all live nodes
     Endpoints {
@@ -77,8 +93,6 @@ pub(crate) enum Command {
     /// It begins with all that exists, and does so again after a restart of the daemon.
     Monitor,
     /// Show each container's rates, busiest first
-    ///
-    /// Switched bytes are sampled once an interval, so those after a connection's last sample are missed.
     Top {
         /// The time between two samples
         #[arg(short, long, value_name = "SECONDS", default_value = "1", value_parser = interval)]
@@ -89,13 +103,16 @@ pub(crate) enum Command {
     },
     /// Say whether a connection would be switched, which way it would take, and why
     ///
-    /// No packet is sent. What depends on the socket itself, such as its options, cannot be foreseen.
+    /// Nothing is sent to the destination. What depends on the socket itself, such as its options, cannot be foreseen.
     Explain {
-        /// The container that would connect
+        /// The container that would connect, or with --from accept
         container: String,
-        /// Such as 192.0.2.7:443, or an IPv6 address in square brackets and a port
-        #[arg(value_name = "ADDRESS:PORT")]
-        destination: String,
+        /// Such as db:5432, 192.0.2.7:443 or [2001:db8::7]:443. With --from, a published port
+        #[arg(value_name = "HOST:PORT", required_unless_present = "from")]
+        destination: Option<String>,
+        /// Explain a client with this address instead
+        #[arg(long, value_name = "ADDRESS")]
+        from: Option<String>,
     },
     /// Set the mode of a network, or cap that of a container
     ///
@@ -116,6 +133,8 @@ pub(crate) enum Command {
         mode: Mode,
     },
     /// Print metrics in Prometheus's text format
+    ///
+    /// To serve them at http://127.0.0.1:9490/metrics, run `systemctl --user enable --now bypassd-metrics.socket`.
     Metrics,
     /// Check the installation, try a real switch, and give the cure for each fault
     ///
@@ -132,6 +151,18 @@ pub(crate) enum Command {
         /// Remove that file
         #[arg(long, conflicts_with = "network")]
         undo: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum NodeAction {
+    /// Free the lease of a node that is dead for good
+    #[command(allow_missing_positional = true)]
+    Remove {
+        /// Needed only if several networks have the node
+        network: Option<String>,
+        /// Its name, or its ID
+        node: String,
     },
 }
 

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use bypassd_dbus::{Endpoints, Network, Node, Nodes};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::text::{sanitize, table};
@@ -21,13 +22,41 @@ pub(crate) fn list_nodes(output: Output, network: Option<&str>) -> Result<()> {
         }
         let problems = networks.iter().filter_map(|each| Some(sanitize(&format!("{}: {}", each.name, problem(each)?))));
         let list = table(["NETWORK", "NODE", "STATE", "ADDRESS", "SUBNETS", "ENDPOINTS", "ID"], nodes.iter().map(node));
-        format!("{list}\n\n{}", problems.collect::<Vec<_>>().join("\n"))
+        let blocked = nodes.iter().filter_map(blocked).map(|(cause, cure)| sanitize(&format!("{cause}; {cure}")));
+        format!("{list}\n\n{}", problems.chain(blocked).collect::<Vec<_>>().join("\n"))
+    })
+}
+
+/// The cause and the cure, for a node that is alive but cannot be reached.
+pub(crate) fn blocked(Node { network, name, address, this_host, unreachable, .. }: &Node) -> Option<(String, String)> {
+    let (port, host) = (address.rsplit(':').next()?, if *this_host { "this host" } else { name });
+    let cause = match this_host {
+        true => format!("{network}: other nodes get no answer from this host's node port {address}"),
+        false => format!("{network}: node {name} is alive but does not answer at {address}"),
+    };
+    let cure = format!("let TCP port {port} through the firewall of {host}, or create its network with -o advertise");
+    unreachable.then_some((cause, cure))
+}
+
+pub(crate) fn remove_node(output: Output, network: Option<&str>, node: &str) -> Result<()> {
+    #[derive(Serialize, Deserialize)]
+    struct Removed {
+        node: Node,
+    }
+    output.print(&client::call("RemoveNode", json!({"network": network, "node": node}))?, |Removed { node }| {
+        sanitize(&format!(
+            "Node {} is removed from {}, which frees {}.",
+            node.name,
+            node.network,
+            node.subnets.join(", ")
+        ))
     })
 }
 
 fn node(node: &Node) -> [String; 7] {
     let state = match (node.this_host, node.alive) {
         (true, _) => "this-host",
+        _ if node.unreachable => "unreachable",
         (_, true) => "alive",
         (_, false) => "dead",
     };

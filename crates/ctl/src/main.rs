@@ -6,6 +6,8 @@ mod cluster;
 mod conf;
 mod default;
 mod doctor;
+mod exporter;
+mod log;
 mod metrics;
 mod monitor;
 mod ports;
@@ -24,7 +26,7 @@ use clap::Parser;
 use serde::Serialize;
 use serde_json::json;
 
-use cli::{Cli, Command};
+use cli::{Cli, Command, NodeAction};
 
 /// Prints results as text or as JSON.
 #[derive(Clone, Copy)]
@@ -65,6 +67,7 @@ fn run() -> Result<ExitCode> {
         [verb] if verb == "internal-probe" => doctor::probe_server()?,
         [verb, server] if verb == "internal-dial" => doctor::probe_client(&server.to_string_lossy())?,
         [verb, directory] if verb == "internal-generate" => cli::generate(directory.as_ref())?,
+        [verb] if verb == "internal-exporter" => exporter::serve()?,
         _ => return run_command(Cli::parse()),
     }
     Ok(ExitCode::SUCCESS)
@@ -80,12 +83,20 @@ fn run_command(Cli { json, command }: Cli) -> Result<ExitCode> {
         }
         Command::Publish { container, mappings } => ports::publish(output, &container, &mappings)?,
         Command::Unpublish { container, ports } => ports::unpublish(output, &container, &ports)?,
-        Command::Nodes { network } => cluster::list_nodes(output, network.as_deref())?,
+        Command::Log { container, follow, since } => log::run(output, container.as_deref(), since.as_deref(), follow)?,
+        Command::Nodes { action: Some(NodeAction::Remove { network, node }), .. } => {
+            cluster::remove_node(output, network.as_deref(), &node)?;
+        }
+        Command::Nodes { network, action: None } => cluster::list_nodes(output, network.as_deref())?,
         Command::Endpoints { network, filter } => {
             let parameters = json!({"network": network, "filter": filter});
             output.print(&client::call("ListEndpoints", parameters)?, cluster::endpoints)?;
         }
-        Command::Explain { container, destination } => {
+        Command::Explain { container, destination, from: Some(client) } => {
+            let parameters = json!({"container": container, "client": client, "port": destination});
+            output.print(&client::call("ExplainClient", parameters)?, show::explanation)?;
+        }
+        Command::Explain { container, destination, from: None } => {
             let parameters = json!({"container": container, "destination": destination});
             output.print(&client::call("Explain", parameters)?, show::explanation)?;
         }
@@ -100,7 +111,7 @@ fn run_command(Cli { json, command }: Cli) -> Result<ExitCode> {
         Command::Top { interval, count } => top::run(output, interval, count)?,
         Command::Metrics => {
             ensure!(!output.json, "metrics are in Prometheus's format; for JSON, run `bypassctl status --json`");
-            write!(io::stdout(), "{}", metrics::render(&client::status()?, &client::traffic()?))?;
+            write!(io::stdout(), "{}", metrics::collect()?)?;
         }
         Command::Doctor => return doctor::run(output),
         Command::Default { network, undo } => default::run(output, network.as_deref(), undo)?,

@@ -1,8 +1,9 @@
 //! `bypassctl metrics`, which prints the daemon's counters in Prometheus's text format.
 
+use anyhow::Result;
 use bypassd_dbus::{Cluster, Status, Traffic};
 
-use crate::show;
+use crate::{client, show};
 
 type Labels<'a> = Vec<(&'static str, &'a str)>;
 
@@ -39,17 +40,54 @@ fn clusters(status: &Status) -> String {
             (labels("network", &network.name, &network.id, &[("state", state)]), nodes.count() as u64)
         })
     });
+    let unreachable = all().map(|(network, _)| {
+        let nodes = status.nodes.iter().filter(|node| node.network_id == network.id && node.unreachable);
+        (labels("network", &network.name, &network.id, &[]), nodes.count() as u64)
+    });
     let joined = each(|found| found.joined.into());
     [
         family("cluster_joined", "Whether this host has joined the network's cluster.", joined),
         family("cluster_consul_reachable", "Whether Consul answers.", each(|found| found.consul_reachable.into())),
         family("cluster_nodes", "The network's nodes, as this host knows them.", nodes),
+        family("cluster_unreachable_nodes", "Its live nodes whose port does not answer.", unreachable),
         family("cluster_endpoints", "The listening ports on its live nodes.", each(|found| found.endpoints.into())),
     ]
     .concat()
 }
 
-pub(crate) fn render(status: &Status, traffic: &Traffic) -> String {
+/// A container's `path="switched"` is left out once it has a gap. The counted bytes stay, and are right for rates.
+fn bytes(traffic: &Traffic) -> String {
+    let [mut open, mut sent, mut received, mut counted, mut uncounted] = <[Vec<_>; 5]>::default();
+    for found in &traffic.containers {
+        let with = |more: &[_]| labels("container", &found.name, &found.id, more);
+        let [switched, bridge] = ["switched", "bridge"].map(|path| with(&[("path", path)]));
+        let missed = traffic.uncounted.get(&found.id).copied().unwrap_or(0);
+        if missed == 0 {
+            sent.push((switched.clone(), found.switched_sent));
+            received.push((switched, found.switched_received));
+        }
+        sent.push((bridge.clone(), found.bridge_sent));
+        received.push((bridge, found.bridge_received));
+        let directions = [("sent", found.switched_sent), ("received", found.switched_received)];
+        counted.extend(directions.map(|(direction, count)| (with(&[("direction", direction)]), count)));
+        open.push((with(&[]), found.open_connections.into()));
+        uncounted.push((with(&[]), missed));
+    }
+    [
+        family("open_connections", "Switched connections that are open.", open),
+        family("sent_bytes_total", "Bytes sent. Switched ones are given only while none is missing.", sent),
+        family("received_bytes_total", "Bytes received, likewise.", received),
+        family("counted_bytes_total", "Switched bytes, without those of uncounted connections.", counted),
+        family("uncounted_connections", "Switched connections whose bytes are missing.", uncounted),
+    ]
+    .concat()
+}
+
+pub(crate) fn collect() -> Result<String> {
+    Ok(render(&client::status()?, &client::traffic()?))
+}
+
+fn render(status: &Status, traffic: &Traffic) -> String {
     let networks = status.networks.iter().map(|found| {
         let modes = [("mode", &*found.mode), ("configured_mode", &found.configured_mode), ("local", &found.local)];
         (labels("network", &found.name, &found.id, &modes), 1)
@@ -67,14 +105,6 @@ pub(crate) fn render(status: &Status, traffic: &Traffic) -> String {
         let sample = |(outcome, reason, count)| (with(&[("outcome", outcome), ("reason", reason)]), count);
         connections.extend(switched.into_iter().chain(others).map(sample));
     }
-    let (mut open, mut sent, mut received) = (Vec::new(), Vec::new(), Vec::new());
-    for found in &traffic.containers {
-        let with = |more: &[_]| labels("container", &found.name, &found.id, more);
-        let [switched, bridge] = ["switched", "bridge"].map(|path| with(&[("path", path)]));
-        open.push((with(&[]), found.open_connections.into()));
-        sent.extend([(switched.clone(), found.switched_sent), (bridge.clone(), found.bridge_sent)]);
-        received.extend([(switched, found.switched_received), (bridge, found.bridge_received)]);
-    }
     [
         family("build_info", "The daemon's version.", [(vec![("version", &*status.version)], 1)]),
         family("network_info", "Each bypass network, with its modes.", networks),
@@ -82,9 +112,7 @@ pub(crate) fn render(status: &Status, traffic: &Traffic) -> String {
         family("container_supervised", "Whether the daemon sees the container's socket calls.", supervised),
         family("connections_total", "Connections, by what became of them and why.", connections),
         family("switched_connections_total", "Switched connections, by the way that they took.", ways),
-        family("open_connections", "Switched connections that are open.", open),
-        family("sent_bytes_total", "Bytes sent. Switched ones are sampled, and miss short connections.", sent),
-        family("received_bytes_total", "Bytes received. Switched ones are sampled likewise.", received),
+        bytes(traffic),
         clusters(status),
     ]
     .concat()

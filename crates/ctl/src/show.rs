@@ -41,7 +41,7 @@ pub(crate) fn status(status: &Status) -> String {
 }
 
 fn network(network: &Network) -> [String; 6] {
-    let defaults = [("loopback", "auto"), ("local", "bridge"), ("pin", "auto"), ("accept", "exact")];
+    let defaults = [("loopback", "auto"), ("local", "bridge"), ("pin", "auto"), ("accept", "exact"), ("log", "denied")];
     let changed = network.options.iter().filter(|(name, value)| !defaults.contains(&(name, value)));
     let options =
         changed.map(|(name, value)| format!("{name}={value}")).chain(network.internal.then(|| "internal".into()));
@@ -62,7 +62,9 @@ fn network_remarks(network: &Network, status: &Status) -> Vec<String> {
         format!("nodes alive: {alive} of {all}, endpoints: {}", cluster.endpoints)
     });
     let remarks = [size, cluster::problem(network), network.notice.clone()].into_iter().flatten();
-    remarks.map(|remark| sanitize(&format!("{}: {remark}", network.name))).collect()
+    let blocked = status.nodes.iter().filter(|node| node.network_id == network.id).find_map(cluster::blocked);
+    let blocked = blocked.map(|(cause, cure)| format!("{cause}; {cure}"));
+    remarks.map(|remark| format!("{}: {remark}", network.name)).chain(blocked).map(|line| sanitize(&line)).collect()
 }
 
 /// A container's switched connections by path. No rows if all used host sockets, since its main row says as much.

@@ -1,15 +1,7 @@
 //! Formats tables and sizes for a terminal, and escapes untrusted text.
 
+pub(crate) use bypassd_core::text::sanitize;
 use comfy_table::{Table, presets};
-
-/// Escapes every character that could control a terminal, or reorder what it shows.
-pub(crate) fn sanitize(text: &str) -> String {
-    let is_control = |c: char| {
-        c.is_control()
-            || matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
-    text.chars().map(|c| if is_control(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
-}
 
 /// A table without borders, like Podman's. An empty cell shows a dash, so that columns can be counted.
 pub(crate) fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {

@@ -185,6 +185,14 @@ impl Access {
     }
 
     /// The token file takes precedence over the variable, as in Consul's own tools.
+    /// The same without credentials, if a container could reach that address: it is not on the host's loopback.
+    pub fn for_a_container(&self) -> Option<Self> {
+        let Address::Tcp { host, .. } = &self.address else { return None };
+        let is_loopback = host.trim_matches(['[', ']']).parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
+        let anonymous = Self { token: None, token_file: None, basic: None, identity: None, ..self.clone() };
+        (!is_loopback && host != "localhost").then_some(anonymous)
+    }
+
     pub fn token(&self) -> Option<&str> {
         self.token_file.as_ref().map(|file| file.text().trim()).or(self.token.as_ref().map(|token| token.0.as_str()))
     }

@@ -3,6 +3,7 @@
 pub mod consul;
 pub mod containers_conf;
 pub mod files;
+pub mod journald;
 mod paths;
 pub mod protocol;
 pub mod records;

@@ -3,6 +3,7 @@
 
 pub mod alarm;
 pub mod caller;
+pub mod closed;
 pub mod cores;
 pub mod datagrams;
 pub mod diag;

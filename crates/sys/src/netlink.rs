@@ -1,7 +1,7 @@
 //! A netlink socket, with the framing that routes, nftables, IPsec and socket diagnostics share.
 
 use std::io::{self, Read};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use bypassd_core::bytes::field;
 use bypassd_core::nftables::Message;
@@ -159,6 +159,12 @@ impl Netlink {
 
     pub(crate) fn set_with(&mut self, kind: u16, flags: u16, body: &[u8]) -> io::Result<()> {
         self.exchange(kind, NLM_F_CREATE | NLM_F_ACK | flags, body, |_| {})
+    }
+}
+
+impl From<OwnedFd> for Netlink {
+    fn from(fd: OwnedFd) -> Self {
+        Self { socket: fd.into(), sequence: 0 }
     }
 }
 

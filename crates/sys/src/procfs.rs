@@ -102,3 +102,11 @@ pub fn stat(directory: &str, field: usize) -> Option<(String, String)> {
     let (name, fields) = text.split_once('(')?.1.rsplit_once(')')?;
     Some((name.into(), fields.split_ascii_whitespace().nth(field)?.into()))
 }
+
+/// The process that a thread belongs to, and its name, filled up with zeros.
+pub fn program(thread: Tid) -> io::Result<(u32, [u8; 16])> {
+    let process = status(thread, "Tgid", 0)?;
+    let name = fs::read(format!("/proc/{process}/comm"))?;
+    let name = name.strip_suffix(b"\n").unwrap_or(&name);
+    Ok((process, std::array::from_fn(|index| name.get(index).copied().unwrap_or(0))))
+}

@@ -20,7 +20,10 @@ pub const ESTABLISHED: u8 = 1;
 pub const SYN_SENT: u8 = 2;
 pub const SYN_RECV: u8 = 3;
 pub const CLOSE: u8 = 7;
+const CLOSE_WAIT: u8 = 8;
+const LAST_ACK: u8 = 9;
 pub const LISTEN: u8 = 10;
+const CLOSING: u8 = 11;
 
 /// `getsockopt`. Returns the number of bytes that the kernel filled.
 pub fn get(socket: impl AsFd, level: i32, name: i32, into: &mut [u8]) -> io::Result<usize> {
@@ -151,22 +154,40 @@ pub struct Info {
     pub round_trip_micros: u32,
     pub bytes_acked: u64,
     pub bytes_received: u64,
+    /// Without retransmissions.
+    bytes_sent: u64,
     segments: (u32, u32),
+    had_round_trip: bool,
 }
 
 impl Info {
     pub fn of(socket: impl AsFd) -> io::Result<Self> {
-        let bytes: [u8; 144] = get_bytes(socket, libc::IPPROTO_TCP, libc::TCP_INFO)?;
-        let word = |at: usize| u32::from_ne_bytes(field(&bytes, at));
-        let long = |at: usize| u64::from_ne_bytes(field(&bytes, at));
-        Ok(Self {
-            state: bytes[0],
+        get_bytes::<216>(socket, libc::IPPROTO_TCP, libc::TCP_INFO).map(|bytes| Self::parse(&bytes))
+    }
+
+    pub(crate) fn parse(bytes: &[u8]) -> Self {
+        let word = |at: usize| u32::from_ne_bytes(field(bytes, at));
+        let long = |at: usize| u64::from_ne_bytes(field(bytes, at));
+        Self {
+            state: field::<1>(bytes, 0)[0],
             queued: word(24),
             round_trip_micros: word(68),
             bytes_acked: long(120),
             bytes_received: long(128),
+            bytes_sent: long(200).saturating_sub(long(208)),
             segments: (word(136), word(140)),
-        })
+            had_round_trip: word(148) != u32::MAX,
+        }
+    }
+
+    /// The bytes of data that were sent and received. The kernel counts the peer's FIN as a byte, and a closed socket
+    /// does not tell whether one came, so there the second number can be one short.
+    ///
+    /// `None` if the program has reset the connection, which clears the counts.
+    pub fn payload(&self) -> Option<[u64; 2]> {
+        let fin = matches!(self.state, CLOSE | CLOSE_WAIT | LAST_ACK | CLOSING);
+        let counts = [self.bytes_sent.min(self.bytes_acked), self.bytes_received.saturating_sub(fin.into())];
+        (!(self.is_unconnected() && self.had_round_trip)).then_some(counts)
     }
 
     /// Whether `connect` would start a connection. A closed socket that has carried segments gives an error

@@ -44,6 +44,7 @@ pub fn run(input: &[u8]) -> Option<Vec<u8>> {
         id,
         name: container.name,
         mode,
+        mistyped: spec.mistyped_mode(),
         obstacle,
         net_admin: spec.net_admin(),
         killable,

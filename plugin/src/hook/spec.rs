@@ -33,6 +33,13 @@ impl Spec {
         self.annotation(MODE).map(|value| value.parse().unwrap_or(Mode::Off))
     }
 
+    /// The start of the annotation's value, if it is a typo.
+    pub(crate) fn mistyped_mode(&self) -> Option<String> {
+        self.annotation(MODE)
+            .filter(|value| value.parse::<Mode>().is_err())
+            .map(|value| value.chars().take(64).collect())
+    }
+
     /// The handler, such as `krun`, with which crun runs the container in place of an `exec`.
     pub fn handler(&self) -> Option<&str> {
         self.annotation("run.oci.handler")

@@ -1,6 +1,7 @@
 //! This node as a member of one cluster: the handle that the cluster's tasks share.
 
 mod containers;
+mod reach;
 mod state;
 
 use std::io;

@@ -15,6 +15,7 @@ use tracing::{info, warn};
 
 use super::Signals;
 use super::containers::{ContainerRecord, LocalContainers};
+use super::reach::Reach;
 use crate::cluster::Handles;
 use crate::cluster::consul::store::ConsulStore;
 use crate::cluster::error::{Error, Result};
@@ -35,6 +36,7 @@ pub(crate) struct State {
     containers: LocalContainers,
     peers: BTreeMap<Id, KnownPeer>,
     recent: RecentAddresses,
+    reach: Reach,
     /// How the latest session with Consul has started or failed. `None` before the first.
     session: Option<Result<()>>,
     catalog_error: Option<Error>,
@@ -72,6 +74,7 @@ impl State {
             containers: LocalContainers::default(),
             peers: membership.load_peers(),
             recent: RecentAddresses::default(),
+            reach: Reach::default(),
             session: None,
             catalog_error: None,
             port: None,
@@ -241,6 +244,31 @@ impl State {
         self.signals.names.notify_one();
     }
 
+    pub(crate) fn reach(&mut self) -> &mut Reach {
+        &mut self.reach
+    }
+
+    /// Takes in which live nodes have answered a ping, and logs each that has begun not to.
+    pub(crate) fn note_pings(&mut self, pings: impl IntoIterator<Item = (Id, bool)>) {
+        let is_live = |id| self.peers.get(&id).is_some_and(|known| known.peer.is_live());
+        let mut changed = self.reach.expire(is_live, Instant::now());
+        for (id, answered) in pings {
+            let Some(known) = self.peers.get(&id).filter(|known| known.peer.is_live()) else { continue };
+            let is_news = self.reach.note_ping(id, answered);
+            if is_news && !answered {
+                warn!(
+                    "network {}: node {} is alive but does not answer at {}; let that port through its firewall, or \
+                     create its network with -o advertise",
+                    self.membership.network, known.peer.node.name, known.peer.node.address
+                );
+            }
+            changed |= is_news;
+        }
+        if changed {
+            self.publish();
+        }
+    }
+
     /// Records that a session with Consul has started or failed. A run of errors of one kind is logged once.
     pub(crate) fn set_session_result(&mut self, result: Result<()>) {
         let kind = |result: &Result<()>| result.as_ref().err().map(std::mem::discriminant);
@@ -284,6 +312,7 @@ impl State {
             consul_reachable: conflict || self.session == Some(Ok(())),
             error: error.or(self.catalog_error.as_ref()).map(Error::to_string),
             nodes: [&self.own].into_iter().chain(peers).cloned().collect(),
+            unreachable: self.reach.unreachable(membership.id),
         };
         self.handles.status.set(&membership.network_id, Some(report));
     }

@@ -7,7 +7,6 @@ use std::collections::BTreeMap;
 
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval};
-use tracing::warn;
 
 use super::catalog;
 use super::notices::{TIMEOUT, send};
@@ -32,7 +31,6 @@ struct MissedPings {
     rounds: u32,
     /// The Consul index at which the node was flagged as suspect, and for how many rounds it has been.
     suspected: Option<(u64, u32)>,
-    logged: bool,
 }
 
 impl MissedPings {
@@ -100,16 +98,16 @@ fn drop_old_secrets(member: &Member, unused_before: bool) -> bool {
     unused
 }
 
-/// Gives the nodes that have not answered. Pings more for each that was silent before, since whole racks fail.
-async fn ping(member: &Member, silent_before: usize) -> Vec<Id> {
+/// Pings the live nodes that are `wanted`, by their position after this one. Gives whether each has answered.
+pub(crate) async fn ping(member: &Member, wanted: impl Fn(usize, Id) -> bool) -> Vec<(Id, bool)> {
     let pings: JoinSet<_> = {
         let state = member.state();
         let live = successors(&state).map(|known| &known.peer).filter(|peer| peer.is_live());
-        let targets = live.take((2 + 8 * silent_before).min(MAX_PINGS));
-        let routes = targets.map(|peer| (peer.id, state.route_to(peer, NO_ADDRESS, None)));
-        routes.map(|(id, route)| async move { (!send(route, Purpose::Ping).await).then_some(id) }).collect()
+        let targets = live.enumerate().filter(|(position, peer)| wanted(*position, peer.id)).take(MAX_PINGS);
+        let routes = targets.map(|(_, peer)| (peer.id, state.route_to(peer, NO_ADDRESS, None)));
+        routes.map(|(id, route)| async move { (id, send(route, Purpose::Ping).await) }).collect()
     };
-    pings.join_all().await.into_iter().flatten().collect()
+    pings.join_all().await
 }
 
 pub(crate) async fn run(member: &Member, store: &ConsulStore) -> Result<()> {
@@ -119,22 +117,24 @@ pub(crate) async fn run(member: &Member, store: &ConsulStore) -> Result<()> {
     for round in (1..=ROUNDS_PER_CLEANUP).cycle() {
         rounds.tick().await;
         let earlier = std::mem::take(&mut silent);
-        for id in ping(member, earlier.len()).await {
+        let unreachable = member.state().reach().silent().clone();
+        // It pings more for each that was silent before, since whole racks fail.
+        let pings = ping(member, |position, id| position < 2 + 8 * earlier.len() || unreachable.contains(&id)).await;
+        let mut known_results: Vec<_> = pings.iter().copied().filter(|(_, answered)| *answered).collect();
+        for (id, _) in pings.into_iter().filter(|(_, answered)| !answered) {
             let Some(known) = member.state().peers().get(&id).cloned() else { continue };
-            let missed = silent.entry(id).or_insert(earlier.get(&id).copied().unwrap_or_default());
-            let (peer, was_suspected) = (&known.peer, missed.suspected.is_some());
-            let verdict = missed.record_miss(peer.health, known.index).filter(|_| peer.is_live());
-            if was_suspected && peer.health == Health::Up && !std::mem::replace(&mut missed.logged, true) {
-                warn!(
-                    "network {}: node {} is alive but does not answer at {}; let that port through its firewall, or \
-                     create its network with -o advertise",
-                    member.network, peer.node.name, peer.node.address
-                );
+            let (peer, before) = (&known.peer, earlier.get(&id).copied().unwrap_or_default());
+            // It has been flagged, and has cleared the flag.
+            if peer.health == Health::Up && before.rounds >= ROUNDS_UNTIL_SUSPECT {
+                known_results.push((id, false));
             }
+            let verdict = silent.entry(id).or_insert(before).record_miss(peer.health, known.index);
+            let verdict = verdict.filter(|_| peer.is_live());
             if let Some(health) = verdict {
                 set_health(member, store, &known, health).await?;
             }
         }
+        member.state().note_pings(known_results);
         if round == ROUNDS_PER_CLEANUP {
             secrets_unused = drop_old_secrets(member, secrets_unused);
             let dead: Vec<_> = successors(&member.state()).take_while(|next| !next.peer.is_live()).cloned().collect();

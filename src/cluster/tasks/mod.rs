@@ -3,7 +3,7 @@
 
 pub(crate) mod catalog;
 pub(crate) mod lease;
-mod liveness;
+pub(crate) mod liveness;
 pub(crate) mod names;
 mod notices;
 mod port_scan;

@@ -86,6 +86,9 @@ impl<'a> Session<'a> {
         let Some(generation) = generation.filter(|_| own.is_some() || !was_read(own_id)) else { return false };
         if let Some(own) = own.filter(|own| own.modify_index > own_key.index) {
             let node = Node::parse(&own.value, &state.membership().ranges).ok();
+            if store::health(own) != Some(Health::Up) {
+                state.reach().note_own_flag(Instant::now());
+            }
             *own_key =
                 OwnKey { index: own.modify_index, node: node.filter(|_| store::health(own) == Some(Health::Up)) };
             self.member.signals.own_record.send_replace(());

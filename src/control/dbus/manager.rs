@@ -1,10 +1,11 @@
 //! The daemon's root object on D-Bus, as `dbus/io.bypassd.Bypass1.xml` describes it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use bypassd_core::policy::Reason;
 use bypassd_dbus::{Connection, Endpoint, Error, Totals};
+use bypassd_ipc::journald;
 use zbus::interface;
 use zbus::message::Header;
 use zbus::zvariant::OwnedObjectPath;
@@ -12,7 +13,7 @@ use zbus::zvariant::OwnedObjectPath;
 use super::objects::authorize;
 use super::{container_path, network_path};
 use crate::control::model::Model;
-use crate::control::{cluster, connections, traffic};
+use crate::control::{cluster, connections, log, traffic};
 
 fn object_path(path: String) -> Result<OwnedObjectPath, Error> {
     Ok(path.try_into().map_err(zbus::Error::from)?)
@@ -89,6 +90,29 @@ impl Manager {
     ) -> Result<(u64, Vec<Totals>), Error> {
         authorize(bus, &call).await?;
         traffic::measure(&self.0).await.map(|traffic| (traffic.monotonic_usec, traffic.containers))
+    }
+
+    #[zbus(out_args("uncounted"))]
+    async fn list_uncounted(
+        &self,
+        #[zbus(connection)] bus: &zbus::Connection,
+        #[zbus(header)] call: Header<'_>,
+    ) -> Result<(BTreeMap<String, u64>,), Error> {
+        authorize(bus, &call).await?;
+        Ok((traffic::measure(&self.0).await?.uncounted,))
+    }
+
+    #[zbus(out_args("records"))]
+    async fn read_log(
+        &self,
+        container: &str,
+        since: &str,
+        limit: u32,
+        #[zbus(connection)] bus: &zbus::Connection,
+        #[zbus(header)] call: Header<'_>,
+    ) -> Result<(Vec<BTreeMap<String, String>>,), Error> {
+        authorize(bus, &call).await?;
+        Ok((log::read(container, since, limit).await?.iter().map(journald::fields).collect(),))
     }
 
     #[zbus(property(emits_changed_signal = "const"))]

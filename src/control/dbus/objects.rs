@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use bypassd_dbus::{Connection, Container, Error, Network, Node, Port};
+use bypassd_dbus::proxies::Explained;
+use bypassd_dbus::{Connection, Container, Error, Explanation, Network, Node, Port};
 use zbus::fdo::{DBusProxy, Properties};
 use zbus::interface;
 use zbus::message::Header;
@@ -12,7 +13,7 @@ use zbus::proxy::CacheProperties;
 use zbus::zvariant::Value;
 
 use crate::control::model::Model;
-use crate::control::{connections, explain, is_owner, modes, ports};
+use crate::control::{cluster, connections, explain, explain_client, is_owner, modes, ports};
 
 /// Refuses a caller that is another user. A session bus admits only its own, but it can be configured to admit more.
 pub(crate) async fn authorize(bus: &zbus::Connection, call: &Header<'_>) -> Result<(), Error> {
@@ -64,6 +65,13 @@ where
     Ok(())
 }
 
+fn flatten(found: Explanation) -> Explained {
+    let [reason, network, source, interface, path, node] =
+        [found.reason, found.network, found.source, found.host_interface, found.way, found.node]
+            .map(Option::unwrap_or_default);
+    (found.switched, reason, found.text, network, source, interface, path, node)
+}
+
 /// Implements an interface for `Object<T>`: its methods, and then one line for each property, read from the `T`.
 macro_rules! object {
     ($interface:tt, $item:ident: $kind:ident, { $($methods:tt)* } $($name:ident: $type:ty = $value:expr;)*) => {
@@ -93,6 +101,26 @@ object! {
             authorize(bus, &call).await?;
             Ok((modes::set_network_mode(&self.model, &self.shown.id, mode)?.notices,))
         }
+
+        #[zbus(out_args("readable"))]
+        async fn check_secret(
+            &self,
+            #[zbus(connection)] bus: &zbus::Connection,
+            #[zbus(header)] call: Header<'_>,
+        ) -> Result<(bool,), Error> {
+            authorize(bus, &call).await?;
+            Ok((cluster::is_secret_readable(&self.model, &self.shown.id).await?,))
+        }
+
+        async fn remove_node(
+            &self,
+            node: &str,
+            #[zbus(connection)] bus: &zbus::Connection,
+            #[zbus(header)] call: Header<'_>,
+        ) -> Result<(), Error> {
+            authorize(bus, &call).await?;
+            cluster::remove_node(&self.model, Some(&self.shown.id), node).await.map(drop)
+        }
     }
     id: &str = &network.id;
     name: &str = &network.name;
@@ -120,6 +148,7 @@ object! {
     name: &str = &node.name;
     this_host: bool = node.this_host;
     alive: bool = node.alive;
+    unreachable: bool = node.unreachable;
     subnets: Vec<String> = node.subnets.clone();
     endpoints: u32 = node.endpoints;
 }
@@ -145,11 +174,19 @@ object! {
             #[zbus(header)] call: Header<'_>,
         ) -> Result<(bool, String, String, String, String, String, String, String), Error> {
             authorize(bus, &call).await?;
-            let found = explain::explain(&self.model, &self.shown.id, destination).await?;
-            let [reason, network, source, interface, path, node] =
-                [found.reason, found.network, found.source, found.host_interface, found.way, found.node]
-                    .map(Option::unwrap_or_default);
-            Ok((found.switched, reason, found.text, network, source, interface, path, node))
+            explain::explain(&self.model, &self.shown.id, destination).await.map(flatten)
+        }
+
+        #[zbus(out_args("switched", "reason", "text", "network", "source", "host_interface", "way", "node"))]
+        async fn explain_client(
+            &self,
+            client: &str,
+            port: &str,
+            #[zbus(connection)] bus: &zbus::Connection,
+            #[zbus(header)] call: Header<'_>,
+        ) -> Result<(bool, String, String, String, String, String, String, String), Error> {
+            authorize(bus, &call).await?;
+            explain_client::explain(&self.model, &self.shown.id, client, port).await.map(flatten)
         }
 
         #[zbus(out_args("connections"))]

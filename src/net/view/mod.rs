@@ -236,7 +236,7 @@ impl View {
         policy::remote(&facts, max_mode, port, peer, arrived)
     }
 
-    fn is_host_address(&mut self, peer: IpAddr, host_address: Option<IpAddr>) -> io::Result<bool> {
+    pub(crate) fn is_host_address(&mut self, peer: IpAddr, host_address: Option<IpAddr>) -> io::Result<bool> {
         let is_evident = peer.is_loopback() || Some(peer) == host_address;
         Ok(is_evident || self.facts(Target::Inbound(peer, host_address))?.path.host == Hop::Local)
     }

@@ -58,6 +58,10 @@ pub enum Stored {
     Seal { port: u16 },
     /// The node port of a multinode network, with this host's ID in that cluster.
     NodePort { node: Id },
+    /// The memory file with the open connections that the meter follows.
+    Connections,
+    /// The netlink socket on which the host's closed sockets are announced.
+    Announcements,
 }
 
 impl fmt::Display for Stored {
@@ -73,6 +77,8 @@ impl fmt::Display for Stored {
             Self::PodmanNamespace { owner } => write!(f, "1p.{}", short(owner)),
             Self::Seal { port } => write!(f, "1s.{port}"),
             Self::NodePort { node } => write!(f, "1c.{node}"),
+            Self::Connections => f.write_str("1t"),
+            Self::Announcements => f.write_str("1a"),
         }
     }
 }
@@ -91,6 +97,8 @@ impl Stored {
             ["1p", owner] => Self::PodmanNamespace { owner: owner.into() },
             ["1s", port] => Self::Seal { port: port.parse().ok()? },
             ["1c", node] => Self::NodePort { node: node.parse().ok()? },
+            ["1t"] => Self::Connections,
+            ["1a"] => Self::Announcements,
             _ => return None,
         })
     }

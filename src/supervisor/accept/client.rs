@@ -104,6 +104,14 @@ impl<S> PendingClient<S> {
         self.local
     }
 
+    /// The container's end, and the client's address before any is put in its place.
+    pub(crate) fn real_ends(&self) -> [SocketAddr; 2] {
+        match self.kind {
+            Kind::Switched { label, source: ClientSource::Published { client, .. }, .. } => [label.address, client],
+            _ => [self.local, self.peer],
+        }
+    }
+
     /// `None` for a native socket, which needs no switch.
     pub(crate) fn source(&self) -> Option<ClientSource> {
         match self.kind {

@@ -24,6 +24,7 @@ use crate::net::switched::listener::{self, Steering};
 use crate::net::switched::{Label, PathKind, Settings};
 use crate::net::view::View;
 use crate::shared::inbox::{CrashStore, InboxMessage, StoredClient};
+use crate::supervisor::counters::Counters;
 use crate::supervisor::events::{Events, Token};
 use crate::supervisor::network::Network;
 
@@ -53,6 +54,7 @@ pub(crate) struct Listen<'a> {
 pub(crate) struct DirectPorts {
     events: Arc<Events>,
     crash_store: Arc<CrashStore>,
+    counters: Arc<Counters>,
     steering: Steering,
     /// By the container's port.
     ports: BTreeMap<u16, Port>,
@@ -70,8 +72,15 @@ fn listen_beside(socket: &Socket, view: &View) -> io::Result<Socket> {
 }
 
 impl DirectPorts {
-    pub(crate) fn new(events: Arc<Events>, crash_store: Arc<CrashStore>) -> io::Result<Self> {
-        Ok(Self { events, crash_store, steering: Steering::new()?, ports: BTreeMap::new(), is_enabled: false })
+    pub(crate) fn new(events: Arc<Events>, crash_store: Arc<CrashStore>, counters: Arc<Counters>) -> io::Result<Self> {
+        Ok(Self {
+            events,
+            crash_store,
+            counters,
+            steering: Steering::new()?,
+            ports: BTreeMap::new(),
+            is_enabled: false,
+        })
     }
 
     pub(crate) fn configure(&mut self, is_enabled: bool) {
@@ -140,6 +149,15 @@ impl DirectPorts {
         self.events.unwatch(&port.inner);
         // A program that wins a race can have its old socket listen again. That must get no client.
         let _ = self.steering.apply(&port.helpers, false);
+        self.tell_meter();
+    }
+
+    /// No `accept` is trapped, so the meter knows these clients by their port.
+    fn tell_meter(&self) {
+        let open = self.ports.iter().filter(|(_, port)| port.is_open == Some(true));
+        let ports = open.filter_map(|(&number, port)| Some((local_address(&port.helpers).ok()?.port(), number)));
+        let (meter, account) = self.counters.meter();
+        meter.set_direct(account, &ports.collect::<Vec<_>>());
     }
 
     /// Frees the container's port if the program's listener has closed, of which nothing tells us.
@@ -162,10 +180,14 @@ impl DirectPorts {
             && matches!(view.direct(Mode::HIGHEST), Ok(_) | Err(Reason::Mode))
             && self.is_enabled
             && !view.has_filters();
+        if self.ports.values().all(|port| port.is_open == Some(is_open)) {
+            return;
+        }
         for (&number, port) in self.ports.iter_mut().filter(|(_, port)| port.is_open != Some(is_open)) {
             let watch = |()| self.events.watch(&port.inner, Token::Displaced(number), libc::EPOLLIN | libc::EPOLLET);
             port.is_open = self.steering.apply(&port.helpers, is_open).and_then(watch).is_ok().then_some(is_open);
         }
+        self.tell_meter();
     }
 
     /// Steers if a port has not been yet.
@@ -187,7 +209,7 @@ impl DirectPorts {
             let near = peer.filter(|&peer| peer.is_loopback() || view.is_near(peer)).ok_or(Reason::Direct);
             match near.and_then(|peer| self.dial(port, peer.is_loopback(), view).or(Err(Reason::Limit))) {
                 Ok(onward) => relay_link.relay((number, None), vec![client, onward], None),
-                Err(reason) => relay_link.refuse(vec![client], reason),
+                Err(reason) => relay_link.refuse(number, vec![client], reason),
             }
         }
         // This asks for another event if clients are left.

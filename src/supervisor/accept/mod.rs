@@ -9,6 +9,7 @@ mod acceptor;
 mod client;
 mod direct;
 mod family;
+mod flow_log;
 mod handover;
 mod host_ports;
 mod inbox;

@@ -3,12 +3,14 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::Ipv4Addr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bypassd_core::policy::Reason;
 use bypassd_ipc::protocol::{Channel, Ends, ToHelper};
+use bypassd_sys::sockaddr::canonical;
 use bypassd_sys::tcp::reset;
 use socket2::Socket;
 
@@ -59,15 +61,16 @@ impl RelayLink {
         reason: Option<Reason>,
     ) {
         if self.unsent.len() >= MAX_UNSENT {
-            return self.refuse(sockets, Reason::Limit);
+            return self.refuse(container_port, sockets, Reason::Limit);
         }
         reason.inspect(|&reason| self.counters.add(0, Outcome::Relayed(reason), 1));
         self.send(ToHelper::Relay { container_port, ends, reason }, sockets);
     }
 
-    pub(crate) fn refuse(&self, sockets: Vec<Socket>, reason: Reason) {
+    pub(crate) fn refuse(&self, container_port: u16, sockets: Vec<Socket>, reason: Reason) {
+        let peer = sockets.first().and_then(|client| client.peer_addr().ok()?.as_socket()).map(canonical);
         sockets.into_iter().for_each(reset);
-        self.counters.add(0, Outcome::Refused(reason), 1);
+        self.counters.refused_client(reason, peer.map(|peer| [(Ipv4Addr::UNSPECIFIED, container_port).into(), peer]));
     }
 
     pub(crate) fn send(&mut self, message: ToHelper, sockets: Vec<Socket>) {
@@ -91,8 +94,11 @@ impl RelayLink {
                 Some(Err(error)) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::BrokenPipe) => {
                     return self.unsent.push_front((message, sockets));
                 }
-                _ if matches!(message, ToHelper::Relay { .. }) => self.refuse(sockets, Reason::Limit),
-                _ => {}
+                _ => {
+                    if let ToHelper::Relay { container_port, .. } = message {
+                        self.refuse(container_port, sockets, Reason::Limit);
+                    }
+                }
             }
         }
     }

@@ -61,7 +61,7 @@ enum Stop {
 
 impl Stop {
     /// Counts it, and gives the call's answer.
-    fn reply(self, call: &Call, counters: &Counters) -> Reply {
+    fn reply(self, call: &Call, counters: &Counters, socket: impl FnOnce() -> io::Result<Socket>) -> Reply {
         let (reply, outcome) = match self {
             Self::Leave(reason) => (Reply::Continue, Outcome::Left(reason)),
             Self::Refuse(errno, reason) => (Reply::Fail(errno), Outcome::Refused(reason)),
@@ -73,7 +73,7 @@ impl Stop {
                 (reply, _) => return reply,
             },
         };
-        counters.count(call, outcome);
+        counters.unswitched(call, outcome, socket);
         reply
     }
 }
@@ -130,16 +130,9 @@ impl Connector {
         counters: Arc<Counters>,
     ) -> io::Result<Self> {
         let (selinux_label, bound, started, probes, timed, loopback) = Default::default();
+        let pairs = Pairs::new(context.inboxes().clone(), Arc::clone(&counters));
         let common = Arc::new(Common { counters, swapper: Swapper::new(network.netns_inode())?, started, bound });
-        Ok(Self {
-            events,
-            common,
-            selinux_label,
-            probes,
-            timed,
-            loopback,
-            pairs: Pairs::new(context.inboxes().clone()),
-        })
+        Ok(Self { events, common, selinux_label, probes, timed, loopback, pairs })
     }
 
     /// `resumed` is what the call has been parked for, if it has.
@@ -152,7 +145,7 @@ impl Connector {
         landlock: &Landlock,
     ) -> Step {
         let decided = self.try_connect(call, resumed, network, tasks, landlock);
-        decided.unwrap_or_else(|stop| stop.reply(call, &self.common.counters).into())
+        decided.unwrap_or_else(|stop| stop.reply(call, &self.common.counters, || Ok(tasks.socket(call)?.1)).into())
     }
 
     fn try_connect(
@@ -243,9 +236,7 @@ impl Connector {
                 self.label_sockets_for(call)?;
                 let inspected = inspect(call, attempt.task, &attempt.socket, &*network.defaults(attempt.ipv6)?)?;
                 let (reply, to) = (in_progress(inspected.1.is_blocking()), (source, local, &neighbour));
-                let outcome = self.pairs.connect(attempt, inspected, to, network, &self.common.swapper)?;
-                self.common.counters.count(call, outcome);
-                Ok(reply.into())
+                self.pairs.connect(attempt, inspected, to, network, &self.common.swapper).map(|()| reply.into())
             }
             Plan::Bridge(reason) => Err(reason.into()),
             Plan::Refuse(errno, reason) => Err(Stop::Refuse(errno, reason)),

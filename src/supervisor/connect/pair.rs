@@ -6,6 +6,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use bypassd_core::policy::{LOOPBACK_INTERFACE, Local, Reason};
 use bypassd_core::ports::Transport;
@@ -23,6 +24,7 @@ use crate::net::view::View;
 use crate::shared::inbox::{Directory, InboxSender, Neighbour};
 use crate::shared::journal::Outcome;
 use crate::supervisor::call::{Call, Kind, Reply};
+use crate::supervisor::counters::Counters;
 use crate::supervisor::network::{Network, Origin};
 use crate::supervisor::process::Tasks;
 
@@ -44,6 +46,7 @@ struct Ends {
 
 pub(crate) struct Pairs {
     inboxes: Directory,
+    counters: Arc<Counters>,
     /// The most recent comes last.
     namespaces: Vec<(Key, PairNamespace)>,
     /// Sockets of the container's, for the connections over the bridge.
@@ -53,9 +56,9 @@ pub(crate) struct Pairs {
 }
 
 impl Pairs {
-    pub(crate) fn new(inboxes: Directory) -> Self {
+    pub(crate) fn new(inboxes: Directory, counters: Arc<Counters>) -> Self {
         let (namespaces, spares, sender, sockmap) = Default::default();
-        Self { inboxes, namespaces, spares, sender, sockmap }
+        Self { inboxes, counters, namespaces, spares, sender, sockmap }
     }
 
     /// Drops the sockets that were made ahead of need.
@@ -83,6 +86,7 @@ impl Pairs {
                     self.namespaces.remove(0);
                 }
                 let mut namespace = PairNamespace::open(source, to.ip())?;
+                self.counters.hear_closes_in(namespace.namespace())?;
                 namespace.listen(to.port(), neighbour.ipv6, label).map(|()| namespace)?
             }
         };
@@ -99,7 +103,7 @@ impl Pairs {
         (source, local, neighbour): (IpAddr, Local, &Neighbour),
         network: &mut Network,
         swapper: &Swapper,
-    ) -> Result<Outcome, Stop> {
+    ) -> Result<(), Stop> {
         let joining = local == Local::Sockmap && attempt.call.source.traps().stream && neighbour.guards_streams;
         let ends = self.make_ends(&attempt, &settings, neighbour, source, joining, network.view())?;
         let (Attempt { call, task, socket: old, connect, .. }, flags) = (attempt, descriptor.flags());
@@ -121,7 +125,9 @@ impl Pairs {
             return Err(Reason::Unproven.into());
         }
         swapper.rewatch(&descriptors, ends.client.as_fd());
-        Ok(if joined { Outcome::Joined } else { Outcome::Paired })
+        let outcome = if joined { Outcome::Joined } else { Outcome::Paired };
+        self.counters.switched(call, outcome, &ends.client, [ends.from, connect.to]);
+        Ok(())
     }
 
     fn make_ends(

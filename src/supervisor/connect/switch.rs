@@ -75,7 +75,8 @@ impl Switch {
     /// `None` for a blocking call with a time limit. Handled again, that finds its connection under way, and is parked.
     pub(crate) fn run(self, call: &Call, task: &Task) -> Option<Reply> {
         let counters = Arc::clone(&self.common.counters);
-        self.try_run(call, task).unwrap_or_else(|stop| Some(stop.reply(call, &counters)))
+        self.try_run(call, task)
+            .unwrap_or_else(|stop| Some(stop.reply(call, &counters, || Ok(task.file(call.fd())?.into()))))
     }
 
     fn try_run(self, call: &Call, task: &Task) -> Result<Option<Reply>, Stop> {
@@ -97,7 +98,7 @@ impl Switch {
                 let code = error.raw_os_error().unwrap_or(libc::EHOSTUNREACH);
                 Stop::Refuse(code, if code == libc::EADDRNOTAVAIL { Reason::Limit } else { Reason::HostRoute })
             })?;
-        common.counters.count(call, outcome);
+        common.counters.switched(call, outcome, &new, [label.address, to]);
         if bound_port != 0 {
             common.bound.lock().note(label.address, &new, target, guard.interface());
         }

@@ -67,6 +67,16 @@ pub enum Accept {
     Direct,
 }
 
+/// Which connections get a record in the log. A later level includes the earlier ones.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Log {
+    Off,
+    #[default]
+    Denied,
+    All,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Options {
@@ -77,6 +87,7 @@ pub struct Options {
     pub pin: Pin,
     pub accept: Accept,
     pub local: Local,
+    pub log: Log,
     /// The ports of the host's loopback that containers reach at `host.containers.internal`, in order.
     pub host_ports: Vec<u16>,
     pub consul: Option<String>,
@@ -128,6 +139,7 @@ choices!(Local, "local", Bridge = "bridge", Pair = "pair", Sockmap = "sockmap");
 choices!(Loopback, "loopback", Auto = "auto", Relay = "relay", Switch = "switch");
 choices!(Pin, "pin", Auto = "auto", Always = "always");
 choices!(Accept, "accept", Exact = "exact", Direct = "direct");
+choices!(Log, "log", Off = "off", Denied = "denied", All = "all");
 
 impl Mode {
     pub const ALL: [Self; 4] = [Self::Off, Self::Egress, Self::Full, Self::Multinode];
@@ -210,7 +222,7 @@ fn parse_interface(name: &str) -> Result<Option<String>, BadOption> {
 }
 
 impl Options {
-    pub const NAMES: [&str; 11] = [
+    pub const NAMES: [&str; 12] = [
         "mode",
         "exclude",
         "outbound_interface",
@@ -222,6 +234,7 @@ impl Options {
         "pin",
         "accept",
         "host_ports",
+        "log",
     ];
 
     /// Sets one option. Returns `false` if the name is not one of [`Self::NAMES`].
@@ -232,6 +245,7 @@ impl Options {
             "mode" => self.mode = value.parse()?,
             "loopback" => self.loopback = value.parse()?,
             "pin" => self.pin = value.parse()?,
+            "log" => self.log = value.parse()?,
             "accept" => self.accept = value.parse()?,
             "outbound_interface" => self.outbound_interface = parse_interface(value)?,
             "exclude" => self.exclude = words(value).map(parse_exclude).collect::<Result<_, _>>()?,
@@ -270,6 +284,7 @@ impl Options {
             "mode" => self.mode.name().to_owned(),
             "loopback" => self.loopback.name().to_owned(),
             "pin" => self.pin.name().to_owned(),
+            "log" => self.log.name().to_owned(),
             "accept" => self.accept.name().to_owned(),
             "outbound_interface" => self.outbound_interface.clone().unwrap_or_default(),
             "exclude" => list(&self.exclude),

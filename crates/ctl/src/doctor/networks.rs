@@ -4,16 +4,19 @@ use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
 use bypassd_core::policy::Local;
-use bypassd_dbus::{Network, Status};
+use bypassd_dbus::{Network, Nodes, Status};
 use bypassd_ipc::sockmap;
+use serde_json::{Value, json};
 
 use super::services::RESTART;
 use super::{Checked, READ_LOG, fault, warning};
-use crate::cluster;
+use crate::{client, cluster};
 
 pub(crate) fn checks(status: &Status) -> Vec<(&'static str, Checked)> {
     let clusters = status.networks.iter().filter(|network| network.cluster.is_some());
-    let clusters = clusters.flat_map(|network| [("consul", consul(network)), ("node", node(network, status))]);
+    let clusters = clusters.flat_map(|network| {
+        [("consul", consul(network)), ("secret", secret(network)), ("node", node(network, status))]
+    });
     let asks = |network: &Network| network.options.get("local").is_some_and(|way| way == Local::Sockmap.name());
     clusters.chain(status.networks.iter().any(asks).then(|| ("sockmap", helper()))).collect()
 }
@@ -28,7 +31,21 @@ fn consul(network: &Network) -> Checked {
     Err(severity(format!("{name}: {problem}"), hint))
 }
 
-/// Connects to this host's own node port, and to no other host.
+fn secret(Network { name, id, .. }: &Network) -> Checked {
+    let found: Value = client::call("CheckSecret", json!({"network": id})).map_err(|error| warning(error, READ_LOG))?;
+    if found["readable"] != true {
+        return Ok(format!("{name}: no container can read the cluster's secret where this host reaches Consul"));
+    }
+    Err(warning(
+        format!("{name}: any container can read the cluster's secret from Consul, and then pose as a node"),
+        format!(
+            "turn on Consul's ACLs with default_policy = \"deny\", create the network with CONSUL_HTTP_TOKEN, and put \
+             a new secret into the key bypassd/{name}/secret"
+        ),
+    ))
+}
+
+/// Connects to this host's own node port, and has the daemon ping the others.
 fn node(network: &Network, status: &Status) -> Checked {
     let (name, nodes) = (&network.name, status.nodes.iter().filter(|node| node.network_id == network.id));
     let own = nodes.clone().find(|node| node.this_host).and_then(|node| node.address.parse::<SocketAddr>().ok());
@@ -44,12 +61,16 @@ fn node(network: &Network, status: &Status) -> Checked {
         let hint = "give the host that address again, or create the network anew";
         return Err(fault(format!("{name}: other nodes dial {own}, which is no longer this host's address"), hint));
     }
+    let pinged: Nodes = client::call("ListNodes", json!({"network": network.id})).unwrap_or_default();
+    if let Some((cause, cure)) = pinged.nodes.iter().find_map(cluster::blocked) {
+        return Err(fault(cause, cure));
+    }
     let dead: Vec<_> = nodes.filter(|node| !node.alive && !node.this_host).map(|node| node.name.as_str()).collect();
     match dead[..] {
-        [] => Ok(format!("{name}: the node port {own} answers; other hosts must be able to reach it")),
+        [] => Ok(format!("{name}: the node port {own} answers, and so do those of the other live nodes")),
         [first, ..] => Err(warning(
             format!("{name}: {} of its nodes, such as {first}, gave no sign of life", dead.len()),
-            "`bypassctl nodes` lists them; run `bypassctl doctor` on each",
+            "run `bypassctl doctor` on each that `bypassctl nodes` lists as dead, or `bypassctl nodes remove NODE`",
         )),
     }
 }

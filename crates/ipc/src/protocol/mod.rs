@@ -75,6 +75,9 @@ pub struct Announce {
     pub name: String,
     /// From the annotation `io.bypassd.mode`.
     pub mode: Option<Mode>,
+    /// That annotation's value, if it is no mode.
+    #[serde(default)]
+    pub mistyped: Option<String>,
     /// Why the hook will not add its seccomp rules, whatever the answer.
     pub obstacle: Option<Unsupervised>,
     pub net_admin: bool,

@@ -27,13 +27,14 @@ impl Acceptor {
         let link = Channel::from(link);
         self.events.watch(&link, Token::Helper, libc::EPOLLIN)?;
         self.relay_link.set_helper(link);
+        self.flow_log.configure(&self.counters, &mut self.relay_link);
         Ok(())
     }
 
     fn drop_helper(&mut self) {
         self.host_ports.close_all();
         self.relay_link.take_helper().inspect(|helper| self.events.unwatch(helper));
-        (self.opened, self.closed) = Default::default();
+        (self.opened, self.closed, self.flow_log) = Default::default();
         self.queues.unpublish_all();
         self.published.clear();
     }
@@ -60,7 +61,8 @@ impl Acceptor {
 
     fn on_helper_message(&mut self, message: FromHelper, fd: Option<OwnedFd>) {
         match message {
-            FromHelper::Target(_) | FromHelper::Flows(..) => {}
+            FromHelper::Target(_) => {}
+            FromHelper::Flows(flows, left_out) => self.flow_log.add(&self.counters, flows, left_out),
             FromHelper::Udp(mapping) => self.opened.push(PublishedPort { transport: Transport::Udp, mapping }),
             FromHelper::Tcp(mapping) => {
                 self.opened.push(PublishedPort { transport: Transport::Tcp, mapping });
@@ -107,7 +109,8 @@ impl Acceptor {
         if !self.may_admit(port) {
             return false;
         }
-        let accepted = self.host_ports.accept(port).inspect_err(|_| self.count(Outcome::Left(Reason::Limit)));
+        let accepted =
+            self.host_ports.accept(port).inspect_err(|_| self.counters.add(0, Outcome::Left(Reason::Limit), 1));
         let Ok(Some((socket, peer))) = accepted else { return false };
         let admitted = match (self.max_mode, self.queues.diversion(port, Instant::now)) {
             (None, _) if self.direct.is_enabled() => {
@@ -159,7 +162,7 @@ impl Acceptor {
                         let ends = Ends { peer: Some(peer), local: local.ip() };
                         self.relay_link.relay((local.port(), Some(ends)), vec![socket], Some(reason));
                     }
-                    Err((socket, Fallback::Reset(reason))) => self.reset(Some(socket), reason),
+                    Err((socket, Fallback::Reset(reason))) => self.reset(Some(socket), reason, Some([local, peer])),
                 }
             }
             (Some(InboxMessage::Pair { offer, peer, local, joined }), Some(socket)) => {
@@ -185,11 +188,11 @@ impl Acceptor {
                 sockets.next().map(|helpers| self.direct.add(listener, inner, helpers));
             }
             // The kernel has closed the sockets for which this thread had no descriptor.
-            (Some(InboxMessage::Pair { offer: Some(offer), .. }), None) => {
+            (Some(InboxMessage::Pair { offer: Some(offer), local, peer, .. }), None) => {
                 self.inbox.handle().close_offer(offer);
-                self.reset(None, Reason::Limit);
+                self.reset(None, Reason::Limit, Some([local, peer]));
             }
-            (_, socket) => self.reset(socket, Reason::Limit),
+            (_, socket) => self.reset(socket, Reason::Limit, None),
         }
     }
 }

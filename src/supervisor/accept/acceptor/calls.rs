@@ -244,7 +244,9 @@ impl Acceptor {
     ) -> io::Result<Reply> {
         match handover::start(call, task, &client, listener, cloexec) {
             Ok(reply) => {
-                client.source().inspect(|source| self.counters.count(call, source.outcome()));
+                if let Some(source) = client.source() {
+                    self.counters.switched(call, source.outcome(), client.socket(), client.real_ends());
+                }
                 Ok(reply)
             }
             // The kernel, too, drops the connection if it cannot write the address.

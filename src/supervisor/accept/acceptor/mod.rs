@@ -17,6 +17,7 @@ use socket2::Socket;
 
 use super::client::PendingClient;
 use super::direct::DirectPorts;
+use super::flow_log::FlowLog;
 use super::host_ports::HostPorts;
 use super::inbox::Inbox;
 use super::listener::ListenerCache;
@@ -27,7 +28,7 @@ use super::waker::Waker;
 use super::wakeup::Wakeup;
 use crate::net::view::View;
 use crate::shared::inbox::CrashStore;
-use crate::shared::journal::{Journal, Outcome, Used};
+use crate::shared::journal::{Journal, Used};
 use crate::supervisor::counters::Counters;
 use crate::supervisor::events::{Events, Token};
 use crate::supervisor::{Handles, Published};
@@ -50,6 +51,7 @@ pub(crate) struct Acceptor {
     direct: DirectPorts,
     waker: Waker,
     relay_link: RelayLink,
+    flow_log: FlowLog,
     /// The changes that the port helper has sent since it was last ready.
     opened: Vec<PublishedPort>,
     closed: HashSet<PublishedPort>,
@@ -70,9 +72,10 @@ impl Acceptor {
             inbox: Inbox::new(Arc::clone(&handles.inbox), queue),
             queues: AcceptQueues::new(),
             host_ports: HostPorts::new(Arc::clone(&events)),
-            direct: DirectPorts::new(Arc::clone(&events), Arc::clone(&crash_store))?,
+            direct: DirectPorts::new(Arc::clone(&events), Arc::clone(&crash_store), Arc::clone(&counters))?,
             waker: Waker::default(),
             relay_link: RelayLink::new(Arc::clone(&counters)),
+            flow_log: FlowLog::default(),
             opened: Vec::new(),
             closed: HashSet::new(),
             journal: Arc::clone(&handles.journal),
@@ -128,6 +131,7 @@ impl Acceptor {
         self.host_ports.set_mtu(view.mtu());
         self.on_network_change(false, view);
         self.direct.steer(view);
+        self.flow_log.configure(&self.counters, &mut self.relay_link);
     }
 
     /// Routes or rules have changed, in the container's `own` namespace or outside it.
@@ -262,20 +266,16 @@ impl Acceptor {
 
     fn refuse(&mut self, client: PendingClient, reason: Reason) {
         // Stock Podman closes a published port's client in good order, and so does this.
-        let (published, socket) = (client.is_published(), self.release(client));
+        let (published, ends, socket) = (client.is_published(), client.real_ends(), self.release(client));
         if !published {
             tcp::reset(socket);
         }
-        self.count(Outcome::Refused(reason));
+        self.counters.refused_client(reason, Some(ends));
     }
 
     /// Refuses a client that was never queued.
-    fn reset(&self, socket: Option<Socket>, reason: Reason) {
+    fn reset(&self, socket: Option<Socket>, reason: Reason, ends: Option<[SocketAddr; 2]>) {
         socket.into_iter().for_each(tcp::reset);
-        self.count(Outcome::Refused(reason));
-    }
-
-    fn count(&self, outcome: Outcome) {
-        self.counters.add(0, outcome, 1);
+        self.counters.refused_client(reason, ends);
     }
 }

@@ -1,0 +1,31 @@
+//! `bypassctl log`. It reads the journal itself, so it needs no daemon.
+
+use anyhow::Result;
+use bypassd_core::log::LogRecord;
+use bypassd_ipc::journald::Query;
+use jiff::tz::TimeZone;
+use jiff::{Timestamp, ZonedDateTime};
+
+use crate::text::sanitize;
+use crate::{Output, ensure_rootless};
+
+/// How many earlier records `--follow` begins with.
+const TAIL: u32 = 10;
+
+pub(crate) fn run(output: Output, container: Option<&str>, since: Option<&str>, follow: bool) -> Result<()> {
+    ensure_rootless()?;
+    let (zone, mut is_empty) = (TimeZone::system(), true);
+    let line = |record: &LogRecord| {
+        let time =
+            ZonedDateTime::new(Timestamp::from_microsecond(record.time_usec as i64).unwrap_or_default(), zone.clone());
+        format!("{} {}", time.strftime("%F %T"), sanitize(&record.summary()))
+    };
+    for record in (Query { container, since, limit: (follow && since.is_none()).then_some(TAIL), follow }).run()? {
+        output.print(&record?, line)?;
+        is_empty = false;
+    }
+    if is_empty && !output.json {
+        eprintln!("There is no record. A network logs only refusals, unless it was created with -o log=all.");
+    }
+    Ok(())
+}
