@@ -8,7 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use bypassd::cluster::saved::{KnownPeer, Membership};
 use bypassd::net::switched::Labels;
 use bypassd::registry::settings::{SetMode, Values};
-use bypassd::shared::journal::{Journal, Outcome};
+use bypassd::shared::journal::{Journal, Outcome, Total};
+use bypassd::shared::meter::{Connection, Table};
 use bypassd::shared::peers::node::{Health, Node};
 use bypassd::shared::store::Stored;
 use bypassd_core::policy::{Mode, Reason, Unsealed, Unsupervised};
@@ -134,6 +135,30 @@ fn a_journal() {
     assert_eq!(journal.occupied(), [1]);
     let (slot, call) = (journal.slot(1), Notification::from(journal.slot(1).notification));
     assert_eq!([call.id, call.args[0], slot.source.load(Relaxed), slot.note.load(Relaxed)], [71, 9, 4097, 1]);
+}
+
+#[test]
+fn a_journal_from_before_bytes_were_kept_has_its_switched_connections_uncounted() {
+    let file = journal_file(include_str!("samples/journal-1.txt"));
+    for _ in 0..2 {
+        let journal = Journal::open(file.as_fd()).unwrap();
+        assert_eq!([0, 1].map(|row| journal.total(row, Total::Uncounted).load(Relaxed)), [300, 0]);
+    }
+}
+
+#[test]
+fn the_meters_connections() {
+    let (_, left) = Table::open(journal_file(include_str!("samples/connections-1.txt")).as_fd()).unwrap();
+    let [(0, 77, Connection { cookie: 4242, row: 1, outcome, counted: [100, 200], details: Some(details) })] = left[..]
+    else {
+        panic!("{left:?}")
+    };
+    assert_eq!(
+        (outcome, format!("{} {}", details.local, details.peer)),
+        (Outcome::SwitchedOut, "10.89.0.2:40000 192.0.2.7:443".into())
+    );
+    assert_eq!(details.program, Some((812, *b"curl\0\0\0\0\0\0\0\0\0\0\0\0")));
+    assert_eq!(["1t", "1a"].map(Stored::parse), [Some(Stored::Connections), Some(Stored::Announcements)]);
 }
 
 #[test]

@@ -12,13 +12,16 @@ from playwright.sync_api import expect, sync_playwright
 from cluster.consul import Consul
 from cluster.mesh import Mesh, reaches
 from cluster.programs import conversation, listening_on_many
+from cluster.test_credentials import token_by_the_manual
 from harness.commands import execute
+from harness.control import temporary_file
 from harness.host import UNIT
 from harness.net import CLOSED, ECHO, FAR, FAR6, new_port, switches, visit
 from harness.scope import defer
 from harness.servers import answering, echoing
 from harness.testbed import CHECKOUT
 from harness.wait import eventually, wait_for
+from observe.test_log import exchange_as
 from stress import outages
 from test_install import keeping_a_connection
 from test_ports import holding
@@ -390,13 +393,57 @@ def change_in(host, path, old, new):
         host.user.write(path, text, 0o600)
 
 
+def test_the_log_is_shown_as_text_and_filtered(server, page, panel):
+    box = server.container(network=server.network("-olog=all"))
+    box(exchange_as, b"<b>bold</b>")
+    assert box(visit, FAR, CLOSED) == "ECONNREFUSED"
+    log = panel.get_by_role("region", name="Log", exact=True)
+    expect(log).to_contain_text(f"{FAR}:{CLOSED}")
+    log.get_by_label("Filter log").fill("BOLD")
+    expect(cell(log, "Container")).to_have_text(f"{box.name} (<b>bold</b>)")
+    expect(cell(log, "Peer")).to_have_text(f"{FAR}:{ECHO}")
+    log.get_by_label("Filter log").clear()
+    screenshot(page, "log")
+
+
+def test_a_user_logs_in_and_joins_a_cluster_whose_consul_has_acls(testbed, server, page):
+    mesh = Mesh(Consul(testbed, secure=True))
+    defer(mesh.leave, server)
+    temporary_file(server, "/home/dev/token", token_by_the_manual(mesh.consul, mesh) + "\n")
+    server.root.run("chpasswd", stdin="dev:correct horse\n")
+    server.root.write(
+        "/etc/systemd/system/cockpit.socket.d/port.conf", f"[Socket]\nListenStream=\nListenStream={PORT + 1}\n"
+    )
+    server.root.sh("systemctl unmask cockpit.socket; systemctl daemon-reload; systemctl start cockpit.socket")
+    defer(server.root.run, "systemctl", "stop", "cockpit.socket", "cockpit.service")
+    with page.context.browser.new_page(viewport=WIDE, locale="en-US") as own:
+        own.goto(f"http://127.0.0.1:{PORT + 1}/")
+        own.get_by_label("User name").fill("dev")
+        own.get_by_label("Password", exact=True).fill("correct horse")
+        button(own, "Log in").click()
+        own.get_by_role("link", name="Bypass networks").click()
+        panel = own.frame_locator('iframe[name$="/bypassd"]')
+        button(panel, "Create network").click()
+        dialog = panel.get_by_role("dialog")
+        dialog.get_by_label("Name").fill(mesh.name)
+        choose(dialog, "Multinode")
+        dialog.get_by_label("Cluster subnet").fill(mesh.subnets[0])
+        dialog.get_by_label("Consul").fill(mesh.consul.url)
+        button(dialog, "Create").click()
+        expect(dialog.locator(".pf-m-danger")).to_contain_text("no token")
+        expect(dialog.locator(".pf-m-danger")).not_to_contain_text("CONSUL_HTTP")
+        dialog.get_by_label("Token file").fill("~/token")
+        button(dialog, "Create").click()
+        expect(cell(entry(panel, "Nodes", server.name), "State")).to_have_text("This host")
+
+
 def test_a_name_with_markup_stays_text(server, panel):
     """Podman refuses such a name, so it goes straight into the list in which bypassd looks for new names."""
     box = server.container(network=server.network())
     names = "/home/dev/.local/share/containers/storage/overlay-containers/containers.json"
     with change_in(server, names, f'"{box.name}"', f'"{MARKUP}"'), box.serve(keeping_a_connection):
         expect(cell(entry(panel, "Containers", MARKUP), "Name")).to_have_text(MARKUP)
-        connection = panel.get_by_role("row").filter(has_text=f"{FAR}:{ECHO}")
+        connection = panel.get_by_role("region", name="Connections")
         expect(cell(connection, "Container")).to_have_text(MARKUP)
         expect(panel.locator("img, td b")).to_have_count(0)
 

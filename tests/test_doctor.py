@@ -192,7 +192,7 @@ def test_default_refuses_what_would_do_harm(host):
 
 
 def test_the_manual_and_the_completions_are_installed(host):
-    assert "No packet is sent" in host.user.out("cat", "/usr/share/man/man1/bypassctl-explain.1")
+    assert "Nothing is sent" in host.user.out("cat", "/usr/share/man/man1/bypassctl-explain.1")
     script = """. /usr/share/bash-completion/completions/bypassctl
         COMP_WORDS=(bypassctl se) COMP_CWORD=1; _bypassctl bypassctl se bypassctl; echo "${COMPREPLY[@]}" """
     assert host.user.out("bash", "-c", script) == "set-mode"

@@ -138,6 +138,7 @@ BYPASSD = Contender("bypassd", "fast", ("--driver=bypass",))
 # By default the clients on the host itself are handed over. This network sends them through the relay.
 RELAY = Contender("relay", "relay", ("--driver=bypass", "--opt=loopback=relay"))
 DIRECT = Contender("direct", "direct", ("--driver=bypass", "--opt=accept=direct"))
+LOGGED = Contender("logged", "logged", ("--driver=bypass", "--opt=log=all"))
 PAIR = Contender("pair", "pair", ("--driver=bypass", "--opt=local=pair"))
 SOCKMAP = Contender("sockmap", "sockmap", ("--driver=bypass", "--opt=local=sockmap"), needs=start_sockmap_helper)
 

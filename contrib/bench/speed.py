@@ -1,5 +1,6 @@
 """Compares the contenders' speed on each path. They take turns at each load, so that noise hits all alike."""
 
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from contenders import (
     DIRECT,
     FLOOR,
     HOST,
+    LOGGED,
     PAIR,
     PASTA,
     RELAY,
@@ -90,6 +92,8 @@ class Comparison:
     ways: Mapping[str, str] = field(default_factory=dict)
     # False if a contender is not a real network, which the chart must leave out.
     charted: bool = True
+    # Seconds between two loads, where one leaves the machine slower for a while.
+    pause: float = 0
 
     def chosen(self, settings: Settings) -> "Comparison":
         """The baselines always run, since a ratio is never taken between runs."""
@@ -123,6 +127,7 @@ class Comparison:
                 say(f"{self.title}: round {number + 1} of {settings.rounds}")
                 for workload in (each for each in self.workloads if number % each.every == 0):
                     for participant in rotated(participants, number):
+                        time.sleep(self.pause)
                         try:
                             samples = participant.measure(workload, settings.seconds)
                         except Failure as error:
@@ -177,4 +182,17 @@ DATAGRAMS = Comparison("Another machine to a published UDP port", paths.publishe
 MINIMAL = Comparison(
     "The least that a switch costs", paths.outbound, (HOST, FLOOR, BYPASSD), CONNECTIONS, ways=OUT.ways, charted=False
 )
-COMPARISONS = {"out": OUT, "in": IN, "local": LOCAL, "across": ACROSS, "self": SELF, "udp": DATAGRAMS, "floor": MINIMAL}
+# The daemon goes on hearing of closed sockets for 2 s after the last logged one.
+LOG = Comparison(
+    "The cost of log=all", paths.outbound, (BYPASSD, LOGGED), [STREAMS[0], *CONNECTIONS], charted=False, pause=2.5
+)
+COMPARISONS = {
+    "out": OUT,
+    "in": IN,
+    "local": LOCAL,
+    "across": ACROSS,
+    "self": SELF,
+    "udp": DATAGRAMS,
+    "floor": MINIMAL,
+    "log": LOG,
+}

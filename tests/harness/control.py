@@ -103,7 +103,7 @@ def committed_interfaces(host):
 def declared_fields(host):
     """Those of each type of the varlink interface, and of each method's reply."""
     description = host.user.out("varlinkctl", "introspect", SOCKET, INTERFACE)
-    description = re.sub(r"#.*|(?<=kind: )\([^)]*\)", "", description)
+    description = re.sub(r"#.*|(?<=: )\([^)]*\)", "", description)
     blocks = re.findall(r"(?:type (\w+)|method (\w+)\([^)]*\) ->) ?\(([^)]*)\)", description)
     return {kind or method: set(re.findall(r"(\w+):", fields)) for kind, method, fields in blocks}
 
@@ -116,3 +116,14 @@ def diagnosis(host, **options):
     found = [check for check in report["checks"] if check["result"] != "ok"]
     assert all(check["cure"] for check in found)
     return {check["name"]: f"{check['result']}: {check['detail']}; {check['cure']}" for check in found}
+
+
+def metrics(host, box):
+    """A container's samples, by the metric's name without its prefix, followed by the values of its further labels."""
+    pattern = rf'^bypassd_(\w+){{container="{box.name}",id="\w+"(.*)}} (\d+)$'
+    samples = re.findall(pattern, host.user.out("bypassctl", "metrics"), re.M)
+    return {" ".join([name, *re.findall(r'"(.+?)"', labels)]): int(value) for name, labels, value in samples}
+
+
+def log(host, *args):
+    return [json.loads(line) for line in host.user.out("bypassctl", "log", "--json", *args).splitlines()]

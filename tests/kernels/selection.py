@@ -37,7 +37,9 @@ NOT_ON_6_1 = [
 ]
 # For --brief: what fits into a few minutes. Most of the time goes into starting containers, so it takes whole files.
 BRIEF = [
-    "tests/kernels/",
+    "tests/kernels/test_kernel.py::test_the_host",
+    "tests/kernels/test_kernel.py::test_a_container",
+    "tests/kernels/test_selinux.py",
 ]
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from harness.control import shown
+from harness.control import diagnosis, shown
 from harness.net import switches
 from harness.testbed import KERNEL
 
@@ -30,3 +30,12 @@ def test_a_container_is_switched_and_has_the_guard_that_the_kernel_allows(host):
     assert box(switches)
     status = shown(host, "containers", box.name)
     assert (status["guard"], status["guard_reason"]) == LANES[KERNEL][2]
+
+
+def test_doctor_names_ptrace_scope_3_and_the_cure_works(fresh_host):
+    fresh_host.root.run("sysctl", "kernel.yama.ptrace_scope=3")
+    finding = diagnosis(fresh_host)["kernel"]
+    assert "ptrace_scope to 2 or less" in finding and "reboot" in finding and "Linux 5" not in finding
+    fresh_host.root.write("/etc/sysctl.d/yama.conf", "kernel.yama.ptrace_scope = 2\n")
+    fresh_host.reboot()
+    assert fresh_host.container()(switches)

@@ -202,6 +202,10 @@ def test_where_the_label_is_refused_a_container_works_unswitched(host, far, righ
     assert far(visit, HOST, box.port) == f"unswitched {FAR}"
     status = shown(host, "containers", box.name)
     assert (status["supervised"], status["reason"]) == (False, "selinux")
+    assert "allow it, and restart the container" in host.user.out("bypassctl", "status", box.name)
+    host.root(set_boolean, right, True)
+    host.podman("restart", "--time=0", box.name)
+    assert box.wait()(switches)
 
 
 def test_a_daemon_with_podmans_label_seals_and_binds_as_the_container(host, stock):

@@ -10,6 +10,7 @@ const FIELDS: Record<string, string> = {
   "-o advertise": "Advertise",
   "-o cluster_subnet": "Cluster subnet",
   "-o consul": "Consul",
+  "CONSUL_HTTP_TOKEN or CONSUL_HTTP_TOKEN_FILE": "Token file",
   CONSUL_HTTP_TOKEN_FILE: "Token file",
 };
 

@@ -1,4 +1,4 @@
-//! Finds the switched sockets of a container's processes in `/proc`. We keep no list, as we never see a `close`.
+//! Finds the switched sockets of a container's processes in `/proc`. No `close` is trapped, so no list is complete.
 
 use std::collections::HashSet;
 use std::net::SocketAddr;

@@ -96,8 +96,7 @@ impl Ledger {
 
     /// Whether to follow a new connection. Once a total has a gap, no allowance is spent on it.
     pub(super) fn wants(&mut self, account: &Account, row: usize, now: Instant) -> bool {
-        self.is_listening
-            || self.is_watched(now)
+        self.is_watched(now)
             || account.level() == Log::All
             || (account.total(row, Total::Uncounted) == 0 && self.allowance.has(RESERVE, now))
     }
