@@ -44,6 +44,7 @@ define FILES
 644  $(GENERATED)/bypassctl-publish.1     @DATADIR@/man/man1/bypassctl-publish.1
 644  $(GENERATED)/bypassctl-unpublish.1   @DATADIR@/man/man1/bypassctl-unpublish.1
 644  $(GENERATED)/bypassctl-log.1         @DATADIR@/man/man1/bypassctl-log.1
+644  $(GENERATED)/bypassctl-policy.1      @DATADIR@/man/man1/bypassctl-policy.1
 644  $(GENERATED)/bypassctl-nodes-remove.1 @DATADIR@/man/man1/bypassctl-nodes-remove.1
 644  $(GENERATED)/bypassctl-nodes.1       @DATADIR@/man/man1/bypassctl-nodes.1
 644  $(GENERATED)/bypassctl-endpoints.1   @DATADIR@/man/man1/bypassctl-endpoints.1
@@ -68,6 +69,7 @@ link ../bypassd-rejoin.service            @UNITDIR@/default.target.wants/bypassd
 644  dbus/io.bypassd.Bypass1.service      @XDGDIR@/dbus-1/services/io.bypassd.Bypass1.service
 644  dbus/io.bypassd.Bypass1.xml          @XDGDIR@/dbus-1/interfaces/io.bypassd.Bypass1.xml
 644  contrib/apparmor/bypassd.in          @DATADIR@/bypassd/apparmor.d/bypassd
+644  contrib/fail2ban/bypassd.conf.in     @DATADIR@/bypassd/fail2ban/bypassd.conf
 644  contrib/hooks.d/bypassd.json.in      @DATADIR@/bypassd/hooks.d/bypassd.json
 panel $(CARGO_TARGET_DIR)/cockpit/index.css      @XDGDIR@/cockpit/bypassd/index.css
 panel $(CARGO_TARGET_DIR)/cockpit/index.html     @XDGDIR@/cockpit/bypassd/index.html

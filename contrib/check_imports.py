@@ -28,7 +28,7 @@ CRATES = {
     DAEMON: [DBUS, FORWARD, IPC, SYS, CORE],
 }
 # The folders of src/. Each may import only those after it.
-FOLDERS = ["app", "control", "cluster", "registry", "supervisor", "shared", "net"]
+FOLDERS = ["app", "control", "cluster", "registry", "filter", "supervisor", "shared", "net"]
 
 # Paths that do I/O or read a clock. Addresses, `Instant` values and `io::Error` are only data, and are allowed.
 IO = re.compile(

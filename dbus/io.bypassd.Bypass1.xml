@@ -106,6 +106,33 @@
       <arg name="mode" type="s" direction="in"/>
       <arg name="notices" type="as" direction="out"/>
     </method>
+    <!-- The fields of GetPolicy in io.bypassd.Bypass.varlink. A "limit" of 0 gives all rules. -->
+    <method name="GetPolicy">
+      <arg name="limit" type="u" direction="in"/>
+      <arg name="mode" type="s" direction="out"/>
+      <arg name="lists" type="a{su}" direction="out"/>
+      <arg name="rules" type="a(sst)" direction="out"/>
+    </method>
+    <!-- To "allow", "deny", "allow_from" or "deny_from", for good if "seconds" is 0. @PATH stands for a file. -->
+    <method name="AddRules">
+      <arg name="list" type="s" direction="in"/>
+      <arg name="rules" type="as" direction="in"/>
+      <arg name="seconds" type="t" direction="in"/>
+      <arg name="notices" type="as" direction="out"/>
+    </method>
+    <!-- From that list, or from all if "list" is empty. -->
+    <method name="RemoveRules">
+      <arg name="list" type="s" direction="in"/>
+      <arg name="rules" type="as" direction="in"/>
+      <arg name="notices" type="as" direction="out"/>
+    </method>
+    <!-- "enforce" or "audit". -->
+    <method name="SetPolicyMode">
+      <arg name="mode" type="s" direction="in"/>
+      <arg name="notices" type="as" direction="out"/>
+    </method>
+    <!-- Why its policy cannot be read or applied. Nothing is allowed meanwhile. -->
+    <property name="PolicyProblem" type="s" access="read"/>
     <!-- For a multinode network: whether Consul gives its secret to a container, which has no token. -->
     <method name="CheckSecret">
       <arg name="readable" type="b" direction="out"/>

@@ -4,6 +4,7 @@
 pub mod app;
 pub mod cluster;
 pub(crate) mod control;
+mod filter;
 pub mod net;
 pub mod registry;
 pub mod shared;

@@ -12,8 +12,10 @@ use bypassd::shared::journal::{Journal, Outcome, Total};
 use bypassd::shared::meter::{Connection, Table};
 use bypassd::shared::peers::node::{Health, Node};
 use bypassd::shared::store::Stored;
+use bypassd_core::access::Policy;
 use bypassd_core::policy::{Mode, Reason, Unsealed, Unsupervised};
 use bypassd_core::record::Record;
+use bypassd_ipc::client_rules::ClientRules;
 use bypassd_ipc::protocol::{FromHelper, Request, ToHelper};
 use bypassd_ipc::{Paths, records};
 use bypassd_sys::seccomp::Notification;
@@ -144,6 +146,12 @@ fn a_journal_from_before_bytes_were_kept_has_its_switched_connections_uncounted(
         let journal = Journal::open(file.as_fd()).unwrap();
         assert_eq!([0, 1].map(|row| journal.total(row, Total::Uncounted).load(Relaxed)), [300, 0]);
     }
+}
+
+#[test]
+fn the_rules_for_a_containers_clients() {
+    let rules = ClientRules::read("tests/samples/client-rules-1.json".as_ref()).unwrap().unwrap();
+    assert!(rules.networks.contains("5f0c1d") && Policy::parse(&rules.policies[0]).unwrap().has_rules(true));
 }
 
 #[test]

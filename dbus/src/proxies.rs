@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use zbus::proxy;
 use zbus::zvariant::OwnedObjectPath;
 
-use crate::{Connection, Endpoint, Error, Port, Totals};
+use crate::{Connection, Endpoint, Error, ListedRule, Port, Totals};
 
 /// The result of `Explain`: switched, reason, text, network, source, host interface, way and node.
 pub type Explained = (bool, String, String, String, String, String, String, String);
@@ -43,6 +43,12 @@ pub trait Manager {
 #[proxy(interface = "io.bypassd.Bypass1.Network", default_service = "io.bypassd.Bypass1")]
 pub trait Network {
     fn set_mode(&self, mode: &str) -> Result<Vec<String>, Error>;
+    fn get_policy(&self, limit: u32) -> Result<(String, HashMap<String, u32>, Vec<ListedRule>), Error>;
+    fn add_rules(&self, list: &str, rules: &[&str], seconds: u64) -> Result<Vec<String>, Error>;
+    fn remove_rules(&self, list: &str, rules: &[&str]) -> Result<Vec<String>, Error>;
+    fn set_policy_mode(&self, mode: &str) -> Result<Vec<String>, Error>;
+    #[zbus(property)]
+    fn policy_problem(&self) -> zbus::Result<String>;
     fn check_secret(&self) -> Result<bool, Error>;
     fn remove_node(&self, node: &str) -> Result<(), Error>;
     #[zbus(property)]

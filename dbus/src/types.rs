@@ -29,6 +29,8 @@ pub struct Network {
     pub local: String,
     pub notice: Option<String>,
     pub cluster: Option<Cluster>,
+    #[serde(default)]
+    pub policy_problem: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -190,6 +192,23 @@ pub struct Explanation {
     pub node: Option<String>,
     #[serde(default)]
     pub address: Option<String>,
+    #[serde(default)]
+    pub rule: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Type)]
+#[zvariant(crate = "zbus::zvariant")]
+pub struct ListedRule {
+    pub list: String,
+    pub rule: String,
+    pub until: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ListedPolicy {
+    pub mode: String,
+    pub lists: BTreeMap<String, u32>,
+    pub rules: Vec<ListedRule>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,7 +6,9 @@
 mod cluster;
 mod daemon;
 mod podman;
+mod policy;
 
 pub use cluster::*;
 pub use daemon::*;
 pub use podman::*;
+pub use policy::*;

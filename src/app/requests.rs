@@ -33,7 +33,7 @@ async fn answer(daemon: &Daemon, (request, fds): (Request, Vec<OwnedFd>), channe
     let Daemon { registry, clusters, helpers, warnings } = daemon;
     let reply = |answer: Answer| channel.send(&answer, &[]);
     match request {
-        Request::Attach(attach) => {
+        Request::Attach(attach) | Request::AttachWithPolicy(attach) => {
             let (owner, network) = (attach.owner.clone(), attach.attachment.network.clone());
             let netns_fds = fds.try_into().map_err(|_| io::Error::other("it lacks its two namespaces"))?;
             let attached = registry.lock().attach(*attach, netns_fds);
@@ -44,6 +44,9 @@ async fn answer(daemon: &Daemon, (request, fds): (Request, Vec<OwnedFd>), channe
                 ));
             }
             helpers.serve_host_ports(&network.id).await;
+            if network.has_policy {
+                helpers.reload_rules(&owner).await;
+            }
             attached
                 .and_then(|()| reply(Answer::Done))
                 .inspect_err(|_| registry.lock().note_unanswered_plugin(&owner))?;
@@ -56,11 +59,15 @@ async fn answer(daemon: &Daemon, (request, fds): (Request, Vec<OwnedFd>), channe
         }
         Request::Detach { owner, network_id, reset } => registry.lock().detach(&owner, network_id, reset, channel),
         Request::Announce(announce) => {
-            let (owner, id, mut registry) = (announce.owner.clone(), announce.id.clone(), registry.lock());
+            let (owner, id, has_rules) = (announce.owner.clone(), announce.id.clone(), !announce.rules.is_empty());
             if owner == id {
                 helpers.forget_killed(&owner);
             }
-            registry.announce(announce).and_then(reply).inspect_err(|_| registry.note_unanswered_hook(&owner, &id))
+            let answer = registry.lock().announce(announce);
+            if has_rules {
+                helpers.reload_rules(&owner).await;
+            }
+            answer.and_then(reply).inspect_err(|_| registry.lock().note_unanswered_hook(&owner, &id))
         }
         Request::Networks { directory } => {
             registry.lock().add_network_directory(directory).and_then(|()| reply(Answer::Done))

@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use bypassd_core::access::Host;
 use bypassd_core::policy::{self, Connect, Local, Mode, Plan, Reason, Route, bare};
 use bypassd_core::record::{Record, Traps};
 use bypassd_dbus::{Container, Error, Explanation, Node, Status};
@@ -21,6 +22,7 @@ use crate::cluster::admin;
 use crate::net::switched::PathKind;
 use crate::net::view::View;
 use crate::registry::{Namespace, processes};
+use crate::shared::access::{Enforcement, Ruling};
 use crate::shared::peers::table::NodeRoute;
 use crate::supervisor::Context;
 
@@ -71,6 +73,30 @@ impl Subject {
         }
     }
 
+    pub(super) fn enforcement(&self) -> Arc<Enforcement> {
+        self.supervisors.enforcement().current()
+    }
+
+    pub(super) fn forbids_sockets(&self, view: &View) -> bool {
+        self.supervisors.forbids_sockets(view)
+    }
+
+    fn unsupervised(&self) -> Explanation {
+        let text =
+            format!("the container is not supervised: {}", self.container.reason_text.as_deref().unwrap_or_default());
+        Explanation { reason: self.container.reason.clone(), text, ..Explanation::default() }
+    }
+
+    /// The ruling against the name in `HOST:PORT`, if a policy keeps it from being looked up.
+    fn refused_name(&self, text: &str) -> Option<Ruling> {
+        let Ok(Host::Name(name)) = bare(text).rsplit_once(':')?.0.parse() else { return None };
+        let is_local = name.ends_with(".internal") || name.ends_with(".dns.podman");
+        let enforcement = self.enforcement();
+        let subjects =
+            enforcement.of(&self.record.owner).filter(|found| !is_local && found.container_addresses(&name).is_empty());
+        Ruling::strictest(subjects.filter_map(|found| found.lookup(&name))).filter(Ruling::refuses)
+    }
+
     /// Reads `HOST:PORT`, and gives the name too if it has one.
     async fn destination(&self, text: &str) -> Result<(SocketAddr, Option<String>), Error> {
         let text = bare(text);
@@ -97,6 +123,20 @@ impl Subject {
     }
 }
 
+/// Adds what a policy says.
+pub(super) fn ruled(found: Explanation, ruling: Option<Ruling>) -> Explanation {
+    let Some(ruling) = ruling else { return found };
+    let (policy, rule) = (format!("the policy on network {}", ruling.network), &ruling.rule);
+    let found = match (ruling.allowed, ruling.audit) {
+        (true, _) => Explanation { text: format!("{}; {policy} allows it ({rule})", found.text), ..found },
+        (false, true) => {
+            Explanation { text: format!("{}; {policy} only audits, and would refuse it ({rule})", found.text), ..found }
+        }
+        (false, false) => Explanation { text: format!("{policy} refuses it ({rule})"), ..unswitched(Reason::Policy) },
+    };
+    Explanation { rule: Some(ruling.rule), ..found }
+}
+
 pub(super) fn unswitched(why: Reason) -> Explanation {
     Explanation { reason: Some(why.name().into()), text: why.text().into(), ..Explanation::default() }
 }
@@ -121,7 +161,9 @@ impl Query {
             hides_peer: subject.traps().has_peer_name(),
         };
         let remote = policy::remote_network(&subject.record.attachments, to.ip());
-        match subject.supervisors.plan(&mut view, connect) {
+        let (plan, ruling) = subject.supervisors.plan(&mut view, connect, true);
+        let found = match plan {
+            _ if subject.container.reason_text.is_some() => Ok(subject.unsupervised()),
             Plan::Host(route) => self.through_host(PathKind::Host, route),
             Plan::HostPort(route) => {
                 let text =
@@ -135,7 +177,8 @@ impl Query {
                 Ok(Explanation { text, ..unswitched(why) })
             }
             Plan::Bridge(why) | Plan::Refuse(_, why) => Ok(unswitched(why)),
-        }
+        };
+        found.map(|found| ruled(found, ruling))
     }
 
     fn through_host(&self, path: PathKind, route: Route) -> io::Result<Explanation> {
@@ -186,16 +229,14 @@ async fn check_node(model: &Model, record: &Record, to: IpAddr) {
 
 pub(crate) async fn explain(model: &Model, name: &str, to: &str) -> Result<Explanation, Error> {
     let subject = Subject::find(model, name)?;
+    if let Some(ruling) = subject.refused_name(to) {
+        return Ok(ruled(Explanation::default(), Some(ruling)));
+    }
     let (to, name) = subject.destination(to).await?;
-    let found = if let Some(why) = &subject.container.reason_text {
-        let text = format!("the container is not supervised: {why}");
-        Explanation { reason: subject.container.reason, text, ..Explanation::default() }
-    } else {
-        model.check_sockmap_helper().await;
-        check_node(model, &subject.record, to.ip()).await;
-        let query = Query { subject, to, status: model.status() };
-        run_blocking("read the container's network", move || query.answer()).await?
-    };
+    model.check_sockmap_helper().await;
+    check_node(model, &subject.record, to.ip()).await;
+    let query = Query { subject, to, status: model.status() };
+    let found = run_blocking("read the container's network", move || query.answer()).await?;
     let lookup = name.map(|name| format!("{name} is {}, and ", to.ip())).unwrap_or_default();
     Ok(Explanation { text: lookup + &found.text, address: Some(to.to_string()), ..found })
 }

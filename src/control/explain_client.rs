@@ -7,9 +7,10 @@ use bypassd_core::policy::{Mode, Reason, bare};
 use bypassd_core::ports::{PublishedPort, Transport};
 use bypassd_dbus::{Error, Explanation};
 
-use super::explain::{Subject, unswitched};
+use super::explain::{Subject, ruled, unswitched};
 use super::model::Model;
 use super::run_blocking;
+use crate::shared::access::Target;
 
 /// The host's address that the client would dial. Connecting a UDP socket sends nothing.
 fn dialled(port: PublishedPort, client: IpAddr) -> io::Result<IpAddr> {
@@ -33,6 +34,7 @@ fn answer(subject: &Subject, client: IpAddr, port: PublishedPort) -> io::Result<
     }
     let verdict = match subject.record.mode().min(max_mode) {
         _ if port.transport == Transport::Udp => Err(Reason::Udp),
+        _ if traps.accept && subject.forbids_sockets(&view) => Err(Reason::Unsealed),
         _ if traps.accept => view.inbound(max_mode, client, dialled, is_local.then_some(1)),
         _ if traps.direct && !client.is_loopback() => view.direct(Mode::HIGHEST),
         _ if traps.direct => Err(Reason::Direct),
@@ -53,7 +55,12 @@ fn answer(subject: &Subject, client: IpAddr, port: PublishedPort) -> io::Result<
         Err(why) => Explanation { text: format!("{ports} through the relay, since {}", why.text()), ..unswitched(why) },
     };
     let address = Some(SocketAddr::new(dialled, port.mapping.host.port()).to_string());
-    Ok(Explanation { text: format!("{}; it sees {seen}", found.text), address, ..found })
+    let target = Target { address: client, transport: Some(port.transport), port: port.mapping.container_port };
+    let ruling = subject.enforcement().client(&subject.record.owner, target, true);
+    Ok(Explanation {
+        address,
+        ..ruled(Explanation { text: format!("{}; it sees {seen}", found.text), ..found }, ruling)
+    })
 }
 
 /// `port` is `[IP:]PORT[/udp]`, of the host's or else of the container's. If it is empty, the first one counts.

@@ -14,7 +14,7 @@ pub(crate) async fn read(container: &str, since: &str, limit: u32) -> Result<Vec
     let [container, since] = [container, since].map(|text| Some(text.to_owned()).filter(|text| !text.is_empty()));
     let limit = Some(if limit == 0 { MAX_RECORDS } else { limit.min(MAX_RECORDS) });
     let read = move || {
-        Query { container: container.as_deref(), since: since.as_deref(), limit, follow: false }.run()?.collect()
+        Query { container: container.as_deref(), since: since.as_deref(), limit, ..Query::default() }.run()?.collect()
     };
     run_blocking("read the log", read).await
 }

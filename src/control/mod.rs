@@ -15,6 +15,7 @@ mod model;
 mod modes;
 mod names;
 mod phases;
+mod policy;
 mod ports;
 mod status;
 mod traffic;
@@ -44,6 +45,7 @@ pub(crate) fn start(
     tokio::spawn(async move {
         let model = Model::start(registry, helpers, clusters);
         tokio::spawn(dbus::serve(Arc::clone(&model)));
+        tokio::spawn(policy::expire_rules(Arc::clone(&model)));
         varlink::serve(model, warnings, varlink).await;
     });
 }

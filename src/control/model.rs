@@ -113,6 +113,11 @@ impl Model {
         })
     }
 
+    /// The networks as Podman has stored them.
+    pub(crate) fn stored_networks(&self) -> Vec<bypassd_core::record::Network> {
+        self.cache().definitions.networks.iter().map(|found| found.network.clone()).collect()
+    }
+
     pub(crate) fn container(&self, name: &str) -> Result<Container, Error> {
         find(self.status().containers, "container", name, |container| [&container.name, &container.id])?
             .ok_or_else(|| no_such_container(name))
@@ -140,6 +145,7 @@ impl Model {
         let directories = self.registry().settings().network_directories.clone();
         let definitions = network_watcher.read(directories);
         self.registry().forget_removed_networks(&definitions);
+        self.registry().reload_policies();
         self.cache().definitions = definitions;
     }
 

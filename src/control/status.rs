@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
+use bypassd_core::access::{Kind, Policy, Rule};
 use bypassd_core::policy::{self, Accept, Local, Mode, Options, STARTING, Unsealed, Unsupervised};
 use bypassd_core::record::{Attachment, Container as Entry, Record};
 use bypassd_dbus::{Container, Counts, Network, Status};
@@ -10,6 +11,7 @@ use bypassd_dbus::{Container, Counts, Network, Status};
 use super::phases::{Phase, Phases};
 use super::ports;
 use crate::registry::definitions::{Definition, Definitions};
+use crate::registry::policy_files::Loaded;
 use crate::registry::{Namespace, Registry, processes};
 use crate::shared::journal::Outcome;
 use crate::shared::store::short;
@@ -85,10 +87,22 @@ pub(crate) fn describe_sockmap_fallback(status: &mut Status, why: &str) {
     }
 }
 
+/// A long list is given by its length.
+fn policy_options(policy: &Policy) -> impl Iterator<Item = (String, String)> {
+    const MAX_SHOWN: usize = 4;
+    let text = |rules: &[Rule]| match rules.len() {
+        1..=MAX_SHOWN => rules.iter().map(Rule::to_string).collect::<Vec<_>>().join(","),
+        count => format!("({count} rules)"),
+    };
+    let lists = Kind::ALL.into_iter().filter_map(move |kind| Some((kind.name().into(), text(policy.rules(kind)?))));
+    lists.chain((!policy.is_empty()).then(|| (Policy::MODE.into(), policy.mode().into())))
+}
+
 fn network(registry: &Registry, Definition { network, subnets }: &Definition) -> Network {
     let set = registry.settings().modes.get(&network.id);
     let others = Options::NAMES.into_iter().filter(|&name| name != "mode");
     let options = others.filter_map(|name| Some((name.to_owned(), network.options.get(name)?)));
+    let Loaded { policy, problem, .. } = registry.policy(network);
     Network {
         id: network.id.clone(),
         name: network.name.clone(),
@@ -96,7 +110,8 @@ fn network(registry: &Registry, Definition { network, subnets }: &Definition) ->
         configured_mode: set.map_or(network.options.mode, |set| set.configured).name().into(),
         internal: network.internal,
         subnets: subnets.iter().map(ToString::to_string).collect(),
-        options: options.filter(|(_, value)| !value.is_empty()).collect(),
+        options: options.filter(|(_, value)| !value.is_empty()).chain(policy_options(&policy)).collect(),
+        policy_problem: problem,
         local: network.options.local.name().into(),
         ..Network::default()
     }

@@ -16,7 +16,7 @@ use tokio::net::UnixStream;
 use tokio::sync::Semaphore;
 
 use super::model::Model;
-use super::{changes, cluster, connections, explain, explain_client, is_owner, log, modes, ports, traffic};
+use super::{changes, cluster, connections, explain, explain_client, is_owner, log, modes, policy, ports, traffic};
 use crate::shared::sockets::accept;
 use crate::shared::warnings::Warnings;
 
@@ -152,6 +152,28 @@ async fn answer(model: &Model, call: &Call) -> Result<Reply, Reply> {
         (INTERFACE, "CheckSecret") => {
             let readable = cluster::is_secret_readable(model, arguments(call, ["network"])?[0]).await;
             reply_with(readable.map(|readable| json!({"readable": readable})))
+        }
+        (INTERFACE, "GetPolicy") => {
+            let (rest, limit) = take_parameter::<Option<u32>>(call, "limit")?;
+            reply_with(policy::get(model, arguments(&rest, ["network"])?[0], limit.unwrap_or(0)))
+        }
+        (INTERFACE, "AddRules") => {
+            let (rest, rules) = take_parameter(call, "rules")?;
+            let (rest, seconds) = take_parameter::<Option<u64>>(&rest, "seconds")?;
+            let [network, list] = arguments(&rest, ["network", "list"])?;
+            reply_with(policy::add(model, network, list, rules, seconds.unwrap_or(0)).await)
+        }
+        (INTERFACE, "RemoveRules") => {
+            let (rest, rules) = take_parameter(call, "rules")?;
+            let [network, list] = optional_arguments(&rest, ["network", "list"])?;
+            reply_with(
+                policy::remove(model, network.ok_or_else(|| invalid("network"))?, list.unwrap_or_default(), rules)
+                    .await,
+            )
+        }
+        (INTERFACE, "SetPolicyMode") => {
+            let [network, mode] = arguments(call, ["network", "mode"])?;
+            reply_with(policy::set_mode(model, network, mode).await)
         }
         (INTERFACE, "ReadLog") => {
             let (rest, limit) = take_parameter::<Option<u32>>(call, "limit")?;

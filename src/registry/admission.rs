@@ -65,9 +65,21 @@ pub(crate) fn decide(request: Announce, record: &Record, host: &Host, row: usize
         peer_name: allowed.is_ok() && options().any(|options| !options.host_ports.is_empty()),
         seal: allowed.is_ok() && unsealed.is_none(),
     };
-    let Announce { id, name, mode, mistyped, net_admin, selinux_label, .. } = request;
+    let Announce { id, name, mode, mistyped, rules, net_admin, selinux_label, .. } = request;
     let name = if name.is_empty() && row == 0 { record.name.clone() } else { name };
-    Container { id, name, unsupervised: allowed.err(), traps, unsealed, selinux_label, net_admin, mode, mistyped, row }
+    Container {
+        id,
+        name,
+        unsupervised: allowed.err(),
+        traps,
+        unsealed,
+        selinux_label,
+        net_admin,
+        mode,
+        mistyped,
+        rules,
+        row,
+    }
 }
 
 /// An ID becomes part of a file's name.

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use bypassd_core::access::Policy;
 use bypassd_core::policy::Options;
 use bypassd_core::record::Network;
 use bypassd_ipc::files::usual_network_directory;
@@ -57,7 +58,8 @@ fn parse(json: &[u8]) -> io::Result<Option<Definition>> {
     let unmanaged = stored.get("mode").is_some_and(|mode| mode == "unmanaged");
     let internal = internal || unmanaged || stored.contains_key("vlan") || stored.contains_key("vrf");
     let subnets = subnets.into_iter().map(|entry| entry.subnet).collect();
-    Ok((driver == "bypass").then_some(Definition { network: Network { id, name, options, internal, bridge }, subnets }))
+    let network = Network { id, name, options, internal, bridge, has_policy: stored.contains_key(Policy::MODE) };
+    Ok((driver == "bypass").then_some(Definition { network, subnets }))
 }
 
 fn is_definition(path: &Path) -> bool {

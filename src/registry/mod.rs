@@ -6,10 +6,13 @@
 
 mod admission;
 pub(crate) mod definitions;
+mod enforcer;
 pub(crate) mod helpers;
 mod link;
 mod namespace;
 pub(crate) mod podman_watch;
+mod policies;
+pub(crate) mod policy_files;
 pub(crate) mod processes;
 pub(crate) mod recovery;
 pub mod settings;
@@ -34,13 +37,16 @@ use nix::sys::stat::fstat;
 use tokio::sync::{Notify, mpsc, watch};
 use tracing::{info, warn};
 
+use crate::filter;
 use crate::net::switched::listener;
 use crate::shared::meter::MeterOwner;
 use crate::shared::peers::Id;
 use crate::supervisor::{Context, Order};
 use admission::Host;
 use definitions::Definitions;
+use enforcer::Enforcer;
 use namespace::StoredFds;
+use policy_files::PolicyFiles;
 use settings::{SetMode, Settings, Values};
 use state::{State, Sweep};
 
@@ -77,6 +83,8 @@ pub(crate) struct Registry {
     missing_feature: Option<String>,
     supervisors: Arc<Context>,
     meter: MeterOwner,
+    enforcer: Enforcer,
+    policy_files: PolicyFiles,
     /// By owner: the ID of the container for which Podman made the namespace.
     namespaces: BTreeMap<String, Namespace>,
     changed: watch::Sender<()>,
@@ -93,9 +101,24 @@ impl Registry {
         (supervisors, meter): (Arc<Context>, MeterOwner),
         new_links: mpsc::UnboundedSender<Arc<Link>>,
     ) -> Self {
-        let (namespaces, changed, counted) = Default::default();
+        let (namespaces, changed, counted, policy_files) = Default::default();
+        let (enforcement, shared_meter) = (supervisors.enforcement().clone(), Arc::clone(supervisors.meter()));
+        let handles = filter::Handles { enforcement, meter: shared_meter, counted: Arc::clone(&counted) };
+        let enforcer = Enforcer::new(paths.clone(), handles, supervisors.peers().clone());
         let settings = Settings::load();
-        Self { paths, missing_feature, supervisors, meter, namespaces, changed, counted, settings, new_links }
+        Self {
+            paths,
+            missing_feature,
+            supervisors,
+            meter,
+            enforcer,
+            policy_files,
+            namespaces,
+            changed,
+            counted,
+            settings,
+            new_links,
+        }
     }
 
     /// The kernel feature for want of which no new container is supervised.
@@ -306,6 +329,7 @@ impl Registry {
         let attached = self.namespaces.values().flat_map(|namespace| &namespace.record().attachments);
         let networks = definitions.networks.iter().map(|found| &found.network).chain(attached.map(|to| &to.network));
         let ids: Vec<_> = networks.map(|network| &network.id).collect();
+        self.policy_files.retain(|id| !definitions.complete || ids.contains(&id));
         let forgotten = self.settings.change(|values| {
             values.modes.retain(|id, _| !definitions.complete || ids.contains(&id));
             values.network_directories.retain(|directory| !matches!(directory.try_exists(), Ok(false)));
@@ -334,7 +358,12 @@ impl Registry {
             self.start(record.clone(), stored)?;
         }
         self.changed.send_replace(());
-        self.namespaces.get_mut(&record.owner).ok_or(io::ErrorKind::NotFound)?.resume(record, stored)
+        self.namespaces.get_mut(&record.owner).ok_or(io::ErrorKind::NotFound)?.restore(record, stored)
+    }
+
+    /// Lets the supervisor of a namespace that has been resumed answer calls. The policies must be published by then.
+    fn release(&mut self, owner: &str, stored: &mut StoredFds) -> io::Result<()> {
+        self.namespaces.get_mut(owner).ok_or(io::ErrorKind::NotFound)?.resume(stored)
     }
 
     /// Removes namespaces whose teardown never came. Gives whether there are unused ones that it is too early to judge.
@@ -383,10 +412,12 @@ impl Registry {
     /// Saves a changed record, and tells its supervisor and the subscribers. The change holds even if it is not saved.
     fn commit(&mut self, owner: &str) -> io::Result<()> {
         self.changed.send_replace(());
+        // The policies come first, so that no supervisor knows of a network without them.
+        let enforced = self.enforce(Some(owner));
         let Some(namespace) = self.namespaces.get_mut(owner) else { return Ok(()) };
         let saved = records::save(&self.paths, namespace.record());
         namespace.state_mut().set_unsaved(saved.is_err());
-        namespace.send_record().and(saved)
+        namespace.send_record().and(saved).and(enforced)
     }
 
     /// For a change that cannot be refused, and whose caller has to go on.
@@ -409,6 +440,7 @@ impl Registry {
             let _ = std::fs::remove_file(self.paths.record(owner));
             self.meter.end(namespace.account());
             namespace.end();
+            let _ = self.enforce(Some(owner));
             self.changed.send_replace(());
         }
     }

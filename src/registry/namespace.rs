@@ -108,6 +108,11 @@ impl Namespace {
         self.netns_fds.as_ref()
     }
 
+    /// 0 until the plugin has run.
+    pub(super) fn podman_inode(&self) -> u64 {
+        self.podman_inode
+    }
+
     /// The inode of Podman's namespace, with [`Self::netns_fds`].
     pub(super) fn podman_netns(&self) -> Option<(u64, Arc<[OwnedFd; 2]>)> {
         Some((self.podman_inode, Arc::clone(self.netns_fds.as_ref()?)))
@@ -161,8 +166,8 @@ impl Namespace {
         Some(ended)
     }
 
-    /// Gives the supervisor what an earlier daemon left, and lets it start. What has been given leaves `stored`.
-    pub(super) fn resume(&mut self, record: &Record, stored: &mut StoredFds) -> io::Result<()> {
+    /// Takes up the record and the network namespaces that an earlier daemon left.
+    pub(super) fn restore(&mut self, record: &Record, stored: &mut StoredFds) -> io::Result<()> {
         if self.netns_fds.is_none() {
             // Between two tries, a `podman exec` may have started the namespace with an empty record.
             self.state.restore(record);
@@ -171,6 +176,11 @@ impl Namespace {
                 _ => self.netns_names().iter().for_each(Stored::forget),
             }
         }
+        Ok(())
+    }
+
+    /// Gives the supervisor the rest, and lets it start. What has been given leaves `stored`.
+    pub(super) fn resume(&mut self, stored: &mut StoredFds) -> io::Result<()> {
         self.send_record()?;
         while let Some((serial, short_id, listener)) = stored.listeners.last() {
             let known = self.record().containers.iter().find(|known| short(&known.id) == short_id);

@@ -23,6 +23,7 @@ pub(crate) fn recover(registry: &SharedRegistry, paths: &Paths, stored: Vec<(Sto
         match name {
             Stored::Handshake { serial } => handshakes.push((fd, serial)),
             Stored::Seal { .. } | Stored::NodePort { .. } | Stored::Connections | Stored::Announcements => {}
+            Stored::Filter { .. } => registry.lock().enforcer().keep_stored(name, fd),
             Stored::Listener { owner, container, serial } => {
                 owners.entry(owner).or_default().listeners.push((serial, container, fd))
             }
@@ -44,14 +45,19 @@ pub(crate) fn recover(registry: &SharedRegistry, paths: &Paths, stored: Vec<(Sto
         }
     }
     let full_ids = remove_stale_files(paths, &owners);
+    let mut resumed = Vec::new();
     for (owner, mut stored) in owners {
         let record = records.remove(&owner).unwrap_or_else(|| {
             warn!("container {owner} runs unswitched until it is restarted: its record cannot be read");
             // With the full ID, the unreadable file is removed when the container ends.
             new_record(full_ids.get(&owner).unwrap_or(&owner))
         });
-        if let Err(error) = registry.lock().resume(&record, &mut stored) {
-            error!("container {owner} cannot be served yet, and its socket calls wait: {error}");
+        resumed.push((registry.lock().resume(&record, &mut stored), record, stored));
+    }
+    registry.lock().end_recovery();
+    for (result, record, mut stored) in resumed {
+        if let Err(error) = result.and_then(|()| registry.lock().release(&record.owner, &mut stored)) {
+            error!("container {:.12} cannot be served yet, and its socket calls wait: {error}", record.owner);
             tokio::spawn(retry(registry.clone(), record, stored));
         }
     }
@@ -95,7 +101,9 @@ async fn retry(registry: SharedRegistry, record: Record, mut stored: StoredFds) 
     let mut pause = FIRST_RETRY;
     loop {
         tokio::time::sleep(pause).await;
-        if registry.lock().resume(&record, &mut stored).is_ok() {
+        let mut registry = registry.lock();
+        let resumed = registry.resume(&record, &mut stored).map(|()| registry.reload_policies());
+        if resumed.and_then(|()| registry.release(&record.owner, &mut stored)).is_ok() {
             return info!("container {:.12} is served again", record.owner);
         }
         pause = MAX_RETRY.min(2 * pause);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use bypassd_core::policy::{Mode, Unsupervised};
-use bypassd_core::record::{Container, Record, Traps};
+use bypassd_core::record::{Attachment, Container, Record, Traps};
 use bypassd_ipc::protocol::{Announce, Attach};
 use ipnet::IpNet;
 
@@ -91,6 +91,7 @@ impl State {
         let record = &mut self.record;
         (record.name, record.netns_path, record.netns_inode) = (request.name, request.netns_path, inode);
         record.publishes_tcp |= request.publishes_tcp;
+        record.rules = request.rules;
         for address in request.attachment.addresses.iter().map(IpNet::addr) {
             if !record.addresses.contains(&address) && record.addresses.len() < MAX_ADDRESSES {
                 record.addresses.push(address);
@@ -100,6 +101,10 @@ impl State {
         if let Some(owner) = record.containers.iter_mut().find(|container| container.id == record.owner) {
             owner.name.clone_from(&record.name);
         }
+    }
+
+    pub(crate) fn set_attachments(&mut self, attachments: Vec<Attachment>) {
+        self.record.attachments = attachments;
     }
 
     pub(crate) fn detach(&mut self, network_id: &str) {
@@ -134,6 +139,7 @@ impl State {
             net_admin: false,
             mode: None,
             mistyped: None,
+            rules: Default::default(),
             row: 0,
         });
     }

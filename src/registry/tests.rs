@@ -25,7 +25,14 @@ fn attach(network_id: &str, address: u32) -> Attach {
     (network.options.mode, network.options.local) = (Mode::Full, Local::Bridge);
     let addresses = vec![IpAddr::from(Ipv4Addr::from(address)).into()];
     let attachment = Attachment { network, addresses, ..Attachment::default() };
-    Attach { owner: OWNER.into(), name: "web".into(), netns_path: "/netns/a".into(), publishes_tcp: false, attachment }
+    Attach {
+        owner: OWNER.into(),
+        name: "web".into(),
+        netns_path: "/netns/a".into(),
+        publishes_tcp: false,
+        attachment,
+        rules: Default::default(),
+    }
 }
 
 fn announce(id: &str) -> Announce {
@@ -36,6 +43,7 @@ fn announce(id: &str) -> Announce {
         mode: None,
         obstacle: None,
         mistyped: None,
+        rules: Default::default(),
         net_admin: false,
         killable: true,
         stream: true,

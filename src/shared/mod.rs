@@ -1,5 +1,6 @@
 //! What the daemon's threads share with each other, and with the next daemon.
 
+pub(crate) mod access;
 pub(crate) mod inbox;
 pub mod journal;
 pub mod meter;

@@ -7,12 +7,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use bypassd_core::policy::{self, Connect, Facts, Lookups, Plan};
+use bypassd_core::nftables::policy::DNS_PORT;
+use bypassd_core::policy::{self, Connect, Facts, Lookups, Plan, Reason};
+use bypassd_core::ports::Transport;
 use bypassd_core::record::Attachment;
 use bypassd_sys::netns::NetNs;
 
 use crate::net::switched::Seal;
 use crate::net::view::{Layer, RulesetCache, View};
+use crate::shared::access::{Ruling, SharedEnforcement, Subject, Target};
 use crate::shared::inbox::{Directory, Neighbour};
 use crate::shared::meter::Meter;
 use crate::shared::peers::table::{NodeRoute, Tables};
@@ -20,6 +23,7 @@ use crate::shared::peers::table::{NodeRoute, Tables};
 pub(crate) struct Context {
     seal: Seal,
     meter: Arc<Meter>,
+    enforcement: SharedEnforcement,
     inboxes: Directory,
     peers: Tables,
     podman_rules: RulesetCache,
@@ -30,8 +34,8 @@ pub(crate) struct Context {
 
 impl Context {
     pub(crate) fn new(seal: Seal, meter: Arc<Meter>) -> Self {
-        let (inboxes, peers, podman_rules, running, count_awaited) = Default::default();
-        Self { seal, meter, inboxes, peers, podman_rules, running, count_awaited }
+        let (enforcement, inboxes, peers, podman_rules, running, count_awaited) = Default::default();
+        Self { seal, meter, enforcement, inboxes, peers, podman_rules, running, count_awaited }
     }
 
     pub(crate) fn seal(&self) -> &Seal {
@@ -40,6 +44,10 @@ impl Context {
 
     pub(crate) fn meter(&self) -> &Arc<Meter> {
         &self.meter
+    }
+
+    pub(crate) fn enforcement(&self) -> &SharedEnforcement {
+        &self.enforcement
     }
 
     pub(crate) fn inboxes(&self) -> &Directory {
@@ -60,9 +68,37 @@ impl Context {
         Layer::open(NetNs::new(namespace)?, Some(self.podman_rules.clone()))
     }
 
-    /// The path that a `connect` in the namespace of `view` would take now.
-    pub(crate) fn plan(&self, view: &mut View, connect: Connect) -> Plan<NodeRoute, Neighbour> {
-        policy::plan_connect(&mut LiveLookups { context: self, view }, connect)
+    /// The path that a `connect` in the namespace of `view` would take now, and what a policy has against it. With
+    /// `explains`, there is a ruling also where a rule allows it.
+    pub(crate) fn plan(
+        &self,
+        view: &mut View,
+        connect: Connect,
+        explains: bool,
+    ) -> (Plan<NodeRoute, Neighbour>, Option<Ruling>) {
+        let (plan, to) = (policy::plan_connect(&mut LiveLookups { context: self, view }, connect), connect.to);
+        let enforcement = self.enforcement.current();
+        if enforcement.of(view.owner()).next().is_none() {
+            return (plan, None);
+        }
+        let source = plan.source().or_else(|| view.source_towards(to, connect.bound_address));
+        let subject = source.and_then(|source| enforcement.sending_from(view.owner(), source));
+        let is_lookup = |subject: Subject<'_>| subject.has_rules(false) && subject.container_names(to.ip()).is_empty();
+        if to.port() == DNS_PORT && subject.is_some_and(is_lookup) {
+            return (Plan::Bridge(Reason::Dns), None);
+        }
+        let ruling = subject.and_then(|subject| subject.outbound(Target::server(Some(Transport::Tcp), to), explains));
+        let plan = match plan {
+            _ if ruling.as_ref().is_some_and(Ruling::refuses) => Plan::Refuse(libc::EACCES, Reason::Policy),
+            _ if plan.source().is_some() && self.forbids_sockets(view) => Plan::Bridge(Reason::Unsealed),
+            plan => plan,
+        };
+        (plan, ruling)
+    }
+
+    /// Whether a policy keeps host sockets from the namespace, where they could be connected a second time.
+    pub(crate) fn forbids_sockets(&self, view: &View) -> bool {
+        !view.is_sealed() && self.enforcement.current().needs_seal(view.owner())
     }
 
     /// Has the next count of any supervisor reported, so that the main thread needs no timer while none moves.

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use bypassd_core::policy::{Log, Reason};
+use bypassd_core::ports::Transport;
 use bypassd_ipc::protocol::Channel;
 use bypassd_sys::closed::Announcements;
 use bypassd_sys::netns::NetNs;
@@ -15,6 +16,7 @@ use socket2::Socket;
 
 use super::call::{Call, Kind};
 use super::{Context, Handles, Report};
+use crate::shared::access::{Ruling, Target};
 use crate::shared::journal::{Journal, Outcome};
 use crate::shared::meter::{Account, Details, Meter};
 
@@ -91,6 +93,29 @@ impl Counters {
         }
     }
 
+    /// Counts and logs what a policy refuses, or would. Gives whether it does.
+    pub(crate) fn objection(&self, call: Option<&Call>, ruling: Ruling, mut details: Details) -> bool {
+        let ((meter, account), row, refuses) =
+            (self.meter(), call.map_or(0, |call| call.source.row()), ruling.refuses());
+        if meter.admits_ruling((account, row), &ruling) {
+            details.program = call.and_then(|call| procfs::program(call.tid).ok());
+            meter.log_ruling((account, row), ruling, &details, None);
+        }
+        self.report_count();
+        refuses
+    }
+
+    /// Whether a policy has rules for the namespace's clients.
+    pub(crate) fn screens_clients(&self, owner: &str) -> bool {
+        self.context.enforcement().current().of(owner).any(|subject| subject.enforces(true))
+    }
+
+    /// Holds a client to the policies, and gives whether it is refused. `ends` are the container's and the client's.
+    pub(crate) fn refuses_client(&self, owner: &str, transport: Transport, ends: [SocketAddr; 2]) -> bool {
+        let ruling = self.context.enforcement().current().client(owner, Target::client(transport, ends), false);
+        ruling.is_some_and(|ruling| self.objection(None, ruling, Details { transport, ..Details::new(true, ends) }))
+    }
+
     /// Counts a client that is refused. `ends` are the container's and the client's, if they are known.
     pub(crate) fn refused_client(&self, reason: Reason, ends: Option<[SocketAddr; 2]>) {
         let ((meter, account), outcome) = (self.meter(), Outcome::Refused(reason));
@@ -105,6 +130,10 @@ impl Counters {
         if self.journal.add(row, outcome, amount) == 0 {
             self.tell(&Report::First { row, outcome });
         }
+        self.report_count();
+    }
+
+    fn report_count(&self) {
         if self.context.take_count_request() && self.link.send(&Report::Counted, &[]).is_err() {
             self.context.report_next_count();
         }

@@ -101,7 +101,7 @@ impl Dispatcher {
 
     /// Reads the port helper's messages. Gives whether the list of published ports has changed.
     pub(crate) fn read_helper(&mut self) -> bool {
-        self.acceptor.read_helper()
+        self.acceptor.read_helper(self.network.view())
     }
 
     pub(crate) fn save_clients(&mut self) {
@@ -120,6 +120,12 @@ impl Dispatcher {
         }
         self.acceptor.on_network_change(false, self.network.view_mut());
         self.acceptor.steer_direct(self.network.view_mut());
+    }
+
+    pub(crate) fn on_policy_change(&mut self) {
+        self.acceptor.on_policy_change(&self.network.enforcement(), self.network.view_mut());
+        self.recheck_now();
+        recheck::reset_bridged(&self.network);
     }
 
     /// Checks all open connections before it returns.

@@ -24,6 +24,8 @@ pub(crate) enum Order {
     AwaitReload { network_id: String },
     /// A user has changed the routes or rules of Podman's namespace.
     PodmanChanged,
+    /// The rules that hold for the namespace or for its neighbours have changed.
+    PolicyChanged,
     /// A network has gone for good. Comes with the plugin's connection, to be answered after the re-check.
     ResetDetached,
     /// Leave waiting clients to the next daemon, and end.

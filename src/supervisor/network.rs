@@ -17,6 +17,7 @@ use super::under_way::UnderWay;
 use super::{Context, Handles, Published, Report};
 use crate::net::switched::{self, Defaults, DefaultsCache, Label, Purpose, Settings, SwitchedSocket, seal};
 use crate::net::view::{Scope, View};
+use crate::shared::access::{Enforcement, Ruling};
 use crate::shared::inbox::Neighbour;
 use crate::shared::peers::table::NodeRoute;
 
@@ -115,8 +116,22 @@ impl Network {
         }
     }
 
-    pub(crate) fn plan(&mut self, connect: Connect) -> Plan<NodeRoute, Neighbour> {
-        self.context.plan(&mut self.view, connect)
+    pub(crate) fn plan(&mut self, connect: Connect) -> (Plan<NodeRoute, Neighbour>, Option<Ruling>) {
+        self.context.plan(&mut self.view, connect, false)
+    }
+
+    pub(crate) fn enforcement(&self) -> Arc<Enforcement> {
+        self.context.enforcement().current()
+    }
+
+    /// Whether one of its networks has a policy, or a container with rules of its own.
+    pub(crate) fn has_policy(&self) -> bool {
+        self.enforcement().of(self.view.owner()).next().is_some()
+    }
+
+    /// See [`Context::forbids_sockets`].
+    pub(crate) fn forbids_sockets(&self) -> bool {
+        self.context.forbids_sockets(&self.view)
     }
 
     /// The options that a program has set on its socket.

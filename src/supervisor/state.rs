@@ -202,6 +202,7 @@ impl Supervisor {
                 }
             }
             Order::PodmanChanged => self.dispatcher.iter_mut().for_each(Dispatcher::on_podman_change),
+            Order::PolicyChanged => self.dispatcher.iter_mut().for_each(Dispatcher::on_policy_change),
             Order::ResetDetached => {
                 if let Some(dispatcher) = &mut self.dispatcher {
                     dispatcher.recheck_now();

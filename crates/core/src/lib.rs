@@ -2,6 +2,7 @@
 //! tested without a kernel. `clippy.toml` holds the crate to that.
 #![forbid(unsafe_code)]
 
+pub mod access;
 pub mod bucket;
 pub mod bytes;
 pub mod lease;

@@ -10,6 +10,8 @@ pub enum Event {
     Open,
     Close,
     Refused,
+    /// A policy would have refused it, but only audits.
+    Audit,
     /// It stands for the records that a flood has left out.
     LeftOut,
 }
@@ -31,6 +33,10 @@ pub struct LogRecord {
     pub path: Option<String>,
     pub verdict: Option<String>,
     pub reason: Option<String>,
+    pub network: Option<String>,
+    pub name: Option<String>,
+    pub rule: Option<String>,
+    pub suggestion: Option<String>,
     pub bytes_sent: Option<u64>,
     pub bytes_received: Option<u64>,
     pub duration_usec: Option<u64>,
@@ -49,11 +55,21 @@ impl LogRecord {
         };
         let who = format!("{}{}", self.container, around(" (", &self.program, ")"));
         let arrow = if self.direction.as_deref() == Some("in") { "<-" } else { "->" };
-        let ends = format!("{} {} {arrow} {}", word(&self.protocol), word(&self.local), word(&self.peer));
-        let (path, reason) = (word(&self.path), around(" (", &self.reason, ")"));
+        let ends = match &self.peer {
+            Some(peer) => format!(
+                "{} {} {arrow} {peer}{}",
+                word(&self.protocol),
+                word(&self.local),
+                around(" (", &self.name, ")")
+            ),
+            None => format!("lookup of {}", word(&self.name)),
+        };
+        let why = self.rule.as_ref().map(|rule| format!("{}: {rule}", word(&self.reason))).or(self.reason.clone());
+        let (path, reason) = (word(&self.path), around(" (", &why, ")"));
         match self.event {
             Event::LeftOut => format!("{who}: {} records left out in a flood", self.left_out.unwrap_or_default()),
             Event::Refused => format!("{who}: {ends} refused{reason}"),
+            Event::Audit => format!("{who}: {ends} would be refused{reason}"),
             Event::Open => format!("{who}: {ends} opened, path {path}{reason}"),
             Event::Close => {
                 let seconds = self.duration_usec.map(|usec| format!("{:.3}", usec as f64 / 1e6));

@@ -6,7 +6,17 @@ use std::path::PathBuf;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::access::Stored;
 use crate::policy::{GUARDED_OPTIONS, LISTENER_OPTIONS, Local, Log, Mode, Options, Pin, Unsealed, Unsupervised};
+
+/// The option that holds a stored network's format version. It is no label, since netavark hides those from plugins.
+pub const FORMAT: &str = "io.bypassd.format";
+pub const NEWEST_FORMAT: u32 = 2;
+
+/// A plugin that reads only format 1 would ignore a policy, so it has to refuse such a network.
+pub fn format_for(has_policy: bool) -> String {
+    if has_policy { NEWEST_FORMAT } else { 1 }.to_string()
+}
 
 /// Whether this can be a container's or a network's ID, and so a part of a file name.
 pub fn is_id(text: &str) -> bool {
@@ -22,6 +32,9 @@ pub struct Network {
     pub internal: bool,
     /// The bridge's name in Podman's rootless namespace.
     pub bridge: String,
+    /// Its definition has a policy. If that cannot be read, nothing is allowed.
+    #[serde(default)]
+    pub has_policy: bool,
 }
 
 impl Network {
@@ -45,6 +58,15 @@ pub struct Attachment {
     /// The directory of aardvark-dns.
     #[serde(default)]
     pub resolver: PathBuf,
+    /// The name servers that a policy's resolver asks for this container. If there are none, the gateways.
+    #[serde(default)]
+    pub name_servers: Vec<IpAddr>,
+    /// The user has named those with `--dns`, so their answers may lead to private addresses.
+    #[serde(default)]
+    pub trusts_name_servers: bool,
+    /// The index of the interface's other end, on the bridge. It is looked up once a policy needs it.
+    #[serde(default)]
+    pub bridge_port: Option<u32>,
 }
 
 impl Attachment {
@@ -106,6 +128,9 @@ pub struct Container {
     /// The value of its annotation `io.bypassd.mode`, if that is no mode.
     #[serde(default)]
     pub mistyped: Option<String>,
+    /// The lists among its annotations.
+    #[serde(default)]
+    pub rules: Stored,
     /// Its row of counters in the daemon's journal. That of [`Record::owner`] is 0.
     #[serde(default)]
     pub row: usize,
@@ -141,6 +166,8 @@ pub struct Record {
     /// Signs the labels of switched sockets. Namespaces from before labels were signed have none.
     pub label_key: Option<[u64; 2]>,
     pub containers: Vec<Container>,
+    /// The lists among the owner's annotations, as the plugin has found them.
+    pub rules: Stored,
 }
 
 impl Record {
@@ -170,6 +197,11 @@ impl Record {
     /// Whether one of its networks has `pin=always`, which pins even sealed sockets.
     pub fn always_pins(&self) -> bool {
         self.attachments.iter().any(|attachment| attachment.network.options.pin == Pin::Always)
+    }
+
+    /// The lists of its containers' annotations. Each narrows the policy of the whole namespace.
+    pub fn narrowing(&self) -> impl Iterator<Item = &Stored> {
+        self.containers.iter().map(|container| &container.rules).chain([&self.rules]).filter(|rules| !rules.is_empty())
     }
 
     /// The highest level of the log among its networks, if it has any.

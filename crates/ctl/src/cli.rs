@@ -9,6 +9,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
+use crate::policy::PolicyArguments;
+
 /// Show and steer bypassd, host-speed TCP for rootless Podman containers
 ///
 /// Run it as the user who runs the containers. With no command, it shows the status. A network or a container is
@@ -70,6 +72,11 @@ pub(crate) enum Command {
         #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
         since: Option<String>,
     },
+    /// Show or change where a network's containers may connect, and who may connect to them
+    ///
+    /// A change holds at once, resets the connections that it forbids, and outlives reboots. Once there is an allow
+    /// list, all else is refused. A deny list wins over it.
+    Policy(PolicyArguments),
     /// List the hosts of multinode networks
     ///
     /// This is what the daemon last heard from Consul, and whether each node's port answers now.

@@ -3,10 +3,8 @@
 use anyhow::Result;
 use bypassd_core::log::LogRecord;
 use bypassd_ipc::journald::Query;
-use jiff::tz::TimeZone;
-use jiff::{Timestamp, ZonedDateTime};
 
-use crate::text::sanitize;
+use crate::text::{sanitize, time};
 use crate::{Output, ensure_rootless};
 
 /// How many earlier records `--follow` begins with.
@@ -14,13 +12,11 @@ const TAIL: u32 = 10;
 
 pub(crate) fn run(output: Output, container: Option<&str>, since: Option<&str>, follow: bool) -> Result<()> {
     ensure_rootless()?;
-    let (zone, mut is_empty) = (TimeZone::system(), true);
-    let line = |record: &LogRecord| {
-        let time =
-            ZonedDateTime::new(Timestamp::from_microsecond(record.time_usec as i64).unwrap_or_default(), zone.clone());
-        format!("{} {}", time.strftime("%F %T"), sanitize(&record.summary()))
-    };
-    for record in (Query { container, since, limit: (follow && since.is_none()).then_some(TAIL), follow }).run()? {
+    let mut is_empty = true;
+    let line = |record: &LogRecord| format!("{} {}", time(record.time_usec), sanitize(&record.summary()));
+    for record in
+        (Query { container, since, limit: (follow && since.is_none()).then_some(TAIL), follow, network: None }).run()?
+    {
         output.print(&record?, line)?;
         is_empty = false;
     }

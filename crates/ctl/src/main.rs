@@ -10,6 +10,7 @@ mod exporter;
 mod log;
 mod metrics;
 mod monitor;
+mod policy;
 mod ports;
 mod programs;
 mod show;
@@ -107,6 +108,7 @@ fn run_command(Cli { json, command }: Cli) -> Result<ExitCode> {
             let done = format!("The mode of {kind} {name} is set to {}.", mode.name());
             output.print(&notices, |notices| show::notices(&done, notices))?;
         }
+        Command::Policy(arguments) => policy::run(output, arguments)?,
         Command::Monitor => monitor::run(output)?,
         Command::Top { interval, count } => top::run(output, interval, count)?,
         Command::Metrics => {

@@ -61,7 +61,8 @@ fn network_remarks(network: &Network, status: &Status) -> Vec<String> {
         let (alive, all) = (nodes.clone().filter(|node| node.alive).count(), nodes.count());
         format!("nodes alive: {alive} of {all}, endpoints: {}", cluster.endpoints)
     });
-    let remarks = [size, cluster::problem(network), network.notice.clone()].into_iter().flatten();
+    let remarks =
+        [size, cluster::problem(network), network.notice.clone(), network.policy_problem.clone()].into_iter().flatten();
     let blocked = status.nodes.iter().filter(|node| node.network_id == network.id).find_map(cluster::blocked);
     let blocked = blocked.map(|(cause, cure)| format!("{cause}; {cure}"));
     remarks.map(|remark| format!("{}: {remark}", network.name)).chain(blocked).map(|line| sanitize(&line)).collect()
@@ -179,6 +180,7 @@ pub(crate) fn explanation(found: &Explanation) -> String {
         [&found.reason, &found.network, &found.source, &found.way].map(|word| word.as_deref().unwrap_or("-"));
     sanitize(&match found.switched {
         true => format!("Switched ({way}), through network {network} as {source}: {}.", found.text),
+        false if reason == Reason::Policy.name() => format!("Refused ({reason}): {}.", found.text),
         false => format!("Not switched ({reason}): {}.", found.text),
     })
 }

@@ -2,6 +2,8 @@
 
 pub(crate) use bypassd_core::text::sanitize;
 use comfy_table::{Table, presets};
+use jiff::tz::TimeZone;
+use jiff::{Timestamp, ZonedDateTime};
 
 /// A table without borders, like Podman's. An empty cell shows a dash, so that columns can be counted.
 pub(crate) fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
@@ -13,6 +15,12 @@ pub(crate) fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<I
         column.set_padding((0, 2));
     }
     table.trim_fmt()
+}
+
+/// In the local time zone.
+pub(crate) fn time(microseconds: u64) -> String {
+    let time = Timestamp::from_microsecond(microseconds as i64).unwrap_or_default();
+    ZonedDateTime::new(time, TimeZone::system()).strftime("%F %T").to_string()
 }
 
 pub(crate) fn bytes(count: u64) -> String {

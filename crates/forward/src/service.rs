@@ -1,6 +1,6 @@
 //! A set of open ports with their clients. The caller runs its loop, and may add sources of its own to that.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
@@ -107,7 +107,14 @@ impl Service {
 
     /// Forgets all UDP clients. Each gets a new socket with its next datagram.
     pub fn forget_udp_clients(&self) {
-        self.udp.iter().for_each(udp::Forwarder::forget_clients);
+        self.udp.iter().for_each(|udp| udp.forget_clients(|_| true));
+    }
+
+    /// Ends the flows with these IDs.
+    pub fn reset(&mut self, ids: &BTreeSet<u64>) {
+        let unwanted = |tracked: &Tracked| ids.contains(&tracked.flow.id);
+        self.udp.iter().for_each(|udp| udp.forget_clients(unwanted));
+        self.relays.reset(unwanted);
     }
 
     pub fn relay(&mut self, socket: TcpStream, client: &Client) {

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use bypassd_core::policy::Reason;
+use bypassd_core::ports::Transport;
 use bypassd_ipc::protocol::{Flow, FromHelper};
 use bypassd_sys::{lock, tcp};
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -23,6 +25,8 @@ struct News {
     relayed: BTreeMap<Reason, u64>,
     flows: Vec<Flow>,
     left_out: u64,
+    denied: Vec<(Transport, SocketAddr, u16)>,
+    more_denied: u64,
 }
 
 #[derive(Default)]
@@ -70,6 +74,14 @@ impl Tally {
         self.note(|news| news.refused += 1);
     }
 
+    /// A policy refuses the client, or would.
+    pub(crate) fn deny(&self, client: &Client) {
+        self.note(|news| match news.denied.len() < MAX_FLOWS {
+            true => news.denied.push((client.transport, client.peer, client.port)),
+            false => news.more_denied += 1,
+        });
+    }
+
     /// Counts a client that could not be relayed, unless that was for want of a server.
     pub(crate) fn fail(&self, error: &io::Error) {
         use io::ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable};
@@ -99,10 +111,18 @@ impl Tally {
     }
 
     pub fn take_news(&self) -> Vec<FromHelper> {
-        let News { refused, relayed, flows, left_out } = lock(&self.state).news.take().unwrap_or_default();
+        let News { refused, relayed, flows, left_out, denied, more_denied } =
+            lock(&self.state).news.take().unwrap_or_default();
         let relayed = relayed.into_iter().map(|(reason, count)| FromHelper::Relayed(reason, count));
         let flows = (!flows.is_empty()).then_some(FromHelper::Flows(flows, left_out));
-        (refused > 0).then_some(FromHelper::Refused(refused)).into_iter().chain(relayed).chain(flows).collect()
+        let denied = (!denied.is_empty()).then_some(FromHelper::Denied(denied, more_denied));
+        (refused > 0)
+            .then_some(FromHelper::Refused(refused))
+            .into_iter()
+            .chain(relayed)
+            .chain(flows)
+            .chain(denied)
+            .collect()
     }
 }
 

@@ -27,8 +27,11 @@ pub fn fields(record: &LogRecord) -> BTreeMap<String, String> {
 
 /// A datagram of journald's native protocol. No value has a line feed, so none needs the binary form.
 pub fn encode(record: &LogRecord) -> String {
-    let priority =
-        if matches!(record.event, Event::Refused | Event::LeftOut) { libc::LOG_NOTICE } else { libc::LOG_INFO };
+    let priority = if matches!(record.event, Event::Refused | Event::Audit | Event::LeftOut) {
+        libc::LOG_NOTICE
+    } else {
+        libc::LOG_INFO
+    };
     let message = sanitize(&record.summary());
     let head = format!("{MESSAGE_ID}\nSYSLOG_IDENTIFIER=bypassd\nPRIORITY={priority}\nMESSAGE={message}\n");
     fields(record).iter().fold(head, |all, (name, value)| format!("{all}{PREFIX}{}={value}\n", name.to_uppercase()))
@@ -49,6 +52,8 @@ fn decode(line: &str) -> Option<LogRecord> {
 pub struct Query<'a> {
     /// A container's name, or its ID of 12 or 64 digits.
     pub container: Option<&'a str>,
+    /// Only the records of this network's policy.
+    pub network: Option<&'a str>,
     /// A time as journalctl takes it, or a span such as `1h`.
     pub since: Option<&'a str>,
     /// Only this many of the newest.
@@ -67,7 +72,8 @@ impl Query<'_> {
         };
         let since = self.since.map(bare).map(|time| format!("--since={}{time}", if is_span(time) { "-" } else { "" }));
         let lines = format!("--lines={}", self.limit.map_or("all".into(), |limit| limit.to_string()));
-        let ours = || [MESSAGE_ID, UNIT].map(String::from).into_iter();
+        let network = self.network.map(|name| format!("{PREFIX}NETWORK={name}"));
+        let ours = || [MESSAGE_ID, UNIT].map(String::from).into_iter().chain(network.clone());
         let matches: Vec<_> = match self.container {
             None => ours().collect(),
             Some(name) => {

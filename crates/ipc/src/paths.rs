@@ -53,6 +53,11 @@ impl Paths {
         self.root().join(format!("helpers/{owner}.json"))
     }
 
+    /// A file of a policy that is in use. `id` is a network's or a container's.
+    pub fn policy_file(&self, id: &str, extension: &str) -> PathBuf {
+        self.root().join(format!("policies/{id}.{extension}"))
+    }
+
     pub fn record(&self, owner: &str) -> PathBuf {
         self.records().join(format!("{owner}.json"))
     }

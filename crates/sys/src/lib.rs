@@ -14,6 +14,7 @@ pub mod landlock;
 pub mod listeners;
 pub mod netlink;
 pub mod netns;
+pub mod nfqueue;
 pub mod passing;
 pub mod process;
 pub mod procfs;

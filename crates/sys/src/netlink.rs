@@ -92,6 +92,11 @@ impl Netlink {
         self.socket.send(&self.frame(kind, flags, body)).map(drop)
     }
 
+    /// Sends a request that has no reply.
+    pub(crate) fn tell(&self, kind: u16, body: &[u8]) -> io::Result<()> {
+        self.socket.send(&self.frame(kind, 0, body)).map(drop)
+    }
+
     /// Has nftables carry out all of the messages or none.
     pub fn commit(&mut self, messages: &[Message]) -> io::Result<()> {
         self.sequence = self.sequence.wrapping_add(1);
@@ -99,6 +104,7 @@ impl Netlink {
         let mut batch = bound(libc::NFNL_MSG_BATCH_BEGIN);
         messages.iter().for_each(|(kind, flags, body)| batch.extend(self.frame(*kind, *flags, body)));
         batch.extend(bound(libc::NFNL_MSG_BATCH_END));
+        self.socket.set_send_buffer_size(batch.len().max(BUFFER_SIZE))?;
         self.socket.send(&batch)?;
         // The kernel answers only if it has failed.
         let mut buffer = [0; BUFFER_SIZE];
@@ -165,6 +171,12 @@ impl Netlink {
 impl From<OwnedFd> for Netlink {
     fn from(fd: OwnedFd) -> Self {
         Self { socket: fd.into(), sequence: 0 }
+    }
+}
+
+impl From<Netlink> for OwnedFd {
+    fn from(netlink: Netlink) -> Self {
+        netlink.socket.into()
     }
 }
 

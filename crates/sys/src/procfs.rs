@@ -110,3 +110,21 @@ pub fn program(thread: Tid) -> io::Result<(u32, [u8; 16])> {
     let name = name.strip_suffix(b"\n").unwrap_or(&name);
     Ok((process, std::array::from_fn(|index| name.get(index).copied().unwrap_or(0))))
 }
+
+/// A process of the network namespace that holds its socket with this local port. `tables` are such as `tcp`.
+pub fn holder(netns_inode: u64, tables: [&str; 2], port: u16) -> Option<Tid> {
+    let processes: Vec<_> = processes_in(netns_inode).collect();
+    let read = |table| {
+        processes.iter().find_map(|process| fs::read_to_string(format!("/proc/{}/net/{table}", process.0)).ok())
+    };
+    let (text, suffix) = (tables.into_iter().filter_map(read).collect::<String>(), format!(":{port:04X}"));
+    let rows = text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    let inode =
+        rows.filter(|row| row.len() > 9 && row[1].ends_with(&suffix)).map(|row| row[9]).find(|inode| *inode != "0")?;
+    let holds =
+        |process, fd| fs::read(fdinfo_path(process, fd)).is_ok_and(|info| words(&info, "ino").next() == Some(inode));
+    processes
+        .iter()
+        .copied()
+        .find(|&process| descriptors(process).is_ok_and(|mut all| all.any(|fd| holds(process, fd))))
+}

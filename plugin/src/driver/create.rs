@@ -5,7 +5,8 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::Ipv6Addr;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
+use bypassd_core::access::{self, Policy};
 use bypassd_core::lease::overlap;
 use ipnet::{IpNet, Ipv6Net};
 
@@ -18,6 +19,8 @@ pub fn create(input: &[u8], host: &Host) -> Result<Definition> {
     let mut definition: Definition = serde_json::from_slice(input).context("the input is not a Podman network")?;
     options::normalise(&mut definition)?;
     labels::apply(&mut definition, host.podman)?;
+    let policy = Policy::parse(&definition.options);
+    policy.and_then(|policy| access::store(&policy, &mut definition.options)).map_err(Error::msg)?;
     options::check_together(&options::network(&definition)?)?;
     cluster::check(&definition)?;
     if let Some(name) = definition.options.get("outbound_interface").filter(|name| !host.interfaces.contains(*name)) {

@@ -72,8 +72,9 @@ impl Job {
                 addresses: addresses.iter().map(|address| address.ipnet).collect(),
                 gateways: addresses.iter().filter_map(|address| address.gateway).collect(),
                 aliases: aliases.unwrap_or_default(),
-                resolver: Default::default(),
+                ..Attachment::default()
             },
+            rules: Default::default(),
         }
     }
 }

@@ -7,6 +7,7 @@ mod job;
 mod labels;
 mod netavark;
 pub mod options;
+mod policy;
 mod unreachable_routes;
 
 use std::fs::File;
@@ -56,7 +57,8 @@ pub fn report_network_directory(conf: &Conf) {
     }
 }
 
-/// Connects a container, and returns the bridge driver's status block. Without a daemon, it only runs unswitched.
+/// Connects a container, and returns the bridge driver's status block. Without a daemon it runs unswitched,
+/// or under a policy with no network.
 pub fn setup(input: &[u8], netns: &Path) -> Result<Value> {
     let mut job = Job::parse(input)?;
     let network = options::network(&job.network).with_context(|| format!("network {}", job.network.name))?;
@@ -68,6 +70,17 @@ pub fn setup(input: &[u8], netns: &Path) -> Result<Value> {
     if paths.is_some() && container.networks().len() > 1 {
         let interface = job.interface().to_owned();
         options::prefer_default_route(&mut job.network, &network, &interface);
+    }
+    let (rules, is_enforced) = (policy::annotations(&container)?, policy::is_enforced(&job.network, &network));
+    if is_enforced || !rules.is_empty() {
+        let paths = paths.as_ref().context("a policy needs rootless Podman, in a session with XDG_RUNTIME_DIR")?;
+        is_enforced
+            .then(|| policy::close(paths, &job))
+            .transpose()
+            .context("cannot close the network for its policy")?;
+    }
+    if network.has_policy {
+        report_network_directory(&conf);
     }
     let ranges = &network.options.cluster_subnet;
     let routed =
@@ -83,13 +96,25 @@ pub fn setup(input: &[u8], netns: &Path) -> Result<Value> {
     let status = answer.get_mut(&job.network.name).map(Value::take).context("the bridge driver reported nothing")?;
     let mut request = job.for_daemon(network, netns, &status);
     request.publishes_tcp &= conf.runs_port_helper();
-    if let Some(paths) = paths
-        && let Err(error) = attach(&paths, request)
-    {
-        // A request that has timed out is still queued. If the daemon gets to it before the hook gives up, all is well.
-        let is_queued = error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::TimedOut);
-        let runs = if is_queued { "may run" } else { "runs" };
-        warn(&format!("{} {runs} at the speed of a stock bridge", job.container_name), &error);
+    (request.attachment.name_servers, request.attachment.trusts_name_servers) =
+        policy::name_servers(&job.network, dns_servers);
+    let (is_narrowed, name) = (!rules.is_empty(), &job.container_name);
+    match paths.map_or(Ok(()), |paths| attach(&paths, Attach { rules, ..request })) {
+        Ok(()) => {}
+        Err(error) if is_enforced && !is_narrowed && policy::cut_off(&job, netns).is_ok() => {
+            warn(&format!("{name} has no network until it is restarted, since its policy cannot be applied"), &error);
+        }
+        Err(error) if is_enforced || is_narrowed => {
+            let _ = teardown(input, netns);
+            bail!("the policy of {name} cannot be applied: {error:#}; see `systemctl --user status bypassd`");
+        }
+        Err(error) => {
+            // A request that has timed out is still queued. If the daemon gets to it before the hook gives up, all is well.
+            let is_queued =
+                error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::TimedOut);
+            let runs = if is_queued { "may run" } else { "runs" };
+            warn(&format!("{name} {runs} at the speed of a stock bridge"), &error);
+        }
     }
     Ok(status)
 }
@@ -111,6 +136,7 @@ pub fn teardown(input: &[u8], netns: &Path) -> Result<()> {
     let finished = bridge.finish(&job.for_bridge(&[]));
     unreachable_routes::remove(&options::cluster_subnet(&job.network), netns, &job.network.network_interface);
     if runtime_paths().is_some() && !has_bridge(&job.network) {
+        policy::remove_tables(&job.network.network_interface);
         let others = networks::stored(&Conf::load());
         if !others.iter().any(|network| network.driver == NAME && has_bridge(network)) {
             let _ = Delivery::open().and_then(Delivery::remove);
@@ -133,7 +159,9 @@ fn container(job: &Job) -> Option<Container> {
 fn attach(paths: &Paths, mut attach: Attach) -> Result<()> {
     attach.attachment.resolver = netavark::resolver_directory();
     let (container, rootless) = (File::open(&attach.netns_path)?, File::open("/proc/self/ns/net")?);
-    send_request(paths, &Request::Attach(attach.into()), &[container.as_fd(), rootless.as_fd()])
+    let has_policy = attach.attachment.network.has_policy || !attach.rules.is_empty();
+    let request = if has_policy { Request::AttachWithPolicy } else { Request::Attach };
+    send_request(paths, &request(attach.into()), &[container.as_fd(), rootless.as_fd()])
 }
 
 fn send_request(paths: &Paths, request: &Request, fds: &[BorrowedFd<'_>]) -> Result<()> {

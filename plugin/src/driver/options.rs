@@ -2,16 +2,14 @@
 
 use std::ops::RangeInclusive;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Error, Result, anyhow, ensure};
+use bypassd_core::access::{Kind, Policy};
 use bypassd_core::policy::{Accept, Mode, Options, bare};
-use bypassd_core::record::Network;
+use bypassd_core::record::{FORMAT, NEWEST_FORMAT, Network, format_for};
+use bypassd_ipc::rule_files;
 use ipnet::IpNet;
 
 use crate::podman::networks::Definition;
-
-/// The option that holds a stored network's format version. It is no label, since netavark hides those from plugins.
-const FORMAT: &str = "io.bypassd.format";
-const VERSION: u32 = 1;
 
 const BRIDGE_NAMES: [&str; 6] = ["mtu", "isolate", "metric", "no_default_route", "vlan", "vrf"];
 const DOCKER_MTU: &str = "com.docker.network.driver.mtu";
@@ -27,7 +25,7 @@ pub(crate) fn normalise(definition: &mut Definition) -> Result<()> {
         definition.network_interface = typed.network_interface;
     }
     definition.options = typed.options;
-    definition.options.insert(FORMAT.to_owned(), VERSION.to_string());
+    definition.options.insert(FORMAT.to_owned(), format_for(false));
     Ok(())
 }
 
@@ -38,7 +36,7 @@ pub(crate) fn canonical_name(typed: &str) -> String {
 
 /// The names of all options: ours and the bridge driver's.
 pub(crate) fn names() -> Vec<&'static str> {
-    [&Options::NAMES[..], &BRIDGE_NAMES].concat()
+    [&Options::NAMES[..], &Kind::ALL.map(Kind::name), &[Policy::MODE], &BRIDGE_NAMES].concat()
 }
 
 pub(crate) fn is_name(name: &str) -> bool {
@@ -73,6 +71,11 @@ fn canonical_value(name: &str, value: &str) -> Result<Option<String>> {
         "no_default_route" => boolean(name, value)?.to_string(),
         "vrf" => interface_name(name, value)?.to_owned(),
         DOCKER_BRIDGE => value.to_owned(),
+        Policy::MODE => Policy::parse_mode(value).map(|_| lower).map_err(Error::msg)?,
+        _ if Policy::is_option(name) => {
+            let rules = rule_files::read(value).map_err(|why| anyhow!("{name}: {why}"))?;
+            rules.iter().map(|rule| format!("{rule:#}")).collect::<Vec<_>>().join(",")
+        }
         FORMAT => return check_format(value).map(|()| None),
         _ => {
             let mut ours = Options::default();
@@ -110,8 +113,8 @@ pub(crate) fn interface_name<'a>(what: &str, name: &'a str) -> Result<&'a str> {
 
 fn check_format(value: &str) -> Result<()> {
     ensure!(
-        value.parse().is_ok_and(|version: u32| version <= VERSION),
-        "the network has format {value:?}, and this bypassd reads format {VERSION}; \
+        value.parse().is_ok_and(|version: u32| version <= NEWEST_FORMAT),
+        "the network has format {value:?}, and this bypassd reads format {NEWEST_FORMAT}; \
          upgrade bypassd, or remove the network and create it again"
     );
     Ok(())
@@ -162,6 +165,7 @@ pub fn network(definition: &Definition) -> Result<Network> {
         // A VRF has a routing table of its own, which has no route to the host.
         internal: definition.internal || shares_bridge(definition) || definition.options.contains_key("vrf"),
         bridge: definition.network_interface.clone(),
+        has_policy: Kind::ALL.iter().any(|kind| definition.options.contains_key(kind.name())),
     })
 }
 
@@ -178,7 +182,7 @@ pub(crate) fn prefer_default_route(definition: &mut Definition, network: &Networ
 /// The network as the bridge driver must see it, without our options.
 pub(crate) fn as_bridge(definition: &Definition) -> Definition {
     let mut bridge = Definition { driver: "bridge".into(), ..definition.clone() };
-    bridge.options.retain(|name, value| name != FORMAT && !is_ours(name, value));
+    bridge.options.retain(|name, value| name != FORMAT && !Policy::is_option(name) && !is_ours(name, value));
     bridge
 }
 

@@ -14,12 +14,12 @@ use nix::sched::{CloneFlags, setns};
 /// High, so that the bridge's own route wins on a node that has leased the whole range.
 const METRIC: u32 = 4096;
 
-/// Opens a route netlink socket in the container's namespace, or else in the plugin's own, which is Podman's.
-fn open(container: Option<&Path>) -> io::Result<Netlink> {
+/// Opens a socket in the container's namespace, or else in the plugin's own, which is Podman's.
+pub(super) fn open<T: Send + 'static>(container: Option<&Path>, open: fn() -> io::Result<T>) -> io::Result<T> {
     let netns = container.map(File::open).transpose()?;
     let entered = std::thread::spawn(move || {
         netns.map_or(Ok(()), |netns| setns(netns, CloneFlags::CLONE_NEWNET))?;
-        Netlink::open(libc::NETLINK_ROUTE)
+        open()
     });
     entered.join().map_err(|_| io::Error::other("the thread in the namespace has failed"))?
 }
@@ -37,7 +37,7 @@ fn change(container: Option<&Path>, kind: u16, ranges: &[IpNet]) -> io::Result<(
             ..RouteHeader::default()
         };
         route.attributes = vec![RouteAttribute::Destination(range.network().into()), RouteAttribute::Priority(METRIC)];
-        match open(container)?.set(kind, &encode(&route)) {
+        match open(container, || Netlink::open(libc::NETLINK_ROUTE))?.set(kind, &encode(&route)) {
             Err(error) if !matches!(error.raw_os_error(), Some(libc::EEXIST | libc::ESRCH)) => return Err(error),
             _ => {}
         }

@@ -11,6 +11,7 @@ use std::path::Path;
 
 use bypassd_core::policy::{Mode, Unsupervised};
 use bypassd_core::record::is_id;
+use bypassd_ipc::Paths;
 use bypassd_ipc::protocol::{self, Announce, Answer, Request};
 use bypassd_sys::seccomp;
 
@@ -24,12 +25,29 @@ const OWN_KERNEL: [&str; 5] = ["krun", "kata", "runsc", "gvisor", "crun-vm"];
 
 /// Gives the changed OCI spec, or `None` to leave it as it is.
 pub fn run(input: &[u8]) -> Option<Vec<u8>> {
-    let paths = runtime_paths()?;
-    let spec = Spec::parse(input)?;
+    let (paths, spec) = runtime_paths().zip(Spec::parse(input))?;
+    let mut announce = describe(&paths, &spec)?;
+    let (owner, may_trap) = (announce.owner.clone(), announce.obstacle.is_none() && announce.mode != Some(Mode::Off));
+    announce.rules = match spec.rules() {
+        Ok(rules) => rules,
+        Err(why) => return spec.failing(&why),
+    };
+    let has_rules = !announce.rules.is_empty();
+    match protocol::ask(&paths, &Request::Announce(announce), &[]) {
+        Ok(Answer::Supervise(traps)) if may_trap => spec.supervised(traps, &paths.seccomp_socket(), &owner),
+        Ok(Answer::Leave(Unsupervised::Limit) | Answer::Error(_)) | Err(_) if has_rules => {
+            spec.failing("the daemon cannot apply the rules in the container's annotations; run `bypassctl doctor`")
+        }
+        _ => None,
+    }
+}
+
+/// `None` for a container that is on no bypass network.
+fn describe(paths: &Paths, spec: &Spec) -> Option<Announce> {
     let id = container_id(&env::current_dir().ok()?)?;
     let stored = || Database::find()?.container(&id);
     let (owner, expected, container) = match spec.network_namespace()? {
-        Some(path) => (owner::of_namespace(&paths, &id, path)?, None, stored().unwrap_or_default()),
+        Some(path) => (owner::of_namespace(paths, &id, path)?, None, stored().unwrap_or_default()),
         None => {
             let container = stored()?;
             (id.clone(), Some(owner::expected(&container)?), container)
@@ -39,8 +57,9 @@ pub fn run(input: &[u8]) -> Option<Vec<u8>> {
     let (mode, obstacle) = (spec.mode(), foreign.then_some(Unsupervised::Runtime).or_else(|| spec.obstacle()));
     // runc knows the flag only from 1.4 on, and would not start the container.
     let killable = file_name(&container.runtime) == "crun" && seccomp::can_wait_killably();
-    let announce = Announce {
-        owner: owner.clone(),
+    Some(Announce {
+        owner,
+        rules: Default::default(),
         id,
         name: container.name,
         mode,
@@ -52,13 +71,7 @@ pub fn run(input: &[u8]) -> Option<Vec<u8>> {
         unsealed: spec.unsealed(),
         selinux_label: spec.selinux_label().map(String::from),
         expected,
-    };
-    match protocol::ask(&paths, &Request::Announce(announce), &[]).ok()? {
-        Answer::Supervise(traps) if obstacle.is_none() && mode != Some(Mode::Off) => {
-            spec.supervised(traps, &paths.seccomp_socket(), &owner)
-        }
-        _ => None,
-    }
+    })
 }
 
 /// Podman runs the hook in the container's bundle, `…/ID/userdata`.

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use bypassd_core::access::{self, Stored};
 use bypassd_core::policy::{Mode, Unsealed, Unsupervised};
 use bypassd_core::record::Traps;
 use serde::Deserialize;
@@ -31,6 +32,20 @@ impl Spec {
     /// The mode from the annotation. A typo means off: a hook cannot report it, and off is the likeliest intent.
     pub fn mode(&self) -> Option<Mode> {
         self.annotation(MODE).map(|value| value.parse().unwrap_or(Mode::Off))
+    }
+
+    /// The lists among the annotations.
+    pub(crate) fn rules(&self) -> Result<Stored, String> {
+        let all = self.0["annotations"].as_object().into_iter().flatten();
+        access::annotations(all.filter_map(|(name, value)| Some((&**name, value.as_str()?))))
+    }
+
+    /// A spec with which the runtime fails, and quotes `why`. Podman does not show what a hook prints.
+    pub(crate) fn failing(mut self, why: &str) -> Option<Vec<u8>> {
+        let missing = format!("/bypassd: {why}");
+        self.0["mounts"] =
+            serde_json::json!([{"destination": "/tmp", "type": "bind", "source": missing, "options": ["bind"]}]);
+        serde_json::to_vec(&self.0).ok()
     }
 
     /// The start of the annotation's value, if it is a typo.

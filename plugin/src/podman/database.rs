@@ -63,6 +63,13 @@ pub struct Container {
     new_networks: BTreeMap<String, IgnoredAny>,
     /// The networks, from Podman 6 on.
     ordered_networks: Vec<Named>,
+    pub(crate) spec: Spec,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Spec {
+    pub(crate) annotations: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Deserialize)]

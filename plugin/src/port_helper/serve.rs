@@ -12,9 +12,10 @@ use std::time::{Duration, Instant};
 use bypassd_core::policy::Reason;
 use bypassd_core::ports::{PublishedPort, Transport};
 use bypassd_forward::bind::{self, Port};
-use bypassd_forward::dial::{Client, Container, Origin};
+use bypassd_forward::dial::{Client, Container, Origin, Screen};
 use bypassd_forward::{FIRST_FREE_TOKEN, Service, Tally};
 use bypassd_ipc::Paths;
+use bypassd_ipc::client_rules::ClientRules;
 use bypassd_ipc::files::listen_at;
 use bypassd_ipc::protocol::{Channel, Ends, FromHelper, HelperAnswer, HelperRequest, Site, ToHelper};
 use bypassd_sys::sockaddr::canonical;
@@ -41,6 +42,9 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) struct Server {
     service: Service,
     container: Arc<Mutex<Container>>,
+    screen: Arc<Mutex<Screen>>,
+    paths: Paths,
+    owner: String,
     tally: Arc<Tally>,
     link: Link,
     saved: Saved,
@@ -73,7 +77,9 @@ impl Server {
     ) -> io::Result<Self> {
         let (owner, tally) = (site.owner.clone(), Tally::new()?);
         let container = Arc::new(Mutex::new(Container::open(site, netns, saved.target)?));
-        let service = Service::new(container.clone(), Arc::clone(&tally))?;
+        let screen = Screen::new(container.clone(), Arc::clone(&tally), ClientRules::policies(&paths, &owner));
+        let screen = Arc::new(Mutex::new(screen));
+        let service = Service::new(screen.clone(), Arc::clone(&tally))?;
         let reload =
             saved.reload_dir.as_ref().map(|directory| reload::Listener::open(directory, &owner)).transpose()?;
         // A full runtime directory must not keep a container from starting.
@@ -86,13 +92,16 @@ impl Server {
         let mut server = Self {
             saved_path: paths.saved_ports(&owner),
             saved,
-            link: Link::new(paths.podman_socket(), LINK, owner, Arc::clone(&tally), Instant::now()),
+            link: Link::new(paths.podman_socket(), LINK, owner.clone(), Arc::clone(&tally), Instant::now()),
             exit: exit.into(),
             callers: HashMap::new(),
             next_token: FIRST_CALLER,
             next_sweep: None,
             service,
             container,
+            screen,
+            paths,
+            owner,
             tally,
             reload,
             control,
@@ -239,6 +248,15 @@ impl Server {
             HelperRequest::Unpublish(selectors) => HelperAnswer::Ports(self.unpublish(&selectors)?),
             HelperRequest::Flows => HelperAnswer::Flows(self.service.flows()),
             HelperRequest::Bytes => HelperAnswer::Bytes(self.service.bytes()),
+            HelperRequest::ReloadRules => {
+                let policies = ClientRules::policies(&self.paths, &self.owner);
+                lock(&self.screen).set_policies(policies);
+                HelperAnswer::Flows(self.service.flows())
+            }
+            HelperRequest::Reset(ids) => {
+                self.service.reset(&ids.into_iter().collect());
+                HelperAnswer::Ready
+            }
         })
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use bypassd_dbus::proxies::Explained;
-use bypassd_dbus::{Connection, Container, Error, Explanation, Network, Node, Port};
+use bypassd_dbus::{Connection, Container, Error, Explanation, ListedRule, Network, Node, Port};
 use zbus::fdo::{DBusProxy, Properties};
 use zbus::interface;
 use zbus::message::Header;
@@ -13,7 +13,7 @@ use zbus::proxy::CacheProperties;
 use zbus::zvariant::Value;
 
 use crate::control::model::Model;
-use crate::control::{cluster, connections, explain, explain_client, is_owner, modes, ports};
+use crate::control::{cluster, connections, explain, explain_client, is_owner, modes, policy, ports};
 
 /// Refuses a caller that is another user. A session bus admits only its own, but it can be configured to admit more.
 pub(crate) async fn authorize(bus: &zbus::Connection, call: &Header<'_>) -> Result<(), Error> {
@@ -102,6 +102,53 @@ object! {
             Ok((modes::set_network_mode(&self.model, &self.shown.id, mode)?.notices,))
         }
 
+        #[zbus(out_args("mode", "lists", "rules"))]
+        async fn get_policy(
+            &self,
+            limit: u32,
+            #[zbus(connection)] bus: &zbus::Connection,
+            #[zbus(header)] call: Header<'_>,
+        ) -> Result<(String, BTreeMap<String, u32>, Vec<ListedRule>), Error> {
+            authorize(bus, &call).await?;
+            policy::get(&self.model, &self.shown.id, limit).map(|found| (found.mode, found.lists, found.rules))
+        }
+
+        #[zbus(out_args("notices"))]
+        async fn add_rules(
+            &self,
+            list: &str,
+            rules: Vec<String>,
+            seconds: u64,
+            #[zbus(connection)] bus: &zbus::Connection,
+            #[zbus(header)] call: Header<'_>,
+        ) -> Result<(Vec<String>,), Error> {
+            authorize(bus, &call).await?;
+            Ok((policy::add(&self.model, &self.shown.id, list, rules, seconds).await?.notices,))
+        }
+
+        #[zbus(out_args("notices"))]
+        async fn remove_rules(
+            &self,
+            list: &str,
+            rules: Vec<String>,
+            #[zbus(connection)] bus: &zbus::Connection,
+            #[zbus(header)] call: Header<'_>,
+        ) -> Result<(Vec<String>,), Error> {
+            authorize(bus, &call).await?;
+            Ok((policy::remove(&self.model, &self.shown.id, list, rules).await?.notices,))
+        }
+
+        #[zbus(out_args("notices"))]
+        async fn set_policy_mode(
+            &self,
+            mode: &str,
+            #[zbus(connection)] bus: &zbus::Connection,
+            #[zbus(header)] call: Header<'_>,
+        ) -> Result<(Vec<String>,), Error> {
+            authorize(bus, &call).await?;
+            Ok((policy::set_mode(&self.model, &self.shown.id, mode).await?.notices,))
+        }
+
         #[zbus(out_args("readable"))]
         async fn check_secret(
             &self,
@@ -132,6 +179,7 @@ object! {
     containers: Vec<String> = network.containers.clone();
     local: &str = &network.local;
     notice: &str = network.notice.as_deref().unwrap_or_default();
+    policy_problem: &str = network.policy_problem.as_deref().unwrap_or_default();
     joined: bool = network.cluster.as_ref().is_some_and(|cluster| cluster.joined);
     consul_reachable: bool = network.cluster.as_ref().is_some_and(|cluster| cluster.consul_reachable);
     cluster_problem: &str = network.cluster.as_ref().and_then(|cluster| cluster.problem.as_deref()).unwrap_or_default();

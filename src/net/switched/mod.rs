@@ -10,6 +10,6 @@ mod settings;
 pub(crate) use guard::{Guard, is_pinned};
 pub use label::Labels;
 pub(crate) use label::{Label, PathKind};
-pub(crate) use scan::{Connection, SwitchedSocket, scan_sockets};
+pub(crate) use scan::{Connection, SwitchedSocket, scan_all, scan_sockets};
 pub(crate) use seal::Seal;
 pub(crate) use settings::{Defaults, DefaultsCache, Purpose, Settings};

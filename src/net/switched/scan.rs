@@ -78,8 +78,19 @@ pub(crate) fn scan_sockets(
     is_paired: impl Fn(&Socket) -> bool,
     mut each: impl FnMut(SwitchedSocket),
 ) -> io::Result<()> {
+    let host = tcp::namespace(&tcp_socket(false)?)?;
+    scan_all(netns_inode, |process, socket| {
+        let paired = tcp::namespace(&socket).ok() != Some(host);
+        if labels.is_ours(&socket) && (!paired || is_paired(&socket)) {
+            each(SwitchedSocket { process, socket, paired });
+        }
+    })
+}
+
+/// The same for sockets of any kind, each with a process that holds it.
+pub(crate) fn scan_all(netns_inode: u64, mut each: impl FnMut(Tid, Socket)) -> io::Result<()> {
     let sample = tcp_socket(false)?;
-    let (host, sockfs) = (tcp::namespace(&sample)?, mount_id(Tid::current(), TargetFd(sample.as_raw_fd()))?);
+    let sockfs = mount_id(Tid::current(), TargetFd(sample.as_raw_fd()))?;
     // Listing processes reports no errors, so check first that the two descriptors that it needs are free.
     drop([sample.try_clone()?, sample.try_clone()?]);
     let mut seen = HashSet::new();
@@ -95,10 +106,8 @@ pub(crate) fn scan_sockets(
                 continue;
             }
             let Some(socket) = unless_gone(handle.copy(fd))?.map(Socket::from) else { continue };
-            let paired = tcp::namespace(&socket).ok() != Some(host);
-            let switched = labels.is_ours(&socket) && (!paired || is_paired(&socket));
-            if switched && tcp::cookie(&socket).is_ok_and(|cookie| seen.insert(cookie)) {
-                each(SwitchedSocket { process, socket, paired });
+            if tcp::cookie(&socket).is_ok_and(|cookie| seen.insert(cookie)) {
+                each(process, socket);
             }
         }
     }

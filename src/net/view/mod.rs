@@ -54,6 +54,7 @@ pub(crate) struct View {
     uplink: Uplink,
     host_cookie: u64,
     podman_inode: u64,
+    owner: String,
     labels: Labels,
     /// The container's host sockets are sealed, so they need no pin.
     sealed: bool,
@@ -73,6 +74,7 @@ impl View {
         Ok(Self {
             podman_inode: nix::sys::stat::fstat(&podman_netns)?.st_ino,
             labels: Labels::default(),
+            owner: String::new(),
             sealed: false,
             own: Layer::open(NetNs::new(own_netns)?, None)?,
             podman: Layer::open(NetNs::new(podman_netns)?, Some(cache))?,
@@ -151,8 +153,19 @@ impl View {
         let sealed = host_seals && record.unsealed(&record.owner).is_none();
         self.needs_recheck |= self.sealed && !sealed;
         (self.attachments, self.labels, self.sealed) = (record.attachments.clone(), Labels::of(record), sealed);
+        self.owner.clone_from(&record.owner);
         self.has_net_admin = record.containers.iter().any(|container| container.net_admin);
         self.invalidate();
+    }
+
+    /// The ID of the container for which Podman made the namespace.
+    pub(crate) fn owner(&self) -> &str {
+        &self.owner
+    }
+
+    /// The address from which the container's routes send to `to`, unless they keep it inside.
+    pub(crate) fn source_towards(&mut self, to: SocketAddr, bound: Option<IpAddr>) -> Option<IpAddr> {
+        if let Hop::Out(hop) = self.outbound_facts(to, bound).ok()?.path.own { Some(hop.source) } else { None }
     }
 
     pub(crate) fn is_sealed(&self) -> bool {

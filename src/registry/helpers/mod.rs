@@ -13,17 +13,20 @@ use std::time::{Duration, Instant};
 
 use bypassd_core::record::Record;
 use bypassd_ipc::Paths;
-use bypassd_ipc::protocol::{HelperAnswer, HelperRequest, Launch, Site};
+use bypassd_ipc::protocol::{Flow, HelperAnswer, HelperRequest, Launch, Site};
 use bypassd_sys::process::PidFd;
 use tracing::{info, warn};
 
 use super::{SharedRegistry, processes};
+use crate::shared::access::Target;
 
 /// Helpers of the first release have no socket for requests, and show only by connecting to the daemon. All have done
 /// that by this long after its start.
 const OLD_HELPERS_KNOWN: Duration = Duration::from_millis(2500);
 /// A helper that keeps dying is started no more often than this.
 const PAUSE: Duration = Duration::from_millis(500);
+/// The flows that one request names.
+const BATCH: usize = 1024;
 
 pub(crate) struct Helpers {
     registry: SharedRegistry,
@@ -77,6 +80,22 @@ impl Helpers {
     pub(crate) async fn ask(&self, owner: &str, request: HelperRequest) -> io::Result<Option<HelperAnswer>> {
         let socket = self.paths.helper_socket(owner);
         blocking(move || process::ask(&socket, &request)).await
+    }
+
+    /// Has a container's port helper take up the rules, and end the flows that they forbid. Gives whether it has.
+    pub(crate) async fn reload_rules(&self, owner: &str) -> bool {
+        let Ok(Some(HelperAnswer::Flows(flows))) = self.ask(owner, HelperRequest::ReloadRules).await else {
+            return false;
+        };
+        let enforcement = self.registry.lock().supervisors().enforcement().current();
+        let is_refused = |flow: &&Flow| {
+            let ruling = enforcement.client(owner, Target::client(flow.transport, [flow.server, flow.peer]), false);
+            ruling.is_some_and(|ruling| ruling.refuses())
+        };
+        for ids in flows.iter().filter(is_refused).map(|flow| flow.id).collect::<Vec<_>>().chunks(BATCH) {
+            let _ = self.ask(owner, HelperRequest::Reset(ids.into())).await;
+        }
+        true
     }
 
     /// Starts a port helper for the container, unless it has one.

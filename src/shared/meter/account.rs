@@ -68,6 +68,10 @@ impl Account {
         self.journal.total(row, Total::Received).fetch_add(received, Relaxed);
     }
 
+    pub(super) fn count(&self, row: usize, outcome: Outcome) {
+        self.journal.add(row, outcome, 1);
+    }
+
     /// Notes a switched connection whose bytes are lost.
     pub(super) fn miss(&self, row: usize) {
         self.journal.total(row, Total::Uncounted).fetch_add(1, Relaxed);
@@ -114,7 +118,7 @@ impl Account {
             direction: Some(if details.inbound { "in" } else { "out" }.into()),
             protocol: Some(if details.transport == Transport::Udp { "udp" } else { "tcp" }.into()),
             local: Some(self.local_text(details)),
-            peer: Some(details.peer.to_string()),
+            peer: Some(if details.peer.port() == 0 { details.peer.ip().to_string() } else { details.peer.to_string() }),
             path: path.map(String::from),
             verdict: Some(verdict.into()),
             reason: reason.map(|reason| reason.name().into()),

@@ -21,11 +21,13 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use bypassd_core::log::{Event, LogRecord};
+use bypassd_core::policy::Reason;
 use bypassd_sys::closed::{Announcements, Closed};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use super::access::Ruling;
 use super::journal::{Outcome, Total};
 use super::store::Stored;
 use ledger::{Entry, Ledger};
@@ -39,6 +41,7 @@ pub use table::Table;
 
 /// The longest that a call waits for the listener to start, which takes one switch of threads.
 const START_TIMEOUT: Duration = Duration::from_millis(50);
+const REFUSED: Outcome = Outcome::Refused(Reason::Policy);
 const STACK: usize = 256 << 10;
 
 /// The part that supervisors share. It holds no descriptor, since they have tables of their own.
@@ -91,6 +94,27 @@ impl Meter {
     /// Logs a refusal, or the start of a connection that a helper follows. `id` is for [`Self::log_end`].
     pub(crate) fn log_start(&self, (account, row): (&Account, usize), id: u64, outcome: Outcome, details: &Details) {
         self.log.add(id, account.describe(row, outcome, details));
+    }
+
+    /// Counts what a policy has refused, and gives whether it gets a record from [`Self::log_ruling`].
+    pub(crate) fn admits_ruling(&self, (account, row): (&Account, usize), ruling: &Ruling) -> bool {
+        if ruling.refuses() {
+            account.count(row, REFUSED);
+        }
+        !ruling.allowed && self.log.admits(account, row, REFUSED)
+    }
+
+    /// `protocol` is for others than TCP and UDP. With `dns`, the peer is left out.
+    pub(crate) fn log_ruling(
+        &self,
+        (account, row): (&Account, usize),
+        ruling: Ruling,
+        details: &Details,
+        protocol: Option<String>,
+    ) {
+        let mut record = ruling.record(account.describe(row, REFUSED, details));
+        record.peer.take_if(|_| protocol.as_deref() == Some("dns"));
+        self.log.add(0, LogRecord { protocol: protocol.or(record.protocol), ..record });
     }
 
     pub(crate) fn log_end(&self, account: &Account, connection: Connection, bytes: Option<[u64; 2]>, at: Option<u64>) {

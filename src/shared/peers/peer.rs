@@ -39,7 +39,7 @@ impl Peer {
         self.health != Health::Down
     }
 
-    fn container_at(&self, address: IpAddr) -> Option<&Container> {
+    pub(crate) fn container_at(&self, address: IpAddr) -> Option<&Container> {
         self.by_address.get(&address).map(|&index| &self.node.containers[index])
     }
 

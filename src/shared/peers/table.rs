@@ -58,6 +58,29 @@ impl Tables {
         drop(old);
     }
 
+    fn get(&self, network_id: &str) -> Option<Arc<Table>> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner).get(network_id).cloned()
+    }
+
+    /// The names of the container of another node that has this address.
+    pub(crate) fn names_at(&self, network_id: &str, address: IpAddr) -> Vec<String> {
+        let names = |table: Arc<Table>| {
+            Some(table.leases.range(..=address).next_back()?.1.1.container_at(address)?.names.clone())
+        };
+        self.get(network_id).and_then(names).unwrap_or_default()
+    }
+
+    /// The addresses of other nodes' containers that have this name.
+    pub(crate) fn addresses_of(&self, network_id: &str, name: &str) -> Vec<IpAddr> {
+        let (table, mut found) = (self.get(network_id), Vec::new());
+        for (lease, peer) in table.iter().flat_map(|table| table.leases.values()) {
+            let named =
+                peer.node.containers.iter().filter(|one| one.names.iter().any(|own| own.eq_ignore_ascii_case(name)));
+            found.extend(named.flat_map(|one| one.ports.keys()).filter(|address| lease.contains(*address)));
+        }
+        found
+    }
+
     /// How to reach a container of another node. It does no I/O.
     pub(crate) fn route_to(&self, network_id: &str, to: SocketAddr) -> Option<NodeRoute> {
         self.0.read().unwrap_or_else(PoisonError::into_inner).get(network_id)?.route_to(to)

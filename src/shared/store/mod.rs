@@ -62,6 +62,8 @@ pub enum Stored {
     Connections,
     /// The netlink socket on which the host's closed sockets are announced.
     Announcements,
+    /// One of the filter's sockets, with the inode of Podman's namespace.
+    Filter { podman: u64, index: usize },
 }
 
 impl fmt::Display for Stored {
@@ -79,6 +81,7 @@ impl fmt::Display for Stored {
             Self::NodePort { node } => write!(f, "1c.{node}"),
             Self::Connections => f.write_str("1t"),
             Self::Announcements => f.write_str("1a"),
+            Self::Filter { podman, index } => write!(f, "1f.{podman}.{index}"),
         }
     }
 }
@@ -99,6 +102,7 @@ impl Stored {
             ["1c", node] => Self::NodePort { node: node.parse().ok()? },
             ["1t"] => Self::Connections,
             ["1a"] => Self::Announcements,
+            ["1f", podman, index] => Self::Filter { podman: podman.parse().ok()?, index: index.parse().ok()? },
             _ => return None,
         })
     }

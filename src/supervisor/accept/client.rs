@@ -308,6 +308,9 @@ impl PendingClient {
         if max_mode < source.needed_mode() {
             return Err(Reason::Mode);
         }
+        if network.forbids_sockets() {
+            return Err(Reason::Unsealed);
+        }
         if listener.unsupported_option {
             return Err(Reason::SocketOption);
         }

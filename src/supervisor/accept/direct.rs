@@ -109,7 +109,8 @@ impl DirectPorts {
         let takes_ipv4 =
             if bound { own.ip().to_canonical() == route.source } else { own.is_ipv4() || !socket.only_v6()? };
         let is_plain = takes_ipv4 && !is_shared && network.view_mut().host_ipv4().is_some();
-        let seal_port = network.seal_port().filter(|_| is_plain).ok_or(io::ErrorKind::Unsupported)?;
+        let is_unscreened = !self.counters.screens_clients(network.view().owner());
+        let seal_port = network.seal_port().filter(|_| is_plain && is_unscreened).ok_or(io::ErrorKind::Unsupported)?;
         let send = |message, sockets| relay_link.send(message, sockets);
         let helpers = host_ports.share(own, &self.steering, send)?;
         let new = listener::open(local_address(&helpers)?, settings, seal_port)?;
@@ -179,6 +180,7 @@ impl DirectPorts {
         let is_open = !self.ports.is_empty()
             && matches!(view.direct(Mode::HIGHEST), Ok(_) | Err(Reason::Mode))
             && self.is_enabled
+            && !self.counters.screens_clients(view.owner())
             && !view.has_filters();
         if self.ports.values().all(|port| port.is_open == Some(is_open)) {
             return;

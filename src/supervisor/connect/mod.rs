@@ -11,6 +11,7 @@ mod switch;
 mod timed;
 
 use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -32,6 +33,7 @@ use super::parked::Wait;
 use super::process::{Landlock, PendingReply, Task, Tasks};
 use crate::net::switched::{Guard, Settings};
 use crate::shared::journal::Outcome;
+use crate::shared::meter::Details;
 use crate::shared::peers::ticket;
 use pair::Pairs;
 use remote::{FirstHop, Probes, Probing};
@@ -164,7 +166,8 @@ impl Connector {
         if !network.has_had_host_sockets()
             && let Some(to) = call.address()
         {
-            policy::stays_inside(network.view().attachments(), canonical(to)).map_or(Ok(()), Err)?;
+            let inside = policy::stays_inside(network.view().attachments(), canonical(to));
+            inside.filter(|&why| why == Reason::Loopback || !network.has_policy()).map_or(Ok(()), Err)?;
         }
         network.under_way().wait_for(&*tasks.get(call)?, call.fd());
         let (task, mut socket) = tasks.socket(call)?;
@@ -207,7 +210,15 @@ impl Connector {
     fn follow_plan(&mut self, attempt: Attempt<'_>, network: &mut Network) -> Result<Step, Stop> {
         let (call, connect) = (attempt.call, attempt.connect);
         let probe = self.probes.take((call.tid, connect.to));
-        match network.plan(connect) {
+        let (plan, ruling) = network.plan(connect);
+        // What an audit leaves to the bridge is logged there.
+        if let Some(ruling) = ruling.filter(|ruling| ruling.refuses() || plan.source().is_some()) {
+            let own =
+                SocketAddr::new(connect.bound_address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), connect.bound_port);
+            self.common.counters.objection(Some(call), ruling, Details::new(false, [own, connect.to]));
+        }
+        match plan {
+            Plan::Refuse(errno, Reason::Policy) => Ok(Reply::Fail(errno).into()),
             Plan::Host(route) => self.switch(attempt, route, Target::Itself, network),
             Plan::Remote(..) | Plan::HostPort(_)
                 if attempt.ipv6 && connect.to.is_ipv4() && attempt.socket.only_v6()? =>

@@ -3,14 +3,21 @@
 
 mod schedule;
 
+use std::collections::HashSet;
 use std::io;
+use std::net::SocketAddr;
 use std::time::Instant;
 
+use bypassd_core::nftables::policy::DNS_PORT;
 use bypassd_core::policy::Hop;
+use bypassd_core::ports::Transport;
+use bypassd_sys::sockaddr::canonical;
 use bypassd_sys::tcp;
+use socket2::Socket;
 
 use super::network::Network;
-use crate::net::switched::{Connection, Guard, PathKind, SwitchedSocket};
+use crate::net::switched::{self, Connection, Guard, PathKind, SwitchedSocket};
+use crate::shared::access::{Enforcement, Target};
 
 pub(crate) use schedule::Schedule;
 
@@ -63,11 +70,48 @@ fn check(network: &mut Network, found: &SwitchedSocket, new_marks: bool) -> io::
     Ok(open.is_some() || (pinned.is_none() && network.view().is_sealed()))
 }
 
+fn refuses_outbound(enforcement: &Enforcement, owner: &str, [local, peer]: [SocketAddr; 2]) -> bool {
+    let subject = enforcement.sending_from(owner, local.ip());
+    let ruling = subject.and_then(|subject| subject.outbound(Target::server(Some(Transport::Tcp), peer), false));
+    ruling.is_some_and(|ruling| ruling.refuses())
+}
+
+/// Resets the container's own connections that a policy forbids. The tables would do so only at a routed one's next
+/// packet, and not at all between neighbours. One that has the port of a listener is taken for a client's.
+pub(crate) fn reset_bridged(network: &Network) {
+    let (enforcement, view, mut listening, mut refused) =
+        (network.enforcement(), network.view(), HashSet::new(), Vec::new());
+    let is_wanted = |socket: &Socket| {
+        network.has_policy() && tcp::is_tcp(socket) && tcp::namespace(socket).ok() == Some(view.cookie())
+    };
+    let _ = switched::scan_all(network.netns_inode(), |_, socket| {
+        let Some(local) = tcp::local_address(&socket).ok().filter(|_| is_wanted(&socket)) else { return };
+        let ends = tcp::peer(&socket, local.is_ipv6()).map(|peer| [local, peer].map(canonical));
+        match ends {
+            None => _ = listening.insert(local.port()),
+            Some([own, peer]) if own.ip() == peer.ip() || peer.port() == DNS_PORT => {}
+            Some(ends) => {
+                refused.extend(refuses_outbound(&enforcement, view.owner(), ends).then_some((local.port(), socket)))
+            }
+        }
+    });
+    refused.iter().filter(|(port, _)| !listening.contains(port)).for_each(|(_, socket)| drop(tcp::disconnect(socket)));
+}
+
 fn is_forbidden(network: &mut Network, found: &SwitchedSocket, connection: &Connection) -> io::Result<bool> {
     // Only the label tells which container on another host is the peer, so without it any rule may apply.
     let is_unknown =
         !found.paired && network.view().is_multinode() && network.view().labels().read(&found.socket).is_none();
-    Ok((is_unknown && network.view_mut().has_filters())
+    let (enforcement, &Connection { local, peer, inbound, .. }) = (network.enforcement(), connection);
+    let is_refused = match inbound {
+        true => enforcement
+            .client(network.view().owner(), Target::client(Transport::Tcp, [local, peer]), false)
+            .is_some_and(|ruling| ruling.refuses()),
+        false => refuses_outbound(&enforcement, network.view().owner(), [local, peer]),
+    };
+    Ok(is_refused
+        || network.forbids_sockets()
+        || (is_unknown && network.view_mut().has_filters())
         || network.view_mut().must_reset(connection.local, connection.peer, connection.path.leads_outside())?)
 }
 

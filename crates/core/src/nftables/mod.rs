@@ -1,15 +1,17 @@
 //! Reading a namespace's nftables ruleset, which also holds the rules of `iptables-nft`.
 //!
 //! We never apply the rules to traffic. We only evaluate whether they may stop a connection, and where a rule
-//! depends on something that we cannot know, both of its outcomes count. `own` has the few tables that we write.
+//! depends on something that we cannot know, both of its outcomes count. `own` and `policy` have the tables that we write.
 
 mod attribute;
 mod event;
 mod expression;
 mod names;
 mod netavark;
+mod new_rule;
 pub mod own;
 mod packet;
+pub mod policy;
 mod reader;
 mod rule;
 mod ruleset;

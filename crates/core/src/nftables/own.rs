@@ -1,10 +1,11 @@
 //! The tables that bypassd keeps in Podman's namespace. They filter nothing that is switched, so the reader skips them.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use libc::{NF_INET_LOCAL_OUT, NF_INET_PRE_ROUTING, NF_IP_PRI_NAT_DST, NF_IP_PRI_RAW};
 
-use super::writer::{NewRule, NewTable};
+use super::new_rule::NewRule;
+use super::writer::NewTable;
 
 /// On a packet for a transparent socket. It shares no bit with netavark's mark.
 pub const TRANSPARENT_MARK: u32 = 0x0b00_0000;
@@ -22,6 +23,6 @@ pub fn transparent() -> NewTable {
 
 /// Sends what is for `host.containers.internal`, which is at `alias`, to the host's present address.
 pub fn host_alias(alias: Ipv4Addr, host: Ipv4Addr) -> NewTable {
-    let rule = NewRule::default().for_ipv4(alias.octets()).translate_to(host.octets());
+    let rule = NewRule::default().destination(IpAddr::V4(alias)).translate_to(host.into(), None);
     NewTable::named("host").chain("prerouting", ("nat", NF_INET_PRE_ROUTING, NF_IP_PRI_NAT_DST), vec![rule])
 }

@@ -5,8 +5,8 @@ use super::Reason;
 const RESTART: &str = "restart the container";
 
 impl Reason {
-    /// No network could switch these, so they are no sign of trouble: localhost, neighbours on the bridge, and UDP.
-    pub const USUAL: [Self; 3] = [Self::Loopback, Self::PodmanNetwork, Self::Udp];
+    /// No network could switch these, so they are no sign of trouble: localhost, neighbours on the bridge, UDP and DNS.
+    pub const USUAL: [Self; 4] = [Self::Loopback, Self::PodmanNetwork, Self::Udp, Self::Dns];
 }
 
 /// For the name of a [`Reason`] or an [`Unsupervised`](super::Unsupervised). `None` if it is as the network's options

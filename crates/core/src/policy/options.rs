@@ -5,9 +5,10 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::access::parse_addresses;
 use crate::lease::list;
 use crate::ports::parse_range;
 
@@ -198,16 +199,8 @@ fn parse_advertise(text: &str) -> Result<Option<SocketAddr>, BadOption> {
 }
 
 fn parse_exclude(word: &str) -> Result<IpNet, BadOption> {
-    let bare = word.replace(['[', ']'], "");
-    let net = bare.parse::<IpNet>().or_else(|_| bare.parse::<IpAddr>().map(IpNet::from)).map_err(|_| {
+    parse_addresses(word).ok_or_else(|| {
         BadOption(format!("exclude {word:?} is not an address or a range such as 192.0.2.7, 10.0.0.0/8 or fd00::/8"))
-    })?;
-    // Destinations are compared in their IPv4 form, so a mapped range has to take that form too.
-    Ok(match (net.addr().to_canonical(), net) {
-        (IpAddr::V4(address), IpNet::V6(mapped)) if mapped.prefix_len() >= 96 => {
-            Ipv4Net::new_assert(address, mapped.prefix_len() - 96).trunc().into()
-        }
-        _ => net.trunc(),
     })
 }
 

@@ -57,6 +57,17 @@ pub enum Plan<Node, Neighbour> {
     Refuse(i32, Reason),
 }
 
+impl<Node, Neighbour> Plan<Node, Neighbour> {
+    /// The container's address, if it gets a socket from the daemon.
+    pub fn source(&self) -> Option<IpAddr> {
+        match *self {
+            Self::Host(route) | Self::HostPort(route) | Self::Remote(route, _) => Some(route.source),
+            Self::Pair { source, .. } => Some(source),
+            Self::Bridge(_) | Self::Refuse(..) => None,
+        }
+    }
+}
+
 /// The multinode network on which `address` would be another host's container.
 pub fn remote_network(attachments: &[Attachment], address: IpAddr) -> Option<&Network> {
     let near = attachments.iter().any(|attachment| attachment.is_on_link(address));

@@ -67,6 +67,9 @@ reasons! {
         Direct "direct" "under accept=direct, the daemon could not replace the listener, or the client cannot go straight to it",
         Udp "udp" "UDP is always relayed",
         HostPort "host-port" "only a sealed socket may go to the host's loopback, so the relay for host_ports takes it",
+        Policy "policy" "the network's policy, or the container's, does not allow it",
+        Dns "dns" "under a policy, port 53 leads to the policy's own resolver",
+        Unsealed "unsealed" "under a policy only sealed sockets are switched, and this container's are pinned",
     }
 }
 

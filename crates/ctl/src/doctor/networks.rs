@@ -18,7 +18,11 @@ pub(crate) fn checks(status: &Status) -> Vec<(&'static str, Checked)> {
         [("consul", consul(network)), ("secret", secret(network)), ("node", node(network, status))]
     });
     let asks = |network: &Network| network.options.get("local").is_some_and(|way| way == Local::Sockmap.name());
-    clusters.chain(status.networks.iter().any(asks).then(|| ("sockmap", helper()))).collect()
+    let policies = status.networks.iter().filter(|network| network.options.contains_key("policy"));
+    clusters
+        .chain(policies.map(|network| ("policy", policy(network))))
+        .chain(status.networks.iter().any(asks).then(|| ("sockmap", helper())))
+        .collect()
 }
 
 /// Reports what the daemon knows of Consul, since the daemon has the network's token and this program may not.
@@ -29,6 +33,12 @@ fn consul(network: &Network) -> Checked {
     let severity = if network.cluster.as_ref().is_some_and(|cluster| cluster.joined) { warning } else { fault };
     let hint = format!("see that Consul runs at {url} and takes the token, or {READ_LOG}");
     Err(severity(format!("{name}: {problem}"), hint))
+}
+
+fn policy(Network { name, options, policy_problem, .. }: &Network) -> Checked {
+    let Some(problem) = policy_problem else { return Ok(format!("{name}: policy={}", options["policy"])) };
+    let (cause, cure) = problem.rsplit_once("; ").unwrap_or((problem, READ_LOG));
+    Err(fault(format!("{name}: {cause}"), cure))
 }
 
 fn secret(Network { name, id, .. }: &Network) -> Checked {

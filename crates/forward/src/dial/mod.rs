@@ -3,6 +3,7 @@
 mod container;
 mod inside;
 mod podman;
+mod screen;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -14,6 +15,7 @@ use bypassd_sys::tcp::{self, local_address};
 use socket2::Socket;
 
 pub use container::Container;
+pub use screen::Screen;
 
 /// Where a client has come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -161,6 +161,11 @@ impl Connection {
         overdue
     }
 
+    /// Has both sides get a reset when it closes.
+    pub(crate) fn abort(&self) {
+        self.sides.iter().for_each(|side| drop(tcp::reset_on_close(side.socket())));
+    }
+
     pub(crate) fn close(mut self, pipes: &mut Pipes) {
         self.streams.iter_mut().for_each(|stream| stream.release(pipes));
     }

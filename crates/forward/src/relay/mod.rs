@@ -95,6 +95,12 @@ impl Relays {
         added.unwrap_or_else(|error| self.tally.fail(&error));
     }
 
+    pub(crate) fn reset(&mut self, unwanted: impl Fn(&Tracked) -> bool) {
+        let found = self.connections.iter().filter(|(_, connection)| connection.tracked().is_some_and(&unwanted));
+        let ids: Vec<_> = found.inspect(|(_, connection)| connection.abort()).map(|(&id, _)| id).collect();
+        ids.into_iter().for_each(|id| self.remove(id));
+    }
+
     /// Lifts the limits on the clients' send queues, since the kernel goes on sending after this process has exited.
     pub(crate) fn prepare_exit(&mut self) {
         self.connections.values_mut().for_each(Connection::prepare_exit);

@@ -78,8 +78,8 @@ impl Forwarder {
         flows.remove_if(|flow| !ports.contains_key(&flow.key.0));
     }
 
-    pub(crate) fn forget_clients(&self) {
-        lock(&self.shared.state).flows.remove_if(|_| true);
+    pub(crate) fn forget_clients(&self, unwanted: impl Fn(&Tracked) -> bool) {
+        lock(&self.shared.state).flows.remove_if(|flow| unwanted(&flow.tracked));
     }
 
     /// Shows `each` every flow, and then calls `last` before any can end.

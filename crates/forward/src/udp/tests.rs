@@ -102,7 +102,7 @@ fn a_client_follows_the_container_to_a_new_address() {
     fixture.echo(&client, b"before");
     let moved = socket("127.0.0.2", fixture.server.local_addr().unwrap().port());
     lock(&fixture.dial).0 = moved.local_addr().unwrap().ip();
-    fixture.forwarder.forget_clients();
+    fixture.forwarder.forget_clients(|_| true);
     Fixture { server: moved, ..fixture }.echo(&client, b"after");
 }
 

@@ -91,6 +91,10 @@ pub enum HelperRequest {
     Unpublish(Vec<String>),
     Flows,
     Bytes,
+    /// Read the rules for clients again. The answer is [`HelperAnswer::Flows`].
+    ReloadRules,
+    /// End the flows with these IDs.
+    Reset(Vec<u64>),
 }
 
 /// It is sent with [`super::Channel::send_large`].
@@ -125,6 +129,8 @@ pub enum FromHelper {
     Relayed(Reason, u64),
     /// Flows that have begun or ended, after [`ToHelper::Log`], and how many more did not fit.
     Flows(Vec<Flow>, u64),
+    /// Clients that a policy refuses or would refuse, each with the container's port, and how many more did not fit.
+    Denied(Vec<(Transport, SocketAddr, u16)>, u64),
 }
 
 /// The two addresses of a connection between containers.

@@ -9,6 +9,7 @@ mod helper;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use bypassd_core::access::Stored;
 use bypassd_core::policy::{Mode, Unsealed, Unsupervised};
 use bypassd_core::record::{Attachment, Network, Traps};
 use ipnet::IpNet;
@@ -26,6 +27,8 @@ pub use helper::{Ends, Flow, FromHelper, HelperAnswer, HelperRequest, HostPorts,
 pub enum Request {
     /// From the plugin, with two descriptors: the container's network namespace, then Podman's rootless one.
     Attach(Box<Attach>),
+    /// The same where there is a policy. A daemon that knows of none refuses it.
+    AttachWithPolicy(Box<Attach>),
     /// From the plugin. With `reset`, the connections that were switched through this network are reset.
     Detach {
         owner: String,
@@ -64,6 +67,9 @@ pub struct Attach {
     pub netns_path: PathBuf,
     pub publishes_tcp: bool,
     pub attachment: Attachment,
+    /// The lists among the container's annotations.
+    #[serde(default)]
+    pub rules: Stored,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,6 +84,9 @@ pub struct Announce {
     /// That annotation's value, if it is no mode.
     #[serde(default)]
     pub mistyped: Option<String>,
+    /// The lists among its annotations.
+    #[serde(default)]
+    pub rules: Stored,
     /// Why the hook will not add its seccomp rules, whatever the answer.
     pub obstacle: Option<Unsupervised>,
     pub net_admin: bool,

@@ -1,12 +1,15 @@
 //! Takes in the port helper's listeners with their clients, and the clients that other threads or the last daemon send.
 
 use std::io;
+use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
-use bypassd_core::policy::{Mode, Reason};
+use bypassd_core::policy::{Log, Mode, Reason};
 use bypassd_core::ports::{PublishedPort, Transport};
 use bypassd_ipc::protocol::{Channel, Ends, FromHelper, ToHelper};
+use bypassd_sys::sockaddr::canonical;
+use bypassd_sys::tcp;
 use socket2::Socket;
 
 use super::Acceptor;
@@ -40,13 +43,13 @@ impl Acceptor {
     }
 
     /// Reads the port helper's messages. Gives whether the list of published ports has changed.
-    pub(crate) fn read_helper(&mut self) -> bool {
+    pub(crate) fn read_helper(&mut self, view: &View) -> bool {
         let mut changed = false;
         while let Some(received) = self.relay_link.helper().map(Channel::receive) {
             match received {
                 Ok((message, fds)) => {
                     changed |= message == FromHelper::Ready;
-                    self.on_helper_message(message, fds.into_iter().next());
+                    self.on_helper_message(message, fds.into_iter().next(), view);
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => {}
@@ -59,10 +62,21 @@ impl Acceptor {
         changed
     }
 
-    fn on_helper_message(&mut self, message: FromHelper, fd: Option<OwnedFd>) {
+    fn on_helper_message(&mut self, message: FromHelper, fd: Option<OwnedFd>, view: &View) {
         match message {
             FromHelper::Target(_) => {}
             FromHelper::Flows(flows, left_out) => self.flow_log.add(&self.counters, flows, left_out),
+            FromHelper::Denied(clients, more) => {
+                for (transport, client, port) in clients {
+                    self.counters.refuses_client(
+                        view.owner(),
+                        transport,
+                        [(Ipv4Addr::UNSPECIFIED, port).into(), client],
+                    );
+                }
+                let (meter, account) = self.counters.meter();
+                (more > 0 && account.level() > Log::Off).then(|| meter.log().leave_out(account, 0, more));
+            }
             FromHelper::Udp(mapping) => self.opened.push(PublishedPort { transport: Transport::Udp, mapping }),
             FromHelper::Tcp(mapping) => {
                 self.opened.push(PublishedPort { transport: Transport::Tcp, mapping });
@@ -112,6 +126,14 @@ impl Acceptor {
         let accepted =
             self.host_ports.accept(port).inspect_err(|_| self.counters.add(0, Outcome::Left(Reason::Limit), 1));
         let Ok(Some((socket, peer))) = accepted else { return false };
+        if self.counters.refuses_client(
+            view.owner(),
+            Transport::Tcp,
+            [(Ipv4Addr::UNSPECIFIED, port).into(), canonical(peer)],
+        ) {
+            tcp::reset(socket);
+            return true;
+        }
         let admitted = match (self.max_mode, self.queues.diversion(port, Instant::now)) {
             (None, _) if self.direct.is_enabled() => {
                 Err((socket, view.direct(Mode::HIGHEST).err().unwrap_or(Reason::Direct)))
@@ -150,6 +172,11 @@ impl Acceptor {
         match (message, sockets.next()) {
             (Some(InboxMessage::Decided { port }), _) => {
                 self.queues.update_offers(port, Instant::now(), offer_state, Wakeup::send_urgent);
+            }
+            (Some(InboxMessage::Remote { peer, local } | InboxMessage::Published { peer, local }), Some(socket))
+                if self.counters.refuses_client(view.owner(), Transport::Tcp, [local, peer]) =>
+            {
+                tcp::reset(socket);
             }
             (Some(InboxMessage::Remote { peer, local }), Some(socket))
                 if self.queues.has_room_for_remote(local.port()) =>

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bypassd_core::policy::{Mode, Reason};
-use bypassd_core::ports::PublishedPort;
+use bypassd_core::ports::{PublishedPort, Transport};
 use bypassd_sys::tcp;
 use socket2::Socket;
 
@@ -27,6 +27,7 @@ use super::source::Fallback;
 use super::waker::Waker;
 use super::wakeup::Wakeup;
 use crate::net::view::View;
+use crate::shared::access::{Enforcement, Target};
 use crate::shared::inbox::CrashStore;
 use crate::shared::journal::{Journal, Used};
 use crate::supervisor::counters::Counters;
@@ -147,6 +148,16 @@ impl Acceptor {
                 Fallback::Reset(reason) => self.refuse(client, reason),
             }
         }
+    }
+
+    /// Refuses the waiting clients that the policies no longer allow.
+    pub(crate) fn on_policy_change(&mut self, enforcement: &Enforcement, view: &mut View) {
+        let judge = |client: &mut PendingClient| {
+            let ruling = enforcement.client(view.owner(), Target::client(Transport::Tcp, client.real_ends()), false);
+            if client.is_switched() && ruling.is_some_and(|ruling| ruling.refuses()) { Err(()) } else { Ok(()) }
+        };
+        self.queues.extract(judge).into_iter().for_each(|(client, ())| self.refuse(client, Reason::Policy));
+        self.direct.steer(view);
     }
 
     // Wake-up connections and timers.
