@@ -74,13 +74,11 @@ def test_direct_accept_takes_no_rules_for_clients(host, far):
 
 
 @pytest.mark.parametrize("local", ["bridge", "pair"])
-@pytest.mark.parametrize("bridge_netfilter", [0, 1])
-def test_only_app_reaches_the_database(host, guarded, local, bridge_netfilter):
+def test_only_app_reaches_the_database(host, guarded, local):
     network = guarded("allow=", f"local={local}")
     database = server(host, network, "--network-alias=db", "--annotation=io.bypassd.allow_from=app:8000,app:8000/udp")
     app, other = server(host, network, "--network-alias=app"), server(host, network)
     unsupervised = host.container(OFF, network=network)
-    use_bridge_netfilter(host, bridge_netfilter)
     for address in app(resolve, "db"):
         assert [app(visit, address, port) for port in (8000, 8001)] == ["pong", "EACCES"]
         assert other(visit, address, 8000) == "EACCES" and unsupervised(visit, address, 8000, 1) == "ETIMEDOUT"
@@ -89,6 +87,8 @@ def test_only_app_reaches_the_database(host, guarded, local, bridge_netfilter):
     # The database's own connections, and those between the others, are as without the rule.
     for client in database, unsupervised:
         assert client(visit, other.name, 8001) == "pong" and client(answers_udp, other.name, 8000)
+    use_bridge_netfilter(host, 0)
+    assert unsupervised(visit, "db", 8000, 1) == "ETIMEDOUT" and not other(answers_udp, address, 8000)
 
 
 def test_neighbours_are_allowed_unless_a_rule_names_them(host, guarded):

@@ -81,11 +81,10 @@ impl Queue {
         let attributes = Attributes::after(&buffer[..size], HEADERS);
         let is_packet = u16::from_ne_bytes(field(&buffer, 4)) == kind(libc::NFQNL_MSG_PACKET);
         let Some(header) = attributes.get(libc::NFQA_PACKET_HDR as u16).filter(|_| is_packet) else { return Ok(None) };
-        let port = |kind| attributes.word(kind as u16).map_or(0, u32::from_be_bytes);
-        let place = match (i32::from(buffer[16]), i32::from(field::<1>(header, 6)[0])) {
-            (libc::NFPROTO_BRIDGE, _) => {
-                Place::Bridged([libc::NFQA_IFINDEX_PHYSINDEV, libc::NFQA_IFINDEX_PHYSOUTDEV].map(port))
-            }
+        let ports = [libc::NFQA_IFINDEX_PHYSINDEV, libc::NFQA_IFINDEX_PHYSOUTDEV]
+            .map(|kind| attributes.word(kind as u16).map(u32::from_be_bytes));
+        let place = match (ports, i32::from(field::<1>(header, 6)[0])) {
+            ([Some(entry), Some(exit)], _) => Place::Bridged([entry, exit]),
             (_, libc::NF_INET_PRE_ROUTING) => Place::BeforeRouting,
             _ => Place::Forwarded,
         };

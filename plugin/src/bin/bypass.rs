@@ -1,11 +1,14 @@
 //! The netavark plugin. Podman runs `create`; netavark runs `setup` and `teardown`.
 
+use std::fs::File;
 use std::io::{self, Read, Write};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::process::ExitCode;
+use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Result, bail};
 use bypassd_plugin::driver::{self, Host};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde_json::{Value, json};
 
 fn input() -> Result<Vec<u8>> {
@@ -34,10 +37,21 @@ fn run() -> Result<Option<Value>> {
     })
 }
 
+/// Podman reads only after we have ended, so an answer that may not fit into its pipe is left to another process.
+fn print(answer: &Value) -> io::Result<()> {
+    let line = format!("{answer}\n");
+    if line.len() <= nix::libc::PIPE_BUF {
+        return io::stdout().write_all(line.as_bytes());
+    }
+    let file = File::from(memfd_create("answer", MFdFlags::MFD_CLOEXEC)?);
+    file.write_all_at(line.as_bytes(), 0)?;
+    Command::new("cat").stdin(file).stderr(Stdio::null()).spawn().map(drop)
+}
+
 fn main() -> ExitCode {
     let (answer, code) = match run() {
         Ok(answer) => (answer, ExitCode::SUCCESS),
         Err(error) => (Some(json!({"error": format!("{error:#}")})), ExitCode::FAILURE),
     };
-    answer.map_or(Ok(()), |answer| writeln!(io::stdout(), "{answer}")).map_or(ExitCode::FAILURE, |()| code)
+    answer.map_or(Ok(()), |answer| print(&answer)).map_or(ExitCode::FAILURE, |()| code)
 }

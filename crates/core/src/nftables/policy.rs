@@ -10,7 +10,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use libc::{ETH_P_ARP, ETH_P_IP, ETH_P_IPV6, IPPROTO_TCP, IPPROTO_UDP, NF_BR_FORWARD, NF_BR_PRE_ROUTING};
 use libc::{NF_BR_PRI_FILTER_BRIDGED, NF_INET_FORWARD, NF_INET_PRE_ROUTING, NF_IP_PRI_MANGLE, NF_IP_PRI_NAT_DST};
-use libc::{RTN_BROADCAST, RTN_LOCAL, RTN_MULTICAST};
+use libc::{NF_BR_PRI_FILTER_OTHER, RTN_BROADCAST, RTN_LOCAL, RTN_MULTICAST};
 
 use super::new_rule::NewRule;
 use super::own::TRANSPARENT_MARK;
@@ -19,6 +19,8 @@ use super::writer::{Message, NewTable};
 pub const QUEUE: u16 = 25209;
 /// With this mark on it, the daemon gives back a routed packet that is to be rejected.
 pub const REFUSED_MARK: u32 = 0x0c00_0000;
+/// A frame between neighbours has this mark on its way to the queue, where that leads through `br_netfilter`.
+const UNJUDGED_MARK: u32 = 0x0d00_0000;
 pub const DNS_PORT: u16 = 53;
 
 const INVALID: u32 = 1;
@@ -101,8 +103,18 @@ impl Tables {
             routed =
                 routed.chain("in", IN, rules).chain("in_verdict", (IN.0, IN.1, IN.2 + 1), self.verdicts(false, inward));
         }
-        let bridged =
-            bridged.chain("ports", PORTS, self.sources()).chain("neighbours", NEIGHBOURS, self.between(queue));
+        let mut bridged = bridged.chain("ports", PORTS, self.sources());
+        if xtables && self.neighbours {
+            // Its target does not work on a bridge. What `br_netfilter` has not taken to these chains is dropped.
+            let marked = || self.sent().mark(UNJUDGED_MARK);
+            routed = routed.chain("neighbours", (IN.0, IN.1, IN.2 - 2), vec![queue(marked())]);
+            routed = routed.chain("neighbours_verdict", (IN.0, IN.1, IN.2 - 1), vec![marked().set_mark(0)]);
+            let left = self.at_ports().map(|rule| rule.mark(UNJUDGED_MARK).discard()).filter(|_| !self.audit);
+            bridged = bridged.chain("unjudged", (NEIGHBOURS.0, NEIGHBOURS.1, NF_BR_PRI_FILTER_OTHER), left.collect());
+            bridged = bridged.chain("neighbours", NEIGHBOURS, self.between(|rule| rule.set_mark(UNJUDGED_MARK)));
+        } else {
+            bridged = bridged.chain("neighbours", NEIGHBOURS, self.between(queue));
+        }
         [routed.update(), bridged.update()].concat()
     }
 
@@ -177,9 +189,17 @@ impl Tables {
         self.ports.iter().filter(|_| !self.audit).flat_map(of_port).collect()
     }
 
+    fn at_ports(&self) -> impl Iterator<Item = NewRule> {
+        self.ports.iter().flat_map(|&(port, _)| [rule().enters_at(true, port), rule().leaves_at(port)])
+    }
+
     fn between(&self, queue: impl Fn(NewRule) -> NewRule) -> Vec<NewRule> {
         let harmless = [rule().tcp_ack(), rule().ether_type(true, ETH_P_ARP), rule().neighbour_discovery()];
-        let judged = self.ports.iter().flat_map(|&(port, _)| [rule().enters_at(true, port), rule().leaves_at(port)]);
-        harmless.into_iter().map(NewRule::accept).chain(judged.map(queue)).filter(|_| self.neighbours).collect()
+        harmless
+            .into_iter()
+            .map(NewRule::accept)
+            .chain(self.at_ports().map(queue))
+            .filter(|_| self.neighbours)
+            .collect()
     }
 }
