@@ -406,6 +406,35 @@ def test_the_log_is_shown_as_text_and_filtered(server, page, panel):
     screenshot(page, "log")
 
 
+def test_a_policy_is_edited_and_a_refusal_is_allowed_with_one_click(server, page, panel):
+    box = server.container(network=(network := server.network()))
+    button(panel, f"Policy of {network}").click()
+    dialog = panel.get_by_role("dialog")
+    expect(dialog).to_contain_text("all is allowed")
+    choose(dialog, "Allow")
+    field = dialog.get_by_label("Rules to add")
+    field.fill("<b>bold</b>")
+    field.press("Enter")
+    expect(dialog.locator(".pf-m-danger")).to_contain_text('"<b>bold</b>"')
+    field.fill("https://PyPI.org/simple, 192.0.2.0/24")
+    field.press("Enter")
+    expect(cell(dialog, "Rule")).to_have_text(["192.0.2.0/24", "pypi.org:443"])
+    expect(dialog).to_contain_text("all that is not on it is refused")
+    screenshot(page, "policy")
+    button(dialog, "Remove 192.0.2.0/24 from allow").click()
+    expect(cell(dialog, "Rule")).to_have_text(["pypi.org:443"])
+    choose(dialog, "Audit")
+    assert box(visit, FAR, CLOSED) == "ECONNREFUSED"
+    choose(dialog, "Enforce")
+    button(dialog, "Done").click()
+
+    assert box(visit, FAR, ECHO) == "EACCES"
+    button(panel, f"Allow {FAR}:{ECHO}").click()
+    expect(cell(entry(panel, "Networks", network), "Options")).to_contain_text(f"allow={FAR}:{ECHO},pypi.org:443")
+    assert box(switches)
+    screenshot(page, "allowed")
+
+
 def test_a_user_logs_in_and_joins_a_cluster_whose_consul_has_acls(testbed, server, page):
     mesh = Mesh(Consul(testbed, secure=True))
     defer(mesh.leave, server)

@@ -19,6 +19,7 @@ from contenders import remove_networks
 from hosts import Failure, root, say, throwaway_hosts
 from markdown import grids, render
 from outages import outages
+from policy import SPEED, policy
 from report import FORMAT, merged, write
 from results import Settings, Table
 from scale import churn, connections, containers
@@ -27,6 +28,7 @@ from start import start
 
 PARTS: dict[str, Callable[[Settings], list[Table]]] = {
     **COMPARISONS,
+    "policy": policy,
     "endpoints": delays,
     "catalog": catalog,
     "consul": traffic,
@@ -61,12 +63,9 @@ def parse_arguments() -> tuple[list[str], Settings, Path, bool]:
     parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
     known = ", ".join([*PARTS, *GROUPS])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{known} (default: comparison, the first four)")
-    add_choice(
-        parser, "--contenders", (each.name for comparison in COMPARISONS.values() for each in comparison.contenders)
-    )
-    add_choice(
-        parser, "--workloads", (each.name for comparison in COMPARISONS.values() for each in comparison.workloads)
-    )
+    comparisons = [*COMPARISONS.values(), SPEED]
+    add_choice(parser, "--contenders", (each.name for comparison in comparisons for each in comparison.contenders))
+    add_choice(parser, "--workloads", (each.name for comparison in comparisons for each in comparison.workloads))
     parser.add_argument("--rounds", type=int, default=5, help="how often each figure is taken (default: 5)")
     parser.add_argument("--seconds", type=float, default=0.4, help="how long each load runs (default: 0.4)")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the counts of connections and containers")

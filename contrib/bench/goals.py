@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import cluster
 import outages
+import policy
 import scale
 import start
 import workloads as loads
@@ -65,6 +66,8 @@ def speed_goals() -> Iterator[Goal]:
         (LOCAL, BYPASSD, STOCK, rates(0.85, 0.65)),
         (LOCAL, PAIR, STOCK, dict(zip(HOST_SPEED, (1.25, 1.25, 1.2), strict=True))),
         (LOCAL, SOCKMAP, STOCK, dict(zip(HOST_SPEED, (1.8, 1.8, 1.5), strict=True))),
+        (policy.SPEED, policy.POLICY, HOST, dict.fromkeys([loads.CURL, loads.ROUND_TRIPS], SAME_SPEED)),
+        (policy.SPEED, policy.POLICY, BYPASSD, rates(0.9, 0.9)),
         (DATAGRAMS, BYPASSD, PASTA, dict.fromkeys(loads.DATAGRAM_LOADS, 1.0)),
         (ACROSS, BYPASSD, HOST, {**dict.fromkeys(HOST_SPEED, 0.9), **rates(0.38, 0.38)}),
     ]:
@@ -95,6 +98,7 @@ def scale_goals() -> Iterator[Goal]:
     yield Goal(scale.CONTAINERS, IDLE_CPU, "100", None, "<", NO_CPU)
     yield Goal(scale.NO_CONTAINERS, MEMORY, "before", None, "<", 15)
     yield Goal(scale.NO_CONTAINERS, IDLE_CPU, "before", None, "<", NO_CPU)
+    yield Goal(policy.SIZE, policy.GROWTH, f"{policy.RULES:,} rules", None, "<", 32)
     for figure in start.PORTS:
         yield Goal(start.START, figure, BYPASSD.name, STOCK.name, "≤", 1.15)
         yield Goal(start.ADDED, figure, "by installing", None, "≤", 10)

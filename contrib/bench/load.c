@@ -8,6 +8,8 @@
 //   load udp   IP PORT SECONDS WINDOW SIZE  datagrams of SIZE bytes echoed a second, with WINDOW of them in flight
 //   load hold  IP PORT COUNT             seconds to open COUNT connections; at the end of input, how many still work
 //   load files SECONDS                   open, fcntl and close a second: work that no network should slow
+//
+// With PROXY_IP in the environment, TCP goes through a tunnel of the HTTP proxy on port 8888 there.
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <errno.h>
@@ -31,6 +33,7 @@
 enum { STALL_TIMEOUT = 20 };
 
 static struct sockaddr_in server;
+static const char *proxy_ip;
 
 static int must(int result, const char *what) {
   if (result < 0) {
@@ -98,7 +101,18 @@ static int tcp_socket(void) {
   return fd;
 }
 
-static int connect_to_server(int fd) { return connect(fd, (void *)&server, sizeof server); }
+static int connect_to_server(int fd) {
+  if (!proxy_ip) return connect(fd, (void *)&server, sizeof server);
+  struct sockaddr_in proxy = {.sin_family = AF_INET, .sin_port = htons(8888), .sin_addr.s_addr = inet_addr(proxy_ip)};
+  if (connect(fd, (void *)&proxy, sizeof proxy)) return -1;
+  dprintf(fd, "CONNECT %s:%d HTTP/1.0\r\n\r\n", inet_ntoa(server.sin_addr), ntohs(server.sin_port));
+  char reply[512] = "";
+  for (ssize_t size = 0, got; !strstr(reply, "\r\n\r\n"); size += got) {
+    if ((got = read(fd, reply + size, sizeof reply - 1 - size)) <= 0) return -1;
+  }
+  errno = EPROTO;
+  return strstr(reply, " 200 ") ? 0 : -1;
+}
 
 static int echo(int fd) {
   char byte = 'x';
@@ -192,6 +206,7 @@ int main(int argc, char **argv) {
   must(getrlimit(RLIMIT_NOFILE, &files), "getrlimit");
   files.rlim_cur = files.rlim_max;
   must(setrlimit(RLIMIT_NOFILE, &files), "setrlimit");
+  proxy_ip = getenv("PROXY_IP");
   if (argc >= 4) set_server(argv[2], argv[3]);
 
 #define IS(verb, arguments) (argc == (arguments) + 2 && !strcmp(argv[1], verb))

@@ -35,7 +35,7 @@ ROUND_TRIPS, LATENCY = "Round trips/s", "sockperf round trip, µs ↓"
 ONE_CLIENT, FOUR_CLIENTS = "Connections/s, one client", "Connections/s, four clients"
 REDIS, MARIADB = "Redis, requests/s", "MariaDB, transactions/s"
 KEEP_ALIVE, NO_KEEP_ALIVE = "nginx with keep-alive, requests/s", "nginx without keep-alive, requests/s"
-FILES = "File operations/s"
+FILES, CURL = "File operations/s", "curl download, Gbit/s"
 
 
 def less_is_better(figure: str) -> bool:
@@ -156,6 +156,16 @@ def wrk(setup: ClientServer, seconds: float, *options: str) -> list[float]:
     return [find(r"Requests/sec: *([\d.]+)", output)]
 
 
+def download(setup: ClientServer, seconds: float) -> list[float]:
+    """Gets a file of 256 MiB again and again."""
+    url, total, took = f"http://{setup.ip}:{setup.port('nginx')}/large", 0.0, 0.0
+    while took < seconds:
+        command = "curl", "--silent", "--fail", "--output", "/dev/null", "-w%{size_download} %{time_total}", url
+        size, time = map(float, setup.client.run(*command, timeout=60).split())
+        total, took = total + size, took + time
+    return [8 * total / took / 1e9]
+
+
 def small_messages(verb: str, *arguments: int) -> Callable[[ClientServer, float], list[float]]:
     return lambda setup, seconds: [setup.load(verb, seconds, *arguments, timeout=seconds + STALL_TIMEOUT)]
 
@@ -200,6 +210,7 @@ TCP = [
         "mariadb", "mariadb", [MARIADB], fixed_count("mariadb", 20, SYSBENCH, r"transactions:.*\(([\d.]+) per sec")
     ),
 ]
+CURL_DOWNLOAD = Workload("curl", "nginx", [CURL], download)
 FILE_WORK = Workload("files", "echo", [FILES], lambda setup, seconds: [float(setup.client.run(LOAD, "files", seconds))])
 DATAGRAM_LOADS = {
     "Datagrams of 64 bytes/s, 32 in flight": (32, 64),

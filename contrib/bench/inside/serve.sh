@@ -21,16 +21,20 @@ case $service in
   redis) exec redis-server --port "$port" --bind 0.0.0.0 --protected-mode no --save '' ;;
   nginx)
     head -c 1024 /dev/zero >index.html
+    truncate --size=256M large
     cat >nginx.conf <<END
 daemon off; user root; pid $home/pid;
 events {}
 http {
   access_log off; keepalive_requests 1000000000;
   client_body_temp_path $home; proxy_temp_path $home; fastcgi_temp_path $home; uwsgi_temp_path $home; scgi_temp_path $home;
-  server { listen $port backlog=4096; root $home; }
+  server { listen $port backlog=4096; root $home; location /large { sendfile on; } }
 }
 END
     exec nginx -e stderr -c "$home/nginx.conf" ;;
+  tinyproxy)
+    printf 'Port %s\nLogLevel Critical\nLogFile "/dev/null"\nMaxClients 1000\n' "$port" >tinyproxy.conf
+    exec tinyproxy -d -c tinyproxy.conf ;;
   mariadb)
     tar -xf /share/tables.tar --no-same-owner
     exec mariadbd "${MARIADB[@]}" --skip-grant-tables --bind-address=0.0.0.0 --port="$port" ;;

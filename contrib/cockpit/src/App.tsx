@@ -39,7 +39,7 @@ function Overview({ daemon, model, onCreate }: { daemon: Peer; model: Model; onC
           {clusters.length > 0 && <Nodes networks={clusters} nodes={nodes} />}
           <Containers daemon={daemon} model={model} />
           <Connections daemon={daemon} />
-          <Log daemon={daemon} />
+          <Log daemon={daemon} networks={networks} />
           {clusters.length > 0 && <Endpoints daemon={daemon} networks={clusters} />}
         </>
       )}

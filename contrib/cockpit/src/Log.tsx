@@ -1,8 +1,9 @@
 import { type ReactNode, useState } from "react";
 
+import { AllowButton } from "./AllowButton";
 import type { Peer } from "./bus";
 import { capitalised, formatCount } from "./format";
-import type { LogRecord } from "./model";
+import type { LogRecord, Network } from "./model";
 import { Alert, EmptyState, Spinner, Table, Tbody, Td, Tr } from "./patternfly";
 import { Filter, Head, MAX_ROWS, Note, Nothing, Section } from "./Section";
 import { type Arguments, usePoll } from "./usePoll";
@@ -13,20 +14,38 @@ const NUMBERS = ["Sent", "Received", "Duration"];
 /** The filter searches this many of the newest records. */
 const NEWEST = 500;
 const QUESTION: Arguments = ["ssu", "", "", NEWEST];
-const EVENTS: Record<string, string> = { open: "Opened", close: "Closed", refused: "Refused" };
+const EVENTS: Record<string, string> = {
+  open: "Opened",
+  close: "Closed",
+  refused: "Refused",
+  audit: "Would be refused",
+};
 
 const joined = (...parts: (string | undefined)[]): string => parts.filter(Boolean).join(", ") || "–";
 
 function texts(record: LogRecord): string[] {
-  const { time_usec, container, program, event = "", direction, protocol, local, peer, path, reason } = record;
+  const {
+    time_usec,
+    container,
+    program,
+    event = "",
+    direction,
+    protocol,
+    local,
+    name,
+    peer,
+    path,
+    reason,
+    rule,
+  } = record;
   const what = record.left_out ? `${formatCount(Number(record.left_out))} left out in a flood` : EVENTS[event];
   return [
     new Date(Number(time_usec) / 1000).toLocaleString(),
     program ? `${container} (${program})` : joined(container),
-    joined(what, direction, protocol === "udp" ? "UDP" : undefined),
+    joined(what, direction, protocol === "tcp" ? undefined : protocol?.toUpperCase()),
     joined(local),
-    joined(peer),
-    capitalised(joined(path, reason)),
+    joined(name, peer),
+    capitalised(joined(path, reason, rule)),
   ];
 }
 
@@ -35,7 +54,18 @@ function numbers({ bytes_sent, bytes_received, duration_usec }: LogRecord): stri
   return [...bytes, duration_usec ? `${(Number(duration_usec) / 1e6).toFixed(3)} s` : "–"];
 }
 
-function List({ records, filter }: { records: LogRecord[]; filter: string }): ReactNode {
+interface Context {
+  daemon: Peer;
+  networks: Network[];
+}
+
+function Cure({ daemon, networks, record }: Context & { record: LogRecord }): ReactNode {
+  const [network, rule] = [networks.find(({ Name }) => Name === record.network), record.suggestion];
+  const inbound = record.direction === "in";
+  return network && rule && <AllowButton daemon={daemon} network={network} rule={rule} inbound={inbound} />;
+}
+
+function List({ records, filter, ...context }: Context & { records: LogRecord[]; filter: string }): ReactNode {
   const wanted = filter.trim().toLowerCase();
   const found = records.filter((record) => texts(record).join(" ").toLowerCase().includes(wanted)).reverse();
   if (records.length === 0) {
@@ -51,7 +81,10 @@ function List({ records, filter }: { records: LogRecord[]; filter: string }): Re
             <Tr key={Object.values(record).join()}>
               {texts(record).map((text, column) => (
                 <Td key={column} dataLabel={TEXTS[column]} className={CLASSES[column]}>
-                  {text}
+                  <div>
+                    {text}
+                    {TEXTS[column] === "Path" && <Cure {...context} record={record} />}
+                  </div>
                 </Td>
               ))}
               {numbers(record).map((text, column) => (
@@ -65,21 +98,26 @@ function List({ records, filter }: { records: LogRecord[]; filter: string }): Re
       </Table>
       {(found.length > MAX_ROWS || records.length === NEWEST) && (
         <Note>
-          These are the newest. The filter searches the last {NEWEST} records, and <code>bypassctl log</code> prints all.
+          These are the newest. The filter searches the last {NEWEST} records, and <code>bypassctl log</code> prints
+          all.
         </Note>
       )}
     </>
   );
 }
 
-export function Log({ daemon }: { daemon: Peer }): ReactNode {
+export function Log(context: Context): ReactNode {
   const [reply, setReply] = useState<[LogRecord[]]>();
   const [filter, setFilter] = useState("");
-  const problem = usePoll(daemon, "ReadLog", setReply, QUESTION);
+  const problem = usePoll(context.daemon, "ReadLog", setReply, QUESTION);
   return (
     <Section title="Log" actions={<Filter of="log" text={filter} onChange={setFilter} />}>
       {problem && <Alert variant="warning" isInline isPlain title={`This list is not current: ${problem}`} />}
-      {reply ? <List records={reply[0]} filter={filter} /> : !problem && <EmptyState icon={Spinner} variant="xs" />}
+      {reply ? (
+        <List {...context} records={reply[0]} filter={filter} />
+      ) : (
+        !problem && <EmptyState icon={Spinner} variant="xs" />
+      )}
     </Section>
   );
 }

@@ -2,14 +2,15 @@ import { type ReactNode, useState } from "react";
 
 import type { Peer } from "./bus";
 import { Confirm } from "./Confirm";
-import { formatCount } from "./format";
+import { capitalised, formatCount } from "./format";
 import { isMultinode, NETWORK, type Network } from "./model";
 import { ModeSwitch } from "./ModeSwitch";
 import { Alert, Button, Table, Tbody, Td, Tr } from "./patternfly";
 import { removeNetwork } from "./podman";
+import { PolicyDialog } from "./PolicyDialog";
 import { Head, Lines, Note, Section } from "./Section";
 
-const USUAL = ["accept=exact", "local=bridge", "log=denied", "loopback=auto", "pin=auto"];
+const USUAL = ["accept=exact", "local=bridge", "log=denied", "loopback=auto", "pin=auto", "policy=enforce"];
 
 function Remove({ network }: { network: Network }): ReactNode {
   const [isAsking, setAsking] = useState(false);
@@ -35,6 +36,7 @@ function Remove({ network }: { network: Network }): ReactNode {
 
 function Row({ daemon, network }: { daemon: Peer; network: Network }): ReactNode {
   const { path, Name, Mode } = network;
+  const [showsPolicy, setShowsPolicy] = useState(false);
   const options = Object.entries(network.Options).map((option) => option.join("="));
   return (
     <Tr aria-label={Name}>
@@ -66,9 +68,32 @@ function Row({ daemon, network }: { daemon: Peer; network: Network }): ReactNode
         {formatCount(network.Containers.length)}
       </Td>
       <Td dataLabel="Actions" className="bypass-number">
-        <Remove network={network} />
+        <div className="bypass-actions">
+          <Button variant="link" isInline aria-label={`Policy of ${Name}`} onClick={() => setShowsPolicy(true)}>
+            Policy
+          </Button>
+          <Remove network={network} />
+        </div>
+        {showsPolicy && <PolicyDialog daemon={daemon} network={network} onClose={() => setShowsPolicy(false)} />}
       </Td>
     </Tr>
+  );
+}
+
+function Troubles({ network: { Name, Notice, PolicyProblem } }: { network: Network }): ReactNode {
+  return (
+    <>
+      {PolicyProblem && (
+        <Alert variant="danger" isInline title={`Network ${Name} allows nothing`} className="bypass-trouble">
+          {capitalised(PolicyProblem)}
+        </Alert>
+      )}
+      {Notice && (
+        <Alert variant="info" isInline title={`Network ${Name} takes a slower way`} className="bypass-trouble">
+          {Notice}
+        </Alert>
+      )}
+    </>
   );
 }
 
@@ -80,19 +105,9 @@ export function Networks(props: { daemon: Peer; networks: Network[]; onCreate: (
   );
   return (
     <Section title="Networks" actions={create}>
-      {props.networks
-        .filter(({ Notice }) => Notice)
-        .map(({ path, Name, Notice }) => (
-          <Alert
-            key={path}
-            variant="info"
-            isInline
-            title={`Network ${Name} takes a slower way`}
-            className="bypass-trouble"
-          >
-            {Notice}
-          </Alert>
-        ))}
+      {props.networks.map((network) => (
+        <Troubles key={network.path} network={network} />
+      ))}
       <Table aria-label="Networks" variant="compact">
         <Head texts={["Name", "Mode", "Subnets", "Options"]} numbers={["Containers", "Actions"]} />
         <Tbody>

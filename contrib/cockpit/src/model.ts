@@ -30,6 +30,7 @@ export interface Network {
   Containers: string[];
   Local: string;
   Notice: string;
+  PolicyProblem: string;
   Joined: boolean;
   ConsulReachable: boolean;
   ClusterProblem: string;
@@ -39,6 +40,12 @@ export interface Network {
 
 /** Whether the network was created with mode=multinode, whatever its mode is now. */
 export const isMultinode = (network: Network): boolean => network.ConfiguredMode === "multinode";
+
+export type Policy = [
+  mode: string,
+  lengths: Record<string, number>,
+  rules: [list: string, rule: string, untilSeconds: number][],
+];
 
 export interface Node {
   path: string;

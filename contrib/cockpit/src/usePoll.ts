@@ -19,14 +19,15 @@ function onVisibilityChange(listener: () => void): () => void {
 export const useHidden = (): boolean => useSyncExternalStore(onVisibilityChange, () => cockpit.hidden);
 
 /**
- * Hands each reply of one of the manager's methods to `take`, while the page is in view. Returns the latest error.
- * This is for byte counts and the log, whose changes the daemon does not signal.
+ * Hands each reply of a method, by default the manager's, to `take`, while the page is in view. Returns the latest error.
+ * This is for byte counts, rules and the log, whose changes the daemon does not signal.
  */
 export function usePoll<Reply>(
   daemon: Peer,
   method: string,
   take: (reply: Reply) => void,
   call: Arguments = NO_ARGUMENTS,
+  [path, iface] = [ROOT, MANAGER],
 ): string | undefined {
   const hidden = useHidden();
   const [problem, setProblem] = useState<string>();
@@ -38,7 +39,7 @@ export function usePoll<Reply>(
     const poll = async (): Promise<void> => {
       const start = performance.now();
       try {
-        const reply = await daemon.call<Reply>(ROOT, MANAGER, method, ...call);
+        const reply = await daemon.call<Reply>(path, iface, method, ...call);
         if (ended) return;
         take(reply);
         setProblem(undefined);
@@ -54,7 +55,7 @@ export function usePoll<Reply>(
       ended = true;
       clearTimeout(timer);
     };
-  }, [daemon, method, take, call, hidden]);
+  }, [daemon, path, iface, method, take, call, hidden]);
 
   return problem;
 }

@@ -261,6 +261,6 @@ mod tests {
     #[test]
     fn a_definition_without_a_format_is_read_and_a_newer_one_is_not() {
         assert!(network(&with("mode=off")).is_ok());
-        assert!(network(&with("io.bypassd.format=2")).unwrap_err().to_string().contains("upgrade bypassd"));
+        assert!(network(&with("io.bypassd.format=3")).unwrap_err().to_string().contains("upgrade bypassd"));
     }
 }
