@@ -60,13 +60,26 @@ def test_the_committed_descriptions_are_true(host, web):
     for path in ROOT, web.path, bus(host, ROOT, "Manager.GetNetwork", web.network)[0]:
         served |= served_interfaces(host, path)
     del committed[f"{NAME}.Node"], declared["Cluster"], declared["Node"], declared["Endpoint"]
+    del declared["RemoveNode"], declared["CheckSecret"]
     assert served == committed
 
     # Every field that varlink sends is declared, and none is missing.
     web.serve(talking)
     status, connections, traffic = (varlink(host, method) for method in ("GetStatus", "ListConnections", "GetTraffic"))
     container = shown(host, "containers", web.name)
+    inspected = host.network("-oinspect=*", "-odeny=*")
+    assert host.container(network=inspected)(visit, FAR, ECHO) == "EACCES"
+    policy = varlink(host, "GetPolicy", network=inspected)
     sent = {
+        "GetPolicy": policy,
+        "ListedRule": policy["rules"][0],
+        "AddRules": varlink(host, "AddRules", network=inspected, list="deny", rules=["public"]),
+        "RemoveRules": varlink(host, "RemoveRules", network=inspected, rules=["public"]),
+        "SetPolicyMode": varlink(host, "SetPolicyMode", network=inspected, mode="audit"),
+        "GetAuthority": varlink(host, "GetAuthority", network=inspected),
+        "ReadLog": varlink(host, "ReadLog"),
+        "LogRecord": wait_for(lambda: varlink(host, "ReadLog")["records"])[0],
+        "ExplainClient": varlink(host, "ExplainClient", container=web.name, client=FAR),
         "GetStatus": status,
         "Network": status["networks"][0],
         "Container": container,
@@ -397,7 +410,7 @@ def test_bad_input_gets_a_named_error(host, web):
     assert f"{NAME}.Error.NoSuchNetwork" in error(ROOT, "Manager.GetNetwork", "stock")
     assert f"{NAME}.Error.NoSuchContainer" in error(ROOT, "Manager.GetContainer", "")
     assert 'InvalidArgument: mode "fats" is not one of off, egress' in error(web.path, "Container.SetMode", "fats")
-    assert "is not ADDRESS:PORT" in error(web.path, "Container.Explain", "example.com:80")
+    assert "is not HOST:PORT" in error(web.path, "Container.Explain", "example.com")
     for method, parameters, name in [
         ("SetNetworkMode", {"network": "stock", "mode": "off"}, f"{INTERFACE}.NoSuchNetwork"),
         ("Explain", {"container": web.name, "destination": FAR}, f"{INTERFACE}.InvalidArgument"),

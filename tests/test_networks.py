@@ -109,7 +109,7 @@ def test_a_subnet_comes_from_the_configured_pools_and_avoids_the_hosts_routes(ho
 
 def test_a_network_of_a_newer_format_is_refused_in_clear_words(host):
     name = host.network()
-    host.user.run("sed", "-i", '/io.bypassd.format/s/"1"/"2"/', f"{NETWORK_FILES}/{name}.json")
+    host.user.run("sed", "-i", '/io.bypassd.format/s/"1"/"3"/', f"{NETWORK_FILES}/{name}.json")
     assert "upgrade bypassd" in refusal(host, "run", "--rm", f"--network={name}", IMAGE, "true")
 
 

@@ -161,11 +161,11 @@ def test_signals_events_and_doctor_follow_nodes_and_consul(testbed, host, nodes)
     mesh.leave(nodes[2])
     event("removed", network=mesh.name, name="c")
     signal("InterfacesRemoved", f"{NAME}.Node")
-    assert diagnosis(host) == {}
+    assert set(diagnosis(host)) == {"secret"}
 
     consul.stop()
     defer(consul.start)
     assert settles(False, lambda: properties(host, path, "Network")["ConsulReachable"]) is False
     assert f"{mesh.name}: no contact with Consul" in host.user.out("bypassctl", "nodes")
-    [(name, finding)] = diagnosis(host).items()
-    assert name == "consul" and finding.startswith("warning") and str(consul.port) in finding
+    finding = diagnosis(host)["consul"]
+    assert finding.startswith("warning") and str(consul.port) in finding

@@ -61,7 +61,6 @@ test_listener_on_the_containers_address = published.test_listener_on_the_contain
 test_client_address_and_port = published.test_client_address_and_port
 test_loopback_listener_is_not_exposed = published.test_loopback_listener_is_not_exposed
 test_host_address_is_honoured = published.test_host_address_is_honoured
-test_two_host_ports = published.test_two_host_ports
 test_port_range = published.test_port_range
 test_localhost_and_neighbour = published.test_localhost_and_neighbour
 test_unpublished_port = published.test_unpublished_port
@@ -137,6 +136,12 @@ def test_listeners_with_reuseport_stay_the_containers():
     answer_all(first, "one")
     answer_all(listener(options=[(SOL_SOCKET, socket.SO_REUSEPORT, 1)]), "two")
     return switched(first), seen, set(on_far(replies, 40))
+
+
+@case(CLIENT_ADDRESS(stock=(False, {"container"}), bypass=(False, {FAR})))
+def test_a_listener_with_two_host_ports_stays_the_containers():
+    server = listener(8001)
+    return switched(server), {seen_as(server, on_far.start(visit, HOST, port)) for port in (18001, 28001)}
 
 
 @case(DIRECT_GUARDED(stock=(0, "ok", "ok"), bypass=(1, "EPERM", "EPERM")))

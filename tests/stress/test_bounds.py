@@ -93,7 +93,8 @@ def test_a_flood_writes_a_few_lines(host, far, same_daemon):
     assert far(visits, HOST, port, 500) == {"dropped": 500}
     assert host.user(visits, "127.0.0.1", port, 500) == {"dropped": 500}
     logged(host, since, "the client runs on the host itself")
-    lines = watch.log(host, since).splitlines()
+    # The connection log has bounds of its own, which tests/observe checks.
+    lines = [line for line in watch.log(host, since).splitlines() if " refused (" not in line]
     assert any("nothing in the container listens" in line for line in lines)
     assert len(lines) <= 10, lines
     assert_counted(

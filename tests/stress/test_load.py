@@ -15,13 +15,13 @@ pytestmark = pytest.mark.usefixtures("same_daemon")
 CACHED = 32
 
 
-def test_thousands_of_open_connections_cost_the_daemon_nothing(host, direction):
+def test_an_open_connection_costs_the_daemon_only_its_entry_in_the_meter(host, direction):
     count = 5000
     server = direction.server.serve(load.server, direction.ports)
     before = watch.usage(host)
     client = direction.client.serve(load.holder, direction.address, direction.ports, count, timeout=180)
     assert client.first == {"answered": count}
-    assert watch.growth(host, before, CACHED, kib=1024) == {}
+    assert watch.growth(host, before, CACHED, kib=1024 + count // 2) == {}
     assert ask(client) == {"echoed": count}
     assert ask(server) == {"accepted": count, "greeted": count}
 

@@ -294,11 +294,10 @@ impl HostPorts {
         let (port, ipv6) = (own.port(), own.is_ipv6());
         let listeners =
             self.groups.get(&port).filter(|_| self.taken_over).into_iter().flat_map(|group| &group.listeners);
-        let mut found =
-            listeners.enumerate().filter_map(|(index, one)| Some((index, family::split(&one.socket, ipv6)?)));
-        let (index, addresses) = found
-            .find(|(_, addresses)| !addresses[0].ip().to_canonical().is_loopback())
-            .ok_or(io::ErrorKind::NotFound)?;
+        let found = listeners.enumerate().filter_map(|(index, one)| Some((index, family::split(&one.socket, ipv6)?)));
+        let outside: Vec<_> = found.filter(|(_, addresses)| !addresses[0].ip().to_canonical().is_loopback()).collect();
+        // The clients of a second host port could not be shown with their addresses.
+        let [(index, addresses)] = outside.try_into().map_err(|_| io::ErrorKind::NotFound)?;
         let present = local_address(&self.groups[&port].listeners[index].socket)?;
         // Two listeners that each take both families need no split.
         let wanted = if addresses.len() == 2 && own.ip() == present.ip() { present } else { addresses[0] };
