@@ -15,6 +15,7 @@ from typing import Any
 
 DAEMON = "bypassd"
 CORE, SYS, IPC, FORWARD, DBUS = (f"bypassd-{name}" for name in ["core", "sys", "ipc", "forward", "dbus"])
+INTERCEPT = "bypassd-intercept"
 # The crates of the workspace that each crate may depend on.
 CRATES = {
     CORE: [],
@@ -22,10 +23,11 @@ CRATES = {
     SYS: [CORE],
     IPC: [SYS, CORE],
     FORWARD: [IPC, SYS, CORE],
+    INTERCEPT: [IPC, SYS, CORE],
     "bypassctl": [DBUS, IPC, SYS, CORE],
     "bypassd-plugin": [FORWARD, IPC, SYS, CORE],
     "bypassd-sockmap": [IPC, SYS, CORE],
-    DAEMON: [DBUS, FORWARD, IPC, SYS, CORE],
+    DAEMON: [DBUS, FORWARD, INTERCEPT, IPC, SYS, CORE],
 }
 # The folders of src/. Each may import only those after it.
 FOLDERS = ["app", "control", "cluster", "registry", "filter", "supervisor", "shared", "net"]

@@ -131,6 +131,10 @@
       <arg name="mode" type="s" direction="in"/>
       <arg name="notices" type="as" direction="out"/>
     </method>
+    <!-- Of a network with the option "inspect", as PEM. -->
+    <method name="GetAuthority">
+      <arg name="certificate" type="s" direction="out"/>
+    </method>
     <!-- Why its policy cannot be read or applied. Nothing is allowed meanwhile. -->
     <property name="PolicyProblem" type="s" access="read"/>
     <!-- For a multinode network: whether Consul gives its secret to a container, which has no token. -->

@@ -78,6 +78,7 @@ fuzz_targets!(
     network job spec port_helper containers_conf database
     request handshake helper_link sockmap varlink sockaddr fdinfo netlink nft_rule stored_name record settings options
     ticket node membership peer consul_url consul_keys mappings rules dns packet
+    client_hello proxy_reply proxy_url
 );
 
 proptest! {

@@ -14,8 +14,11 @@ from harness.host import IMAGE
 from harness.net import FAR
 from harness.scope import defer
 from harness.wait import eventually, wait_for
+from intercept.sites import Sites
+from policy.repositories import make_repositories
+from policy.servers import name_server
 
-NGINX = "docker.io/library/nginx"
+NGINX, PYTHON, SURICATA = "docker.io/library/nginx", "docker.io/library/python", "docker.io/jasonish/suricata"
 # The hosts have no sudo, so root's agent runs what follows it.
 SUDO = "/usr/local/bin/sudo"
 ROOT_SHELL = "/run/root-shell"
@@ -94,7 +97,10 @@ def test_home_server_and_troubleshooting(machine, far):
     _, outward, inward, *_ = follow(machine, "troubleshooting")
     assert outward.startswith("Switched") and "it sees 192.0.2.7" in inward
     assert eventually("000", status, far, machine, 80, "/wp-login.php") == "000"
-    assert FAR in machine.root.out("fail2ban-client", "status", "nginx-botsearch")
+    [ban] = ctl(machine, "policy", "home")["rules"]
+    assert (ban["list"], ban["rule"]) == ("deny_from", FAR) and ban["until"]
+    machine.root.run("fail2ban-client", "unban", FAR)
+    assert status(far, machine, 80) == "200"
 
 
 def test_compose(machine):
@@ -119,3 +125,35 @@ def test_moving(machine, far):
         return bool(switched_in(machine, "site"))
 
     assert list(map(is_switched, follow(machine, "moving"))) == [False, True, False]
+
+
+@pytest.fixture(scope="module")
+def internet(testbed, machine, far):
+    """Makes far PyPI and GitHub, which the machine and its image of Python trust."""
+    far.serve(name_server)
+    sites = Sites(testbed, far, ["pypi.org", "*.pythonhosted.org", "github.com"], 443)
+    machine.root.write("/etc/resolv.conf", f"nameserver {FAR}\n")
+    # Podman's namespace keeps the name servers that it has started with.
+    machine.podman("rm", "--all", "--force", "--time=0")
+    machine.root.run("cp", sites.authority, "/etc/ssl/certs/tests.pem")
+    recipe = f"FROM {IMAGE}\nRUN cat /ca.pem >>/etc/ssl/certs/ca-certificates.crt\nENV PIP_BREAK_SYSTEM_PACKAGES=1"
+    machine.podman("build", "--network=none", f"-v{sites.authority}:/ca.pem", f"--tag={PYTHON}", "-", stdin=recipe)
+    return sites
+
+
+def test_sandbox(machine, internet):
+    machine.root.run("chmod", "777", internet.directory)
+    machine.container(network="none")(make_repositories, internet.directory, "https://files.pythonhosted.org")
+    machine.root.sh(f"cd {internet.directory}; mkdir psf; mv sample.git psf/requests.git")
+    installed, refused, allowed = follow(machine, "sandbox")
+    assert "Successfully installed requests" in installed and "HEAD" in allowed
+    assert "HEAD" not in refused and "Refused (policy)" in refused
+
+
+def test_inspect(machine, internet):
+    machine.user.spawn(machine.testbed.call("mitmproxy").strip(), "-m", "socks5@1080", "--ignore-hosts=.*", port=1080)
+    # The host has Suricata, and the image gets it from there.
+    recipe = f'FROM {IMAGE}\nENTRYPOINT ["suricata"]\nRUN cp /host/bin/suricata /usr/bin; cp -an /host/lib/*-linux-gnu /usr/lib'
+    machine.podman("build", "--network=none", "-v/usr:/host:ro", f"--tag={SURICATA}", "-", stdin=recipe)
+    proxied, captured, _, guarded = follow(machine, "inspect")
+    assert proxied.endswith("the page") and "GET /" in captured and guarded.splitlines() == ["the page", "stopped"]

@@ -12,14 +12,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 
+import inspection
 import manual
+import policy
 from cluster import catalog, delays, traffic
 from conclusions import conclusions
 from contenders import remove_networks
 from hosts import Failure, root, say, throwaway_hosts
 from markdown import grids, render
 from outages import outages
-from policy import SPEED, policy
 from report import FORMAT, merged, write
 from results import Settings, Table
 from scale import churn, connections, containers
@@ -28,7 +29,8 @@ from start import start
 
 PARTS: dict[str, Callable[[Settings], list[Table]]] = {
     **COMPARISONS,
-    "policy": policy,
+    "policy": policy.policy,
+    "inspect": inspection.inspection,
     "endpoints": delays,
     "catalog": catalog,
     "consul": traffic,
@@ -63,7 +65,7 @@ def parse_arguments() -> tuple[list[str], Settings, Path, bool]:
     parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
     known = ", ".join([*PARTS, *GROUPS])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{known} (default: comparison, the first four)")
-    comparisons = [*COMPARISONS.values(), SPEED]
+    comparisons = [*COMPARISONS.values(), policy.SPEED, inspection.SPEED]
     add_choice(parser, "--contenders", (each.name for comparison in comparisons for each in comparison.contenders))
     add_choice(parser, "--workloads", (each.name for comparison in comparisons for each in comparison.workloads))
     parser.add_argument("--rounds", type=int, default=5, help="how often each figure is taken (default: 5)")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import cluster
+import inspection
 import outages
 import policy
 import scale
@@ -68,6 +69,7 @@ def speed_goals() -> Iterator[Goal]:
         (LOCAL, SOCKMAP, STOCK, dict(zip(HOST_SPEED, (1.8, 1.8, 1.5), strict=True))),
         (policy.SPEED, policy.POLICY, HOST, dict.fromkeys([loads.CURL, loads.ROUND_TRIPS], SAME_SPEED)),
         (policy.SPEED, policy.POLICY, BYPASSD, rates(0.9, 0.9)),
+        (inspection.SPEED, inspection.INSPECT, inspection.MITMPROXY, {loads.CURL: 5, inspection.HANDSHAKES: 5}),
         (DATAGRAMS, BYPASSD, PASTA, dict.fromkeys(loads.DATAGRAM_LOADS, 1.0)),
         (ACROSS, BYPASSD, HOST, {**dict.fromkeys(HOST_SPEED, 0.9), **rates(0.38, 0.38)}),
     ]:
@@ -99,6 +101,7 @@ def scale_goals() -> Iterator[Goal]:
     yield Goal(scale.NO_CONTAINERS, MEMORY, "before", None, "<", 15)
     yield Goal(scale.NO_CONTAINERS, IDLE_CPU, "before", None, "<", NO_CPU)
     yield Goal(policy.SIZE, policy.GROWTH, f"{policy.RULES:,} rules", None, "<", 32)
+    yield Goal(inspection.USAGE, inspection.MEMORY_FOR_EACH, "5,000 connections", None, "<", 64)
     for figure in start.PORTS:
         yield Goal(start.START, figure, BYPASSD.name, STOCK.name, "≤", 1.15)
         yield Goal(start.ADDED, figure, "by installing", None, "≤", 10)

@@ -23,6 +23,7 @@ SERVICES = {
     "redis": "redis-cli -h {ip} -p {port} ping",
     "nginx": "curl --silent --fail --output /dev/null http://{ip}:{port}",
     "mariadb": "mariadb-admin --no-defaults --skip-ssl -h {ip} -P {port} status",
+    "https": "curl --silent --fail --insecure --output /dev/null https://{ip}:{port}",
 }
 # A load that runs this many seconds over its time has stalled.
 STALL_TIMEOUT = 8
@@ -68,6 +69,9 @@ class ClientServer:
 
     def port(self, service: str) -> int:
         return self.first_port + list(SERVICES).index(service)
+
+    def url(self, service: str) -> str:
+        return f"{'https' if service == 'https' else 'http'}://{self.ip}:{self.port(service)}/"
 
     def wait_for(self, service: str) -> None:
         probe = SERVICES[service].format(ip=self.ip, port=self.port(service))
@@ -147,20 +151,28 @@ def fixed_count(
     return measure
 
 
-def wrk(setup: ClientServer, seconds: float, *options: str) -> list[float]:
+def wrk(setup: ClientServer, seconds: float, *options: str, service: str = "nginx") -> list[float]:
     load = ["wrk", "--threads=1", "--connections=16", "--duration=1h", *options]
-    url = f"http://{setup.ip}:{setup.port('nginx')}/"
-    output = setup.client.run(*interrupt_after(seconds), *load, url, timeout=seconds + STALL_TIMEOUT)
+    output = setup.client.run(*interrupt_after(seconds), *load, setup.url(service), timeout=seconds + STALL_TIMEOUT)
     if errors := re.search(r"(Socket errors|Non-2xx).*", output):
         raise Failure(f"wrk: {errors[0]}")
     return [find(r"Requests/sec: *([\d.]+)", output)]
 
 
-def download(setup: ClientServer, seconds: float) -> list[float]:
+def download(setup: ClientServer, seconds: float, service: str = "nginx") -> list[float]:
     """Gets a file of 256 MiB again and again."""
-    url, total, took = f"http://{setup.ip}:{setup.port('nginx')}/large", 0.0, 0.0
+    url, total, took = f"{setup.url(service)}large", 0.0, 0.0
     while took < seconds:
-        command = "curl", "--silent", "--fail", "--output", "/dev/null", "-w%{size_download} %{time_total}", url
+        command = (
+            "curl",
+            "--silent",
+            "--fail",
+            "--insecure",
+            "--output",
+            "/dev/null",
+            "-w%{size_download} %{time_total}",
+            url,
+        )
         size, time = map(float, setup.client.run(*command, timeout=60).split())
         total, took = total + size, took + time
     return [8 * total / took / 1e9]

@@ -5,10 +5,10 @@ TOOL_PACKAGES=(iproute2 nftables iperf3 sockperf wrk curl socat jq python3 procp
   redis-tools)
 HOST_PACKAGES=(systemd systemd-sysv dbus dbus-user-session libpam-systemd uidmap catatonit libseccomp2 make
   podman netavark aardvark-dns crun runc passt slirp4netns bypass4netns podman-compose docker-compose python3-docker
-  postgresql-client cockpit-bridge cockpit-ws cockpit-system apparmor fail2ban)
+  postgresql-client cockpit-bridge cockpit-ws cockpit-system apparmor fail2ban suricata tshark)
 APP_PACKAGES=(busybox-static apache2 postgresql haproxy nodejs default-jre-headless openssh-server mariadb-server
   iptables fail2ban dnsmasq-base libpython3.13-testsuite git python3-pip iputils-ping tinyproxy-bin)
-BENCH_PACKAGES=(mariadb-server sysbench tinyproxy-bin)
+BENCH_PACKAGES=(mariadb-server sysbench tinyproxy-bin openssl wireguard-go wireguard-tools)
 BROWSER_PACKAGES=(chromium fonts-dejavu-core)
 MIRROR=${TESTBED_MIRROR:-http://deb.debian.org/debian}
 
@@ -41,14 +41,23 @@ extend_tools() {
   rm -rf "$root/usr/sbin/policy-rc.d" "$root"/var/cache/apt/{*.bin,archives/*.deb} "$root"/var/lib/apt/lists/*
 }
 
+# install_from_conda_forge TREE PREFIX PACKAGE...: PREFIX is where a host will find the tree.
+install_from_conda_forge() {
+  type -P micromamba >/dev/null ||
+    die "$3 comes from conda-forge, which needs micromamba on the PATH; see https://mamba.readthedocs.io"
+  micromamba create --yes --no-rc --root-prefix "$1.downloads" --prefix "$1" --relocate-prefix "$2" \
+    --override-channels --channel conda-forge "${@:3}"
+  rm -rf "$1.downloads"
+}
+
 bootstrap_host() {
   local root=$1
   extend_tools "$root" "${HOST_PACKAGES[@]}"
   chroot "$root" /usr/sbin/useradd -m -u 1000 -s /bin/bash dev
   install -Dm644 /dev/null "$root/var/lib/systemd/linger/dev"
   # A host shares this machine's kernel, so it must not load modules or register binary formats.
-  chroot "$root" /usr/bin/systemctl -q mask nginx redis-server fail2ban netavark-dhcp-proxy.{service,socket} cockpit.socket \
-    apparmor systemd-modules-load systemd-binfmt modprobe@.service \
+  chroot "$root" /usr/bin/systemctl -q mask nginx redis-server fail2ban suricata cockpit.socket \
+    netavark-dhcp-proxy.{service,socket} apparmor systemd-modules-load systemd-binfmt modprobe@.service \
     {apt-daily,apt-daily-upgrade,dpkg-db-backup,fstrim}.timer
   # Without a delegated pids controller, Podman cannot set its default limit.
   printf '[containers]\npids_limit = 0\n' | install -Dm644 /dev/stdin "$root/etc/containers/containers.conf.d/00-testbed.conf"

@@ -4,10 +4,8 @@
 NEW_PODMAN_PACKAGES=(podman=5.8 netavark aardvark-dns conmon runc)
 
 fetch_podman58() {
-  local downloads=$1.downloads
-  micromamba create --yes --no-rc --root-prefix "$downloads" --prefix "$1" --relocate-prefix /opt/podman \
-    --override-channels --channel conda-forge "${NEW_PODMAN_PACKAGES[@]}"
-  rm -rf "$downloads" "$1"/{etc/containers,include,share,lib/cni,bin/podman-remote}
+  install_from_conda_forge "$1" /opt/podman "${NEW_PODMAN_PACKAGES[@]}"
+  rm -rf "$1"/{etc/containers,include,share,lib/cni,bin/podman-remote}
   # conda-forge's Podman looks for its configuration below its own prefix.
   ln -s /etc/containers "$1/etc/containers"
 }
@@ -16,8 +14,6 @@ fetch_podman58() {
 use_podman58() {
   local root=$1 tree ours theirs
   tree=$IMAGES/podman-$(recipe "${NEW_PODMAN_PACKAGES[@]}" "$(declare -f fetch_podman58)")
-  [[ -e $tree ]] || type -P micromamba >/dev/null ||
-    die "Podman 5.8 comes from conda-forge, which needs micromamba on the PATH; see https://mamba.readthedocs.io"
   cached "$tree" "Podman 5.8" fetch_podman58
   cp -aT --reflink=auto --remove-destination "$tree" "$root/opt/podman"
   while read -r ours theirs; do

@@ -49,6 +49,7 @@ pub trait Network {
     fn set_policy_mode(&self, mode: &str) -> Result<Vec<String>, Error>;
     #[zbus(property)]
     fn policy_problem(&self) -> zbus::Result<String>;
+    fn get_authority(&self) -> Result<String, Error>;
     fn check_secret(&self) -> Result<bool, Error>;
     fn remove_node(&self, node: &str) -> Result<(), Error>;
     #[zbus(property)]

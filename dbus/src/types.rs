@@ -234,3 +234,9 @@ pub struct Event {
     pub node: Option<Node>,
     pub changed: Vec<String>,
 }
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Authority {
+    /// As PEM.
+    pub certificate: String,
+}

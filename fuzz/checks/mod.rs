@@ -5,10 +5,12 @@
 
 mod cluster;
 mod daemon;
+mod interception;
 mod podman;
 mod policy;
 
 pub use cluster::*;
 pub use daemon::*;
+pub use interception::*;
 pub use podman::*;
 pub use policy::*;

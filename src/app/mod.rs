@@ -2,6 +2,7 @@
 //! shutdown. `parent` and `keeper` are the two small processes that run beside the daemon.
 
 pub mod handshake;
+mod interception;
 pub mod keeper;
 pub mod parent;
 mod reports;

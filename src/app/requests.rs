@@ -1,14 +1,16 @@
 //! Serving one connection from a program that Podman runs: the netavark plugin, the OCI hook or the port helper.
+//! Interceptors and `bypassctl capture` come here too.
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+use bypassd_intercept::secrets::Secrets;
 use bypassd_ipc::protocol::{Answer, Channel, Request};
 use bypassd_sys::reactor;
 use tokio::io::Interest;
 
-use super::Daemon;
+use super::{Daemon, interception};
 
 /// How long a client may take to send its request.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -29,7 +31,7 @@ pub(super) async fn serve(daemon: Daemon, connection: OwnedFd) {
     }
 }
 
-async fn answer(daemon: &Daemon, (request, fds): (Request, Vec<OwnedFd>), channel: &Channel) -> io::Result<()> {
+async fn answer(daemon: &Daemon, (request, mut fds): (Request, Vec<OwnedFd>), channel: &Channel) -> io::Result<()> {
     let Daemon { registry, clusters, helpers, warnings } = daemon;
     let reply = |answer: Answer| channel.send(&answer, &[]);
     match request {
@@ -73,6 +75,19 @@ async fn answer(daemon: &Daemon, (request, fds): (Request, Vec<OwnedFd>), channe
             registry.lock().add_network_directory(directory).and_then(|()| reply(Answer::Done))
         }
         Request::Join(join) => reply(Answer::Leased(clusters.join(*join).await.map_err(io::Error::other)?)),
+        Request::Prepare { network, credentials } => {
+            interception::prepare(registry, *network, credentials).and_then(|()| reply(Answer::Done))
+        }
+        Request::Authority { network_id } => reply(Answer::Certificate(Secrets::load(&network_id)?.certificate)),
+        Request::Monitor(network) => {
+            let namespace = fds.pop().ok_or(io::ErrorKind::InvalidInput)?;
+            interception::attach_monitor(registry, &network, namespace).await.and_then(|()| reply(Answer::Done))
+        }
+        Request::Capture { owner } => {
+            let socket = fds.pop().ok_or(io::ErrorKind::InvalidInput)?;
+            interception::capture(registry, owner, socket).await.and_then(|()| reply(Answer::Done))
+        }
+        Request::Intercepted(job, news) => reply(interception::hear(registry, &job, news)),
         Request::Publish { owner } => registry.lock().publish_ports(&owner, channel),
     }
 }

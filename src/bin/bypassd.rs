@@ -5,12 +5,17 @@ use std::process::ExitCode;
 use anyhow::Context;
 use bypassd::app;
 use bypassd_forward::host_ports;
-use bypassd_ipc::protocol::HostPorts;
+use bypassd_ipc::protocol::{HostPorts, intercept};
 
 const USAGE: &str = "bypassd: host-speed TCP for rootless Podman containers
 
 systemd starts this daemon when a container needs it. It takes no options but --help and --version.
 Its log is in `journalctl --user -u bypassd`.";
+
+fn report(served: std::io::Result<()>) -> ExitCode {
+    let served = served.inspect_err(|error| eprintln!("the relay, which is the daemon's to start, failed: {error}"));
+    served.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
 
 fn main() -> ExitCode {
     match std::env::args_os().nth(1).as_ref().map(|argument| argument.to_str()) {
@@ -23,11 +28,8 @@ fn main() -> ExitCode {
             println!("{USAGE}");
             return ExitCode::SUCCESS;
         }
-        Some(Some(HostPorts::ARGUMENT)) => {
-            let served = host_ports::serve()
-                .inspect_err(|error| eprintln!("the relay, which is the daemon's to start, failed: {error}"));
-            return served.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
-        }
+        Some(Some(HostPorts::ARGUMENT)) => return report(host_ports::serve()),
+        Some(Some(intercept::Start::ARGUMENT)) => return report(bypassd_intercept::serve()),
         Some(_) => {
             eprintln!("{USAGE}");
             return ExitCode::from(2);

@@ -1,5 +1,5 @@
 //! Listing containers' open connections: the switched ones, by a scan of their processes, and the relayed ones, which
-//! their port helpers know.
+//! their port helpers and interceptors know.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,6 +7,7 @@ use std::{fs, io};
 
 use bypassd_core::ports::Transport;
 use bypassd_dbus::{Connection, Container, Error, ListedConnection, ListedConnections};
+use bypassd_ipc::protocol::intercept::Carried;
 use bypassd_ipc::protocol::{Flow, HelperAnswer, HelperRequest};
 use bypassd_sys::process::Tid;
 use bypassd_sys::tcp;
@@ -14,6 +15,7 @@ use bypassd_sys::tcp;
 use super::model::Model;
 use super::run_blocking;
 use crate::net::switched::{Label, Labels, PathKind, SwitchedSocket, scan_sockets};
+use crate::shared::interceptor;
 use crate::shared::journal::Outcome;
 use crate::shared::meter::{self, Account, Meter, without_ticket};
 
@@ -105,6 +107,7 @@ impl Snapshot {
 fn outcome(label: Label) -> Outcome {
     let both = match label.path {
         PathKind::Host | PathKind::HostPort(_) => [Outcome::SwitchedOut, Outcome::SwitchedIn],
+        PathKind::Proxy(_) => [Outcome::Proxied; 2],
         PathKind::Remote(_) => [Outcome::RemoteOut, Outcome::RemoteIn],
         PathKind::Pair => [Outcome::Paired, Outcome::PairedIn],
         PathKind::Sockmap => [Outcome::Joined, Outcome::JoinedIn],
@@ -144,6 +147,37 @@ fn relayed(flow: Flow, container: &Container) -> ListedConnection {
     ListedConnection { connection, shown_as: (flow.shown.ip() != flow.peer.ip()).then(|| flow.shown.to_string()) }
 }
 
+fn diverted(Carried { job, bytes }: Carried, container: &Container) -> ListedConnection {
+    let connection = Connection {
+        id: job.id,
+        container_id: container.id.clone(),
+        container_name: container.name.clone(),
+        direction: "out".into(),
+        local: job.ends[0].to_string(),
+        peer: job.ends[1].to_string(),
+        state: STATES[0].into(),
+        bytes_sent: bytes[0],
+        bytes_received: bytes[1],
+        pid: job.program.map_or(0, |(pid, _)| pid),
+        way: job.way.name().into(),
+        ..Connection::default()
+    };
+    ListedConnection { connection, shown_as: None }
+}
+
+/// The connections that interceptors carry. They count as the owner's too.
+async fn list_diverted(model: &Model, owner: Option<&str>) -> Vec<ListedConnection> {
+    let (status, paths, mut all) = (model.status(), model.registry().paths().clone(), Vec::new());
+    let container =
+        |id: &str| status.containers.iter().find(|found| found.id == id && owner.is_none_or(|owner| owner == id));
+    for network in &status.networks {
+        for carried in interceptor::list(&paths, &network.id).await.into_iter().flatten() {
+            all.extend(container(&carried.job.owner).map(|container| diverted(carried, container)));
+        }
+    }
+    all
+}
+
 /// The clients that port helpers relay. In a pod they count as the owner's, and are listed for each member.
 pub(crate) async fn list_relayed(model: &Model, owner: Option<&str>) -> Vec<ListedConnection> {
     let is_wanted = |found: &&Container| found.id == found.owner && owner.is_none_or(|owner| owner == found.id);
@@ -165,7 +199,8 @@ pub(crate) async fn list(model: &Model, container: Option<&str>) -> Result<Liste
     let found = run_blocking("list connections", list).await?.into_iter().flatten();
     let switched = found.filter(|connection| is_wanted(&connection.container_id));
     let mut connections: Vec<_> = switched.map(|connection| ListedConnection { connection, shown_as: None }).collect();
-    connections.extend(list_relayed(model, only.as_ref().map(|only| only.owner.as_str())).await);
+    let owner = only.as_ref().map(|only| only.owner.as_str());
+    connections.extend(list_relayed(model, owner).await.into_iter().chain(list_diverted(model, owner).await));
     connections.sort_by_cached_key(|listed| (listed.connection.container_name.clone(), listed.connection.id));
     Ok(ListedConnections { connections })
 }

@@ -10,6 +10,7 @@ use bypassd_core::access::Host;
 use bypassd_core::policy::{self, Connect, Local, Mode, Plan, Reason, Route, bare};
 use bypassd_core::record::{Record, Traps};
 use bypassd_dbus::{Container, Error, Explanation, Node, Status};
+use bypassd_ipc::protocol::intercept::Way;
 use bypassd_sys::netns::NetNs;
 use bypassd_sys::sockaddr::canonical;
 use ipnet::IpNet;
@@ -141,6 +142,11 @@ pub(super) fn unswitched(why: Reason) -> Explanation {
     Explanation { reason: Some(why.name().into()), text: why.text().into(), ..Explanation::default() }
 }
 
+fn diverted(why: Reason) -> Explanation {
+    let way = if why == Reason::Inspect { Way::Inspect } else { Way::ProxyRelay };
+    Explanation { way: Some(way.name().into()), ..unswitched(why) }
+}
+
 /// One container's `connect`, with all that a blocking task needs to explain it.
 struct Query {
     subject: Subject,
@@ -163,12 +169,18 @@ impl Query {
         let remote = policy::remote_network(&subject.record.attachments, to.ip());
         let (plan, ruling) = subject.supervisors.plan(&mut view, connect, true);
         let found = match plan {
+            Plan::Divert(why, _) => Ok(diverted(why)),
+            Plan::Proxy(_) if subject.container.reason_text.is_some() => Ok(diverted(Reason::Proxy)),
             _ if subject.container.reason_text.is_some() => Ok(subject.unsupervised()),
             Plan::Host(route) => self.through_host(PathKind::Host, route),
             Plan::HostPort(route) => {
                 let text =
                     format!("it gets a sealed socket of the host's, to port {} of the host's loopback", to.port());
                 Ok(Explanation { text, ..self.through_host(PathKind::HostPort(to), route)? })
+            }
+            Plan::Proxy(route) => {
+                let text = "it gets a sealed socket of the host's, which goes through the network's proxy".into();
+                Ok(subject.switched(PathKind::Proxy(to).name(), route.source, text))
             }
             Plan::Remote(route, node) => self.remote(route, &node, remote.map_or("", |network| &network.id)),
             Plan::Pair { source, .. } => Ok(self.pair(source).unwrap_or_else(|| unswitched(Reason::Unreadable))),

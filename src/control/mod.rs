@@ -3,6 +3,7 @@
 //!
 //! All of it runs on the main thread or in blocking tasks. It changes state only through the registry's methods.
 
+mod authority;
 mod changes;
 mod cluster;
 mod connections;

@@ -200,6 +200,7 @@ fn counts(namespace: &Namespace, row: usize) -> Counts {
             (Outcome::Joined, count) => add_switched(&mut counts, "sockmap", [count, 0]),
             (Outcome::PairedIn, count) => add_switched(&mut counts, "pair", [0, count]),
             (Outcome::JoinedIn, count) => add_switched(&mut counts, "sockmap", [0, count]),
+            (Outcome::Proxied, count) => add_switched(&mut counts, "proxy", [count, 0]),
             (Outcome::Left(why), count) => counts.left.extend([(why.name().into(), count)]),
             (Outcome::Relayed(why), count) => counts.relayed.extend([(why.name().into(), count)]),
             (Outcome::Refused(why), count) => counts.refused.extend([(why.name().into(), count)]),

@@ -175,6 +175,10 @@ async fn answer(model: &Model, call: &Call) -> Result<Reply, Reply> {
             let [network, mode] = arguments(call, ["network", "mode"])?;
             reply_with(policy::set_mode(model, network, mode).await)
         }
+        (INTERFACE, "GetAuthority") => {
+            let [network] = arguments(call, ["network"])?;
+            reply_with(super::authority::get(model, network))
+        }
         (INTERFACE, "ReadLog") => {
             let (rest, limit) = take_parameter::<Option<u32>>(call, "limit")?;
             let [container, since] = optional_arguments(&rest, ["container", "since"])?.map(Option::unwrap_or_default);

@@ -4,17 +4,21 @@ use std::collections::HashSet;
 use std::io;
 use std::rc::Rc;
 
-use bypassd_core::access::packet::{Flow, Packet};
-use bypassd_core::nftables::policy::REFUSED_MARK;
+use bypassd_core::access::packet::{Flow, Packet, opens_connection};
+use bypassd_core::nftables::policy::{DIVERTED_MARK, REFUSED_MARK};
+use bypassd_core::policy::Reason;
+use bypassd_core::ports::Transport;
 use bypassd_sys::nfqueue::{Place, Queue, Queued, Verdict};
 use bypassd_sys::reactor;
 use tokio::io::Interest;
 use tokio::task::spawn_local;
 
+use super::diverter::Diverter;
 use super::refusals::Refusals;
 use crate::shared::access::{Enforcement, Ruling, SharedEnforcement, Subject, Target};
 
 const MAX_FLOWS: usize = 1 << 15;
+const HTTPS_PORT: u16 = 443;
 
 /// The latest flows between neighbours that were allowed, so that their replies are too.
 #[derive(Default)]
@@ -79,6 +83,7 @@ pub(super) async fn serve(
     podman: u64,
     shared: &SharedEnforcement,
     refusals: Rc<Refusals>,
+    diverter: &Rc<Diverter>,
 ) -> io::Result<()> {
     let (queue, mut flows, mut is_first) = (Rc::new(reactor::register(queue)?), Flows::default(), true);
     loop {
@@ -93,14 +98,31 @@ pub(super) async fn serve(
         // The verdict goes out under this lock, so that no flow gets a new generation's mark by an old policy.
         let (all, packet) = (shared.hold(), Packet::parse(&start));
         let refusal = if matches!(place, Place::Bridged(_)) { Verdict::Drop } else { Verdict::Mark(REFUSED_MARK) };
-        let judged = match packet {
+        let mut judged = match packet {
             Some(Packet::Of(flow) | Packet::Error(flow)) => judge(&all, podman, place, flow, &mut flows),
             Some(Packet::LaterFragment) if matches!(place, Place::Bridged(_)) => Some(None),
             _ => None,
         };
+        let (mut allowed, mut to_dial) = (Verdict::Accept, None);
+        if let (Place::BeforeRouting, Some(Packet::Of(flow)), Some(objection)) = (place, packet, &mut judged)
+            && objection.as_ref().is_none_or(|(ruling, ..)| !ruling.refuses())
+            && let Some(sender) = all.with_address(podman, flow.from.ip())
+            && let Some(why) = diverter.reason(sender, flow.to)
+        {
+            match (flow.transport(), opens_connection(&start)) {
+                (Some(Transport::Tcp), opens) => {
+                    (allowed, to_dial) = (Verdict::Mark(DIVERTED_MARK), opens.then_some(flow))
+                }
+                (Some(Transport::Udp), opens) if why == Reason::Inspect && (opens || flow.to.port() == HTTPS_PORT) => {
+                    let text = "QUIC cannot be inspected; most clients fall back to TCP";
+                    *objection = Some((sender.refusal(why, sender.looked_up(flow.to), text), sender, false));
+                }
+                _ => {}
+            }
+        }
         let verdict = match &judged {
             Some(Some((ruling, ..))) if ruling.refuses() => refusal,
-            Some(_) => Verdict::Accept,
+            Some(_) => allowed,
             None => refusal,
         };
         let logging = match (judged.flatten(), packet) {
@@ -109,12 +131,17 @@ pub(super) async fn serve(
             }
             _ => None,
         };
-        match logging {
-            Some(logging) if !matches!(verdict, Verdict::Accept) => {
-                let queue = Rc::clone(&queue);
+        let queue = Rc::clone(&queue);
+        match (logging, to_dial) {
+            (logging, Some(flow)) => {
+                let prepared = Rc::clone(diverter).prepare(flow);
+                logging.map(spawn_local);
+                spawn_local(async move { queue.get_ref().decide(id, prepared.await) });
+            }
+            (Some(logging), None) if verdict == refusal => {
                 spawn_local(async move { (logging.await, queue.get_ref().decide(id, verdict)) });
             }
-            logging => _ = (logging.map(spawn_local), queue.get_ref().decide(id, verdict)),
+            (logging, None) => _ = (logging.map(spawn_local), queue.get_ref().decide(id, verdict)),
         }
     }
 }

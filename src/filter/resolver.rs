@@ -1,24 +1,23 @@
 //! The resolver to which a policy's tables send every query. It answers for containers' names itself, asks upstream
 //! only for allowed ones, and notes an answer's addresses before it replies.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bypassd_core::access::dns::{Question, ResponseCode};
 use bypassd_core::access::packet::Flow;
-use bypassd_sys::netns::NetNs;
 use bypassd_sys::sockaddr::canonical;
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::spawn_local;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
+use super::accept;
 use super::refusals::Refusals;
+use super::shares::Shares;
+use super::sockets::Sockets;
 use super::upstream::{Upstream, read_message, write_message};
 use crate::shared::access::{Ruling, SharedEnforcement, Subject};
 
@@ -33,7 +32,7 @@ pub(super) struct Resolver {
     enforcement: SharedEnforcement,
     refusals: Rc<Refusals>,
     upstream: Upstream,
-    shares: RefCell<HashMap<IpAddr, Arc<Semaphore>>>,
+    shares: Shares,
 }
 
 /// The reply, if the question is about a container.
@@ -56,19 +55,15 @@ impl Resolver {
         podman: u64,
         enforcement: SharedEnforcement,
         refusals: Rc<Refusals>,
-        namespace: NetNs,
+        sockets: Rc<Sockets>,
     ) -> Rc<Self> {
-        Rc::new(Self { podman, enforcement, refusals, upstream: Upstream::new(namespace), shares: RefCell::default() })
+        Rc::new(Self { podman, enforcement, refusals, upstream: Upstream(sockets), shares: Shares::new(MAX_AT_ONCE) })
     }
 
     /// `None` for a stranger, and for a container that has too much under way.
     fn admit(&self, client: IpAddr) -> Option<OwnedSemaphorePermit> {
         self.enforcement.current().with_address(self.podman, client)?;
-        let mut shares = self.shares.borrow_mut();
-        shares.retain(|_, share| Arc::strong_count(share) > 1);
-        Arc::clone(shares.entry(client).or_insert_with(|| Arc::new(Semaphore::new(MAX_AT_ONCE))))
-            .try_acquire_owned()
-            .ok()
+        self.shares.admit(client)
     }
 
     /// Gives whether the lookup is refused.
@@ -91,6 +86,9 @@ impl Resolver {
         let mut ruling = subject.lookup(&question.name);
         if let Some(ruling) = ruling.take_if(|ruling| ruling.refuses()) {
             return self.object(subject, ruling, flow).await.then(refusal);
+        }
+        if let Some(address) = subject.stand_in(&question.name) {
+            return Some(address.map_or_else(refusal, |address| question.reply_with(&[address], is_stream)));
         }
         let attachment = &subject.member.attachment;
         let servers = if attachment.name_servers.is_empty() { &attachment.gateways } else { &attachment.name_servers };
@@ -133,11 +131,7 @@ impl Resolver {
     pub(super) async fn serve_streams(self: Rc<Self>, listener: std::net::TcpListener) -> io::Result<()> {
         let listener = TcpListener::from_std(listener)?;
         loop {
-            let Ok((stream, client)) = listener.accept().await else {
-                // There may be no descriptor free.
-                sleep(Duration::from_millis(50)).await;
-                continue;
-            };
+            let (stream, client) = accept(&listener).await;
             let Some(permit) = self.admit(client.ip().to_canonical()) else { continue };
             let resolver = Rc::clone(&self);
             spawn_local(async move { (resolver.serve_stream(stream, canonical(client)).await, permit) });

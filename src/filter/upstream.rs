@@ -1,19 +1,18 @@
 //! Asks a container's name servers, from Podman's namespace.
 
-use std::cell::RefCell;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::rc::Rc;
 use std::time::Duration;
 
 use bypassd_core::access::dns::{Answer, Question};
 use bypassd_core::nftables::policy::DNS_PORT;
 use bypassd_core::ports::Transport;
-use bypassd_sys::netns::NetNs;
-use bypassd_sys::spares::Spares;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 use tokio::time::timeout;
 
+use super::sockets::Sockets;
 use crate::shared::peers::Id;
 
 /// For each server. A client gives up on us after five seconds.
@@ -29,19 +28,12 @@ pub(super) async fn write_message(stream: &mut TcpStream, message: &[u8]) -> io:
     stream.write_all(&[&(message.len() as u16).to_be_bytes(), message].concat()).await
 }
 
-pub(super) struct Upstream {
-    namespace: NetNs,
-    spares: RefCell<Spares>,
-}
+pub(super) struct Upstream(pub(super) Rc<Sockets>);
 
 impl Upstream {
-    pub(super) fn new(namespace: NetNs) -> Self {
-        Self { namespace, spares: RefCell::default() }
-    }
-
     /// Each query has a new socket, and so a random port.
     async fn ask_one(&self, server: SocketAddr, question: &Question) -> io::Result<Answer> {
-        let socket = |transport| self.spares.borrow_mut().take(&self.namespace, transport, server.is_ipv6());
+        let socket = |transport| self.0.take(transport, server.is_ipv6());
         let (id, udp, mut reply) =
             (Id::random().0 as u16, UdpSocket::from_std(socket(Transport::Udp)?.into())?, vec![0; 4096]);
         udp.connect(server).await?;

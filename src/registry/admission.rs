@@ -62,7 +62,8 @@ pub(crate) fn decide(request: Announce, record: &Record, host: &Host, row: usize
         accept,
         stream: accept && request.stream && networks.iter().any(|network| network.options.local == Local::Sockmap),
         killable: allowed.is_ok() && request.killable && !accept,
-        peer_name: allowed.is_ok() && options().any(|options| !options.host_ports.is_empty()),
+        peer_name: allowed.is_ok()
+            && options().any(|options| !options.host_ports.is_empty() || options.proxy.is_some()),
         seal: allowed.is_ok() && unsealed.is_none(),
     };
     let Announce { id, name, mode, mistyped, rules, net_admin, selinux_label, .. } = request;

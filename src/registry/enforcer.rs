@@ -18,7 +18,7 @@ use tracing::warn;
 use super::Namespace;
 use crate::filter::{self, Filter};
 use crate::net::view;
-use crate::shared::access::{Enforcement, Lookups, Member, PolicyNetwork, Subject};
+use crate::shared::access::{Enforcement, Interception, Lookups, Member, PolicyNetwork, Subject};
 use crate::shared::peers::{self, Id};
 use crate::shared::store::{Stored, short};
 
@@ -38,7 +38,7 @@ pub(super) struct Enforcer {
     handles: filter::Handles,
     peers: peers::table::Tables,
     /// By network ID.
-    lookups: HashMap<String, Arc<Lookups>>,
+    lookups: HashMap<String, (Arc<Lookups>, Option<Arc<Interception>>)>,
     /// By the inode of Podman's namespace.
     filters: HashMap<u64, Filter>,
     /// For each network in use whose tables are as they should be. `None` if it has none.
@@ -63,7 +63,7 @@ fn member(namespace: &Namespace, attachment: &Attachment) -> Member {
     }
 }
 
-fn describe(members: &[Subject<'_>], resolver_port: u16) -> Written {
+fn describe(members: &[Subject<'_>], [resolver_port, diversion_port]: [u16; 2]) -> Written {
     let (network, Attachment { addresses, gateways, .. }) = (members[0].network, &members[0].member.attachment);
     let gateway = |subnet: ipnet::IpNet| (subnet, gateways.iter().copied().find(|gateway| subnet.contains(gateway)));
     let port = |member: &Member| Some((member.attachment.bridge_port?, member.addresses().collect()));
@@ -77,8 +77,9 @@ fn describe(members: &[Subject<'_>], resolver_port: u16) -> Written {
         outbound: members.iter().any(|subject| subject.has_rules(false)).then(|| exempt.collect()),
         inbound: members.iter().any(|subject| subject.has_rules(true)),
         neighbours: members.iter().any(|subject| subject.limits_neighbours()),
-        audit: network.policy.audit,
+        audit: network.policy.audit && network.interception.is_none(),
         resolver_port,
+        diversion_port,
     };
     let members = network.members.iter().map(|member| (member.names.clone(), member.narrowing.clone())).collect();
     Written { tables, policy: Arc::clone(&network.policy), members }
@@ -137,13 +138,16 @@ impl Enforcer {
         let mut networks = Vec::new();
         for ((id, podman), found) in networks_in_use(namespaces) {
             let (first, policy) = (found[0].1, policy_of(&found[0].1.network));
-            if !policy.is_empty() || found.iter().any(|(namespace, _)| namespace.record().narrowing().next().is_some())
-            {
-                let load = |id: &String| Arc::new(Lookups::load(self.paths.policy_file(id, "names")));
-                let (lookups, host_alias) =
-                    (Arc::clone(self.lookups.entry(id).or_insert_with_key(load)), view::host_alias(first));
+            let (intercepts, host_alias) = (first.network.options.intercepts(), view::host_alias(first));
+            let is_narrowed = found.iter().any(|(namespace, _)| namespace.record().narrowing().next().is_some());
+            if !policy.is_empty() || intercepts || is_narrowed {
+                let load = |id: &String| {
+                    let interception = intercepts.then(|| Interception::new(&first.network).into());
+                    (Lookups::load(self.paths.policy_file(id, "names")).into(), interception)
+                };
+                let (lookups, interception) = self.lookups.entry(id).or_insert_with_key(load).clone();
                 let members = found.into_iter().map(|(namespace, attachment)| member(namespace, attachment)).collect();
-                networks.push(PolicyNetwork { policy, lookups, podman, host_alias, members });
+                networks.push(PolicyNetwork { policy, lookups, interception, podman, host_alias, members });
             }
         }
         self.handles.enforcement.replace(Enforcement::new(networks, self.peers.clone()));
@@ -179,7 +183,7 @@ impl Enforcer {
             }
         }
         self.written.retain(|key, _| in_use.contains_key(key));
-        for (id, lookups) in self.lookups.extract_if(|id, _| guarded.keys().all(|key| key.0 != *id)) {
+        for (id, (lookups, _)) in self.lookups.extract_if(|id, _| guarded.keys().all(|key| key.0 != *id)) {
             lookups.remove_file();
             let _ = ClientRules::default().save(&self.paths, &id);
         }
@@ -196,8 +200,7 @@ impl Enforcer {
             let filter = Filter::start(podman_namespace(namespace)?, key.1, &mut self.stored, self.handles.clone());
             self.filters.insert(key.1, filter.map_err(explain)?);
         }
-        let (wanted, old) =
-            (describe(members, self.filters[&key.1].resolver_port()), self.written.remove(key).flatten());
+        let (wanted, old) = (describe(members, self.filters[&key.1].ports()), self.written.remove(key).flatten());
         if old.as_ref().is_none_or(|old| old.policy != wanted.policy) {
             let policies = vec![wanted.policy.stored(Kind::is_inbound)];
             ClientRules { policies, ..ClientRules::default() }.save(&self.paths, &key.0)?;

@@ -30,6 +30,7 @@ use std::time::Instant;
 
 use bypassd_core::policy::{Mode, Unsupervised};
 use bypassd_core::record::Record;
+use bypassd_intercept::secrets;
 use bypassd_ipc::protocol::{Announce, Answer, Attach, Channel};
 use bypassd_ipc::{Paths, records};
 use bypassd_sys::{lock, selinux};
@@ -85,6 +86,7 @@ pub(crate) struct Registry {
     meter: MeterOwner,
     enforcer: Enforcer,
     policy_files: PolicyFiles,
+    secrets: secrets::Sweeper,
     /// By owner: the ID of the container for which Podman made the namespace.
     namespaces: BTreeMap<String, Namespace>,
     changed: watch::Sender<()>,
@@ -101,9 +103,10 @@ impl Registry {
         (supervisors, meter): (Arc<Context>, MeterOwner),
         new_links: mpsc::UnboundedSender<Arc<Link>>,
     ) -> Self {
-        let (namespaces, changed, counted, policy_files) = Default::default();
+        let (namespaces, changed, counted, policy_files, secrets) = Default::default();
         let (enforcement, shared_meter) = (supervisors.enforcement().clone(), Arc::clone(supervisors.meter()));
-        let handles = filter::Handles { enforcement, meter: shared_meter, counted: Arc::clone(&counted) };
+        let handles =
+            filter::Handles { paths: paths.clone(), enforcement, meter: shared_meter, counted: Arc::clone(&counted) };
         let enforcer = Enforcer::new(paths.clone(), handles, supervisors.peers().clone());
         let settings = Settings::load();
         Self {
@@ -113,6 +116,7 @@ impl Registry {
             meter,
             enforcer,
             policy_files,
+            secrets,
             namespaces,
             changed,
             counted,
@@ -330,6 +334,9 @@ impl Registry {
         let networks = definitions.networks.iter().map(|found| &found.network).chain(attached.map(|to| &to.network));
         let ids: Vec<_> = networks.map(|network| &network.id).collect();
         self.policy_files.retain(|id| !definitions.complete || ids.contains(&id));
+        if definitions.complete {
+            self.secrets.sweep(ids.iter().map(|&id| id.clone()).collect());
+        }
         let forgotten = self.settings.change(|values| {
             values.modes.retain(|id, _| !definitions.complete || ids.contains(&id));
             values.network_directories.retain(|directory| !matches!(directory.try_exists(), Ok(false)));

@@ -14,16 +14,15 @@ use bypassd_sys::shared::SharedWords;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 /// The layout: this word, then the rows of counters, then the slots, then a word for each [`Used`], and
-/// then the rows of [`Total`]s.
+/// then the rows of [`Total`]s, and then more rows of counters, for the outcomes that the first have no room for.
 const VERSION: u64 = 1;
 /// Containers of a namespace beyond this many share the last row.
 pub(crate) const ROWS: usize = 64;
 /// A row has a column for each [`Outcome`] without a reason, and then three for each reason.
 const PATHS: usize = 8;
-/// More than there are, so that a new reason does not change the layout.
 const REASONS: usize = 40;
 const ROW_WORDS: usize = PATHS + 3 * REASONS;
-const _: () = assert!(Reason::ALL.len() <= REASONS);
+const _: () = assert!(Reason::ALL.len() <= 2 * REASONS);
 /// A call keeps one slot from when it is received until it is answered.
 pub(crate) const SLOTS: usize = 4160;
 /// Slots are taken lowest first, except that the first release used this one for its second thread.
@@ -33,7 +32,8 @@ const FIRST_SLOT: usize = 1 + ROWS * ROW_WORDS;
 const FIRST_USED: usize = FIRST_SLOT + SLOTS * SLOT_WORDS;
 const FIRST_TOTAL: usize = FIRST_USED + 2;
 const TOTALS: usize = 3;
-const WORDS: usize = FIRST_TOTAL + ROWS * TOTALS;
+const FIRST_LATER_ROW: usize = FIRST_TOTAL + ROWS * TOTALS;
+const WORDS: usize = FIRST_LATER_ROW + ROWS * ROW_WORDS;
 
 /// What a program in the namespace may have used, so that the daemon has to allow for it from then on.
 #[derive(Clone, Copy)]
@@ -66,6 +66,8 @@ pub enum Outcome {
     /// The server's side of `Paired`, and next that of `Joined`.
     PairedIn,
     JoinedIn,
+    /// Through the network's proxy, on a socket that the program holds.
+    Proxied,
     /// An outbound connection that stays on the bridge.
     Left(Reason),
     /// A client of a published port that is served through the relay.
@@ -79,15 +81,16 @@ impl Outcome {
         let with_reason = kinds.into_iter().flat_map(|kind| Reason::ALL.iter().copied().map(kind));
         [Self::SwitchedOut, Self::SwitchedIn, Self::RemoteOut, Self::RemoteIn, Self::Paired, Self::Joined]
             .into_iter()
-            .chain([Self::PairedIn, Self::JoinedIn])
+            .chain([Self::PairedIn, Self::JoinedIn, Self::Proxied])
             .chain(with_reason)
     }
 
     pub(crate) fn is_switched(self) -> bool {
-        self.column() < PATHS
+        self.column() % ROW_WORDS < PATHS
     }
 
     pub(crate) fn column(self) -> usize {
+        let of = |kind: usize, why: usize| why / REASONS * ROW_WORDS + PATHS + kind * REASONS + why % REASONS;
         match self {
             Self::SwitchedOut => 0,
             Self::SwitchedIn => 1,
@@ -97,9 +100,10 @@ impl Outcome {
             Self::Joined => 5,
             Self::PairedIn => 6,
             Self::JoinedIn => 7,
-            Self::Left(reason) => PATHS + reason as usize,
-            Self::Relayed(reason) => PATHS + REASONS + reason as usize,
-            Self::Refused(reason) => PATHS + 2 * REASONS + reason as usize,
+            Self::Proxied => ROW_WORDS,
+            Self::Left(reason) => of(0, reason as usize),
+            Self::Relayed(reason) => of(1, reason as usize),
+            Self::Refused(reason) => of(2, reason as usize),
         }
     }
 }
@@ -184,7 +188,8 @@ impl Journal {
     }
 
     fn counter(&self, row: usize, outcome: Outcome) -> &AtomicU64 {
-        &self.memory.words()[1 + row.min(ROWS - 1) * ROW_WORDS + outcome.column()]
+        let (first, column) = ([1, FIRST_LATER_ROW][outcome.column() / ROW_WORDS], outcome.column() % ROW_WORDS);
+        &self.memory.words()[first + row.min(ROWS - 1) * ROW_WORDS + column]
     }
 
     /// Gives the count from before the addition.

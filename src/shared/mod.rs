@@ -2,9 +2,11 @@
 
 pub(crate) mod access;
 pub(crate) mod inbox;
+pub(crate) mod interceptor;
 pub mod journal;
 pub mod meter;
 pub mod peers;
+pub(crate) mod process;
 pub(crate) mod sockets;
 pub mod store;
 pub(crate) mod warnings;

@@ -88,10 +88,15 @@ impl Context {
             return (Plan::Bridge(Reason::Dns), None);
         }
         let ruling = subject.and_then(|subject| subject.outbound(Target::server(Some(Transport::Tcp), to), explains));
-        let plan = match plan {
+        let is_proxied = subject.and_then(Subject::interception).is_some_and(|found| found.proxy.is_some());
+        let plan = match (plan, subject.and_then(|subject| subject.diversion(to))) {
             _ if ruling.as_ref().is_some_and(Ruling::refuses) => Plan::Refuse(libc::EACCES, Reason::Policy),
-            _ if plan.source().is_some() && self.forbids_sockets(view) => Plan::Bridge(Reason::Unsealed),
-            plan => plan,
+            (_, Some(Reason::Proxy)) => policy::plan_proxied(&mut LiveLookups { context: self, view }, connect),
+            (Plan::Host(route), Some(why)) => Plan::Divert(why, Some(route)),
+            (Plan::Bridge(why @ (Reason::PodmanNetwork | Reason::HostAddress)), _) if !is_proxied => Plan::Bridge(why),
+            (_, Some(why)) => Plan::Divert(why, None),
+            (plan, None) if plan.source().is_some() && self.forbids_sockets(view) => Plan::Bridge(Reason::Unsealed),
+            (plan, None) => plan,
         };
         (plan, ruling)
     }

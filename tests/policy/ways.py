@@ -87,10 +87,10 @@ def new_address(marker):
 
 def nested_namespace(marker):
     """A socket that the daemon does not look at, behind the container's own NAT."""
-    script = f"""ip netns add inner; ip link add out type veth peer name in netns inner; sysctl -qw net.ipv4.ip_forward=1
+    script = """ip netns add inner; ip link add out type veth peer name in netns inner; sysctl -qw net.ipv4.ip_forward=1
         ip address add 172.31.9.1/24 dev out; ip link set out up; ip -n inner address add 172.31.9.2/24 dev in
         ip -n inner link set in up; ip -n inner route add default via 172.31.9.1
-        nft 'table ip own {{ chain nat {{ type nat hook postrouting priority 100; iif out masquerade; }}; }}'"""
+        nft 'table ip own { chain nat { type nat hook postrouting priority 100; iif out masquerade; }; }'"""
     client = f"import socket; s = socket.create_connection(({OTHER!r}, {ECHO}), {WAIT}); s.send({marker!r}); s.recv(1)"
     with change(script, "nft delete table ip own; ip link del out; ip netns del inner"):
         subprocess.run(["nsenter", "--net=/run/netns/inner", sys.executable, "-c", client], capture_output=True)

@@ -19,16 +19,18 @@ case $service in
     ;;
   sockperf) exec sockperf server --tcp --ip 0.0.0.0 --port "$port" ;;
   redis) exec redis-server --port "$port" --bind 0.0.0.0 --protected-mode no --save '' ;;
-  nginx)
+  nginx | https)
+    [[ $service == nginx ]] ||
+      tls="ssl_certificate /share/server.pem; ssl_certificate_key /share/server.pem; ssl_session_tickets off;"
     head -c 1024 /dev/zero >index.html
     truncate --size=256M large
     cat >nginx.conf <<END
-daemon off; user root; pid $home/pid;
-events {}
+daemon off; user root; pid $home/pid; worker_rlimit_nofile 16384;
+events { worker_connections 8192; }
 http {
   access_log off; keepalive_requests 1000000000;
   client_body_temp_path $home; proxy_temp_path $home; fastcgi_temp_path $home; uwsgi_temp_path $home; scgi_temp_path $home;
-  server { listen $port backlog=4096; root $home; location /large { sendfile on; } }
+  server { listen $port ${tls:+ssl} backlog=4096; ${tls:-} root $home; location /large { sendfile on; } }
 }
 END
     exec nginx -e stderr -c "$home/nginx.conf" ;;

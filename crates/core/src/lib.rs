@@ -11,6 +11,7 @@ pub mod netlink;
 pub mod nftables;
 pub mod policy;
 pub mod ports;
+pub mod proxy;
 pub mod record;
 pub mod stand_in;
 pub mod text;

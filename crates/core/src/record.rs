@@ -13,7 +13,7 @@ use crate::policy::{GUARDED_OPTIONS, LISTENER_OPTIONS, Local, Log, Mode, Options
 pub const FORMAT: &str = "io.bypassd.format";
 pub const NEWEST_FORMAT: u32 = 2;
 
-/// A plugin that reads only format 1 would ignore a policy, so it has to refuse such a network.
+/// A plugin that reads only format 1 would ignore a policy, a proxy or inspection, so it has to refuse such a network.
 pub fn format_for(has_policy: bool) -> String {
     if has_policy { NEWEST_FORMAT } else { 1 }.to_string()
 }
@@ -38,6 +38,11 @@ pub struct Network {
 }
 
 impl Network {
+    /// Whether the daemon has to decide on all that its containers send.
+    pub fn is_filtered(&self) -> bool {
+        self.has_policy || self.options.intercepts()
+    }
+
     /// Whether nothing on this network can be switched, whatever its mode.
     pub fn is_closed(&self) -> bool {
         self.internal && self.options.local == Local::Bridge

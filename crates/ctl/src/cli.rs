@@ -77,6 +77,19 @@ pub(crate) enum Command {
     /// A change holds at once, resets the connections that it forbids, and outlives reboots. Once there is an allow
     /// list, all else is refused. A deny list wins over it.
     Policy(PolicyArguments),
+    /// Write the plain text of a container's inspected connections, for Wireshark, tshark or Suricata
+    Capture {
+        /// A running container on a network with -o inspect=RULES
+        container: String,
+        /// The pcapng file, or - for a pipe
+        #[arg(short, long, value_name = "FILE")]
+        write: std::path::PathBuf,
+    },
+    /// Print the certificate of the authority that signs a network's inspected connections
+    Ca {
+        /// A network with -o inspect=RULES
+        network: String,
+    },
     /// List the hosts of multinode networks
     ///
     /// This is what the daemon last heard from Consul, and whether each node's port answers now.

@@ -1,5 +1,6 @@
 //! `bypassctl`, the command line of bypassd. It calls the daemon over varlink, so it needs no session bus.
 
+mod capture;
 mod cli;
 mod client;
 mod cluster;
@@ -23,6 +24,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use bypassd_dbus::Authority;
 use clap::Parser;
 use serde::Serialize;
 use serde_json::json;
@@ -109,6 +111,11 @@ fn run_command(Cli { json, command }: Cli) -> Result<ExitCode> {
             output.print(&notices, |notices| show::notices(&done, notices))?;
         }
         Command::Policy(arguments) => policy::run(output, arguments)?,
+        Command::Capture { container, write } => capture::run(&container, &write)?,
+        Command::Ca { network } => {
+            let authority: Authority = client::call("GetAuthority", json!({"network": network}))?;
+            output.print(&authority, |authority| authority.certificate.clone())?;
+        }
         Command::Monitor => monitor::run(output)?,
         Command::Top { interval, count } => top::run(output, interval, count)?,
         Command::Metrics => {

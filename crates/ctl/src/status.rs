@@ -7,7 +7,7 @@ use crate::text::sanitize;
 use crate::{Output, client, show, trouble};
 
 /// Leaves only the container and its networks. A name goes before the start of an ID, as in the daemon.
-fn narrow(status: &mut Status, name: &str) -> Result<()> {
+pub(crate) fn narrow(status: &mut Status, name: &str) -> Result<()> {
     let is_name = status.containers.iter().any(|found| found.name == name);
     status.containers.retain(|found| if is_name { found.name == name } else { found.id.starts_with(name) });
     let id = match &status.containers[..] {

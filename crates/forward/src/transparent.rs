@@ -16,13 +16,6 @@ use crate::bind;
 
 const PRIORITY: u32 = 100;
 
-pub(crate) fn make_transparent(socket: &Socket, ipv6: bool) -> io::Result<()> {
-    match ipv6 {
-        true => tcp::set_int(socket, libc::IPPROTO_IPV6, libc::IPV6_TRANSPARENT, 1),
-        false => tcp::set_int(socket, libc::IPPROTO_IP, libc::IP_TRANSPARENT, 1),
-    }
-}
-
 /// Takes the packets for `address` that pass through the calling thread's namespace, or only those from `interface`.
 pub(crate) fn listener(transport: Transport, address: SocketAddr, interface: Option<u32>) -> io::Result<Socket> {
     bind::socket_with(transport, address, true, |socket| {
@@ -31,7 +24,7 @@ pub(crate) fn listener(transport: Transport, address: SocketAddr, interface: Opt
             tcp::set_int(socket, libc::IPPROTO_IP, libc::IP_PKTINFO, 1)?;
         }
         interface.map_or(Ok(()), |index| tcp::bind_to_interface(socket, index))?;
-        make_transparent(socket, address.is_ipv6())
+        tcp::make_transparent(socket, address.is_ipv6())
     })
 }
 

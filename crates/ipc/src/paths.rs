@@ -48,6 +48,10 @@ impl Paths {
         self.root().join(format!("helpers/{name:.24}.sock"))
     }
 
+    pub fn interceptor_socket(&self, network_id: &str) -> PathBuf {
+        self.helper_socket(&format!("{network_id:.12}-intercept"))
+    }
+
     /// The ports that a container's helper holds, for one that has to take its place.
     pub fn saved_ports(&self, owner: &str) -> PathBuf {
         self.root().join(format!("helpers/{owner}.json"))

@@ -10,7 +10,8 @@ use bypassd_core::policy::bare;
 
 const MAX_FILE: u64 = 32 << 20;
 
-fn read_file(path: &Path) -> io::Result<String> {
+/// A user's file, which may be huge or no plain file.
+pub fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
     let (file, mut bytes) = (OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?, Vec::new());
     if !file.metadata()?.is_file() {
         return Err(io::Error::other("it is no plain file"));
@@ -18,11 +19,16 @@ fn read_file(path: &Path) -> io::Result<String> {
     if file.take(MAX_FILE + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE {
         return Err(io::Error::other(format!("it is larger than {} MiB", MAX_FILE >> 20)));
     }
+    Ok(bytes)
+}
+
+pub fn read_text(path: &Path) -> Result<String, String> {
+    let bytes = read_bytes(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
 /// The path after the `@`, if this is one. No shell expands a `~` there.
-fn path_of(item: &str) -> Option<PathBuf> {
+pub fn path_of(item: &str) -> Option<PathBuf> {
     let path = bare(bare(item).strip_prefix('@')?);
     let home = path.strip_prefix("~/").zip(std::env::var_os("HOME"));
     let path = home.map_or_else(|| path.into(), |(rest, home)| Path::new(&home).join(rest));
@@ -40,7 +46,7 @@ pub fn read(typed: &str) -> Result<Vec<Rule>, String> {
     for item in typed.split(',') {
         let path = path_of(item);
         let text = match &path {
-            Some(path) => read_file(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?,
+            Some(path) => read_text(path)?,
             None => item.into(),
         };
         for rule in parse_rules(&text) {

@@ -7,6 +7,7 @@ pub mod closed;
 pub mod cores;
 pub mod datagrams;
 pub mod diag;
+pub mod ethtool;
 pub mod features;
 pub mod fork;
 pub mod heap;

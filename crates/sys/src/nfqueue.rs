@@ -33,7 +33,7 @@ pub struct Queued {
     pub start: Vec<u8>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Accept,
     /// It goes on to the next chain, with this mark.

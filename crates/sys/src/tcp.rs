@@ -210,6 +210,26 @@ pub fn local_address(socket: &Socket) -> io::Result<SocketAddr> {
     socket.local_addr()?.as_socket().ok_or_else(|| io::Error::from_raw_os_error(libc::EAFNOSUPPORT))
 }
 
+/// Where the client of an accepted socket had connected to, before NAT.
+pub fn original_destination(socket: &Socket) -> io::Result<SocketAddr> {
+    let is_ipv4 = local_address(socket)?.ip().to_canonical().is_ipv4();
+    let found = if is_ipv4 { socket.original_dst_v4() } else { socket.original_dst_v6() }?;
+    found.as_socket().map(crate::sockaddr::canonical).ok_or(io::ErrorKind::InvalidData.into())
+}
+
+/// Lets the socket have an address that is not its namespace's.
+pub fn make_transparent(socket: &Socket, ipv6: bool) -> io::Result<()> {
+    match ipv6 {
+        true => set_int(socket, libc::IPPROTO_IPV6, libc::IPV6_TRANSPARENT, 1),
+        false => set_int(socket, libc::IPPROTO_IP, libc::IP_TRANSPARENT, 1),
+    }
+}
+
+/// Connects from this address of the host's. A port from `bind` would outlast a disconnect, and so void a seal.
+pub fn bind_without_port(socket: &Socket, address: SocketAddr) -> io::Result<()> {
+    set_int(socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1).and_then(|()| socket.bind(&address.into()))
+}
+
 /// The bytes that were written and are not sent yet.
 pub fn unsent_bytes(socket: impl AsFd) -> io::Result<usize> {
     let mut count: libc::c_int = 0;

@@ -24,6 +24,7 @@ fn run() -> Result<Option<Value>> {
         (Some("create"), None) => {
             let host = Host::inspect()?;
             let mut definition = driver::create(&input()?, &host)?;
+            driver::prepare(&mut definition)?;
             driver::join(&mut definition, &host)?;
             driver::report_network_directory(&host.conf);
             Some(serde_json::to_value(definition)?)

@@ -11,7 +11,7 @@ use bypassd_core::lease::overlap;
 use ipnet::{IpNet, Ipv6Net};
 
 use super::host::Host;
-use super::{cluster, labels, options};
+use super::{cluster, interception, labels, options};
 use crate::podman::networks::{Definition, Subnet};
 
 /// Completes the network that Podman sends, or says what is wrong with it. [`cluster::join`] follows.
@@ -22,6 +22,7 @@ pub fn create(input: &[u8], host: &Host) -> Result<Definition> {
     let policy = Policy::parse(&definition.options);
     policy.and_then(|policy| access::store(&policy, &mut definition.options)).map_err(Error::msg)?;
     options::check_together(&options::network(&definition)?)?;
+    interception::check(&options::network(&definition)?)?;
     cluster::check(&definition)?;
     if let Some(name) = definition.options.get("outbound_interface").filter(|name| !host.interfaces.contains(*name)) {
         let choices: Vec<_> = host.interfaces.iter().map(String::as_str).filter(|name| *name != "lo").collect();

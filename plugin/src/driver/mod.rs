@@ -3,6 +3,7 @@
 mod cluster;
 mod create;
 mod host;
+mod interception;
 mod job;
 mod labels;
 mod netavark;
@@ -31,6 +32,7 @@ use netavark::Netavark;
 pub use cluster::join;
 pub use create::create;
 pub use host::Host;
+pub use interception::prepare;
 pub use job::Job;
 
 /// The driver's name, which is that of the plugin's file.
@@ -44,6 +46,14 @@ pub fn info() -> Value {
 pub(crate) fn networks_of(container: &Container, conf: &Conf) -> Vec<Network> {
     let (names, stored) = (container.networks(), networks::stored(conf));
     let ours = stored.iter().filter(|network| network.driver == NAME && names.contains(&network.name.as_str()));
+    ours.flat_map(options::network).collect()
+}
+
+/// The stored networks whose inspected connections cross a container.
+pub(crate) fn monitored_networks() -> Vec<Network> {
+    let stored = networks::stored(&Conf::load());
+    let ours =
+        stored.iter().filter(|network| network.driver == NAME && network.options.contains_key("inspect_through"));
     ours.flat_map(options::network).collect()
 }
 
@@ -159,7 +169,7 @@ fn container(job: &Job) -> Option<Container> {
 fn attach(paths: &Paths, mut attach: Attach) -> Result<()> {
     attach.attachment.resolver = netavark::resolver_directory();
     let (container, rootless) = (File::open(&attach.netns_path)?, File::open("/proc/self/ns/net")?);
-    let has_policy = attach.attachment.network.has_policy || !attach.rules.is_empty();
+    let has_policy = attach.attachment.network.is_filtered() || !attach.rules.is_empty();
     let request = if has_policy { Request::AttachWithPolicy } else { Request::Attach };
     send_request(paths, &request(attach.into()), &[container.as_fd(), rootless.as_fd()])
 }

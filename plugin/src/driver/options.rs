@@ -2,13 +2,14 @@
 
 use std::ops::RangeInclusive;
 
-use anyhow::{Error, Result, anyhow, ensure};
+use anyhow::{Error, Result, anyhow, bail, ensure};
 use bypassd_core::access::{Kind, Policy};
 use bypassd_core::policy::{Accept, Mode, Options, bare};
 use bypassd_core::record::{FORMAT, NEWEST_FORMAT, Network, format_for};
 use bypassd_ipc::rule_files;
 use ipnet::IpNet;
 
+use super::interception;
 use crate::podman::networks::Definition;
 
 const BRIDGE_NAMES: [&str; 6] = ["mtu", "isolate", "metric", "no_default_route", "vlan", "vrf"];
@@ -76,10 +77,17 @@ fn canonical_value(name: &str, value: &str) -> Result<Option<String>> {
             let rules = rule_files::read(value).map_err(|why| anyhow!("{name}: {why}"))?;
             rules.iter().map(|rule| format!("{rule:#}")).collect::<Vec<_>>().join(",")
         }
+        "proxy" if value.is_empty() => bail!("proxy is empty; give a URL, or leave the option out"),
+        "proxy" => interception::proxy_url(value)?,
         FORMAT => return check_format(value).map(|()| None),
         _ => {
-            let mut ours = Options::default();
-            ensure!(ours.set(name, value)?, "option {name:?} is not one of {}", names().join(", "));
+            let read = matches!(name, "inspect" | "inspect_trust").then(|| interception::with_files(name, value));
+            let (mut ours, read) = (Options::default(), read.transpose()?);
+            ensure!(
+                ours.set(name, read.as_deref().unwrap_or(value))?,
+                "option {name:?} is not one of {}",
+                names().join(", ")
+            );
             return Ok(ours.get(name).filter(|value| !value.is_empty()));
         }
     }))

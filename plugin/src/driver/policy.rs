@@ -33,9 +33,10 @@ fn has_tables(nftables: &mut Netlink, bridge: &str) -> bool {
     nftables.get(kind, &query).is_ok()
 }
 
-/// Whether the network has a policy that refuses.
+/// Whether the network has a policy that refuses, a proxy or inspection.
 pub(super) fn is_enforced(definition: &Definition, network: &Network) -> bool {
-    network.has_policy && definition.options.get(Policy::MODE).is_none_or(|mode| mode != "audit")
+    let refuses = network.has_policy && definition.options.get(Policy::MODE).is_none_or(|mode| mode != "audit");
+    refuses || network.options.intercepts()
 }
 
 /// Closes the bridge, and has the container's port helper go by the network's rules for clients.

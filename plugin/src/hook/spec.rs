@@ -6,13 +6,20 @@ use bypassd_core::access::{self, Stored};
 use bypassd_core::policy::{Mode, Unsealed, Unsupervised};
 use bypassd_core::record::Traps;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::profile::Profile;
 
 const MODE: &str = "io.bypassd.mode";
 
 pub struct Spec(Value);
+
+fn push(list: &mut Value, item: Value) {
+    match list.as_array_mut() {
+        Some(items) => items.push(item),
+        None => *list = json!([item]),
+    }
+}
 
 impl Spec {
     pub fn parse(input: &[u8]) -> Option<Self> {
@@ -40,12 +47,53 @@ impl Spec {
         access::annotations(all.filter_map(|(name, value)| Some((&**name, value.as_str()?))))
     }
 
+    pub(super) fn to_bytes(&self) -> Option<Vec<u8>> {
+        serde_json::to_vec(&self.0).ok()
+    }
+
+    pub(super) fn root(&self) -> Option<&str> {
+        self.0["root"]["path"].as_str()
+    }
+
+    pub(super) fn mount_label(&self) -> Option<String> {
+        self.0["linux"]["mountLabel"].as_str().filter(|label| !label.is_empty()).map(String::from)
+    }
+
+    /// Binds a file or a directory, unless the user has mounted something there, above it or in it.
+    pub(super) fn mount(&mut self, source: &Path, destination: &str, access: &str) {
+        let taken = self.0["mounts"].as_array().into_iter().flatten().filter_map(|mount| mount["destination"].as_str());
+        let (mut taken, own) = (taken.map(Path::new), Path::new(destination));
+        if !taken.any(|other| other.starts_with(own) || own.starts_with(other)) {
+            let options = ["bind", access, "nosuid", "nodev"];
+            push(
+                &mut self.0["mounts"],
+                json!({"destination": own, "type": "bind", "source": source, "options": options}),
+            );
+        }
+    }
+
+    pub(super) fn variable(&self, name: &str) -> Option<&str> {
+        let mut all = self.0["process"]["env"].as_array()?.iter();
+        all.find_map(|entry| entry.as_str()?.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    /// One that the image or the user has set stays.
+    pub(super) fn set_variable(&mut self, name: &str, value: &str) {
+        if self.variable(name).is_none() {
+            push(&mut self.0["process"]["env"], format!("{name}={value}").into());
+        }
+    }
+
+    /// The runtime runs it once the container has its namespaces.
+    pub(super) fn add_hook(&mut self, hook: Value) {
+        push(&mut self.0["hooks"]["createRuntime"], hook);
+    }
+
     /// A spec with which the runtime fails, and quotes `why`. Podman does not show what a hook prints.
     pub(crate) fn failing(mut self, why: &str) -> Option<Vec<u8>> {
         let missing = format!("/bypassd: {why}");
-        self.0["mounts"] =
-            serde_json::json!([{"destination": "/tmp", "type": "bind", "source": missing, "options": ["bind"]}]);
-        serde_json::to_vec(&self.0).ok()
+        self.0["mounts"] = json!([{"destination": "/tmp", "type": "bind", "source": missing, "options": ["bind"]}]);
+        self.to_bytes()
     }
 
     /// The start of the annotation's value, if it is a typo.
@@ -111,14 +159,12 @@ impl Spec {
         profile.listener_path = socket.to_str()?.to_owned();
         profile.listener_metadata = owner.to_owned();
         self.0["linux"]["seccomp"] = serde_json::to_value(profile).ok()?;
-        serde_json::to_vec(&self.0).ok()
+        self.to_bytes()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn annotated(name: &str, value: &str) -> Spec {

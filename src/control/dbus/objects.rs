@@ -149,6 +149,16 @@ object! {
             Ok((policy::set_mode(&self.model, &self.shown.id, mode).await?.notices,))
         }
 
+        #[zbus(out_args("certificate"))]
+        async fn get_authority(
+            &self,
+            #[zbus(connection)] bus: &zbus::Connection,
+            #[zbus(header)] call: Header<'_>,
+        ) -> Result<(String,), Error> {
+            authorize(bus, &call).await?;
+            Ok((crate::control::authority::get(&self.model, &self.shown.id)?.certificate,))
+        }
+
         #[zbus(out_args("readable"))]
         async fn check_secret(
             &self,

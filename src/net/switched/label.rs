@@ -43,12 +43,15 @@ pub(crate) enum PathKind {
     Sockmap,
     /// To the host's loopback, which the program has dialled at this address.
     HostPort(SocketAddr),
+    /// Through a proxy, to this address.
+    Proxy(SocketAddr),
 }
 
 impl PathKind {
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Host | Self::HostPort(_) => "host",
+            Self::Proxy(_) => "proxy",
             Self::Remote(_) => "remote",
             Self::Pair => "pair",
             Self::Sockmap => "sockmap",
@@ -57,12 +60,12 @@ impl PathKind {
 
     /// The peer as the program knows it, if that is not the socket's.
     pub(crate) fn peer(self) -> Option<SocketAddr> {
-        if let Self::Remote(peer) | Self::HostPort(peer) = self { Some(peer) } else { None }
+        if let Self::Remote(peer) | Self::HostPort(peer) | Self::Proxy(peer) = self { Some(peer) } else { None }
     }
 
     /// Whether the peer is no container.
     pub(crate) fn leads_outside(self) -> bool {
-        matches!(self, Self::Host | Self::HostPort(_))
+        matches!(self, Self::Host | Self::HostPort(_) | Self::Proxy(_))
     }
 
     pub(crate) fn is_pair(self) -> bool {
@@ -147,6 +150,7 @@ impl Labels {
             PathKind::Pair => (2, (own, 0).into()),
             PathKind::Sockmap => (3, (own, 0).into()),
             PathKind::HostPort(peer) => (4, peer),
+            PathKind::Proxy(peer) => (5, peer),
         };
         let difference = to_bits(peer.ip()) ^ to_bits(own);
         let key = self.key.filter(|_| difference >> 96 == 0);
@@ -179,8 +183,14 @@ impl Labels {
         let ip = *self.addresses.get(mtime_ns as usize % (1 << INDEX_BITS))?;
         let peer = from_bits(to_bits(ip) ^ difference, ip);
         let peer = (peer, (mtime_ns >> INDEX_BITS) as u16).into();
-        let kinds =
-            [PathKind::Host, PathKind::Remote(peer), PathKind::Pair, PathKind::Sockmap, PathKind::HostPort(peer)];
+        let kinds = [
+            PathKind::Host,
+            PathKind::Remote(peer),
+            PathKind::Pair,
+            PathKind::Sockmap,
+            PathKind::HostPort(peer),
+            PathKind::Proxy(peer),
+        ];
         let path = *kinds.get((mtime_ns >> KIND_SHIFT) as usize)?;
         let [bound, inbound, as_ipv4, listener] = [BOUND, INBOUND, AS_IPV4, LISTENER].map(|flag| atime_ns & flag != 0);
         Some(Label { address: (ip, atime_ns as u16).into(), bound, inbound, as_ipv4, listener, path })

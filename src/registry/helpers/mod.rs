@@ -2,7 +2,6 @@
 //! starting one where there is none or where it has been killed. `host_ports` does the same for those relays.
 
 mod host_ports;
-mod process;
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind};
@@ -19,6 +18,7 @@ use tracing::{info, warn};
 
 use super::{SharedRegistry, processes};
 use crate::shared::access::Target;
+use crate::shared::process;
 
 /// Helpers of the first release have no socket for requests, and show only by connecting to the daemon. All have done
 /// that by this long after its start.

@@ -2,10 +2,11 @@
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 
 use bypassd_core::access::{Bindings, PeerName};
+use bypassd_core::stand_in;
 use bypassd_ipc::files::replace_file;
 use parking_lot::{Mutex, RwLock};
 
@@ -54,6 +55,15 @@ impl Lookups {
                 }
             };
         }
+    }
+
+    /// Binds a name to an address that no other name has, and that is the same each time.
+    pub(super) fn stand_in(&self, name: &str, ipv6: bool) -> IpAddr {
+        let is_free = |address: &IpAddr| self.names(*address).iter().all(|other| *other.name == *name);
+        let mut candidates = (0..).map(|attempt| stand_in::of(Ipv4Addr::from_bits(attempt).into(), name, ipv6));
+        let address = candidates.find(is_free).expect("the range has more addresses than there are bindings");
+        self.bind(address, PeerName { name: name.into(), opens: true }, |_| false);
+        address
     }
 
     fn append(&self, line: &str) -> io::Result<()> {

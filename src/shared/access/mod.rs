@@ -1,9 +1,11 @@
 //! The policies in force, with the containers that they are for. Supervisors, the filter and `explain` all decide by
 //! the same [`Enforcement`], which the main thread replaces at each change.
 
+mod interception;
 mod lookups;
 mod ruling;
 mod subject;
+mod tunnel;
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -16,9 +18,11 @@ use parking_lot::{RwLock, RwLockReadGuard};
 use super::meter::Account;
 use super::peers::table::Tables;
 
+pub(crate) use interception::{Announced, Interception};
 pub(crate) use lookups::Lookups;
 pub(crate) use ruling::Ruling;
 pub(crate) use subject::{Subject, Target};
+pub(crate) use tunnel::Tunnel;
 
 /// A container's network namespace, on one network.
 pub(crate) struct Member {
@@ -38,10 +42,11 @@ impl Member {
     }
 }
 
-/// A network that has a policy, or a container with rules of its own.
+/// A network that has a policy, a proxy, inspection, or a container with rules of its own.
 pub(crate) struct PolicyNetwork {
     pub(crate) policy: Arc<Policy>,
     pub(crate) lookups: Arc<Lookups>,
+    pub(crate) interception: Option<Arc<Interception>>,
     /// The inode of Podman's namespace.
     pub(crate) podman: u64,
     pub(crate) host_alias: Option<IpAddr>,

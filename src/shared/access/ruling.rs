@@ -2,14 +2,16 @@
 
 use bypassd_core::access::Verdict;
 use bypassd_core::log::{Event, LogRecord};
+use bypassd_core::policy::Reason;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Ruling {
     pub(crate) allowed: bool,
     /// The policy only audits.
     pub(crate) audit: bool,
+    pub(crate) reason: Reason,
     pub(crate) network: String,
-    /// Such as `deny=private`, or `not in allow`.
+    /// Such as `deny=private`, or `not in allow`. For another reason than the policy, the cause and the cure.
     pub(crate) rule: String,
     pub(crate) name: Option<String>,
     /// The rule that would allow it, if the network's own allow list lacks one.

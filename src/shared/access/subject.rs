@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use bypassd_core::access::dns::Answer;
 use bypassd_core::access::{Host, Peer, PeerName, Policy, Rule, Verdict, is_private};
+use bypassd_core::policy::Reason;
 use bypassd_core::ports::Transport;
 
 use super::{Enforcement, Member, PolicyNetwork, Ruling};
@@ -36,7 +37,7 @@ pub(crate) struct Subject<'a> {
     pub(crate) member: &'a Member,
 }
 
-fn opening(name: &str) -> PeerName {
+pub(super) fn opening(name: &str) -> PeerName {
     PeerName { name: name.to_ascii_lowercase().into(), opens: true }
 }
 
@@ -46,12 +47,17 @@ impl<'a> Subject<'a> {
         [&*self.network.policy].into_iter().chain(&self.member.narrowing)
     }
 
+    /// Whether its connections of this direction need a decision.
     pub(crate) fn has_rules(self, inbound: bool) -> bool {
-        self.policies().any(|policy| policy.has_rules(inbound))
+        self.intercepts(inbound) || self.policies().any(|policy| policy.has_rules(inbound))
     }
 
     pub(crate) fn enforces(self, inbound: bool) -> bool {
-        self.has_rules(inbound) && !self.network.policy.audit
+        self.intercepts(inbound) || (self.has_rules(inbound) && !self.network.policy.audit)
+    }
+
+    fn intercepts(self, inbound: bool) -> bool {
+        !inbound && self.network.interception.is_some()
     }
 
     fn network_id(self) -> &'a str {
@@ -106,6 +112,7 @@ impl<'a> Subject<'a> {
         Some(Ruling {
             allowed: verdict.allowed,
             audit: self.network.policy.audit,
+            reason: Reason::Policy,
             network: self.member.attachment.network.name.clone(),
             rule: Ruling::describe(verdict, index > 0)?,
             name: name.map(String::from),
@@ -116,15 +123,32 @@ impl<'a> Subject<'a> {
         })
     }
 
-    fn judge(self, inbound: bool, Target { address, transport, port }: Target, explains: bool) -> Option<Ruling> {
-        let is_container = self.is_neighbour(address) || self.is_remote(address);
-        let names = match inbound || is_container {
+    pub(super) fn is_container(self, address: IpAddr) -> bool {
+        self.is_neighbour(address) || self.is_remote(address)
+    }
+
+    /// The names of a peer, the newest first.
+    pub(super) fn names(self, address: IpAddr, inbound: bool) -> Vec<PeerName> {
+        match inbound || self.is_container(address) {
             true => self.container_names(address),
             false if self.network.host_alias == Some(address) => HOST_NAMES.map(opening).into(),
             false => self.network.lookups.names(address).into_iter().rev().collect(),
-        };
-        let is_neighbour = if inbound { self.is_neighbour(address) } else { is_container };
-        let peer = Peer { address, names: &names, transport, port, is_neighbour };
+        }
+    }
+
+    fn judge(self, inbound: bool, target: Target, explains: bool) -> Option<Ruling> {
+        self.judge_as(inbound, target, &self.names(target.address, inbound), explains)
+    }
+
+    /// Decides on a TCP connection as if its address had no other name.
+    pub(super) fn by_name(self, to: SocketAddr, name: &str) -> Option<Ruling> {
+        self.judge_as(false, Target::server(Some(Transport::Tcp), to), &[opening(name)], false)
+    }
+
+    fn judge_as(self, inbound: bool, target: Target, names: &[PeerName], explains: bool) -> Option<Ruling> {
+        let Target { address, transport, port } = target;
+        let is_neighbour = if inbound { self.is_neighbour(address) } else { self.is_container(address) };
+        let peer = Peer { address, names, transport, port, is_neighbour };
         let wanted = || {
             let named = names.first().filter(|name| name.opens).and_then(|name| plain_name(&name.name));
             let ports = transport.filter(|_| port != 0).map(|_| (port, port));
@@ -141,7 +165,7 @@ impl<'a> Subject<'a> {
             let name = server.member.names.first().map(|name| name.name.to_string());
             Some(Ruling { name, suggestion: None, ..ruling })
         });
-        Ruling::strictest(self.judge(false, to, explains).into_iter().chain(theirs))
+        Ruling::strictest(self.judge(false, to, explains).into_iter().chain(theirs).chain(self.past_proxy(to)))
     }
 
     pub(crate) fn inbound(self, client: Target, explains: bool) -> Option<Ruling> {
@@ -196,6 +220,6 @@ impl<'a> Subject<'a> {
 }
 
 /// `None` for a name that a rule would read as something else, such as `public`.
-fn plain_name(name: &str) -> Option<Host> {
+pub(super) fn plain_name(name: &str) -> Option<Host> {
     name.parse().ok().filter(|host| matches!(host, Host::Name(_)))
 }

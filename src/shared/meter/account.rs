@@ -105,6 +105,7 @@ impl Account {
             Outcome::RemoteOut | Outcome::RemoteIn => (Some("remote"), None),
             Outcome::Paired | Outcome::PairedIn => (Some("pair"), None),
             Outcome::Joined | Outcome::JoinedIn => (Some("sockmap"), None),
+            Outcome::Proxied => (Some("proxy"), None),
             Outcome::Left(Reason::Loopback) => (Some("loopback"), None),
             Outcome::Left(reason) => (Some("bridge"), Some(reason)),
             Outcome::Relayed(reason) => (Some("relay"), Some(reason)),

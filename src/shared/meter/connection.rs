@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use bypassd_core::ports::Transport;
+use bypassd_ipc::protocol::intercept::Job;
 
 use crate::shared::journal::Outcome;
 use crate::shared::peers::ticket;
@@ -31,6 +32,12 @@ impl Details {
     /// Of a TCP connection that begins now.
     pub(crate) fn new(inbound: bool, [local, peer]: [SocketAddr; 2]) -> Self {
         Self { began: now(), inbound, transport: Transport::Tcp, local, peer, program: None }
+    }
+}
+
+impl From<&Job> for Details {
+    fn from(job: &Job) -> Self {
+        Self { began: job.began_usec, program: job.program, ..Self::new(false, job.ends) }
     }
 }
 

@@ -22,6 +22,7 @@ use std::{io, thread};
 
 use bypassd_core::log::{Event, LogRecord};
 use bypassd_core::policy::Reason;
+use bypassd_ipc::protocol::intercept::Job;
 use bypassd_sys::closed::{Announcements, Closed};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -41,7 +42,6 @@ pub use table::Table;
 
 /// The longest that a call waits for the listener to start, which takes one switch of threads.
 const START_TIMEOUT: Duration = Duration::from_millis(50);
-const REFUSED: Outcome = Outcome::Refused(Reason::Policy);
 const STACK: usize = 256 << 10;
 
 /// The part that supervisors share. It holds no descriptor, since they have tables of their own.
@@ -99,9 +99,9 @@ impl Meter {
     /// Counts what a policy has refused, and gives whether it gets a record from [`Self::log_ruling`].
     pub(crate) fn admits_ruling(&self, (account, row): (&Account, usize), ruling: &Ruling) -> bool {
         if ruling.refuses() {
-            account.count(row, REFUSED);
+            account.count(row, Outcome::Refused(ruling.reason));
         }
-        !ruling.allowed && self.log.admits(account, row, REFUSED)
+        !ruling.allowed && self.log.admits(account, row, Outcome::Refused(ruling.reason))
     }
 
     /// `protocol` is for others than TCP and UDP. With `dns`, the peer is left out.
@@ -112,9 +112,28 @@ impl Meter {
         details: &Details,
         protocol: Option<String>,
     ) {
-        let mut record = ruling.record(account.describe(row, REFUSED, details));
+        let refusal = account.describe(row, Outcome::Refused(ruling.reason), details);
+        let mut record = ruling.record(refusal);
         record.peer.take_if(|_| protocol.as_deref() == Some("dns"));
         self.log.add(0, LogRecord { protocol: protocol.or(record.protocol), ..record });
+    }
+
+    /// Counts a connection that an interceptor is to carry, and gives whether it gets records.
+    pub(crate) fn admits_diverted(&self, (account, row): (&Account, usize), why: Reason) -> bool {
+        account.count(row, Outcome::Left(why));
+        self.log.admits(account, row, Outcome::Left(why))
+    }
+
+    /// Logs its start, or its end with the bytes and the time.
+    pub(crate) fn log_diverted(&self, account: &Account, job: &Job, end: Option<([u64; 2], u64)>) {
+        let start = account.describe(job.row, Outcome::SwitchedOut, &job.into());
+        let mut record = LogRecord { path: Some(job.way.name().into()), name: job.name.clone(), ..start };
+        if let Some((bytes, at)) = end {
+            [record.bytes_sent, record.bytes_received] = bytes.map(Some);
+            (record.event, record.time_usec) = (Event::Close, at);
+            record.duration_usec = Some(at.saturating_sub(job.began_usec));
+        }
+        self.log.add(job.id, record);
     }
 
     pub(crate) fn log_end(&self, account: &Account, connection: Connection, bytes: Option<[u64; 2]>, at: Option<u64>) {

@@ -54,10 +54,9 @@ impl HostSocket<'_> {
     /// Applies the user's choice of a source address and of a packet size.
     fn shape(&self, socket: &Socket) -> io::Result<()> {
         if let Some(from) = self.route.from {
-            // A port from `bind` would outlast a disconnect, and with it the seal would not hold.
-            let no_port = |value| tcp::set_int(socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, value);
-            no_port(1).and_then(|()| socket.bind(&for_family((from, 0).into(), self.ipv6).into()))?;
-            no_port(self.settings.has(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT).into())?;
+            tcp::bind_without_port(socket, for_family((from, 0).into(), self.ipv6))?;
+            let was_set = self.settings.has(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT);
+            tcp::set_int(socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, was_set.into())?;
         }
         let Some(mtu) = self.route.mtu else { return Ok(()) };
         let is_smaller = || socket.tcp_mss().is_ok_and(|size| size + 60 <= mtu.into());

@@ -3,6 +3,7 @@
 mod bound;
 mod host;
 mod pair;
+mod proxy;
 mod remote;
 mod restore;
 mod started;
@@ -20,8 +21,8 @@ use std::time::Instant;
 use bypassd_core::policy::{self, Connect, Plan, Reason, Route};
 use bypassd_core::ports::Transport;
 use bypassd_forward::host_ports::Loopback;
-use bypassd_sys::sockaddr::canonical;
-use bypassd_sys::{selinux, tcp};
+use bypassd_sys::sockaddr::{canonical, for_family};
+use bypassd_sys::{procfs, selinux, tcp};
 use socket2::Socket;
 
 use super::Context;
@@ -32,10 +33,12 @@ use super::network::{Network, Origin};
 use super::parked::Wait;
 use super::process::{Landlock, PendingReply, Task, Tasks};
 use crate::net::switched::{Guard, Settings};
+use crate::shared::access::Announced;
 use crate::shared::journal::Outcome;
 use crate::shared::meter::Details;
 use crate::shared::peers::ticket;
 use pair::Pairs;
+use proxy::{Dial, Dialling, Dials};
 use remote::{FirstHop, Probes, Probing};
 use swap::{Shared, Swapper};
 use switch::{Common, Switch, Target, inspect};
@@ -51,6 +54,26 @@ struct Attempt<'a> {
     socket: Socket,
     ipv6: bool,
     connect: Connect,
+}
+
+impl Attempt<'_> {
+    /// The `errno` for a server's refusal. A non-blocking program expects that later, so its socket connects to port 0 of
+    /// the container, where nothing listens.
+    fn refusal(&self, route: Route) -> io::Result<i32> {
+        let nobody = for_family((route.source, 0).into(), self.ipv6);
+        let later = self.socket.nonblocking()? && tcp::start(&self.socket, nobody).is_ok();
+        Ok(if later { libc::EINPROGRESS } else { libc::ECONNREFUSED })
+    }
+
+    /// Leaves it to the kernel, and tells the filter what no packet says. The filter counts it.
+    fn divert(&self, network: &Network, route: Option<Route>) -> Step {
+        let announced = Announced { row: self.call.source.row(), program: procfs::program(self.call.tid).ok(), route };
+        network
+            .enforcement()
+            .of(network.view().owner())
+            .for_each(|subject| subject.announce(self.connect.to, announced));
+        Reply::Continue.into()
+    }
 }
 
 /// Why an attempt is not switched.
@@ -119,6 +142,7 @@ pub(crate) struct Connector {
     /// The SELinux label of the sockets that `pairs` has made ahead of need.
     selinux_label: Option<String>,
     probes: Probes,
+    dials: Dials,
     timed: TimedConnects,
     pairs: Pairs,
     loopback: Option<Loopback>,
@@ -131,10 +155,10 @@ impl Connector {
         events: Arc<Events>,
         counters: Arc<Counters>,
     ) -> io::Result<Self> {
-        let (selinux_label, bound, started, probes, timed, loopback) = Default::default();
+        let (selinux_label, bound, started, probes, dials, timed, loopback) = Default::default();
         let pairs = Pairs::new(context.inboxes().clone(), Arc::clone(&counters));
         let common = Arc::new(Common { counters, swapper: Swapper::new(network.netns_inode())?, started, bound });
-        Ok(Self { events, common, selinux_label, probes, timed, loopback, pairs })
+        Ok(Self { events, common, selinux_label, probes, dials, timed, loopback, pairs })
     }
 
     /// `resumed` is what the call has been parked for, if it has.
@@ -159,7 +183,7 @@ impl Connector {
         landlock: &Landlock,
     ) -> Result<Step, Stop> {
         network.follow_seal(&self.common.counters)?;
-        if let Some(wait) = resumed.filter(|wait| !self.probes.has(wait.cookie)) {
+        if let Some(wait) = resumed.filter(|wait| !self.probes.has(wait.cookie) && !self.dials.has(wait.cookie)) {
             return Ok(self.timed.wait_on(&self.events, call, wait, tasks)?.into());
         }
         // A closed host socket has to be taken back first, wherever it is to connect.
@@ -209,10 +233,10 @@ impl Connector {
 
     fn follow_plan(&mut self, attempt: Attempt<'_>, network: &mut Network) -> Result<Step, Stop> {
         let (call, connect) = (attempt.call, attempt.connect);
-        let probe = self.probes.take((call.tid, connect.to));
+        let (probe, dial) = (self.probes.take((call.tid, connect.to)), self.dials.take((call.tid, connect.to)));
         let (plan, ruling) = network.plan(connect);
         // What an audit leaves to the bridge is logged there.
-        if let Some(ruling) = ruling.filter(|ruling| ruling.refuses() || plan.source().is_some()) {
+        if let Some(ruling) = ruling.filter(|ruling| ruling.refuses() || (plan.source().is_some() && dial.is_none())) {
             let own =
                 SocketAddr::new(connect.bound_address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), connect.bound_port);
             self.common.counters.objection(Some(call), ruling, Details::new(false, [own, connect.to]));
@@ -220,7 +244,7 @@ impl Connector {
         match plan {
             Plan::Refuse(errno, Reason::Policy) => Ok(Reply::Fail(errno).into()),
             Plan::Host(route) => self.switch(attempt, route, Target::Itself, network),
-            Plan::Remote(..) | Plan::HostPort(_)
+            Plan::Remote(..) | Plan::HostPort(_) | Plan::Proxy(_)
                 if attempt.ipv6 && connect.to.is_ipv4() && attempt.socket.only_v6()? =>
             {
                 Ok(Reply::Continue.into())
@@ -249,8 +273,36 @@ impl Connector {
                 let (reply, to) = (in_progress(inspected.1.is_blocking()), (source, local, &neighbour));
                 self.pairs.connect(attempt, inspected, to, network, &self.common.swapper).map(|()| reply.into())
             }
+            Plan::Proxy(route) => self.through_proxy(attempt, route, dial, network),
+            Plan::Divert(_, route) => Ok(attempt.divert(network, route)),
             Plan::Bridge(reason) => Err(reason.into()),
             Plan::Refuse(errno, reason) => Err(Stop::Refuse(errno, reason)),
+        }
+    }
+
+    fn through_proxy(
+        &mut self,
+        attempt: Attempt<'_>,
+        route: Route,
+        earlier: Option<Dial>,
+        network: &mut Network,
+    ) -> Result<Step, Stop> {
+        let (call, to, enforcement) = (attempt.call, attempt.connect.to, network.enforcement());
+        let subject = enforcement.sending_from(network.view().owner(), route.source).ok_or(Reason::Unreadable)?;
+        self.label_sockets_for(call)?;
+        if earlier.is_none() {
+            // The server must not see a connection that the program then cannot get.
+            inspect(call, attempt.task, &attempt.socket, &*network.defaults(attempt.ipv6)?)?;
+        }
+        match self.dials.advance(&self.events, &attempt, subject, earlier)? {
+            Dialling::Open(socket, proxy) => self.switch(attempt, route, Target::Tunnel(socket, proxy), network),
+            Dialling::Wait(reply) => Ok(reply.into()),
+            Dialling::Relay => Ok(attempt.divert(network, None)),
+            Dialling::Refused(why) => {
+                let details = Details::new(false, [(route.source, attempt.connect.bound_port).into(), to]);
+                self.common.counters.objection(Some(call), subject.proxy_refusal(to, why), details);
+                Ok(Reply::Fail(attempt.refusal(route)?).into())
+            }
         }
     }
 

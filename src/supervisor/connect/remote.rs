@@ -133,12 +133,7 @@ impl Probes {
         };
         Ok(match heard {
             Some(ProbeReply::Open) => Probing::Dial,
-            Some(ProbeReply::Closed) => {
-                // A non-blocking program expects the refusal later. Nothing listens on the container's own port 0.
-                let nobody = for_family((route.source, 0).into(), attempt.ipv6);
-                let later = attempt.socket.nonblocking()? && tcp::start(&attempt.socket, nobody).is_ok();
-                Probing::Refuse(if later { libc::EINPROGRESS } else { libc::ECONNREFUSED }, Reason::NoListener)
-            }
+            Some(ProbeReply::Closed) => Probing::Refuse(attempt.refusal(route)?, Reason::NoListener),
             Some(ProbeReply::NoContainer) => Probing::Refuse(libc::EHOSTUNREACH, Reason::NoContainer),
             None => Probing::Refuse(libc::EHOSTUNREACH, Reason::NoNode),
         })

@@ -14,7 +14,7 @@ use crate::supervisor::parked::Wait;
 use crate::supervisor::process::Tasks;
 
 /// How often we look for a signal, on behalf of a call that cannot hear one.
-const SIGNAL_POLL: Duration = Duration::from_millis(10);
+pub(super) const SIGNAL_POLL: Duration = Duration::from_millis(10);
 /// A call that has not come back for this long has been killed.
 const ABANDONED: Duration = Duration::from_secs(10);
 

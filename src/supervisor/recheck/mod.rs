@@ -99,9 +99,12 @@ pub(crate) fn reset_bridged(network: &Network) {
 }
 
 fn is_forbidden(network: &mut Network, found: &SwitchedSocket, connection: &Connection) -> io::Result<bool> {
-    // Only the label tells which container on another host is the peer, so without it any rule may apply.
-    let is_unknown =
-        !found.paired && network.view().is_multinode() && network.view().labels().read(&found.socket).is_none();
+    // Only the label tells which container on another host, or which server behind a proxy, is the peer. So without it
+    // any rule may apply.
+    let has_proxy = network.view().attachments().iter().any(|attachment| attachment.network.options.proxy.is_some());
+    let is_unknown = !found.paired
+        && (has_proxy || network.view().is_multinode())
+        && network.view().labels().read(&found.socket).is_none();
     let (enforcement, &Connection { local, peer, inbound, .. }) = (network.enforcement(), connection);
     let is_refused = match inbound {
         true => enforcement
@@ -111,7 +114,7 @@ fn is_forbidden(network: &mut Network, found: &SwitchedSocket, connection: &Conn
     };
     Ok(is_refused
         || network.forbids_sockets()
-        || (is_unknown && network.view_mut().has_filters())
+        || (is_unknown && (network.has_policy() || network.view_mut().has_filters()))
         || network.view_mut().must_reset(connection.local, connection.peer, connection.path.leads_outside())?)
 }
 
@@ -124,7 +127,7 @@ fn interface_for(
 ) -> io::Result<Option<u32>> {
     Ok(match (network.view_mut().host_hop(connection)?, pinned) {
         // No pin would keep it off the loopback's other ports.
-        _ if matches!(connection.path, PathKind::HostPort(_)) => None,
+        _ if matches!(connection.path, PathKind::HostPort(_) | PathKind::Proxy(_)) => None,
         (Hop::Local, _) => pinned,
         (Hop::Out(hop), None) => (!hop.ambiguous).then_some(hop.interface),
         // Marks may now route it elsewhere. Connections between hosts are spared: they have no bridge to fall back on.

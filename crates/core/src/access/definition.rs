@@ -16,8 +16,9 @@ pub fn store(policy: &Policy, options: &mut Stored) -> Result<(), String> {
             "under accept=direct no client is looked at; use a network without it for allow_from and deny_from".into(),
         );
     }
+    let intercepts = has("proxy", None) || has("inspect", None);
     options.retain(|name, _| !Policy::is_option(name));
     options.extend(policy.stored(|_| true));
-    options.insert(FORMAT.into(), format_for(!policy.is_empty()));
+    options.insert(FORMAT.into(), format_for(!policy.is_empty() || intercepts));
     Ok(())
 }

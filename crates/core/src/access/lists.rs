@@ -127,6 +127,20 @@ impl List {
     }
 }
 
+/// Rules that pick connections out, and decide nothing.
+#[derive(Debug, Default)]
+pub struct Selection(List);
+
+impl Selection {
+    pub fn new(rules: Vec<Rule>) -> Self {
+        Self(List::new(rules))
+    }
+
+    pub fn covers(&self, peer: Peer<'_>) -> bool {
+        self.0.for_peer(peer, false).any(|rule| rule.covers(peer.transport, peer.port))
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
     /// It refuses nothing, and what it would refuse is logged.

@@ -14,6 +14,6 @@ mod tests;
 
 pub use bindings::Bindings;
 pub use definition::store;
-pub use lists::{Kind, MAX_RULES, Peer, PeerName, Policy, Stored, Verdict, annotations};
+pub use lists::{Kind, MAX_RULES, Peer, PeerName, Policy, Selection, Stored, Verdict, annotations};
 pub(crate) use rule::parse_addresses;
 pub use rule::{Host, Rule, is_private, parse_rules};

@@ -45,7 +45,7 @@ pub enum Packet {
 }
 
 /// The protocol and the payload of an IPv6 packet, after its extension headers. `None` inside for a later fragment.
-fn skip_extensions(mut protocol: u8, mut rest: &[u8]) -> Option<Option<(u8, &[u8])>> {
+fn skip_extensions(mut protocol: u8, mut rest: &[u8]) -> Option<Payload<'_>> {
     loop {
         let length = match i32::from(protocol) {
             libc::IPPROTO_HOPOPTS | libc::IPPROTO_ROUTING | libc::IPPROTO_DSTOPTS => {
@@ -59,19 +59,33 @@ fn skip_extensions(mut protocol: u8, mut rest: &[u8]) -> Option<Option<(u8, &[u8
     }
 }
 
+type Payload<'a> = Option<(u8, &'a [u8])>;
+
+/// The addresses, and what [`skip_extensions`] gives inside.
+fn split(bytes: &[u8]) -> Option<([IpAddr; 2], Payload<'_>)> {
+    Some(match (bytes.first()? >> 4, usize::from(bytes[0] & 15) * 4) {
+        (4, length @ 20..) => {
+            let (rest, is_first) = (bytes.get(length..)?, u16::from_be_bytes(field(bytes, 6)) & 0x1fff == 0);
+            ([12, 16].map(|at| field::<4>(bytes, at).into()), is_first.then_some((bytes[9], rest)))
+        }
+        (6, _) => ([8, 24].map(|at| field::<16>(bytes, at).into()), skip_extensions(*bytes.get(6)?, bytes.get(40..)?)?),
+        _ => return None,
+    })
+}
+
+/// Whether the packet opens a connection: a TCP SYN, or a datagram that is as long as QUIC's first and has its header.
+pub fn opens_connection(bytes: &[u8]) -> bool {
+    match split(bytes).and_then(|(_, payload)| payload).map(|(protocol, rest)| (i32::from(protocol), rest)) {
+        Some((libc::IPPROTO_TCP, segment)) => field::<1>(segment, 13)[0] & 0x12 == 0x02,
+        Some((libc::IPPROTO_UDP, udp)) => u16::from_be_bytes(field(udp, 4)) >= 1208 && field::<1>(udp, 8)[0] >= 0x80,
+        _ => false,
+    }
+}
+
 impl Packet {
     /// `None` if it is cut short, or is no IP packet.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let (ends, payload): ([IpAddr; 2], _) = match (bytes.first()? >> 4, usize::from(bytes[0] & 15) * 4) {
-            (4, length @ 20..) => {
-                let (rest, is_first) = (bytes.get(length..)?, u16::from_be_bytes(field(bytes, 6)) & 0x1fff == 0);
-                ([12, 16].map(|at| field::<4>(bytes, at).into()), is_first.then_some((bytes[9], rest)))
-            }
-            (6, _) => {
-                ([8, 24].map(|at| field::<16>(bytes, at).into()), skip_extensions(*bytes.get(6)?, bytes.get(40..)?)?)
-            }
-            _ => return None,
-        };
+        let (ends, payload) = split(bytes)?;
         let Some((protocol, payload)) = payload else { return Some(Self::LaterFragment) };
         let [from, to] = ends.map(|ip| SocketAddr::new(ip.to_canonical(), 0));
         let mut flow = Flow { protocol, from, to };

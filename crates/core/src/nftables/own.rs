@@ -1,7 +1,8 @@
-//! The tables that bypassd keeps in Podman's namespace. They filter nothing that is switched, so the reader skips them.
+//! The tables that bypassd keeps in Podman's namespace and in its own. They filter nothing that is switched, so the reader skips them.
 
 use std::net::{IpAddr, Ipv4Addr};
 
+use ipnet::IpNet;
 use libc::{NF_INET_LOCAL_OUT, NF_INET_PRE_ROUTING, NF_IP_PRI_NAT_DST, NF_IP_PRI_RAW};
 
 use super::new_rule::NewRule;
@@ -25,4 +26,14 @@ pub fn transparent() -> NewTable {
 pub fn host_alias(alias: Ipv4Addr, host: Ipv4Addr) -> NewTable {
     let rule = NewRule::default().destination(IpAddr::V4(alias)).translate_to(host.into(), None);
     NewTable::named("host").chain("prerouting", ("nat", NF_INET_PRE_ROUTING, NF_IP_PRI_NAT_DST), vec![rule])
+}
+
+/// Sends every TCP connection to this port, in the namespace behind an inline monitor.
+pub fn catch_all(addresses: [IpAddr; 2], port: u16) -> NewTable {
+    let of_family = |to: IpAddr| {
+        let all = NewRule::default().destination(IpNet::new_assert(to, 0));
+        all.protocol(libc::IPPROTO_TCP).translate_to(to, Some(port))
+    };
+    let hook = ("nat", NF_INET_PRE_ROUTING, NF_IP_PRI_NAT_DST);
+    NewTable::named("monitor").chain("prerouting", hook, addresses.map(of_family).into())
 }

@@ -19,6 +19,8 @@ use super::writer::{Message, NewTable};
 pub const QUEUE: u16 = 25209;
 /// With this mark on it, the daemon gives back a routed packet that is to be rejected.
 pub const REFUSED_MARK: u32 = 0x0c00_0000;
+/// With this one, a packet whose connection is to end at the filter's listener.
+pub const DIVERTED_MARK: u32 = 0x0e00_0000;
 /// A frame between neighbours has this mark on its way to the queue, where that leads through `br_netfilter`.
 const UNJUDGED_MARK: u32 = 0x0d00_0000;
 pub const DNS_PORT: u16 = 53;
@@ -26,6 +28,7 @@ pub const DNS_PORT: u16 = 53;
 const INVALID: u32 = 1;
 const ESTABLISHED: u32 = 2;
 const NEW: u32 = 8;
+const UNTRACKED: u32 = 64;
 
 type Hook = (&'static str, i32, i32);
 const OUT: Hook = ("filter", NF_INET_PRE_ROUTING, NF_IP_PRI_MANGLE);
@@ -80,6 +83,8 @@ pub struct Tables {
     pub audit: bool,
     /// Where the policy's resolver listens.
     pub resolver_port: u16,
+    /// Where diverted connections end.
+    pub diversion_port: u16,
 }
 
 impl Tables {
@@ -93,8 +98,8 @@ impl Tables {
             let nat = ("nat", NF_INET_PRE_ROUTING, NF_IP_PRI_NAT_DST - 1);
             routed = routed.chain("out", OUT, self.outward(exempt, outward, queue));
             routed = routed.chain("out_verdict", (OUT.0, OUT.1, OUT.2 + 1), self.verdicts(true, outward));
-            routed = routed.chain("dns", nat, self.redirection(exempt));
-            routed = routed.chain("other_dns", (OUT.0, OUT.1, NF_IP_PRI_NAT_DST + 1), self.other_dns(exempt));
+            routed = routed.chain("redirect", nat, self.redirection(exempt));
+            routed = routed.chain("missed", (OUT.0, OUT.1, NF_IP_PRI_NAT_DST + 1), self.missed(exempt));
         }
         if self.inbound {
             let onto = || rule().interface(false, &self.bridge);
@@ -161,20 +166,26 @@ impl Tables {
         refusals.into_iter().filter(|_| !self.audit).chain([allowed]).collect()
     }
 
-    /// Sends every query to the policy's resolver, whichever server it is for.
+    /// Sends every query to the policy's resolver, whichever server it is for, and diverts the marked connections.
     fn redirection(&self, exempt: &[IpAddr]) -> Vec<NewRule> {
         let gateways = self.subnets.iter().filter_map(|&(subnet, gateway)| Some((subnet, gateway?)));
         let redirected = gateways.flat_map(|(subnet, gateway)| {
-            Self::dns(self.sent().source(subnet)).map(|query| query.translate_to(gateway, Some(self.resolver_port)))
+            let queries = Self::dns(self.sent().source(subnet)).map(|query| (query, self.resolver_port));
+            let diverted = (self.sent().source(subnet).mark(DIVERTED_MARK), self.diversion_port);
+            queries.into_iter().chain([diverted]).map(move |(rule, port)| rule.translate_to(gateway, Some(port)))
         });
         self.unjudged(exempt).into_iter().chain(redirected).collect()
     }
 
-    /// Stops the queries that were not redirected: those from a foreign address, or of a flow older than the policy.
-    fn other_dns(&self, exempt: &[IpAddr]) -> Vec<NewRule> {
+    /// Stops what was not redirected: queries from a foreign address or of a flow older than the policy, and connections
+    /// for a relay's socket.
+    fn missed(&self, exempt: &[IpAddr]) -> Vec<NewRule> {
+        let marked = || self.sent().mark(DIVERTED_MARK);
+        let diverted =
+            [marked().state(UNTRACKED).reset(), marked().state(NEW).address_type(false, RTN_LOCAL).discard()];
         let replies = [self.sent().mark(TRANSPARENT_MARK).accept(), self.sent().reply(true).accept()];
         let stopped = Self::dns(self.sent()).map(NewRule::discard).into_iter().filter(|_| !self.audit);
-        self.unjudged(exempt).into_iter().chain(replies).chain(stopped).collect()
+        diverted.into_iter().chain(self.unjudged(exempt)).chain(replies).chain(stopped).collect()
     }
 
     /// Keeps each address to its container, so that an address tells who has sent a packet. A VLAN tag would hide it.

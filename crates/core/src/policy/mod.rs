@@ -11,7 +11,7 @@ mod verdict;
 pub use cure::{CURES, cure};
 pub use options::{Accept, Local, Log, Mode, Options, Pin, bare};
 pub(crate) use options::{Loopback, words};
-pub use plan::{Connect, Lookups, Plan, plan_connect, remote_network, stays_inside};
+pub use plan::{Connect, Lookups, Plan, plan_connect, plan_proxied, remote_network, stays_inside};
 pub use reason::{Reason, STARTING, Unsealed, Unsupervised};
 pub use rules::Rules;
 pub use socket_options::{GUARDED_OPTIONS, IP_LOCAL_PORT_RANGE, LISTENER_OPTIONS};

@@ -8,12 +8,15 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::access::parse_addresses;
+use crate::access::{Rule, parse_addresses, parse_rules};
 use crate::lease::list;
 use crate::ports::parse_range;
+use crate::proxy::Proxy;
 
 /// Each takes two sockets.
 const MAX_HOST_PORTS: usize = 256;
+/// In bytes. Options travel in the messages of a container's start.
+const MAX_INSPECT: usize = 16 << 10;
 
 /// How much is switched. A later mode includes the earlier ones.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -98,6 +101,13 @@ pub struct Options {
     pub advertise: Option<SocketAddr>,
     /// The bridge driver's option, which also limits the segments of switched connections.
     pub mtu: Option<u16>,
+    pub proxy: Option<Proxy>,
+    /// Rules, with commas between them.
+    pub inspect: Option<String>,
+    /// The absolute path of a file with more authorities for inspected servers.
+    pub inspect_trust: Option<String>,
+    /// The name of the container that inspected plain text has to cross.
+    pub inspect_through: Option<String>,
 }
 
 /// A wrong option or value, in words that name it and the choices.
@@ -214,8 +224,27 @@ fn parse_interface(name: &str) -> Result<Option<String>, BadOption> {
     Ok((!name.is_empty()).then(|| name.to_owned()))
 }
 
+fn parse_inspect(text: &str) -> Result<String, BadOption> {
+    let rules = parse_rules(text).map(|rule| rule.map(|rule: Rule| rule.to_string()));
+    let rules = rules.collect::<Result<Vec<_>, _>>().map_err(|(_, why)| BadOption(format!("inspect: {why}")))?;
+    let problem = match rules.join(",") {
+        _ if rules.iter().any(|rule| rule.ends_with("/udp")) => "only TCP can be inspected; leave out /udp".into(),
+        all if all.len() > MAX_INSPECT => format!("its rules have over {MAX_INSPECT} bytes; use *.name, or *"),
+        all if all.is_empty() => "it has no rule; give one such as api.example.com:443, or * for all".into(),
+        all => return Ok(all),
+    };
+    Err(BadOption(format!("inspect: {problem}")))
+}
+
+fn parse_container_name(name: &str) -> Result<String, BadOption> {
+    let fits = name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.len() <= 253
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c));
+    fits.then(|| name.into()).ok_or_else(|| BadOption(format!("inspect_through {name:?} is not one container's name")))
+}
+
 impl Options {
-    pub const NAMES: [&str; 12] = [
+    pub const NAMES: [&str; 16] = [
         "mode",
         "exclude",
         "outbound_interface",
@@ -228,6 +257,10 @@ impl Options {
         "accept",
         "host_ports",
         "log",
+        "proxy",
+        "inspect",
+        "inspect_trust",
+        "inspect_through",
     ];
 
     /// Sets one option. Returns `false` if the name is not one of [`Self::NAMES`].
@@ -246,9 +279,18 @@ impl Options {
             "consul" => self.consul = Some(value.to_owned()).filter(|url| !url.is_empty()),
             "cluster_subnet" => self.cluster_subnet = parse_cluster_subnet(value)?,
             "advertise" => self.advertise = parse_advertise(value)?,
+            "proxy" => self.proxy = Some(Proxy::parse(value).map_err(BadOption)?.0),
+            "inspect" => self.inspect = Some(parse_inspect(value)?),
+            "inspect_trust" => self.inspect_trust = Some(value.to_owned()).filter(|path| !path.is_empty()),
+            "inspect_through" => self.inspect_through = Some(parse_container_name(value)?),
             _ => return Ok(false),
         }
         Ok(true)
+    }
+
+    /// Whether some connections have to take a proxy, or be inspected.
+    pub fn intercepts(&self) -> bool {
+        self.proxy.is_some() || self.inspect.is_some()
     }
 
     /// Whether the network's containers get clients that use no published port: from other hosts, or as pairs.
@@ -284,6 +326,10 @@ impl Options {
             "host_ports" => self.host_ports.iter().map(u16::to_string).collect::<Vec<_>>().join(","),
             "local" => self.local.name().to_owned(),
             "consul" => self.consul.clone().unwrap_or_default(),
+            "proxy" => self.proxy.as_ref()?.to_string(),
+            "inspect" => self.inspect.clone()?,
+            "inspect_trust" => self.inspect_trust.clone()?,
+            "inspect_through" => self.inspect_through.clone()?,
             "cluster_subnet" => list(&self.cluster_subnet),
             "advertise" => match self.advertise {
                 Some(address) if address.port() == 0 => address.ip().to_string(),

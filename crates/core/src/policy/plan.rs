@@ -3,7 +3,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::verdict::{host_port, neighbour, outbound};
+use super::verdict::{host_port, neighbour, outbound, to_loopback};
 use super::{Facts, Local, Mode, Reason, Route, by_address, remote};
 use crate::record::{Attachment, Network};
 
@@ -51,6 +51,11 @@ pub enum Plan<Node, Neighbour> {
     Remote(Route, Node),
     /// Both containers get an end of a pair.
     Pair { source: IpAddr, local: Local, neighbour: Neighbour },
+    /// A host socket goes through the network's proxy.
+    Proxy(Route),
+    /// The kernel connects the container's own socket, and the filter diverts that to the interceptor. With a route,
+    /// the container could have had a host socket.
+    Divert(Reason, Option<Route>),
     /// The kernel connects the container's own socket.
     Bridge(Reason),
     /// The call fails with this `errno`.
@@ -61,9 +66,11 @@ impl<Node, Neighbour> Plan<Node, Neighbour> {
     /// The container's address, if it gets a socket from the daemon.
     pub fn source(&self) -> Option<IpAddr> {
         match *self {
-            Self::Host(route) | Self::HostPort(route) | Self::Remote(route, _) => Some(route.source),
+            Self::Host(route) | Self::HostPort(route) | Self::Remote(route, _) | Self::Proxy(route) => {
+                Some(route.source)
+            }
             Self::Pair { source, .. } => Some(source),
-            Self::Bridge(_) | Self::Refuse(..) => None,
+            Self::Divert(..) | Self::Bridge(_) | Self::Refuse(..) => None,
         }
     }
 }
@@ -124,6 +131,16 @@ pub fn plan_connect<L: Lookups>(lookups: &mut L, connect: Connect) -> Plan<L::No
         (bound_port == 0).then_some(Plan::Pair { source, local, neighbour }).ok_or(Reason::BoundPort)
     };
     plan().unwrap_or_else(Plan::Bridge)
+}
+
+/// The plan for a connection that has to go through a proxy, which may be on the host's loopback.
+pub fn plan_proxied<L: Lookups>(lookups: &mut L, connect: Connect) -> Plan<L::Node, L::Neighbour> {
+    // A socket's label has no room for a whole IPv6 address, which `getpeername` would have to give.
+    let is_plain =
+        connect.hides_peer && connect.to.is_ipv4() && !connect.restricted && by_address(connect.to.ip()).is_none();
+    let facts = lookups.facts(connect.to, connect.bound_address).filter(|_| is_plain);
+    let route = facts.and_then(|facts| to_loopback(&facts, connect.max_mode, connect.to).ok());
+    route.map_or(Plan::Divert(Reason::Proxy, None), Plan::Proxy)
 }
 
 #[cfg(test)]

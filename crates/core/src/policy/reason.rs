@@ -70,6 +70,8 @@ reasons! {
         Policy "policy" "the network's policy, or the container's, does not allow it",
         Dns "dns" "under a policy, port 53 leads to the policy's own resolver",
         Unsealed "unsealed" "under a policy only sealed sockets are switched, and this container's are pinned",
+        Proxy "proxy" "it has to go through the network's proxy",
+        Inspect "inspect" "it is for a server whose connections the network inspects",
     }
 }
 

@@ -237,14 +237,18 @@ pub(super) fn outbound(facts: &Facts<'_>, max_mode: Mode, to: IpAddr) -> Verdict
 pub(super) fn host_port(facts: &Facts<'_>, max_mode: Mode, to: SocketAddr) -> Option<Verdict> {
     let is_alias = matches!(facts.path.podman, Hop::Out(PodmanHop { host_alias: true, .. }));
     facts.network.filter(|(options, _)| is_alias && options.host_ports.contains(&to.port()))?;
-    Some(facts.outside_source(max_mode, Mode::Egress).and_then(|(source, options)| {
-        if options.exclude.iter().any(|range| range.contains(&to.ip())) {
-            return Err(Reason::Excluded);
-        }
-        // Pinned to `lo`, a used socket could reach every other port there.
-        let route = Route { source, interface: LOOPBACK_INTERFACE, pinned: false, from: None, mtu: None };
-        (!facts.needs_pin(options)).then_some(route).ok_or(Reason::HostPort)
-    }))
+    Some(to_loopback(facts, max_mode, to))
+}
+
+/// Decides on a `connect` whose host socket may go to the host's loopback.
+pub(super) fn to_loopback(facts: &Facts<'_>, max_mode: Mode, to: SocketAddr) -> Verdict {
+    let (source, options) = facts.outside_source(max_mode, Mode::Egress)?;
+    if options.exclude.iter().any(|range| range.contains(&to.ip())) {
+        return Err(Reason::Excluded);
+    }
+    // Pinned to `lo`, a used socket could reach every other port there.
+    let route = Route { source, interface: LOOPBACK_INTERFACE, pinned: false, from: None, mtu: None };
+    (!facts.needs_pin(options)).then_some(route).ok_or(Reason::HostPort)
 }
 
 /// Decides on a client from another machine, whose connection came in on the host's interface `arrived`.

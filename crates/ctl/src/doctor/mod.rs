@@ -3,6 +3,7 @@
 mod containers;
 mod guard;
 mod install;
+mod interception;
 mod networks;
 mod services;
 mod trial;

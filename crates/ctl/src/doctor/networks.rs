@@ -21,6 +21,7 @@ pub(crate) fn checks(status: &Status) -> Vec<(&'static str, Checked)> {
     let policies = status.networks.iter().filter(|network| network.options.contains_key("policy"));
     clusters
         .chain(policies.map(|network| ("policy", policy(network))))
+        .chain(status.networks.iter().flat_map(super::interception::checks))
         .chain(status.networks.iter().any(asks).then(|| ("sockmap", helper())))
         .collect()
 }

@@ -19,7 +19,6 @@ use super::inside::{Inside, Reply};
 use super::podman::Podman;
 use super::{Client, Dial, Dialled, Origin};
 use crate::bind::Port;
-use crate::transparent::make_transparent;
 
 /// Where a transparent socket is made.
 enum Place {
@@ -152,7 +151,7 @@ impl Dial for Container {
         };
         let mut from_port = |port: u16| {
             let socket = self.socket(&place, transport, server.is_ipv6())?;
-            make_transparent(&socket, server.is_ipv6()).and_then(|()| socket.set_reuse_address(port != 0))?;
+            tcp::make_transparent(&socket, server.is_ipv6()).and_then(|()| socket.set_reuse_address(port != 0))?;
             tcp::set_int(&socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)?;
             socket.bind(&SocketAddr::new(source, port).into())?;
             Dialled::start(socket, transport, server)

@@ -5,12 +5,14 @@
 mod channel;
 mod client;
 mod helper;
+pub mod intercept;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use bypassd_core::access::Stored;
 use bypassd_core::policy::{Mode, Unsealed, Unsupervised};
+use bypassd_core::proxy::Credentials;
 use bypassd_core::record::{Attachment, Network, Traps};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -44,6 +46,16 @@ pub enum Request {
     Networks { directory: PathBuf },
     /// From the plugin, for a new multinode network. The answer is [`Answer::Leased`].
     Join(Box<Join>),
+    /// From the plugin, for a new network with a proxy or inspection.
+    Prepare { network: Box<Network>, credentials: Option<Credentials> },
+    /// From the hook, for a network with inspection. The answer is [`Answer::Certificate`].
+    Authority { network_id: String },
+    /// From the hook, with the network namespace of this network's monitor.
+    Monitor(Box<Network>),
+    /// From `bypassctl`, with the socket for [`intercept::Order::Capture`].
+    Capture { owner: String },
+    /// From an interceptor.
+    Intercepted(Box<intercept::Job>, intercept::News),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -124,5 +136,9 @@ pub enum Answer {
     Supervise(Traps),
     Leave(Unsupervised),
     Leased(Vec<IpNet>),
+    /// As PEM.
+    Certificate(String),
+    /// `None` for a connection that is refused.
+    Way(Option<intercept::Way>),
     Error(String),
 }

@@ -8,16 +8,17 @@ use std::time::Duration;
 
 use bypassd_ipc::protocol::{Channel, HelperAnswer, HelperRequest};
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const START_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// After an upgrade our executable is deleted, and the new one is at the same path.
-pub(super) fn own_program() -> io::Result<PathBuf> {
+pub(crate) fn own_program() -> io::Result<PathBuf> {
     Ok(std::env::current_exe()?.to_string_lossy().trim_end_matches(" (deleted)").into())
 }
 
-fn await_answer(channel: &Channel, timeout: Duration) -> io::Result<HelperAnswer> {
+pub(super) fn await_answer<T: DeserializeOwned>(channel: &Channel, timeout: Duration) -> io::Result<T> {
     channel.socket().set_nonblocking(false).and_then(|()| channel.socket().set_read_timeout(Some(timeout)))?;
     channel.receive_large().map_err(|error| match error.kind() {
         ErrorKind::WouldBlock => {
@@ -28,7 +29,7 @@ fn await_answer(channel: &Channel, timeout: Duration) -> io::Result<HelperAnswer
 }
 
 /// Runs the program with a channel as its input, sends it the message, and waits until it is ready.
-pub(super) fn start<const N: usize>(
+pub(crate) fn start<const N: usize>(
     program: &Path,
     argument: &str,
     message: &impl Serialize,
@@ -60,18 +61,18 @@ pub(super) fn start<const N: usize>(
     }
 }
 
-fn means_gone(error: &io::Error) -> bool {
+pub(super) fn means_gone(error: &io::Error) -> bool {
     use ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, NotFound, UnexpectedEof};
     matches!(error.kind(), NotFound | ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof)
 }
 
 /// Whether nothing listens at the socket. This does not block.
-pub(super) fn is_gone(socket: &Path) -> bool {
+pub(crate) fn is_gone(socket: &Path) -> bool {
     Channel::connect(socket).is_err_and(|error| means_gone(&error))
 }
 
 /// `None` if there is no helper, or it dies before it answers.
-pub(super) fn ask(socket: &Path, request: &HelperRequest) -> io::Result<Option<HelperAnswer>> {
+pub(crate) fn ask(socket: &Path, request: &HelperRequest) -> io::Result<Option<HelperAnswer>> {
     let exchange = |channel: Channel| channel.send(request, &[]).and_then(|()| await_answer(&channel, ANSWER_TIMEOUT));
     match Channel::connect(socket).and_then(exchange) {
         Err(error) if means_gone(&error) => Ok(None),
