@@ -15,7 +15,7 @@ from typing import Any
 
 DAEMON = "bypassd"
 CORE, SYS, IPC, FORWARD, DBUS = (f"bypassd-{name}" for name in ["core", "sys", "ipc", "forward", "dbus"])
-INTERCEPT = "bypassd-intercept"
+STREAM, INTERCEPT, TUNNEL = (f"bypassd-{name}" for name in ["stream", "intercept", "tunnel"])
 # The crates of the workspace that each crate may depend on.
 CRATES = {
     CORE: [],
@@ -23,11 +23,13 @@ CRATES = {
     SYS: [CORE],
     IPC: [SYS, CORE],
     FORWARD: [IPC, SYS, CORE],
-    INTERCEPT: [IPC, SYS, CORE],
+    STREAM: [IPC, SYS],
+    INTERCEPT: [STREAM, IPC, SYS, CORE],
+    TUNNEL: [STREAM, FORWARD, IPC, SYS, CORE],
     "bypassctl": [DBUS, IPC, SYS, CORE],
     "bypassd-plugin": [FORWARD, IPC, SYS, CORE],
     "bypassd-sockmap": [IPC, SYS, CORE],
-    DAEMON: [DBUS, FORWARD, INTERCEPT, IPC, SYS, CORE],
+    DAEMON: [DBUS, FORWARD, INTERCEPT, TUNNEL, IPC, SYS, CORE],
 }
 # The folders of src/. Each may import only those after it.
 FOLDERS = ["app", "control", "cluster", "registry", "filter", "supervisor", "shared", "net"]

@@ -135,6 +135,8 @@
     <method name="GetAuthority">
       <arg name="certificate" type="s" direction="out"/>
     </method>
+    <!-- Gives this host new keys in a multinode network's cluster. -->
+    <method name="ReplaceKey"/>
     <!-- Why its policy cannot be read or applied. Nothing is allowed meanwhile. -->
     <property name="PolicyProblem" type="s" access="read"/>
     <!-- For a multinode network: whether Consul gives its secret to a container, which has no token. -->

@@ -462,8 +462,10 @@ def test_a_user_logs_in_and_joins_a_cluster_whose_consul_has_acls(testbed, serve
         expect(dialog.locator(".pf-m-danger")).to_contain_text("no token")
         expect(dialog.locator(".pf-m-danger")).not_to_contain_text("CONSUL_HTTP")
         dialog.get_by_label("Token file").fill("~/token")
+        dialog.get_by_label("Encrypt").check()
         button(dialog, "Create").click()
         expect(cell(entry(panel, "Nodes", server.name), "State")).to_have_text("This host")
+        expect(entry(panel, "Networks", mesh.name)).to_contain_text("encrypt")
 
 
 def test_a_name_with_markup_stays_text(server, panel):

@@ -153,7 +153,8 @@ def test_sandbox(machine, internet):
 def test_inspect(machine, internet):
     machine.user.spawn(machine.testbed.call("mitmproxy").strip(), "-m", "socks5@1080", "--ignore-hosts=.*", port=1080)
     # The host has Suricata, and the image gets it from there.
-    recipe = f'FROM {IMAGE}\nENTRYPOINT ["suricata"]\nRUN cp /host/bin/suricata /usr/bin; cp -an /host/lib/*-linux-gnu /usr/lib'
+    copy = "cp /host/bin/suricata /usr/bin; cp -an /host/lib/*-linux-gnu /usr/lib"
+    recipe = f'FROM {IMAGE}\nENTRYPOINT ["suricata"]\nRUN {copy}'
     machine.podman("build", "--network=none", "-v/usr:/host:ro", f"--tag={SURICATA}", "-", stdin=recipe)
     proxied, captured, _, guarded = follow(machine, "inspect")
     assert proxied.endswith("the page") and "GET /" in captured and guarded.splitlines() == ["the page", "stopped"]

@@ -262,9 +262,11 @@ def receiving_listener(path):
         unix_server.listen()
         yield
         server = socket.socket(fileno=socket.recv_fds(unix_server.accept()[0], 1, 1)[1][0])
-    sock, _ = server.accept()
-    while data := sock.recv(1 << 16):
-        sock.sendall(data)
+    # For a client of another machine, the wake-up connection is reset, and one from that client's address follows.
+    while True:
+        with contextlib.suppress(ConnectionResetError), server.accept()[0] as sock:
+            while data := sock.recv(1 << 16):
+                sock.sendall(data)
 
 
 def echoed(address, port):

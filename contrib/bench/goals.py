@@ -13,8 +13,9 @@ import start
 import workloads as loads
 from contenders import BYPASSD, DIRECT, HOST, PAIR, PASTA, SOCKMAP, STOCK
 from markdown import Grid, failed
+from paths import ENCRYPTED, WIREGUARD
 from results import Summary, Table, number, ratio
-from speed import ACROSS, DATAGRAMS, IN, LOCAL, OUT
+from speed import ACROSS, DATAGRAMS, ENCRYPTION, IN, LOCAL, OUT
 from usage import DESCRIPTORS, IDLE_CPU, MEMORY
 
 GOALS = "Goals"
@@ -70,8 +71,14 @@ def speed_goals() -> Iterator[Goal]:
         (policy.SPEED, policy.POLICY, HOST, dict.fromkeys([loads.CURL, loads.ROUND_TRIPS], SAME_SPEED)),
         (policy.SPEED, policy.POLICY, BYPASSD, rates(0.9, 0.9)),
         (inspection.SPEED, inspection.INSPECT, inspection.MITMPROXY, {loads.CURL: 5, inspection.HANDSHAKES: 5}),
+        (
+            ENCRYPTION,
+            ENCRYPTED,
+            WIREGUARD,
+            {loads.UPLOAD: 2, loads.DOWNLOAD: 2, **dict.fromkeys(loads.DATAGRAM_LOADS, 1)},
+        ),
         (DATAGRAMS, BYPASSD, PASTA, dict.fromkeys(loads.DATAGRAM_LOADS, 1.0)),
-        (ACROSS, BYPASSD, HOST, {**dict.fromkeys(HOST_SPEED, 0.9), **rates(0.38, 0.38)}),
+        (ACROSS, BYPASSD, HOST, {**dict.fromkeys(HOST_SPEED, 0.95), **rates(0.38, 0.38)}),
     ]:
         for figure, bound in bounds.items():
             yield Goal(comparison.title, figure, column.name, baseline.name, "≥", bound)

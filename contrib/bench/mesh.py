@@ -24,3 +24,9 @@ def consul() -> Shell:
 def node(host: Host, url: str = CONSUL) -> Contender:
     options = "--opt=mode=multinode", f"--opt=consul={url}", "--opt=cluster_subnet=10.90.0.0/16"
     return Contender(BYPASSD.name, "mesh", ("--driver=bypass", *options), host=host, needs=consul)
+
+
+def encrypted_node(host: Host) -> Contender:
+    options = "mode=multinode", f"consul={CONSUL}", "cluster_subnet=10.93.0.0/16", "encrypt=on"
+    creation = "--driver=bypass", *(f"--opt={option}" for option in options)
+    return Contender("encrypted", "encrypted", creation, host=host, needs=consul)

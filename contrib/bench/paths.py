@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import cache
 
 from contenders import BYPASSD, HOST, NO_PORTS, ROOTFUL, Contender, Endpoint
 from hosts import FAR_IP, A, B, C, D, Host, user
-from mesh import node
+from mesh import encrypted_node, node
 from shell import Shell, far_shell, shell
 from workloads import SERVICES, ClientServer, serve
 
@@ -54,14 +55,37 @@ def vxlan_end(host: Host, half: int) -> Contender:
     return replace(ROOTFUL, name="vxlan", network="overlay", creation=creation, host=host)
 
 
-VXLAN, MESH = vxlan_end(B, 0), node(A)
+def wireguard_end(host: Host, number: int) -> Contender:
+    creation = f"--subnet=10.92.{number}.0/24", "--opt=mtu=1420", "--disable-dns"
+    return replace(ROOTFUL, name="wireguard-go", network="wireguard", creation=creation, host=host)
+
+
+def join_by_vxlan(hosts: Sequence[Host]) -> None:
+    for here, there in itertools.permutations(hosts):
+        here.root.sh(f"ip link add tunnel up master overlay type vxlan id 1 remote {there.ip} dstport 4789 dev eth0")
+
+
+@cache
+def join_by_wireguard(*hosts: Host) -> None:
+    """Each host gets the last address of its bridge's subnet, which netavark masquerades its containers as."""
+    keys = [host.root.sh("umask 077; wg genkey | tee /run/wg.key | wg pubkey") for host in hosts]
+    for own, other in (0, 1), (1, 0):
+        peer = f"peer {keys[other]} endpoint {hosts[other].ip}:51820 allowed-ips 10.92.{other}.0/24"
+        hosts[own].root.sh(f"""systemd-run --collect wireguard-go --foreground wg0
+            until wg set wg0 listen-port 51820 private-key /run/wg.key {peer}; do sleep 0.1; done
+            ip address add 10.92.{own}.254/32 dev wg0; ip link set wg0 up; ip route add 10.92.{other}.0/24 dev wg0""")
+
+
+VXLAN, WIREGUARD, MESH, ENCRYPTED = vxlan_end(B, 0), wireguard_end(B, 0), node(A), encrypted_node(A)
 # A switch at each end and nothing else: what a multinode network could reach with no node port and no ticket.
 PUBLISHED = replace(BYPASSD, name="published")
 OTHER_END = {
     HOST: replace(HOST, host=C),
     PUBLISHED: replace(PUBLISHED, host=C),
     VXLAN: vxlan_end(D, 128),
+    WIREGUARD: wireguard_end(D, 1),
     MESH: node(C),
+    ENCRYPTED: encrypted_node(C),
 }
 
 
@@ -71,7 +95,7 @@ def across(contender: Contender, services: Sequence[str]) -> Iterator[ClientServ
     ports = next(PORTS)
     with other.container(ports if contender is PUBLISHED else NO_PORTS) as server, contender.container() as client:
         if contender is VXLAN:
-            for here, there in (contender.host, other.host), (other.host, contender.host):
-                tunnel = f"type vxlan id 1 remote {there.ip} dstport 4789 dev eth0"
-                here.root.sh(f"ip link add tunnel up master overlay {tunnel}")
+            join_by_vxlan([contender.host, other.host])
+        if contender is WIREGUARD:
+            join_by_wireguard(contender.host, other.host)
         yield set_up(client.shell, replace(server, ip=C.ip) if contender is PUBLISHED else server, services, ports)

@@ -171,6 +171,13 @@ ACROSS = Comparison(
     TCP,
     ways={"bypassd": "remote"},
 )
+ENCRYPTION = Comparison(
+    "Encrypted, to a container on another host",
+    paths.across,
+    (paths.WIREGUARD, paths.ENCRYPTED),
+    [*STREAMS, *CONNECTIONS, *UDP[1:]],
+    charted=False,
+)
 SELF = Comparison(
     "The host itself to a published port",
     paths.loopback,
@@ -191,6 +198,7 @@ COMPARISONS = {
     "in": IN,
     "local": LOCAL,
     "across": ACROSS,
+    "encrypted": ENCRYPTION,
     "self": SELF,
     "udp": DATAGRAMS,
     "floor": MINIMAL,

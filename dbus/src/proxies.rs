@@ -50,6 +50,7 @@ pub trait Network {
     #[zbus(property)]
     fn policy_problem(&self) -> zbus::Result<String>;
     fn get_authority(&self) -> Result<String, Error>;
+    fn replace_key(&self) -> Result<(), Error>;
     fn check_secret(&self) -> Result<bool, Error>;
     fn remove_node(&self, node: &str) -> Result<(), Error>;
     #[zbus(property)]

@@ -240,3 +240,19 @@ pub struct Authority {
     /// As PEM.
     pub certificate: String,
 }
+
+/// A name that containers of several nodes have.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SharedName {
+    pub network: String,
+    pub name: String,
+    pub nodes: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ListedEndpoints {
+    #[serde(flatten)]
+    pub found: Endpoints,
+    #[serde(default)]
+    pub shared_names: Vec<SharedName>,
+}

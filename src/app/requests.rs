@@ -39,7 +39,7 @@ async fn answer(daemon: &Daemon, (request, mut fds): (Request, Vec<OwnedFd>), ch
             let (owner, network) = (attach.owner.clone(), attach.attachment.network.clone());
             let netns_fds = fds.try_into().map_err(|_| io::Error::other("it lacks its two namespaces"))?;
             let attached = registry.lock().attach(*attach, netns_fds);
-            if attached.is_ok() && !network.options.cluster_subnet.is_empty() && !clusters.refresh_names(&network.id) {
+            if attached.is_ok() && !network.options.cluster_subnet.is_empty() && !clusters.prepare(&network.id).await {
                 warnings.log(format_args!(
                     "network {} reaches no other host: its saved state is gone; remove it and create it again",
                     network.name

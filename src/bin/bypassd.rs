@@ -30,6 +30,7 @@ fn main() -> ExitCode {
         }
         Some(Some(HostPorts::ARGUMENT)) => return report(host_ports::serve()),
         Some(Some(intercept::Start::ARGUMENT)) => return report(bypassd_intercept::serve()),
+        Some(Some(bypassd_tunnel::protocol::ARGUMENT)) => return report(bypassd_tunnel::serve()),
         Some(_) => {
             eprintln!("{USAGE}");
             return ExitCode::from(2);

@@ -1,9 +1,10 @@
-//! What a user asks of a cluster: checking it now, and removing a node that is gone for good.
+//! What a user asks of a cluster: checking it now, replacing this node's keys, and removing a node that is gone for good.
 
 use super::consul::kv;
 use super::consul::store::ConsulStore;
 use super::error::{Error, Result};
 use super::member::Member;
+use super::saved::random_secret;
 use super::tasks::{catalog, liveness};
 use crate::shared::peers::Id;
 
@@ -30,4 +31,13 @@ pub(crate) async fn remove_node(member: &Member, id: Id) -> Result<()> {
     member.state().set_peer(id, None);
     member.state().publish();
     catalog::remove_node(&store, &catalog::node_name(&member.network, name, id)).await
+}
+
+/// Gives this node new keys. Other nodes learn of them through Consul alone.
+pub(crate) fn replace_keys(member: &Member) -> Result<()> {
+    let mut state = member.state();
+    if !state.has_session() {
+        return Err(Error::Other("other nodes could not learn of a new key; try again once Consul answers".into()));
+    }
+    Ok(state.try_update(|membership| membership.seed = random_secret())?)
 }

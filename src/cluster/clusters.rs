@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use bypassd_core::lease::list;
+use bypassd_core::policy::Mode;
 use bypassd_ipc::protocol::{JOIN_TIMEOUT, Join};
 use bypassd_sys::lock;
 use ipnet::IpNet;
@@ -23,6 +24,7 @@ use super::port::{self, replay};
 use super::saved::Membership;
 use super::tasks::session::Session;
 use super::tasks::{self, catalog, lease, names};
+use super::tunnel::{self, Site};
 use super::{ClusterStatus, Handles, jitter};
 use crate::registry::SharedRegistry;
 use crate::registry::definitions::Watcher;
@@ -168,7 +170,7 @@ impl Clusters {
     }
 
     fn stop_and_leave(&self, state: &mut State) {
-        lock(&self.running).remove(&state.membership().network_id);
+        lock(&self.running).remove(&state.membership().network_id).inspect(|running| running.member.tunnel.rest());
         state.close();
         self.leave(state.membership().clone());
     }
@@ -223,12 +225,15 @@ impl Clusters {
         Ok(subnets)
     }
 
-    /// Lets a new container resolve other nodes' names before it starts. Gives `false` if the network has no lease.
-    pub(crate) fn refresh_names(&self, network_id: &str) -> bool {
-        self.member(network_id)
-            .inspect(|member| self.sync_containers(member))
-            .map(|member| names::refresh(&member))
-            .is_some()
+    /// Lets a new container resolve other nodes' names and use the tunnel before it starts. Gives `false` if the network
+    /// has no lease.
+    pub(crate) async fn prepare(&self, network_id: &str) -> bool {
+        let Some(member) = self.member(network_id) else { return false };
+        self.sync_containers(&member);
+        names::refresh(&member);
+        // The tunnel's own task reports a failure, and tries again.
+        let _ = tunnel::refresh(&member).await;
+        true
     }
 
     /// A program in the namespace of `owner` is about to listen.
@@ -243,12 +248,19 @@ impl Clusters {
 
     fn sync_containers(&self, member: &Member) {
         let registry = self.registry.lock();
+        let (host_seals, mut site) = (registry.supervisors().seal().problem().is_none(), None);
         let found = registry.namespaces().filter_map(|namespace| {
             let (record, [own_netns, _]) = (namespace.record(), &**namespace.netns_fds()?);
             let attachment = record.attachments.iter().find(|found| found.network.id == member.network_id)?;
-            Some((ContainerRecord::new(record, attachment), own_netns))
+            if attachment.network.options.mode == Mode::Multinode {
+                site = Some(Site { bridge: attachment.network.bridge.clone(), podman: namespace.podman_netns()? });
+            }
+            Some((ContainerRecord::new(record, attachment, host_seals), own_netns))
         });
         member.state().set_containers(found.collect());
+        if member.tunnel.set_site(site) {
+            member.signals.tunnel.notify_one();
+        }
     }
 
     async fn follow_registry(self: Arc<Self>) {

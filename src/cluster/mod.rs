@@ -11,8 +11,10 @@ mod error;
 mod member;
 mod port;
 pub mod saved;
+pub(crate) mod shared_names;
 mod status;
 mod tasks;
+mod tunnel;
 
 use std::time::Duration;
 

@@ -22,6 +22,8 @@ use crate::shared::peers::{Id, Peer};
 
 /// The version of both kinds of file. Give a new field a default, so that the version need not change.
 const VERSION: u32 = 1;
+/// That of a membership with `encrypt`, which a daemon that would ignore this must not take up.
+const ENCRYPTED_VERSION: u32 = 2;
 
 /// This node's identity, lease and secrets in the cluster of one network.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,6 +51,18 @@ pub struct Membership {
     pub secrets: Vec<Secret>,
     /// The generation of Consul's `cluster` key when this node last held its lease. `None` before the first lease.
     pub(crate) generation: Option<Id>,
+    /// What this node's own keys come from. A file of the first release gets one when it is read.
+    #[serde(default = "random_secret")]
+    pub(crate) seed: Secret,
+    /// Consul has had the public ones. Until then, other nodes go by the cluster's secret.
+    #[serde(default)]
+    pub(crate) keys_known: bool,
+    #[serde(default)]
+    pub(crate) encrypt: bool,
+}
+
+pub(crate) fn random_secret() -> Secret {
+    Secret([(); 4].map(|()| Id::random().to_string()).concat())
 }
 
 /// Another node, with the cluster's generation and the Consul index at which its key was read.
@@ -90,9 +104,9 @@ fn host_name() -> String {
 
 impl Membership {
     pub(crate) fn new(join: Join) -> Self {
-        let Join { network_id, network, directory, access, ranges, subnets, advertise } = join;
+        let Join { network_id, network, directory, access, ranges, subnets, advertise, encrypt } = join;
         Self {
-            version: VERSION,
+            version: if encrypt { ENCRYPTED_VERSION } else { VERSION },
             id: Id::random(),
             name: host_name(),
             definition: directory.join(format!("{network}.json")),
@@ -106,8 +120,11 @@ impl Membership {
             address: advertise.unwrap_or(NO_ADDRESS),
             subnets,
             run: 0,
-            secrets: vec![Secret([(); 4].map(|()| Id::random().to_string()).concat())],
+            secrets: vec![random_secret()],
             generation: None,
+            seed: random_secret(),
+            keys_known: true,
+            encrypt,
         }
     }
 
@@ -115,8 +132,10 @@ impl Membership {
         // The parser's message can quote the file, and so the token.
         let damaged = |error: serde_json::Error| format!("it is damaged at line {}", error.line());
         let value: serde_json::Value = serde_json::from_slice(json).map_err(damaged)?;
-        if let Some(version) = value["version"].as_u64().filter(|&version| version != u64::from(VERSION)) {
-            return Err(format!("it has format {version}, not {VERSION}"));
+        if let Some(version) =
+            value["version"].as_u64().filter(|&version| !(1..=ENCRYPTED_VERSION.into()).contains(&version))
+        {
+            return Err(format!("it has format {version}, and this bypassd reads up to {ENCRYPTED_VERSION}"));
         }
         let membership: Self = serde_json::from_slice(json).map_err(damaged)?;
         if membership.secrets.is_empty() { Err("it has no secret".into()) } else { Ok(membership) }

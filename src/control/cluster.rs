@@ -1,12 +1,14 @@
 //! The calls on the nodes and endpoints of multinode networks.
 
+use std::collections::BTreeSet;
+
 use bypassd_core::policy::Mode;
-use bypassd_dbus::{Cluster, Endpoint, Endpoints, Error, Node, Nodes, Status};
+use bypassd_dbus::{Cluster, Endpoint, Endpoints, Error, ListedEndpoints, Node, Nodes, SharedName, Status};
 use tokio::task::JoinSet;
 
 use super::model::{Model, find};
 use super::run_blocking;
-use crate::cluster::{Report, Reports, admin};
+use crate::cluster::{Report, Reports, admin, shared_names};
 
 const NO_MEMBERSHIP: &str = "the daemon has no lease for it; if that lasts, remove the network and create it again";
 
@@ -76,6 +78,25 @@ fn select(reports: &Reports, filter: &str) -> Endpoints {
     Endpoints { total: endpoints.len() as u32, endpoints }
 }
 
+fn shared(reports: &Reports) -> Vec<SharedName> {
+    let of = |report: &Report| {
+        let found = shared_names::find(report.live_nodes().map(|peer| &**peer)).into_iter();
+        let describe = |(name, nodes): (_, BTreeSet<(&str, _)>)| SharedName {
+            network: report.network.clone(),
+            name,
+            nodes: nodes.into_iter().map(|node| node.0.into()).collect(),
+        };
+        found.map(describe).collect::<Vec<_>>()
+    };
+    reports.values().flat_map(of).collect()
+}
+
+pub(crate) fn replace_key(model: &Model, network: &str) -> Result<(), Error> {
+    let member =
+        model.clusters().member(&cluster_id(model, network)?).ok_or_else(|| Error::Failed(NO_MEMBERSHIP.into()))?;
+    admin::replace_keys(&member).map_err(|error| Error::Failed(error.to_string()))
+}
+
 /// The ID of a multinode network.
 fn cluster_id(model: &Model, name: &str) -> Result<String, Error> {
     let network = model.network(name)?;
@@ -121,9 +142,16 @@ pub(crate) async fn remove_node(model: &Model, network: Option<&str>, name: &str
     Ok(node)
 }
 
-pub(crate) async fn list_endpoints(model: &Model, network: Option<&str>, filter: &str) -> Result<Endpoints, Error> {
+pub(crate) async fn list_endpoints(
+    model: &Model,
+    network: Option<&str>,
+    filter: &str,
+) -> Result<ListedEndpoints, Error> {
     let (only, filter) = (network.map(|name| cluster_id(model, name)).transpose()?, filter.to_owned());
     let mut reports = model.clusters().status().reports();
     reports.retain(|id, _| only.as_ref().is_none_or(|only| only == id));
-    run_blocking("list endpoints", move || Ok(select(&reports, &filter))).await
+    run_blocking("list endpoints", move || {
+        Ok(ListedEndpoints { found: select(&reports, &filter), shared_names: shared(&reports) })
+    })
+    .await
 }

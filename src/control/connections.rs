@@ -11,6 +11,7 @@ use bypassd_ipc::protocol::intercept::Carried;
 use bypassd_ipc::protocol::{Flow, HelperAnswer, HelperRequest};
 use bypassd_sys::process::Tid;
 use bypassd_sys::tcp;
+use ipnet::IpNet;
 
 use super::model::Model;
 use super::run_blocking;
@@ -38,6 +39,8 @@ const STATES: [&str; 11] = [
 pub(crate) struct Snapshot {
     pub(crate) netns_inode: u64,
     labels: Labels,
+    /// The subnets of its clusters with `encrypt=on`.
+    encrypted: Vec<IpNet>,
     pub(crate) interfaces: Vec<String>,
     pub(crate) containers: Vec<Container>,
     pub(crate) account: Arc<Account>,
@@ -99,7 +102,17 @@ impl Snapshot {
             bytes_received,
             rtt_usec: info.round_trip_micros,
             pid: switched.process.0 as u32,
-            way: found.path.name().into(),
+            way: match found.path {
+                PathKind::Remote(peer) if self.encrypted.iter().any(|range| range.contains(&peer.ip())) => {
+                    if tcp::has_kernel_tls(socket) {
+                        "kernel-tls"
+                    } else {
+                        "tls-relay"
+                    }
+                }
+                path => path.name(),
+            }
+            .into(),
         })
     }
 }
@@ -124,6 +137,10 @@ pub(crate) fn snapshots(model: &Model) -> Vec<Snapshot> {
             rows: record.containers.iter().map(|container| (container.id.clone(), container.row)).collect(),
             netns_inode: record.netns_inode,
             labels: Labels::of(record),
+            encrypted: (record.attachments.iter().map(|attachment| &attachment.network.options))
+                .filter(|options| options.encrypt)
+                .flat_map(|options| options.cluster_subnet.clone())
+                .collect(),
             interfaces: record.attachments.iter().map(|attachment| attachment.interface.clone()).collect(),
             containers: containers.iter().filter(|container| container.owner == record.owner).cloned().collect(),
         });

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bypassd_core::access::Host;
 use bypassd_core::policy::{self, Connect, Local, Mode, Plan, Reason, Route, bare};
-use bypassd_core::record::{Record, Traps};
+use bypassd_core::record::{Network, Record, Traps};
 use bypassd_dbus::{Container, Error, Explanation, Node, Status};
 use bypassd_ipc::protocol::intercept::Way;
 use bypassd_sys::netns::NetNs;
@@ -184,13 +184,22 @@ impl Query {
             }
             Plan::Remote(route, node) => self.remote(route, &node, remote.map_or("", |network| &network.id)),
             Plan::Pair { source, .. } => Ok(self.pair(source).unwrap_or_else(|| unswitched(Reason::Unreadable))),
+            Plan::Bridge(why) if remote.is_some_and(|network| self.has_tunnel(network)) => {
+                let text = format!("{}; it is encrypted by WireGuard", why.text());
+                Ok(Explanation { text, way: Some("tunnel".into()), ..unswitched(why) })
+            }
             Plan::Bridge(why) | Plan::Refuse(_, why) if remote.is_some() => {
-                let text = format!("{}; no bridge leads to other nodes, so the connect fails", why.text());
+                let text = format!("{}; no tunnel leads there, so the connect fails", why.text());
                 Ok(Explanation { text, ..unswitched(why) })
             }
             Plan::Bridge(why) | Plan::Refuse(_, why) => Ok(unswitched(why)),
         };
         found.map(|found| ruled(found, ruling))
+    }
+
+    fn has_tunnel(&self, network: &Network) -> bool {
+        let route = self.subject.supervisors.peers().route_to(&network.id, self.to);
+        network.options.mode == Mode::Multinode && route.is_some_and(|route| route.has_tunnel())
     }
 
     fn through_host(&self, path: PathKind, route: Route) -> io::Result<Explanation> {
@@ -215,7 +224,12 @@ impl Query {
         }
         let node = node.map_or("?", |node| &node.name).to_owned();
         let caveat = if node_route.listed { "" } else { "; no such endpoint is listed, so that node is asked first" };
-        Ok(Explanation { text: format!("{}, to node {node} at {port}{caveat}", found.text), node: Some(node), ..found })
+        let tls = if node_route.tls().is_some() { ", under TLS" } else { "" };
+        Ok(Explanation {
+            text: format!("{}, to node {node} at {port}{tls}{caveat}", found.text),
+            node: Some(node),
+            ..found
+        })
     }
 
     fn pair(&self, source: IpAddr) -> Option<Explanation> {

@@ -149,6 +149,10 @@ async fn answer(model: &Model, call: &Call) -> Result<Reply, Reply> {
             let removed = cluster::remove_node(model, network, node.ok_or_else(|| invalid("node"))?).await;
             reply_with(removed.map(|node| json!({"node": node})))
         }
+        (INTERFACE, "ReplaceKey") => {
+            let [network] = arguments(call, ["network"])?;
+            reply_with(cluster::replace_key(model, network).map(|()| json!({})))
+        }
         (INTERFACE, "CheckSecret") => {
             let readable = cluster::is_secret_readable(model, arguments(call, ["network"])?[0]).await;
             reply_with(readable.map(|readable| json!({"readable": readable})))

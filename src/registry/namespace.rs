@@ -114,7 +114,7 @@ impl Namespace {
     }
 
     /// The inode of Podman's namespace, with [`Self::netns_fds`].
-    pub(super) fn podman_netns(&self) -> Option<(u64, Arc<[OwnedFd; 2]>)> {
+    pub(crate) fn podman_netns(&self) -> Option<(u64, Arc<[OwnedFd; 2]>)> {
         Some((self.podman_inode, Arc::clone(self.netns_fds.as_ref()?)))
     }
 

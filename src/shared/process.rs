@@ -10,7 +10,7 @@ use bypassd_ipc::protocol::{Channel, HelperAnswer, HelperRequest};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const START_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// After an upgrade our executable is deleted, and the new one is at the same path.
@@ -18,7 +18,7 @@ pub(crate) fn own_program() -> io::Result<PathBuf> {
     Ok(std::env::current_exe()?.to_string_lossy().trim_end_matches(" (deleted)").into())
 }
 
-pub(super) fn await_answer<T: DeserializeOwned>(channel: &Channel, timeout: Duration) -> io::Result<T> {
+pub(crate) fn await_answer<T: DeserializeOwned>(channel: &Channel, timeout: Duration) -> io::Result<T> {
     channel.socket().set_nonblocking(false).and_then(|()| channel.socket().set_read_timeout(Some(timeout)))?;
     channel.receive_large().map_err(|error| match error.kind() {
         ErrorKind::WouldBlock => {

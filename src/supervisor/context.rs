@@ -8,10 +8,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use bypassd_core::nftables::policy::DNS_PORT;
-use bypassd_core::policy::{self, Connect, Facts, Lookups, Plan, Reason};
+use bypassd_core::policy::{self, Connect, Facts, Lookups, Plan, Reason, Route};
 use bypassd_core::ports::Transport;
 use bypassd_core::record::Attachment;
 use bypassd_sys::netns::NetNs;
+use bypassd_sys::selinux;
 
 use crate::net::switched::Seal;
 use crate::net::view::{Layer, RulesetCache, View};
@@ -77,6 +78,12 @@ impl Context {
         explains: bool,
     ) -> (Plan<NodeRoute, Neighbour>, Option<Ruling>) {
         let (plan, to) = (policy::plan_connect(&mut LiveLookups { context: self, view }, connect), connect.to);
+        let plan = match plan {
+            Plan::Remote(route, node) => {
+                wants_tunnel(view, route, &node).map_or(Plan::Remote(route, node), Plan::Bridge)
+            }
+            plan => plan,
+        };
         let enforcement = self.enforcement.current();
         if enforcement.of(view.owner()).next().is_none() {
             return (plan, None);
@@ -125,6 +132,14 @@ impl Context {
     pub(super) fn count_running(&self, change: isize) {
         self.running.fetch_add(change as usize, Relaxed);
     }
+}
+
+/// Why a connection that could be switched takes the tunnel. A socket for TLS is made by another process and may end within
+/// the host, so it can have neither a pin nor a container's SELinux label.
+fn wants_tunnel(view: &mut View, route: Route, node: &NodeRoute) -> Option<Reason> {
+    let lacks_tls = node.tls().is_some() && (route.pinned || selinux::is_enabled());
+    let why = view.filtered_by().or((lacks_tls || node.is_unswitched()).then_some(Reason::Tunnel));
+    why.filter(|_| node.has_tunnel())
 }
 
 struct LiveLookups<'a> {

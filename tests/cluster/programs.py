@@ -4,7 +4,7 @@ import resource
 import selectors
 import socket
 
-from harness.net import answer, attempt, dial, listener, ping, tcp
+from harness.net import answer, attempt, background, dial, listener, ping, ready, tcp
 from harness.place import from_caller
 
 
@@ -58,3 +58,32 @@ def listening_on_many(ports):
     while True:
         for key, _ in selector.select():
             answer(key.fileobj.accept()[0])
+
+
+def noting_datagrams(port):
+    """Send each datagram back, and when `asked`, yield the text of all so far."""
+    sock, texts = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM), []
+    sock.bind(("::", port))
+
+    def serve():
+        while True:
+            data, sender = sock.recvfrom(1 << 16)
+            texts.append(data.decode())
+            sock.sendto(data, sender)
+
+    background(serve)
+    yield
+    while from_caller():
+        yield texts
+
+
+def asked(job):
+    job.send(True)
+    return job.result()
+
+
+def ask_datagram(address, port, text):
+    """Whether it comes back."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
+        is_sent = attempt(sock.sendto, text.encode(), (address, port)) == "ok"
+        return is_sent and ready(sock, seconds=2) and sock.recv(1 << 16) == text.encode()

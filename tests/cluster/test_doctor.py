@@ -27,8 +27,8 @@ def test_a_blocked_node_port_is_named_on_both_hosts(consul, nodes):
     assert " unreachable " in here.user.out("bypassctl", "nodes")
     found = ctl(here, "explain", client.name, f"{server.name}:{PORT}")
     assert not found["switched"] and f"does not answer at {there.address}:{port}" in found["text"]
-    assert f"let TCP port {port} through the firewall of {there.name}" in diagnosis(here)["node"]
-    assert f"let TCP port {port} through the firewall of this host" in diagnosis(there)["node"]
+    assert f"let TCP port {port} and UDP port {port} through the firewall of {there.name}" in diagnosis(here)["node"]
+    assert f"let TCP port {port} and UDP port {port} through the firewall of this host" in diagnosis(there)["node"]
     assert "is alive but does not answer" in here.journal()
 
     there.root.sh(cure)

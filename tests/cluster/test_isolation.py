@@ -1,8 +1,7 @@
-"""A multinode network admits only its members, obeys their firewalls, and sends only switched TCP between hosts."""
+"""A multinode network admits only its members, and obeys their firewalls."""
 
 import collections
 import contextlib
-import ipaddress
 import random
 import socket
 
@@ -11,8 +10,8 @@ import pytest
 from cluster import wire
 from cluster.consul import Consul
 from cluster.mesh import PORT, Mesh, await_reach, greeted, knows, reaches, settles
-from cluster.programs import connecting, resolve
-from harness.net import ECHO, FAR, answer, attempt, background, dial, listener, new_port, receive, visit
+from cluster.programs import asked, connecting, resolve
+from harness.net import FAR, answer, attempt, background, dial, listener, new_port, receive, visit
 from harness.place import from_caller
 from harness.scope import defer
 
@@ -44,11 +43,6 @@ def counting(port):
         yield len(accepted)
 
 
-def accepted(job):
-    job.send(True)
-    return job.result()
-
-
 def answer_to(address, port, data):
     """All that a node port says to these bytes, until it hangs up."""
     with contextlib.suppress(ConnectionError), dial(address, port) as sock:
@@ -69,7 +63,7 @@ def recorded_visit(mesh, client, server, port):
     for packet in packets:
         if data := packet.payload_for(node_port):
             streams[packet.to, packet.source_port].update(enumerate(data, packet.first_byte))
-    # The payload is not encrypted, as the manual says.
+    # Without `encrypt`, the payload is in the clear.
     [sent] = (data for stream in streams.values() if (data := bytes(stream.values())).endswith(b"ping"))
     assert len(sent) > 16
     return sent
@@ -87,7 +81,7 @@ def test_the_node_port_serves_no_outsider_and_no_ticket_twice(mesh, far, client,
     server.host.systemctl("restart", "bypassd")
     assert client.host.user(answer_to, *node, good) == ""
     assert settles("pong", client, visit, server.address, port) == "pong"
-    assert accepted(counter) == 2
+    assert asked(counter) == 2
 
 
 def idle_clients(address, port, count):
@@ -128,7 +122,7 @@ def test_a_cluster_with_the_same_name_and_addresses_does_not_get_in(testbed, con
     with wire.rules(caller_host.root, redirect), wire.capture(caller_host) as packets:
         assert caller(visit, double.address, PORT) in NOT_SERVED
     assert any(str(packet.to) == ours.address and packet.payload_for(port) for packet in packets)
-    assert accepted(counter) == 0
+    assert asked(counter) == 0
 
 
 def test_a_stale_entry_never_leads_to_the_container_that_took_the_address(mesh, client, nodes):
@@ -139,45 +133,10 @@ def test_a_stale_entry_never_leads_to_the_container_that_took_the_address(mesh, 
         successor = mesh.container(nodes[2], f"--ip={old.address}")
         counter = successor.serve(counting, PORT)
         assert client(visit, old.address, PORT) in NOT_SERVED
-        assert accepted(counter) == 0
+        assert asked(counter) == 0
     assert knows(client, successor)
     assert settles("pong", client, visit, successor.name, PORT) == "pong"
     mesh.await_nodes(*nodes)
-
-
-def send_datagrams(*addresses):
-    """What UDP and an ICMP echo request meet, for each address."""
-    results = []
-    for address in addresses:
-        ipv6 = ":" in address
-        family, icmp = (socket.AF_INET6, socket.IPPROTO_ICMPV6) if ipv6 else (socket.AF_INET, socket.IPPROTO_ICMP)
-        for protocol in socket.IPPROTO_UDP, icmp:
-            with socket.socket(family, socket.SOCK_DGRAM, protocol) as sock:
-                results.append(attempt(sock.sendto, bytes([128 if ipv6 else 8]) + bytes(7), (address, ECHO)))
-    return results
-
-
-def echo_from_far():
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
-        sock.sendto(b"last", (FAR, ECHO))
-        return receive(sock)
-
-
-def test_udp_icmp_and_unswitched_tcp_fail_at_once_and_stay_off_the_wire(mesh, nodes, client, server):
-    remote = server.address, server.address6
-    unsupervised = mesh.container(client.host, "--annotation=io.bypassd.mode=off")
-    rerouted = mesh.container(client.host, "--cap-add=NET_ADMIN")
-    rerouted.sh(f"ip route delete {mesh.subnets[0]}; ip -6 route delete {mesh.subnets[1]}")
-    with wire.capture(client.host) as packets:
-        for box in client, unsupervised:
-            assert box(send_datagrams, *remote) == ["EHOSTUNREACH"] * 4
-        assert [unsupervised(connecting, address, PORT) for address in remote] == ["EHOSTUNREACH"] * 2
-        # Without its own routes a container can send them, but they end in Podman's namespace.
-        assert rerouted(send_datagrams, *remote) == ["ok"] * 4
-        assert rerouted(echo_from_far) == "last"
-    assert any(packet.body.endswith(b"last") for packet in packets)
-    subnets = [ipaddress.ip_network(subnet) for subnet in mesh.subnets]
-    assert [packet for packet in packets if any(packet.to in subnet for subnet in subnets)] == []
 
 
 def test_the_clients_firewall_and_routes_hold(client, server):
@@ -195,7 +154,7 @@ def test_the_servers_firewall_holds(client, server, verdict):
     counter = server.serve(counting, port := new_port())
     with wire.rules(server, ("filter", "input", f"ip saddr {client.address} {verdict}")):
         assert client(visit, server.address, port, 2) in (*NOT_SERVED, "nothing")
-        assert accepted(counter) == 0
+        assert asked(counter) == 0
     assert settles("pong", client, visit, server.address, port) == "pong"
 
 

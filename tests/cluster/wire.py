@@ -33,6 +33,11 @@ class Packet:
         is_wanted = self.protocol == socket.IPPROTO_TCP and struct.unpack_from("!H", self.body, 2) == (port,)
         return self.body[(self.body[12] >> 4) * 4 :] if is_wanted else b""
 
+    def datagram_for(self, port):
+        """Its data, if it is a UDP datagram for the port."""
+        is_wanted = self.protocol == socket.IPPROTO_UDP and struct.unpack_from("!H", self.body, 2) == (port,)
+        return self.body[8:] if is_wanted else b""
+
 
 def parse(data):
     if data[0] >> 4 == 4:

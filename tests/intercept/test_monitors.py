@@ -28,7 +28,8 @@ from wsproto.events import AcceptConnection, Message, Request
 context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 context.load_cert_chain(sys.argv[2])
 with socket.create_server(("", int(sys.argv[1]))) as server:
-    tls, peer = context.wrap_socket(server.accept()[0], server_side=True), wsproto.WSConnection(wsproto.SERVER)
+    tls = context.wrap_socket(server.accept()[0], server_side=True)
+    peer = wsproto.WSConnection(wsproto.ConnectionType.SERVER)
     while data := tls.recv(4096):
         peer.receive_data(data)
         for event in peer.events():
@@ -62,7 +63,7 @@ def websocket(port):
     with connect_tls(port, address=FAR) as tls:
         headers = "Upgrade: websocket", "Connection: Upgrade", "Sec-WebSocket-Version: 13", "Host: far.test"
         tls.sendall("\r\n".join(["GET / HTTP/1.1", *headers, f"Sec-WebSocket-Key: {'A' * 22}==\r\n\r\n"]).encode())
-        assert b" 101 " in tls.recv(1000)
+        assert b" 101 " in (reply := tls.recv(1000)), reply
         tls.sendall(b"\x81\x85\0\0\0\0hello")
         return tls.recv(100)
 

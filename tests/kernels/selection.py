@@ -11,7 +11,8 @@ EVERY_LANE = [
     "tests/stress/test_restarts.py::test_an_upgrade_in_place",
 ]
 ONE_LANE = {
-    "6.12": ["tests/seal/"],
+    # It has the kernel's TLS.
+    "6.12": ["tests/seal/", "tests/cluster/test_encryption.py"],
     # Of the routing tests, it runs those of the pin.
     "6.1": ["tests/seal/test_routing.py", "tests/seal/test_races.py::test_no_race"],
     "selinux": ["tests/kernels/test_selinux.py", "tests/seal/test_races.py"],

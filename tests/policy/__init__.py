@@ -1,1 +1,1 @@
-"""Allow and deny lists, on real Podman. `servers.py` has what runs on far, and `ways.py` the ways out of a container."""
+"""Allow and deny lists, on real Podman. `servers.py` has what runs on far, and `ways.py` a container's ways out."""

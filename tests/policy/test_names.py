@@ -112,7 +112,8 @@ def test_pip_apt_git_and_curl_work_under_two_names(host, far, guarded):
     )
     box.sh(f"rm -f /etc/apt/apt.conf.d/*; echo 'deb [trusted=yes] {index}/debian ./' >/etc/apt/sources.list")
     box.sh(
-        f"cd /tmp; apt-get update; apt-get download sample; git clone {files}/sample.git; curl -fO {index}/debian/Packages"
+        f"cd /tmp; apt-get update; apt-get download sample; git clone {files}/sample.git; "
+        f"curl -fO {index}/debian/Packages"
     )
     box.run("ls", "/tmp/lib/requests.py", "/tmp/sample_1_all.deb", "/tmp/sample/README", "/tmp/Packages")
     assert box.run("curl", f"http://far.test:{port}/", check=False).returncode == 6

@@ -80,7 +80,7 @@ def test_no_way_gets_past_a_policy(host, guarded, outside, kind, bridge_netfilte
 
 
 def use_bridge_netfilter(host, value):
-    """Most hosts have not loaded `br_netfilter`. With it, the bridge's frames also meet the chains for routed packets."""
+    """Most hosts have not loaded `br_netfilter`. With it, bridged frames also meet the chains for routed packets."""
     command = "podman unshare --rootless-netns /usr/sbin/sysctl -e net.bridge.bridge-nf-call-iptables={0} "
     command += "net.bridge.bridge-nf-call-ip6tables={0}"
     host.user.sh(command.format(value))

@@ -1,4 +1,4 @@
-"""hold_tls.py IP PORT COUNT: makes a request on each of COUNT connections, and keeps them until the end of its input."""
+"""hold_tls.py IP PORT COUNT: makes a request on each of COUNT connections, and keeps them until its input ends."""
 
 import resource
 import socket

@@ -108,13 +108,18 @@ export function CreateDialog({ onClose }: { onClose: () => void }): ReactNode {
               <Field id="tokenFile" label="Token file" help="A file on this host, if Consul has ACLs.">
                 {input("tokenFile", "None")}
               </Field>
-              <Field
-                id="advertise"
-                label="Advertise"
-                help="The IP[:PORT] at which other hosts reach this one. Traffic between hosts is not encrypted."
-              >
+              <Field id="advertise" label="Advertise" help="The IP[:PORT] at which other hosts reach this one.">
                 {input("advertise", "Automatic")}
               </Field>
+              <FormGroup hasNoPaddingTop>
+                <Checkbox
+                  id="encrypt"
+                  label="Encrypt"
+                  description="Without this, switched TCP between hosts is in the clear. Choose the same on each host."
+                  isChecked={settings.encrypt}
+                  onChange={(_, encrypt) => set({ encrypt })}
+                />
+              </FormGroup>
             </>
           )}
           <Field id="local" label="Neighbours" help={WAYS[settings.local]}>

@@ -24,7 +24,7 @@ export const TEXTS = {
   advertise: "",
   tokenFile: "",
 };
-export const BLANK = { ...TEXTS, mode: "full", local: "bridge", ipv6: false };
+export const BLANK = { ...TEXTS, mode: "full", local: "bridge", ipv6: false, encrypt: false };
 export type Settings = typeof BLANK;
 
 /** Podman and the plugin judge the values, so the dialog takes just what the command line takes. */
@@ -45,6 +45,7 @@ function command(settings: Settings, home: string): string[] {
     ...["podman", "network", "create", "--driver=bypass"],
     ...subnet.split(/[\s,]+/).flatMap((range) => (range ? [`--subnet=${range}`] : [])),
     ...options.flatMap((option) => (settings[option].trim() ? [`--opt=${option}=${settings[option].trim()}`] : [])),
+    ...(multinode && settings.encrypt ? ["--opt=encrypt=on"] : []),
     ...(ipv6 ? ["--ipv6"] : []),
     ...["--", name.trim()],
   ];

@@ -4,6 +4,9 @@ use ipnet::IpNet;
 
 use crate::bytes::{from_bits, to_bits};
 
+/// What fits into 1500 bytes with WireGuard's headers, over IPv6 too.
+pub const TUNNEL_MTU: u16 = 1420;
+
 pub fn overlap(one: IpNet, other: IpNet) -> bool {
     one.contains(&other) || other.contains(&one)
 }

@@ -13,7 +13,7 @@ use crate::policy::{GUARDED_OPTIONS, LISTENER_OPTIONS, Local, Log, Mode, Options
 pub const FORMAT: &str = "io.bypassd.format";
 pub const NEWEST_FORMAT: u32 = 2;
 
-/// A plugin that reads only format 1 would ignore a policy, a proxy or inspection, so it has to refuse such a network.
+/// A plugin that reads only format 1 would ignore a policy, a proxy, inspection or encryption, so it has to refuse such a network.
 pub fn format_for(has_policy: bool) -> String {
     if has_policy { NEWEST_FORMAT } else { 1 }.to_string()
 }

@@ -184,6 +184,11 @@ pub(crate) enum NodeAction {
         /// Its name, or its ID
         node: String,
     },
+    /// Replace this host's keys in a network's cluster
+    Rekey {
+        /// A multinode network
+        network: String,
+    },
 }
 
 fn interval(text: &str) -> Result<Duration, &'static str> {

@@ -1,7 +1,7 @@
 //! `bypassctl nodes` and `bypassctl endpoints`: the hosts and the listening ports of multinode networks.
 
 use anyhow::Result;
-use bypassd_dbus::{Endpoints, Network, Node, Nodes};
+use bypassd_dbus::{Endpoints, ListedEndpoints, Network, Node, Nodes, SharedName};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -34,7 +34,9 @@ pub(crate) fn blocked(Node { network, name, address, this_host, unreachable, .. 
         true => format!("{network}: other nodes get no answer from this host's node port {address}"),
         false => format!("{network}: node {name} is alive but does not answer at {address}"),
     };
-    let cure = format!("let TCP port {port} through the firewall of {host}, or create its network with -o advertise");
+    let cure = format!(
+        "let TCP port {port} and UDP port {port} through the firewall of {host}, or create its network with -o advertise"
+    );
     unreachable.then_some((cause, cure))
 }
 
@@ -75,7 +77,14 @@ pub(crate) fn problem(network: &Network) -> Option<String> {
     Some(cluster.problem.as_ref().map_or(state.into(), |problem| format!("{state}: {problem}")))
 }
 
-pub(crate) fn endpoints(Endpoints { endpoints, .. }: &Endpoints) -> String {
+pub(crate) fn endpoints(ListedEndpoints { found, shared_names }: &ListedEndpoints) -> String {
+    let warn = |SharedName { network, name, nodes }: &SharedName| {
+        sanitize(&format!("{network}: the name {name} leads to containers of several nodes: {}", nodes.join(", ")))
+    };
+    format!("{}\n\n{}", endpoint_table(found).trim_end(), shared_names.iter().map(warn).collect::<Vec<_>>().join("\n"))
+}
+
+fn endpoint_table(Endpoints { endpoints, .. }: &Endpoints) -> String {
     if endpoints.is_empty() {
         return "No endpoint is found. Each TCP port on which a container of a multinode network listens is one."
             .into();

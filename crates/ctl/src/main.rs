@@ -90,6 +90,10 @@ fn run_command(Cli { json, command }: Cli) -> Result<ExitCode> {
         Command::Nodes { action: Some(NodeAction::Remove { network, node }), .. } => {
             cluster::remove_node(output, network.as_deref(), &node)?;
         }
+        Command::Nodes { action: Some(NodeAction::Rekey { network }), .. } => {
+            let done: serde_json::Value = client::call("ReplaceKey", json!({"network": network}))?;
+            output.print(&done, |_| format!("This host has new keys in {network}."))?;
+        }
         Command::Nodes { network, action: None } => cluster::list_nodes(output, network.as_deref())?,
         Command::Endpoints { network, filter } => {
             let parameters = json!({"network": network, "filter": filter});

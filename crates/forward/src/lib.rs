@@ -19,6 +19,7 @@ use nix::sys::epoll::{Epoll, EpollEvent, EpollTimeout};
 
 pub use service::{FIRST_FREE_TOKEN, Service};
 pub use tally::Tally;
+pub use udp::batch::send_all;
 
 /// Waits for events until the deadline, if there is one. A signal ends the wait with no events.
 fn wait<'a>(epoll: &Epoll, events: &'a mut [EpollEvent], until: Option<Instant>) -> io::Result<&'a [EpollEvent]> {

@@ -1,6 +1,5 @@
 //! One diverted connection, from its first bytes to its end.
 
-use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -9,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use bypassd_ipc::protocol::Answer;
 use bypassd_ipc::protocol::intercept::{Carried, Job, News, Way};
+use bypassd_stream::{End, Tcp, adopt, relay};
 use bypassd_sys::{lock, tcp};
-use socket2::{Socket, TcpKeepalive};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -20,7 +19,6 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use crate::capture::Transcript;
 use crate::hello::{Hello, Opening, Reader};
 use crate::service::Service;
-use crate::stream::{End, Tcp, relay};
 use crate::tls::{self, Asked, LEAVE_OUT};
 use crate::{daemon, now_usec};
 
@@ -36,14 +34,6 @@ type Failure = Option<String>;
 pub(crate) struct Connection {
     job: Mutex<Job>,
     bytes: [AtomicU64; 2],
-}
-
-/// Keepalives find a peer that has gone without a word, as a container does with its interface.
-fn adopt(socket: OwnedFd) -> io::Result<Arc<TcpStream>> {
-    let (socket, second) = (Socket::from(socket), Duration::from_secs(1));
-    socket.set_nonblocking(true).and_then(|()| socket.set_tcp_nodelay(true))?;
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(60 * second).with_interval(20 * second))?;
-    TcpStream::from_std(socket.into()).map(Arc::new)
 }
 
 /// Gives the bytes that it has read, and the ClientHello if they are one.

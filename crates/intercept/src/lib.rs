@@ -10,7 +10,6 @@ pub mod hello;
 mod monitor;
 pub mod secrets;
 mod service;
-mod stream;
 mod tls;
 pub mod trust;
 mod wire;

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use bypassd_core::ports::Transport;
+use bypassd_stream::{End, Tcp};
 use bypassd_sys::netns::NetNs;
 use bypassd_sys::routes::Routes;
 use bypassd_sys::sockaddr::canonical;
@@ -22,7 +23,6 @@ use tokio::sync::oneshot;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
-use crate::stream::{End, Tcp};
 use crate::wire;
 
 const CROSSING_TIMEOUT: Duration = Duration::from_secs(5);

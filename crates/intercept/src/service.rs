@@ -1,21 +1,16 @@
 //! The interceptor's process: its start, the daemon's orders, and its end.
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, OwnedFd};
+use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
-use std::{fs, io};
 
 use bypassd_core::record::Network;
-use bypassd_ipc::files::listen_at;
+use bypassd_ipc::protocol::Channel;
 use bypassd_ipc::protocol::intercept::{Job, News, Order, Start};
-use bypassd_ipc::protocol::{Channel, HelperAnswer};
-use bypassd_sys::{lock, reactor};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use socket2::{Socket, Type};
-use tokio::io::Interest;
-use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use bypassd_stream::server::{self, Server};
+use bypassd_sys::lock;
+use tokio::io::unix::AsyncFd;
 
 use crate::capture::Captures;
 use crate::connection::Connection;
@@ -23,7 +18,6 @@ use crate::monitor::Monitor;
 use crate::tls::Opener;
 use crate::{daemon, secrets};
 
-const IDLE: Duration = Duration::from_secs(30);
 /// For each container or pod.
 const MAX_CONNECTIONS: usize = 16_384;
 
@@ -57,10 +51,12 @@ impl Service {
         all.get_mut(&owner).map(|own| own.remove(&id));
         all.retain(|_, own| !own.is_empty());
     }
+}
 
-    async fn obey(self: Arc<Self>, socket: Socket) -> io::Result<()> {
-        let channel = reactor::register(Channel::from(OwnedFd::from(socket)))?;
-        let (order, mut fds) = channel.async_io(Interest::READABLE, Channel::receive).await?;
+impl Server for Service {
+    type Order = Order;
+
+    async fn obey(self: Arc<Self>, order: Order, mut fds: Vec<OwnedFd>, channel: AsyncFd<Channel>) -> io::Result<()> {
         let (channel, mut next) = (channel.into_inner(), || fds.pop().ok_or(io::ErrorKind::InvalidInput));
         match order {
             Order::Carry(job) => {
@@ -86,44 +82,20 @@ impl Service {
     }
 
     /// A monitor keeps its interfaces for as long as it and the network exist.
-    fn has_monitor(&self) -> bool {
+    fn is_needed(&self) -> bool {
         self.monitor.as_ref().is_some_and(Monitor::is_attached)
             && secrets::path(&self.network.id).is_ok_and(|path| path.exists())
     }
 }
 
-async fn run(Start { socket, network }: Start, listener: Socket) -> io::Result<()> {
-    let (listener, mut tasks) = (reactor::register(listener)?, JoinSet::new());
-    let (monitor, (opener, captures, connections)) =
-        (network.options.inspect_through.clone().map(Monitor::new), Default::default());
-    let service = Arc::new(Service { network, opener, captures, monitor, connections });
-    let searcher = Arc::clone(&service);
-    tokio::spawn(async move { searcher.monitor.as_ref()?.search().await.ok() });
-    let accept = |listener: &Socket| listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
-    // Once its file is gone, the daemon starts another process, and this one takes the last orders.
-    let mut is_ending = false;
-    loop {
-        tokio::select! {
-            accepted = timeout(IDLE, listener.async_io(Interest::READABLE, accept)) => match accepted {
-                Ok(Ok((order, _))) => _ = tasks.spawn(Arc::clone(&service).obey(order)),
-                Ok(Err(_)) => sleep(Duration::from_millis(50)).await,
-                Err(_) if !tasks.is_empty() || service.has_monitor() => {}
-                Err(_) if std::mem::replace(&mut is_ending, true) => return Ok(()),
-                Err(_) => fs::remove_file(&socket)?,
-            },
-            Some(_) = tasks.join_next() => {}
-        }
-    }
-}
-
 /// The process's main loop. Its standard input is a channel from the daemon.
 pub fn serve() -> io::Result<()> {
-    nix::sys::prctl::set_name(c"bypassd-inspect")?;
-    let limit = getrlimit(Resource::RLIMIT_NOFILE)?.1;
-    setrlimit(Resource::RLIMIT_NOFILE, limit, limit)?;
-    let channel = Channel::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let (start, _): (Start, _) = channel.receive()?;
-    let listener = listen_at(&start.socket, Type::SEQPACKET.nonblocking())?;
-    channel.send_large(&HelperAnswer::Ready)?;
-    tokio::runtime::Builder::new_multi_thread().enable_all().build()?.block_on(run(start, listener))
+    server::run(c"bypassd-inspect", |Start { socket, network }| {
+        let (monitor, (opener, captures, connections)) =
+            (network.options.inspect_through.clone().map(Monitor::new), Default::default());
+        let service = Arc::new(Service { network, opener, captures, monitor, connections });
+        let searcher = Arc::clone(&service);
+        tokio::spawn(async move { searcher.monitor.as_ref()?.search().await.ok() });
+        (socket, service)
+    })
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bypassd_core::record::Network;
+use bypassd_stream::{End, Tcp};
 use tokio_rustls::rustls::client::{ResolvesClientCert, Resumption};
 use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::ServerName;
@@ -16,7 +17,6 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use crate::authority::Authority;
 use crate::secrets::Secrets;
-use crate::stream::{End, Tcp};
 use crate::trust::Verifier;
 
 pub(crate) const LEAVE_OUT: &str = "leave this server out of the network's inspect rules";

@@ -48,6 +48,10 @@ impl Paths {
         self.root().join(format!("helpers/{name:.24}.sock"))
     }
 
+    pub fn tunnel_socket(&self, node: &str) -> PathBuf {
+        self.helper_socket(&format!("{node:.12}-tunnel"))
+    }
+
     pub fn interceptor_socket(&self, network_id: &str) -> PathBuf {
         self.helper_socket(&format!("{network_id:.12}-intercept"))
     }

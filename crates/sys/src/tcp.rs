@@ -217,6 +217,12 @@ pub fn original_destination(socket: &Socket) -> io::Result<SocketAddr> {
     found.as_socket().map(crate::sockaddr::canonical).ok_or(io::ErrorKind::InvalidData.into())
 }
 
+/// Whether the kernel does TLS on it.
+pub fn has_kernel_tls(socket: impl AsFd) -> bool {
+    let mut name = [0; 16];
+    get(socket, libc::IPPROTO_TCP, libc::TCP_ULP, &mut name).is_ok() && name.starts_with(b"tls\0")
+}
+
 /// Lets the socket have an address that is not its namespace's.
 pub fn make_transparent(socket: &Socket, ipv6: bool) -> io::Result<()> {
     match ipv6 {

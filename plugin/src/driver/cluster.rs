@@ -15,8 +15,9 @@ use crate::podman::runtime_paths;
 pub(crate) fn check(definition: &Definition) -> Result<()> {
     let network = options::network(definition)?;
     if network.options.mode != Mode::Multinode {
-        let misplaced =
-            ["consul", "cluster_subnet", "advertise"].into_iter().find(|name| definition.options.contains_key(*name));
+        let misplaced = ["consul", "cluster_subnet", "advertise", "encrypt"]
+            .into_iter()
+            .find(|name| definition.options.contains_key(*name));
         return misplaced.map_or(Ok(()), |name| bail!("{name} is for networks that span hosts; add -o mode=multinode"));
     }
     let ranges = &network.options.cluster_subnet;
@@ -82,6 +83,7 @@ pub fn join(definition: &mut Definition, host: &Host) -> Result<()> {
         ranges: network.options.cluster_subnet,
         subnets: definition.prefixes(),
         advertise: network.options.advertise,
+        encrypt: network.options.encrypt,
     };
     let absent = "a multinode network needs the daemon, which does not answer; see `systemctl --user status bypassd`";
     let leased = match protocol::ask(&paths, &Request::Join(join.into()), &[]).context(absent)? {

@@ -1,6 +1,7 @@
 //! The netavark plugin `bypass`. It has netavark set up an ordinary bridge, and tells the daemon of each container.
 
 mod cluster;
+mod cluster_routes;
 mod create;
 mod host;
 mod interception;
@@ -9,7 +10,6 @@ mod labels;
 mod netavark;
 pub mod options;
 mod policy;
-mod unreachable_routes;
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -94,7 +94,7 @@ pub fn setup(input: &[u8], netns: &Path) -> Result<Value> {
     }
     let ranges = &network.options.cluster_subnet;
     let routed =
-        unreachable_routes::add(ranges, netns).context("cannot add the route that keeps cluster_subnet off the wire");
+        cluster_routes::add(ranges, netns).context("cannot add the route that keeps cluster_subnet off the wire");
     // Podman gave the container's DNS servers to netavark, which does not pass them on to plugins.
     let dns_servers = [conf.dns_servers(), container.dns_server].concat();
     if paths.is_some() {
@@ -102,9 +102,12 @@ pub fn setup(input: &[u8], netns: &Path) -> Result<Value> {
         let _ = Delivery::open().and_then(|mut delivery| delivery.ensure());
     }
     let answer = routed.and_then(|()| bridge.finish(&job.for_bridge(&dns_servers)));
-    let mut answer = answer.inspect_err(|_| unreachable_routes::remove(ranges, netns, &network.bridge))?;
+    let mut answer = answer.inspect_err(|_| cluster_routes::remove(ranges, netns, &network.bridge))?;
     let status = answer.get_mut(&job.network.name).map(Value::take).context("the bridge driver reported nothing")?;
     let mut request = job.for_daemon(network, netns, &status);
+    if let Err(error) = cluster_routes::lead_to_gateway(&request.attachment, netns) {
+        warn(&format!("only switched TCP of {} reaches other hosts", job.container_name), &error.into());
+    }
     request.publishes_tcp &= conf.runs_port_helper();
     (request.attachment.name_servers, request.attachment.trusts_name_servers) =
         policy::name_servers(&job.network, dns_servers);
@@ -144,7 +147,7 @@ pub fn teardown(input: &[u8], netns: &Path) -> Result<()> {
         }
     }
     let finished = bridge.finish(&job.for_bridge(&[]));
-    unreachable_routes::remove(&options::cluster_subnet(&job.network), netns, &job.network.network_interface);
+    cluster_routes::remove(&options::cluster_subnet(&job.network), netns, &job.network.network_interface);
     if runtime_paths().is_some() && !has_bridge(&job.network) {
         policy::remove_tables(&job.network.network_interface);
         let others = networks::stored(&Conf::load());
@@ -169,7 +172,8 @@ fn container(job: &Job) -> Option<Container> {
 fn attach(paths: &Paths, mut attach: Attach) -> Result<()> {
     attach.attachment.resolver = netavark::resolver_directory();
     let (container, rootless) = (File::open(&attach.netns_path)?, File::open("/proc/self/ns/net")?);
-    let has_policy = attach.attachment.network.is_filtered() || !attach.rules.is_empty();
+    let network = &attach.attachment.network;
+    let has_policy = network.is_filtered() || network.options.encrypt || !attach.rules.is_empty();
     let request = if has_policy { Request::AttachWithPolicy } else { Request::Attach };
     send_request(paths, &request(attach.into()), &[container.as_fd(), rootless.as_fd()])
 }

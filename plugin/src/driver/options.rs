@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::{Error, Result, anyhow, bail, ensure};
 use bypassd_core::access::{Kind, Policy};
-use bypassd_core::policy::{Accept, Mode, Options, bare};
+use bypassd_core::policy::{Accept, Mode, Options, bare, yes_or_no};
 use bypassd_core::record::{FORMAT, NEWEST_FORMAT, Network, format_for};
 use bypassd_ipc::rule_files;
 use ipnet::IpNet;
@@ -103,11 +103,7 @@ fn number(name: &str, value: &str, range: RangeInclusive<u32>) -> Result<String>
 }
 
 pub(crate) fn boolean(name: &str, value: &str) -> Result<bool> {
-    match bare(value).to_ascii_lowercase().as_str() {
-        "true" | "t" | "1" | "yes" | "on" => Ok(true),
-        "false" | "f" | "0" | "no" | "off" => Ok(false),
-        _ => Err(anyhow!("{name} {value:?} is not one of true, false")),
-    }
+    yes_or_no(value).ok_or_else(|| anyhow!("{name} {value:?} is not one of true, false"))
 }
 
 /// A name that both Podman and the kernel take.

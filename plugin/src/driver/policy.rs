@@ -15,7 +15,7 @@ use bypassd_sys::routes::Routes;
 use nix::libc;
 use serde::Deserialize;
 
-use super::{Job, unreachable_routes};
+use super::{Job, cluster_routes};
 use crate::podman::database::Container;
 use crate::podman::networks::Definition;
 
@@ -57,7 +57,7 @@ pub(super) fn close(paths: &Paths, job: &Job) -> Result<()> {
 
 /// For a container that the daemon has not taken on.
 pub(super) fn cut_off(job: &Job, netns: &Path) -> Result<()> {
-    let link = unreachable_routes::open(Some(netns), Routes::open)?.link_named(job.interface());
+    let link = cluster_routes::open(Some(netns), Routes::open)?.link_named(job.interface());
     let port = link.and_then(|link| link.peer).context("its interface is missing")?;
     Ok(nftables()?.commit(&tables::closed_port(&job.network.network_interface, port))?)
 }

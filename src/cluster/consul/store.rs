@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use super::{Consul, Entry, Rollback, kv};
 use crate::cluster::error::{Error, Result};
 use crate::shared::peers::Id;
-use crate::shared::peers::node::{FORMAT, Health};
+use crate::shared::peers::node::{ENCRYPTED_FORMAT, FORMAT, Health};
 
 /// The flags of a node's key are an index into this list, or [`LEFT`].
 const HEALTHS: [Health; 3] = [Health::Up, Health::Suspect, Health::Down];
@@ -85,9 +85,11 @@ impl Snapshot {
                 let secret = String::from_utf8_lossy(&entry.value).trim().to_owned();
                 snapshot.secret = Some((Secret(secret), entry.modify_index));
             } else if name == "cluster" {
-                let Ok(cluster @ ClusterRecord { format: FORMAT, .. }) = serde_json::from_slice(&entry.value) else {
+                let Ok(cluster @ ClusterRecord { format: FORMAT | ENCRYPTED_FORMAT, .. }) =
+                    serde_json::from_slice(&entry.value)
+                else {
                     return Err(Error::Other(format!(
-                        "Consul's key {} is not in format {FORMAT}; upgrade bypassd, or name the network otherwise",
+                        "Consul's key {} is not in format {FORMAT} or {ENCRYPTED_FORMAT}; upgrade bypassd, or name the network otherwise",
                         entry.key
                     )));
                 };

@@ -18,6 +18,7 @@ use ipnet::IpNet;
 use nix::time::{ClockId, clock_gettime};
 use tracing::warn;
 
+use crate::net::view::Layer;
 use crate::shared::peers::Id;
 use crate::shared::peers::node::{Container, is_name};
 
@@ -35,14 +36,18 @@ pub(crate) struct ContainerRecord {
     pub(crate) resolver: PathBuf,
     names: Vec<String>,
     addresses: Vec<IpAddr>,
-    /// Whether its supervisor can hand it clients from other nodes.
+    /// Whether other nodes may reach it.
     reachable: bool,
+    /// Whether its supervisor can hand it their clients.
+    takes_sockets: bool,
+    net_admin: bool,
     interface: String,
     netns_inode: u64,
 }
 
 impl ContainerRecord {
-    pub(crate) fn new(record: &Record, attachment: &Attachment) -> Self {
+    /// `host_seals` says that this host can seal sockets, as those for TLS have to be.
+    pub(crate) fn new(record: &Record, attachment: &Attachment, host_seals: bool) -> Self {
         let mut names = Vec::new();
         for name in [&record.name].into_iter().chain(&attachment.aliases).filter(|name| is_name(name)) {
             if !names.contains(name) && names.len() < MAX_NAMES {
@@ -53,12 +58,15 @@ impl ContainerRecord {
             let allowed = container.mode.is_none_or(|limit| limit >= Mode::Multinode);
             container.unsupervised.is_none() && container.traps.accept && allowed
         });
+        let can_encrypt = host_seals && record.unsealed(&record.owner).is_none() && !record.always_pins();
         Self {
             owner: record.owner.clone(),
             names,
             addresses: attachment.addresses.iter().map(IpNet::addr).collect(),
             resolver: attachment.resolver.clone(),
-            reachable: accepts_clients && attachment.network.options.mode == Mode::Multinode,
+            reachable: !record.containers.is_empty() && attachment.network.options.mode == Mode::Multinode,
+            takes_sockets: accepts_clients && (can_encrypt || !attachment.network.options.encrypt),
+            net_admin: record.containers.iter().any(|container| container.net_admin),
             interface: attachment.interface.clone(),
             netns_inode: record.netns_inode,
         }
@@ -75,6 +83,8 @@ pub(crate) struct LocalContainer {
     list: Mutex<ListenerTable>,
     /// The last address that was found to listen, and when.
     found: Mutex<Option<(SocketAddr, Instant)>>,
+    /// The rules of a container that may have its own.
+    layer: Option<Mutex<Layer>>,
 }
 
 impl LocalContainer {
@@ -84,7 +94,23 @@ impl LocalContainer {
             let interface = nix::net::if_::if_nametoindex(record.interface.as_str()).unwrap_or(0);
             Ok((interface, ListenerTable::open()?.into(), ListenerTable::open()?.into()))
         })?;
-        Ok(Self { id: Id::of_container(&record.owner), record, interface, lookup, list, found: Mutex::default() })
+        let layer =
+            record.net_admin.then(|| Layer::open(NetNs::new(netns.try_clone()?)?, None).map(Mutex::new)).transpose()?;
+        Ok(Self {
+            id: Id::of_container(&record.owner),
+            record,
+            interface,
+            lookup,
+            list,
+            found: Mutex::default(),
+            layer,
+        })
+    }
+
+    /// Whether its clients have to take the tunnel, as they do where its own firewall expects to see them.
+    pub(crate) fn is_unswitched(&self) -> bool {
+        let has_rules = |layer: &mut Layer| layer.reload().is_err() || layer.rules().filters;
+        !self.record.takes_sockets || self.layer.as_ref().is_some_and(|layer| has_rules(&mut lock(layer)))
     }
 
     pub(crate) fn id(&self) -> Id {
@@ -117,7 +143,7 @@ impl LocalContainer {
             serving.map(|listener| listener.address.port()).collect()
         };
         let ports: BTreeMap<_, _> = self.record.addresses.iter().map(|&ip| (ip, ports_at(ip))).collect();
-        Container { id: self.id, names: self.record.names.clone(), ports }
+        Container { id: self.id, names: self.record.names.clone(), ports, unswitched: self.is_unswitched() }
     }
 }
 

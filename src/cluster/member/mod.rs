@@ -12,6 +12,7 @@ use tokio::sync::{Notify, mpsc, watch};
 
 use super::Handles;
 use super::saved::Membership;
+use super::tunnel::Tunnel;
 use crate::shared::peers::Id;
 use crate::shared::peers::ticket::Ticket;
 
@@ -29,6 +30,8 @@ pub(crate) struct Signals {
     pub(crate) ports: Notify,
     /// Another node's names have changed, or the local containers that may resolve them.
     pub(crate) names: Notify,
+    /// What the tunnel goes by may have changed.
+    pub(crate) tunnel: Notify,
 }
 
 /// It exists only in an `Arc`, so its visible fields never change.
@@ -41,14 +44,16 @@ pub(crate) struct Member {
     /// Only the main thread locks it, and never across an `await`.
     state: Mutex<State>,
     notices: tokio::sync::Mutex<mpsc::Receiver<Ticket>>,
+    pub(crate) tunnel: Tunnel,
 }
 
 impl Member {
     pub(crate) fn new(membership: Membership, handles: &Handles) -> io::Result<Arc<Self>> {
         let (id, network, network_id) = (membership.id, membership.network.clone(), membership.network_id.clone());
         let (signals, (sender, notices)) = (Arc::default(), mpsc::channel(MAX_NOTICES));
+        let tunnel = Tunnel::new(handles.paths.tunnel_socket(&id.to_string()));
         let state = State::new(membership, handles.clone(), Arc::clone(&signals), sender)?;
-        Ok(Arc::new(Self { id, network, network_id, state: state.into(), signals, notices: notices.into() }))
+        Ok(Arc::new(Self { id, network, network_id, state: state.into(), signals, notices: notices.into(), tunnel }))
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {

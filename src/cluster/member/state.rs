@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use bypassd_sys::lock;
+use bypassd_tunnel::keys::PrivateKeys;
 use socket2::Socket;
 use tokio::sync::mpsc;
 use tracing::{info, warn};
@@ -51,9 +52,16 @@ fn keys(membership: &Membership) -> Vec<Key> {
     membership.secrets.iter().map(|secret| Key::new(&secret.0)).collect()
 }
 
+fn renewed(signer: &Signer, membership: &Membership, handles: &Handles) -> Arc<Signer> {
+    let own = membership.keys_known.then(|| PrivateKeys::new(&membership.seed.0));
+    let tls = membership.encrypt.then(|| handles.paths.tunnel_socket(&membership.id.to_string()));
+    Arc::new(signer.with_keys(keys(membership), own, tls))
+}
+
 fn own_record(membership: &Membership, boot: u64, signer: &Signer, containers: Vec<Container>) -> Arc<Peer> {
     let (name, address, subnets) = (membership.name.clone(), membership.address, membership.subnets.clone());
-    let node = Node { format: FORMAT, name, address, subnets, boot, key: signer.keys()[0].id(), containers };
+    let (key, keys) = (signer.keys()[0].id(), Some(PrivateKeys::new(&membership.seed.0).public));
+    let node = Node { format: FORMAT, name, address, subnets, boot, key, keys, containers };
     Arc::new(Peer::new(membership.id, node.truncate_to_limits(), Health::Up))
 }
 
@@ -68,7 +76,7 @@ impl State {
         let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
         membership.run = now.max(membership.run + 1);
         let boot = replay::boot_number(&replay::directory(&handles.paths, membership.id), membership.run)?;
-        let signer = Arc::new(Signer::new(membership.id, membership.run, keys(&membership)));
+        let signer = renewed(&Signer::new(membership.id, membership.run, Vec::new()), &membership, &handles);
         Ok(Self {
             own: own_record(&membership, boot, &signer, Vec::new()),
             containers: LocalContainers::default(),
@@ -107,7 +115,7 @@ impl State {
         self.peers.values().map(|known| &known.peer).filter(|peer| peer.is_live())
     }
 
-    pub(crate) fn route_to(&self, peer: &Peer, server: SocketAddr, container: Option<Id>) -> NodeRoute {
+    pub(crate) fn route_to(&self, peer: &Arc<Peer>, server: SocketAddr, container: Option<Id>) -> NodeRoute {
         NodeRoute::new(&self.signer, peer, server, container)
     }
 
@@ -122,8 +130,7 @@ impl State {
         if self.membership == before {
             return Ok(());
         }
-        self.signer = Arc::new(self.signer.with_keys(keys(&self.membership)));
-        self.configure_port();
+        self.signer = renewed(&self.signer, &self.membership, &self.handles);
         self.rebuild_own();
         self.membership.save()
     }
@@ -131,6 +138,16 @@ impl State {
     pub(crate) fn update(&mut self, edit: impl FnOnce(&mut Membership)) {
         let saved = self.try_update(edit);
         self.warn_if_unsaved(saved);
+    }
+
+    pub(crate) fn note_keys_known(&mut self) {
+        if !self.membership.keys_known {
+            self.update(|membership| membership.keys_known = true);
+        }
+    }
+
+    pub(crate) fn has_session(&self) -> bool {
+        self.session == Some(Ok(()))
     }
 
     /// A file that cannot be written matters only if the daemon restarts while Consul is down.
@@ -185,14 +202,15 @@ impl State {
     }
 
     fn configure_port(&self) {
-        let config = HandlerConfig { keys: self.signer.keys().to_vec(), containers: self.containers.by_address() };
+        let senders = self.peers.iter().map(|(&id, known)| (id, Arc::clone(&known.peer))).collect();
+        let config =
+            HandlerConfig { signer: Some(Arc::clone(&self.signer)), senders, containers: self.containers.by_address() };
         *lock(&self.port_config) = Arc::new(config);
     }
 
     /// Takes the containers that are now on the network, each with its network namespace.
     pub(crate) fn set_containers(&mut self, found: Vec<(ContainerRecord, &OwnedFd)>) {
         if self.containers.replace(found) {
-            self.configure_port();
             self.rebuild_own();
             self.signals.names.notify_one();
             self.signals.ports.notify_one();
@@ -301,6 +319,8 @@ impl State {
         if membership.generation.is_none() {
             return;
         }
+        self.configure_port();
+        self.signals.tunnel.notify_one();
         let peers = self.peers.values().map(|known| &known.peer);
         let table = (!conflict).then(|| Table::new(Arc::clone(&self.signer), peers.clone(), self.recent.clone()));
         self.handles.tables.install(&membership.network_id, table);
@@ -309,7 +329,7 @@ impl State {
             network: membership.network.clone(),
             joined: self.port.is_some() && !conflict,
             consul: membership.access.address.to_string(),
-            consul_reachable: conflict || self.session == Some(Ok(())),
+            consul_reachable: conflict || self.has_session(),
             error: error.or(self.catalog_error.as_ref()).map(Error::to_string),
             nodes: [&self.own].into_iter().chain(peers).cloned().collect(),
             unreachable: self.reach.unreachable(membership.id),

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use bypassd_sys::lock;
@@ -9,13 +10,14 @@ use tokio::sync::mpsc;
 
 use super::replay::UsedTickets;
 use crate::cluster::member::LocalContainer;
-use crate::shared::peers::Id;
-use crate::shared::peers::ticket::{self, Key, ProbeReply, Purpose, Ticket};
+use crate::shared::peers::ticket::{self, ProbeReply, Purpose, Signer, Ticket};
+use crate::shared::peers::{Id, Peer};
 
-/// The keys that a ticket may be signed with, and the containers that it may lead to.
+/// This node's keys, the nodes that may send a ticket, and the containers that it may lead to.
 #[derive(Default)]
 pub(crate) struct HandlerConfig {
-    pub(crate) keys: Vec<Key>,
+    pub(crate) signer: Option<Arc<Signer>>,
+    pub(crate) senders: HashMap<Id, Arc<Peer>>,
     pub(crate) containers: HashMap<IpAddr, Arc<LocalContainer>>,
 }
 
@@ -48,9 +50,20 @@ impl TicketHandler {
         Self { id, boot, config, used, notices }
     }
 
-    pub(crate) fn decide(&mut self, bytes: &[u8; ticket::LENGTH], source_port: u16) -> Action {
+    /// In an encrypted cluster, the socket of the process that does TLS.
+    pub(crate) fn tls(&self) -> Option<PathBuf> {
+        lock(&self.config).signer.as_ref()?.tls.clone()
+    }
+
+    pub(crate) fn decide(&mut self, bytes: &[u8; ticket::LENGTH], source_port: u16, has_tls: bool) -> Action {
         let config = Arc::clone(&lock(&self.config));
-        let Some(ticket) = Ticket::verify(bytes, &config.keys) else { return Action::Reset };
+        let Some((signer, from)) = config.signer.as_ref().zip(config.senders.get(&Ticket::sender(bytes))) else {
+            return Action::Reset;
+        };
+        let is_own = |ticket: &Ticket| from.node.subnets.iter().any(|lease| lease.contains(&ticket.client.ip()));
+        let is_fit =
+            |ticket: &Ticket| ticket.purpose != Purpose::Connect || (is_own(ticket) && has_tls == signer.tls.is_some());
+        let Some(ticket) = signer.verify(bytes, &from.node).filter(is_fit) else { return Action::Reset };
         let Ticket { purpose, sender, receiver, boot, serial, mut client, server, container } = ticket;
         if receiver == self.id && boot < self.boot {
             return self.report(ticket);
@@ -62,6 +75,9 @@ impl TicketHandler {
         match (purpose, target) {
             (Purpose::Ping, _) => Action::Answer(ProbeReply::Open as u8),
             (Purpose::Probe, None) => Action::Answer(ProbeReply::NoContainer as u8),
+            (Purpose::Probe, Some(found)) if signer.has_tunnel_to(&from.node) && found.is_unswitched() => {
+                Action::Answer(ProbeReply::Unswitched as u8)
+            }
             (Purpose::Probe, Some(found)) if found.listens_at(server) => Action::Answer(ProbeReply::Open as u8),
             (Purpose::Probe, Some(_)) => Action::Answer(ProbeReply::Closed as u8),
             (Purpose::Connect, Some(found)) if found.listens_at_cached(server) => {

@@ -2,14 +2,19 @@
 //! the socket to the supervisor of the container that the ticket names.
 
 use std::collections::BTreeMap;
-use std::io::{self, Read};
-use std::os::fd::AsFd;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bypassd_ipc::protocol::Channel;
+use bypassd_sys::passing;
 use bypassd_sys::tcp::reset;
+use bypassd_tunnel::protocol::Order;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::eventfd::EventFd;
+use nix::sys::socket::{MsgFlags, recv};
 use socket2::Socket;
 
 use super::handler::{Action, TicketHandler};
@@ -24,7 +29,9 @@ const LISTENER: u64 = 0;
 const STOP: u64 = 1;
 
 struct Client {
+    /// During a TLS handshake, a connection to the process that does it.
     socket: Socket,
+    has_tls: bool,
     source_port: u16,
     bytes: [u8; ticket::LENGTH],
     read: usize,
@@ -38,6 +45,18 @@ pub(crate) struct TicketListener {
     /// Clients with an incomplete ticket, by their epoll token. Tokens grow, so the oldest client is first.
     waiting: BTreeMap<u64, (Instant, Client)>,
     last_token: u64,
+}
+
+/// The first byte of a ticket is not that of a handshake's record.
+fn is_tls(socket: &Socket) -> bool {
+    let mut first = [0];
+    recv(socket.as_raw_fd(), &mut first, MsgFlags::MSG_PEEK).is_ok() && first == [22]
+}
+
+fn begin_tls(process: &Path, client: &Socket) -> io::Result<Socket> {
+    let channel = Channel::connect(process)?;
+    channel.send(&Order::Accept { ticket_length: ticket::LENGTH }, &[client.as_fd()])?;
+    Ok(OwnedFd::from(channel).into())
 }
 
 impl TicketListener {
@@ -82,7 +101,17 @@ impl TicketListener {
         match self.listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) {
             Ok((socket, source)) => {
                 let source_port = source.as_socket().map_or(0, |source| source.port());
-                self.read_ticket(Client { socket, source_port, bytes: [0; ticket::LENGTH], read: 0 }, None);
+                let tls = self.handler.tls().filter(|_| is_tls(&socket));
+                match tls.map(|process| begin_tls(&process, &socket)).transpose() {
+                    Ok(channel) => {
+                        let (has_tls, bytes) = (channel.is_some(), [0; ticket::LENGTH]);
+                        self.read_ticket(
+                            Client { socket: channel.unwrap_or(socket), has_tls, source_port, bytes, read: 0 },
+                            None,
+                        );
+                    }
+                    Err(_) => reset(socket),
+                }
             }
             Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::ConnectionAborted) => {}
             // Out of descriptors or memory. The backlog holds the clients meanwhile.
@@ -96,8 +125,11 @@ impl TicketListener {
 
     /// `position` is the client's token and arrival time in `waiting`, if it has waited before.
     fn read_ticket(&mut self, mut client: Client, position: Option<(u64, Instant)>) {
-        match (&client.socket).read(&mut client.bytes[client.read..]) {
-            Ok(count @ 1..) => client.read += count,
+        match passing::receive(client.socket.as_fd(), &mut client.bytes[client.read..], 0) {
+            Ok((count @ 1.., mut fds)) if client.has_tls != fds.is_empty() => {
+                client.read += count;
+                client.socket = fds.pop().map_or(client.socket, Socket::from);
+            }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             _ => return reset(client.socket),
         }
@@ -114,8 +146,8 @@ impl TicketListener {
         }
     }
 
-    fn serve(&mut self, Client { socket, source_port, bytes, .. }: Client) {
-        let served = match self.handler.decide(&bytes, source_port) {
+    fn serve(&mut self, Client { socket, has_tls, source_port, bytes, .. }: Client) {
+        let served = match self.handler.decide(&bytes, source_port, has_tls) {
             Action::Deliver { to, client, server } => {
                 self.sender.deliver(to.owner(), socket.as_fd(), client, server).is_ok()
             }

@@ -7,7 +7,10 @@ use tokio::sync::mpsc;
 
 use super::replay::UsedTickets;
 use super::*;
-use crate::shared::peers::ticket::{Key, NO_ADDRESS, ProbeReply, Purpose, Serial, Ticket};
+use crate::shared::peers::Peer;
+use crate::shared::peers::node::Health;
+use crate::shared::peers::node::tests::node;
+use crate::shared::peers::ticket::{Key, NO_ADDRESS, ProbeReply, Purpose, Serial, Signer, Ticket};
 
 const PING: Ticket = Ticket {
     purpose: Purpose::Ping,
@@ -29,8 +32,9 @@ struct Fixture {
 impl Fixture {
     fn new() -> Self {
         let (directory, (sender, notices)) = (tempfile::tempdir().unwrap(), mpsc::channel(4));
-        let config =
-            Arc::new(Mutex::new(Arc::new(HandlerConfig { keys: vec![Key::new("ours")], ..HandlerConfig::default() })));
+        let signer = Some(Arc::new(Signer::new(Id(2), 1, vec![Key::new("ours")])));
+        let senders = [(Id(1), Arc::new(Peer::new(Id(1), node(1), Health::Up)))].into();
+        let config = Arc::new(Mutex::new(Arc::new(HandlerConfig { signer, senders, ..HandlerConfig::default() })));
         let handler = TicketHandler::new(Id(2), 3, config, UsedTickets::new(directory.path().into()), sender);
         Self {
             port: NodePort::serve(&Default::default(), listen_at(0).unwrap(), handler).unwrap(),
@@ -66,6 +70,7 @@ fn only_an_unused_ticket_for_this_node_and_boot_is_answered() {
     assert_eq!(answer(fixture.send(b"GET / HTTP/1.0\r\n\r\n")), None);
     assert_eq!(fixture.ask(PING, "theirs"), None);
     assert_eq!(fixture.ask(Ticket { receiver: Id(9), ..PING }, "ours"), None);
+    assert_eq!(fixture.ask(Ticket { sender: Id(9), ..PING }, "ours"), None);
     assert_eq!(fixture.ask(Ticket { boot: 2, ..PING }, "ours"), None);
     assert_eq!([fixture.ask(PING, "ours"), fixture.ask(PING, "ours")], [Some(ProbeReply::Open), None]);
 }
@@ -74,7 +79,8 @@ fn only_an_unused_ticket_for_this_node_and_boot_is_answered() {
 fn a_sender_that_is_out_of_date_is_told_so_or_reported() {
     let mut fixture = Fixture::new();
     assert_eq!(fixture.ask(Ticket { purpose: Purpose::Probe, ..PING }, "ours"), Some(ProbeReply::NoContainer));
-    let connect = Ticket { purpose: Purpose::Connect, serial: Serial { run: 1, count: 1 }, ..PING };
+    let client = ([10, 90, 1, 2], 0).into();
+    let connect = Ticket { purpose: Purpose::Connect, client, serial: Serial { run: 1, count: 1 }, ..PING };
     assert_eq!(fixture.ask(connect, "ours"), None);
     assert_eq!(fixture.notices.try_recv(), Ok(connect));
     let before_the_boot = Ticket { boot: 2, ..connect };

@@ -18,7 +18,7 @@ use crate::cluster::member::{Member, State};
 use crate::cluster::saved::Membership;
 use crate::net::view::default_source;
 use crate::shared::peers::Id;
-use crate::shared::peers::node::{FORMAT, Health, MAX_BYTES};
+use crate::shared::peers::node::{ENCRYPTED_FORMAT, FORMAT, Health, MAX_BYTES};
 
 /// The most nodes in one transaction, which also writes `cluster`, `secret` and up to 16 change markers.
 const MAX_NODES: usize = MAX_OPERATIONS - 18;
@@ -97,6 +97,15 @@ fn missing_writes(member: &Member, store: &ConsulStore, snapshot: &Snapshot, giv
             list(&ranges)
         )));
     }
+    let format = if saved.encrypt { ENCRYPTED_FORMAT } else { FORMAT };
+    let is_other_format = cluster.is_some_and(|(cluster, _)| cluster.format != format);
+    if is_other_format && !leases.is_empty() {
+        return Err(Error::Other(format!(
+            "the other nodes of network {} have encrypt={}; give the same, or remove the network on all of them first",
+            member.network,
+            if saved.encrypt { "off" } else { "on" }
+        )));
+    }
     let held = snapshot.nodes.get(&member.id).is_some_and(|entry| entry.flags != LEFT);
     let subnets = choose_subnets(saved, if held { &saved.subnets } else { given }, &leases, store)?;
     let address = own_address(saved, store)?;
@@ -117,11 +126,17 @@ fn missing_writes(member: &Member, store: &ConsulStore, snapshot: &Snapshot, giv
         nodes.insert(0, (member.id, Health::Up, state.own().node.to_json()));
     }
     let has_secret = snapshot.secret.as_ref().is_some_and(|(secret, _)| !secret.0.is_empty());
-    if nodes.is_empty() && has_secret && cluster.is_some() && other_ranges.is_none() && !snapshot.markers.is_empty() {
+    if nodes.is_empty()
+        && has_secret
+        && cluster.is_some()
+        && other_ranges.is_none()
+        && !is_other_format
+        && !snapshot.markers.is_empty()
+    {
         return Ok(Vec::new());
     }
 
-    let written = json!(ClusterRecord { format: FORMAT, subnets: ranges, generation, mark: Id::random() }).to_string();
+    let written = json!(ClusterRecord { format, subnets: ranges, generation, mark: Id::random() }).to_string();
     let index = cluster.map_or(0, |(_, index)| *index);
     let mut operations = vec![kv::set(&store.key("cluster"), written.as_bytes(), 0, Some(index))];
     if !has_secret {

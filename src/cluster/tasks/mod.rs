@@ -22,5 +22,6 @@ pub(crate) fn spawn(member: &Arc<Member>) -> JoinSet<()> {
     tasks.spawn(port_scan::run(Arc::clone(member)));
     tasks.spawn(names::run(Arc::clone(member)));
     tasks.spawn(notices::run(Arc::clone(member)));
+    tasks.spawn(super::tunnel::run(Arc::clone(member)));
     tasks
 }

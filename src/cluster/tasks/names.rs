@@ -3,6 +3,7 @@
 //! aardvark-dns takes each file in its directory for a network, and answers a container from every network that
 //! lists its ID. So the names get a file of their own, which netavark never rewrites.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
@@ -43,10 +44,30 @@ pub(crate) fn refresh(member: &Member) {
     }
 }
 
+/// Logs each name of a container here that another node has too, unless that is `known`. Gives all such.
+fn report_shared(member: &Member, known: &BTreeSet<(String, Id)>) -> BTreeSet<(String, Id)> {
+    let (state, mut found) = (member.state(), BTreeSet::new());
+    let lower = |peer: &Peer| {
+        peer.node.containers.iter().flat_map(|one| &one.names).map(|name| name.to_ascii_lowercase()).collect()
+    };
+    let own: BTreeSet<_> = lower(&state.own());
+    for peer in state.live_peers().filter(|_| !own.is_empty()) {
+        for name in own.intersection(&lower(peer)) {
+            if found.insert((name.clone(), peer.id)) && !known.contains(&(name.clone(), peer.id)) {
+                let (network, node) = (&member.network, &peer.node.name);
+                warn!("network {network}: a container of node {node} has the name {name} too, so it leads to both");
+            }
+        }
+    }
+    found
+}
+
 pub(crate) async fn run(member: Arc<Member>) {
+    let mut shared = BTreeSet::new();
     loop {
         let started = Instant::now();
         refresh(&member);
+        shared = report_shared(&member, &shared);
         // aardvark-dns reads all its files again at each change, which takes it longer than writing them takes us.
         tokio::time::sleep((started.elapsed() * 2).min(Duration::from_millis(50))).await;
         member.signals.names.notified().await;

@@ -51,7 +51,15 @@ fn apply_peer(state: &mut State, id: Id, entry: &Entry, generation: Id) {
     let peer = store::health(entry).and_then(|health| {
         let warn =
             |why: &String| warn!("network {}: passing over Consul's key {}: {why}", membership.network, entry.key);
-        Some(Arc::new(Peer::new(id, Node::parse(&entry.value, &membership.ranges).inspect_err(warn).ok()?, health)))
+        let check = |node: Node| match membership.encrypt && node.keys.is_none() {
+            true => Err("its node cannot encrypt; upgrade bypassd there".into()),
+            false => Ok(node),
+        };
+        Some(Arc::new(Peer::new(
+            id,
+            Node::parse(&entry.value, &membership.ranges).and_then(check).inspect_err(warn).ok()?,
+            health,
+        )))
     });
     if peer.is_some() || old.is_some() {
         state.set_peer(id, peer.map(|peer| KnownPeer { peer, generation, index }));
@@ -155,6 +163,7 @@ impl<'a> Session<'a> {
             let (own, index) = (self.member.state().own(), lock(&self.own_key).index);
             let current = lock(&self.own_key).node.as_ref().map(|stored| *stored == own.node);
             if current == Some(true) {
+                self.member.state().note_keys_known();
                 let _ = changes.changed().await;
                 continue;
             }

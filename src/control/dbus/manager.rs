@@ -77,7 +77,7 @@ impl Manager {
         #[zbus(header)] call: Header<'_>,
     ) -> Result<(Vec<Endpoint>, u32), Error> {
         authorize(bus, &call).await?;
-        let mut found = cluster::list_endpoints(&self.0, None, filter).await?;
+        let mut found = cluster::list_endpoints(&self.0, None, filter).await?.found;
         found.endpoints.truncate(if limit == 0 { usize::MAX } else { limit as usize });
         Ok((found.endpoints, found.total))
     }

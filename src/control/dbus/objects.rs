@@ -159,6 +159,15 @@ object! {
             Ok((crate::control::authority::get(&self.model, &self.shown.id)?.certificate,))
         }
 
+        async fn replace_key(
+            &self,
+            #[zbus(connection)] bus: &zbus::Connection,
+            #[zbus(header)] call: Header<'_>,
+        ) -> Result<(), Error> {
+            authorize(bus, &call).await?;
+            crate::control::cluster::replace_key(&self.model, &self.shown.id)
+        }
+
         #[zbus(out_args("readable"))]
         async fn check_secret(
             &self,

@@ -206,7 +206,13 @@ impl View {
 
     /// Whether rules in either namespace keep every connection on the bridge.
     pub(crate) fn has_filters(&mut self) -> bool {
-        self.refresh().is_err() || self.own.rules().filters || self.podman.rules().filters
+        self.filtered_by().is_some()
+    }
+
+    pub(crate) fn filtered_by(&mut self) -> Option<Reason> {
+        let unreadable = self.refresh().err().map(|_| Reason::Unreadable);
+        let own = self.own.rules().filters.then_some(Reason::OwnFirewall);
+        unreadable.or(own).or(self.podman.rules().filters.then_some(Reason::PodmanFirewall))
     }
 
     fn facts(&mut self, target: Target) -> io::Result<Facts<'_>> {

@@ -89,7 +89,7 @@ impl Tracer<'_> {
         Path { own, podman: Hop::Nowhere, host }
     }
 
-    /// The plugin adds an `unreachable` route for a cluster's subnet, to stop what is not switched. If only that route
+    /// A container of the first release has only an `unreachable` route for a cluster's subnet. If only that route
     /// rejects `peer`, this returns the network's gateway, whose route is then used in place of the peer's.
     fn cluster_gateway(&mut self, peer: IpAddr) -> Option<IpAddr> {
         let attachment = self.attachments.iter().find(|attachment| attachment.network.options.spans(peer))?;

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use bypassd_core::policy::by_address;
+use bypassd_tunnel::keys::PublicKeys;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +12,8 @@ use super::Id;
 
 /// The version of every value in Consul. Give a new field a default, so that the version need not change.
 pub(crate) const FORMAT: u32 = 1;
+/// That of an encrypted cluster's own key, so that a node which would ignore the setting refuses to join.
+pub(crate) const ENCRYPTED_FORMAT: u32 = 2;
 /// The largest record. Consul takes 512 KiB in a transaction, and base64 makes a value a third larger.
 pub(crate) const MAX_BYTES: usize = 360 << 10;
 /// The most endpoints that one node lists. Other nodes find its remaining ports with a probe.
@@ -28,6 +31,9 @@ pub struct Node {
     pub(crate) boot: u64,
     /// The ID of the secret that tickets for this node should be signed with.
     pub(crate) key: Id,
+    /// A node of the first release has none, and no tunnel.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) keys: Option<PublicKeys>,
     #[serde(default)]
     pub containers: Vec<Container>,
 }
@@ -40,6 +46,9 @@ pub struct Container {
     pub names: Vec<String>,
     /// Each of its addresses, with the TCP ports that listen there.
     pub(crate) ports: BTreeMap<IpAddr, BTreeSet<u16>>,
+    /// Its clients have to take the tunnel.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) unswitched: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

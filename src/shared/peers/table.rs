@@ -3,11 +3,11 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use ipnet::IpNet;
 
-use super::node::Node;
 use super::ticket::{self, Purpose, Signer, Ticket};
 use super::{Id, Peer, RecentAddresses};
 
@@ -95,24 +95,40 @@ pub(crate) struct NodeRoute {
     /// Whether the endpoint is known to listen.
     pub(crate) listed: bool,
     signer: Arc<Signer>,
-    key: Id,
-    receiver: Id,
-    boot: u64,
+    peer: Arc<Peer>,
     server: SocketAddr,
     container: Option<Id>,
 }
 
 impl NodeRoute {
-    pub(crate) fn new(signer: &Arc<Signer>, peer: &Peer, server: SocketAddr, container: Option<Id>) -> Self {
-        let Node { address: node, key, boot, .. } = peer.node;
-        Self { node, listed: false, signer: Arc::clone(signer), key, receiver: peer.id, boot, server, container }
+    pub(crate) fn new(signer: &Arc<Signer>, peer: &Arc<Peer>, server: SocketAddr, container: Option<Id>) -> Self {
+        let (signer, peer) = (Arc::clone(signer), Arc::clone(peer));
+        Self { node: peer.node.address, listed: false, signer, peer, server, container }
+    }
+
+    pub(crate) fn id(&self) -> Id {
+        self.peer.id
+    }
+
+    pub(crate) fn has_tunnel(&self) -> bool {
+        self.signer.has_tunnel_to(&self.peer.node)
+    }
+
+    /// The container is known to want its clients through the tunnel.
+    pub(crate) fn is_unswitched(&self) -> bool {
+        self.peer.container_at(self.server.ip()).is_some_and(|container| container.unswitched)
+    }
+
+    /// If the connection needs TLS, the socket of the process that gives it that.
+    pub(crate) fn tls(&self) -> Option<&Path> {
+        self.signer.tls.as_deref()
     }
 
     /// Signs a ticket for one connection. Port 0 in `client` stands for that connection's own source port.
     pub(crate) fn ticket(&self, purpose: Purpose, client: SocketAddr) -> [u8; ticket::LENGTH] {
-        let Self { key, receiver, boot, server, container, .. } = *self;
+        let (server, container, receiver, boot) = (self.server, self.container, self.peer.id, self.peer.node.boot);
         let ticket = |sender, serial| Ticket { purpose, sender, receiver, boot, serial, client, server, container };
-        self.signer.sign(key, ticket)
+        self.signer.sign(&self.peer.node, ticket)
     }
 }
 
@@ -122,6 +138,7 @@ mod tests {
 
     use super::*;
     use crate::shared::peers::node::Health;
+    use crate::shared::peers::node::Node;
     use crate::shared::peers::node::tests::node;
     use crate::shared::peers::ticket::{Key, NO_ADDRESS};
 
@@ -184,9 +201,9 @@ mod tests {
 
     #[test]
     fn serial_numbers_keep_rising_when_the_keys_change() {
-        let (keys, peer) = ([Key::new("old"), Key::new("new")], Peer::new(Id(1), node(1), Health::Up));
+        let (keys, peer) = ([Key::new("old"), Key::new("new")], Arc::new(Peer::new(Id(1), node(1), Health::Up)));
         let old = Arc::new(Signer::new(Id(9), 1, keys[..1].to_vec()));
-        let new = Arc::new(old.with_keys(keys[1..].to_vec()));
+        let new = Arc::new(old.with_keys(keys[1..].to_vec(), None, None));
         // A supervisor may still hold a route with the old signer.
         let counts = [&old, &new, &old, &new].map(|signer| {
             let bytes = NodeRoute::new(signer, &peer, NO_ADDRESS, None).ticket(Purpose::Ping, NO_ADDRESS);

@@ -1,14 +1,19 @@
 //! The ticket: a signed header that starts every connection from one node to another, and says who is connecting to
 //! which container. The daemons write and read it, so the programs at both ends never see it.
 
+use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bypassd_core::bytes::field;
+use bypassd_tunnel::keys::{PrivateKeys, PublicKeys};
+use parking_lot::RwLock;
 use ring::hmac;
 
 use super::Id;
+use super::node::Node;
 
 /// The last byte is the format's version.
 const MAGIC: [u8; 4] = *b"bpd\x01";
@@ -41,15 +46,17 @@ pub(crate) enum ProbeReply {
     Open = b'o' as isize,
     Closed = b'c' as isize,
     NoContainer = b'n' as isize,
+    /// The container's clients have to take the tunnel.
+    Unswitched = b'u' as isize,
 }
 
 impl ProbeReply {
     pub(crate) fn from_byte(byte: u8) -> Option<Self> {
-        [Self::Open, Self::Closed, Self::NoContainer].into_iter().find(|&answer| answer as u8 == byte)
+        [Self::Open, Self::Closed, Self::NoContainer, Self::Unswitched].into_iter().find(|&answer| answer as u8 == byte)
     }
 }
 
-/// The cluster's secret, ready to sign with.
+/// Two nodes' secret, or for a node without keys the cluster's, ready to sign with.
 #[derive(Clone, Debug)]
 pub struct Key {
     id: Id,
@@ -57,8 +64,8 @@ pub struct Key {
 }
 
 impl Key {
-    pub fn new(secret: &str) -> Self {
-        let key = hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes());
+    pub fn new(secret: impl AsRef<[u8]>) -> Self {
+        let key = hmac::Key::new(hmac::HMAC_SHA256, secret.as_ref());
         Self { id: Id::digest_of(hmac::sign(&key, b"key ID").as_ref()), key }
     }
 
@@ -76,26 +83,50 @@ pub(crate) struct Signer {
     /// Shared by all signers of one run: receivers refuse a serial number that they have seen.
     count: Arc<AtomicU64>,
     keys: Vec<Key>,
+    /// `None` until Consul has the public ones.
+    own: Option<PrivateKeys>,
+    /// What this node shares with each other.
+    pairs: RwLock<HashMap<PublicKeys, Key>>,
+    /// In an encrypted cluster, the socket of the tunnel's process.
+    pub(crate) tls: Option<PathBuf>,
 }
 
 impl Signer {
     /// `keys` must not be empty. The first is the cluster's secret, and some nodes still use the others.
     pub(crate) fn new(node: Id, run: u64, keys: Vec<Key>) -> Self {
-        Self { node, run, count: Arc::default(), keys }
+        Self { node, run, count: Arc::default(), keys, own: None, pairs: RwLock::default(), tls: None }
     }
 
-    pub(crate) fn with_keys(&self, keys: Vec<Key>) -> Self {
-        Self { count: Arc::clone(&self.count), keys, ..*self }
+    pub(crate) fn with_keys(&self, keys: Vec<Key>, own: Option<PrivateKeys>, tls: Option<PathBuf>) -> Self {
+        Self { count: Arc::clone(&self.count), own, tls, ..Self::new(self.node, self.run, keys) }
+    }
+
+    /// The key that only this node and that one have, if both have keys of their own.
+    fn pair_key(&self, other: &Node) -> Option<Key> {
+        let (own, theirs) = self.own.as_ref().zip(other.keys)?;
+        let known = self.pairs.read().get(&theirs).cloned();
+        known.or_else(|| Some(self.pairs.write().entry(theirs).or_insert(Key::new(own.shared_with(&theirs))).clone()))
+    }
+
+    /// Both nodes have a tunnel.
+    pub(crate) fn has_tunnel_to(&self, other: &Node) -> bool {
+        self.own.is_some() && other.keys.is_some()
+    }
+
+    /// Parses a ticket that this node claims to have sent. The cluster's secret counts only for want of a better key.
+    pub(crate) fn verify(&self, bytes: &[u8; LENGTH], sender: &Node) -> Option<Ticket> {
+        self.pair_key(sender).map_or_else(|| Ticket::verify(bytes, &self.keys), |key| Ticket::verify(bytes, &[key]))
     }
 
     pub(crate) fn keys(&self) -> &[Key] {
         &self.keys
     }
 
-    /// Signs what `ticket` builds from this node's ID and a new serial number. Uses `key` if this node has it.
-    pub(crate) fn sign(&self, key: Id, ticket: impl FnOnce(Id, Serial) -> Ticket) -> [u8; LENGTH] {
+    /// Signs what `ticket` builds from this node's ID and a new serial number.
+    pub(crate) fn sign(&self, receiver: &Node, ticket: impl FnOnce(Id, Serial) -> Ticket) -> [u8; LENGTH] {
         let serial = Serial { run: self.run, count: self.count.fetch_add(1, Ordering::Relaxed) };
-        ticket(self.node, serial).sign(self.keys.iter().find(|found| found.id == key).unwrap_or(&self.keys[0]))
+        let secret = self.keys.iter().find(|found| found.id == receiver.key).unwrap_or(&self.keys[0]);
+        ticket(self.node, serial).sign(self.pair_key(receiver).as_ref().unwrap_or(secret))
     }
 }
 
@@ -146,6 +177,11 @@ impl Ticket {
         bytes[..BODY_LENGTH].copy_from_slice(&body);
         bytes[BODY_LENGTH..].copy_from_slice(hmac::sign(&key.key, &body).as_ref());
         bytes
+    }
+
+    /// The node that it claims to be from.
+    pub(crate) fn sender(bytes: &[u8; LENGTH]) -> Id {
+        Id(u64::from_be_bytes(field(bytes, 5)))
     }
 
     pub fn is_valid_prefix(bytes: &[u8]) -> bool {

@@ -10,6 +10,7 @@ mod started;
 mod swap;
 mod switch;
 mod timed;
+mod tls;
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -36,13 +37,15 @@ use crate::net::switched::{Guard, Settings};
 use crate::shared::access::Announced;
 use crate::shared::journal::Outcome;
 use crate::shared::meter::Details;
+use crate::shared::peers::table::NodeRoute;
 use crate::shared::peers::ticket;
 use pair::Pairs;
 use proxy::{Dial, Dialling, Dials};
-use remote::{FirstHop, Probes, Probing};
+use remote::{FirstHop, Probe, Probes, Probing};
 use swap::{Shared, Swapper};
 use switch::{Common, Switch, Target, inspect};
 use timed::TimedConnects;
+use tls::{Handshake, Handshakes};
 
 /// In the note of a journal from an earlier release: its daemon had made the host socket non-blocking to start it.
 const WAS_BLOCKING: u64 = 1;
@@ -57,6 +60,16 @@ struct Attempt<'a> {
 }
 
 impl Attempt<'_> {
+    /// Whether the call is meant to block for as long as it takes.
+    fn is_patient(&self) -> io::Result<bool> {
+        Ok(!self.socket.nonblocking()? && self.socket.write_timeout()?.is_none())
+    }
+
+    /// Comes before a handshake on its behalf: the server must not see a connection that the program then cannot get.
+    fn check_switchable(&self, network: &mut Network) -> Result<(), Stop> {
+        inspect(self.call, self.task, &self.socket, &*network.defaults(self.ipv6)?).map(drop)
+    }
+
     /// The `errno` for a server's refusal. A non-blocking program expects that later, so its socket connects to port 0 of
     /// the container, where nothing listens.
     fn refusal(&self, route: Route) -> io::Result<i32> {
@@ -143,6 +156,7 @@ pub(crate) struct Connector {
     selinux_label: Option<String>,
     probes: Probes,
     dials: Dials,
+    handshakes: Handshakes,
     timed: TimedConnects,
     pairs: Pairs,
     loopback: Option<Loopback>,
@@ -155,10 +169,10 @@ impl Connector {
         events: Arc<Events>,
         counters: Arc<Counters>,
     ) -> io::Result<Self> {
-        let (selinux_label, bound, started, probes, dials, timed, loopback) = Default::default();
+        let (selinux_label, bound, started, probes, dials, handshakes, timed, loopback) = Default::default();
         let pairs = Pairs::new(context.inboxes().clone(), Arc::clone(&counters));
         let common = Arc::new(Common { counters, swapper: Swapper::new(network.netns_inode())?, started, bound });
-        Ok(Self { events, common, selinux_label, probes, dials, timed, loopback, pairs })
+        Ok(Self { events, common, selinux_label, probes, dials, handshakes, timed, loopback, pairs })
     }
 
     /// `resumed` is what the call has been parked for, if it has.
@@ -183,7 +197,7 @@ impl Connector {
         landlock: &Landlock,
     ) -> Result<Step, Stop> {
         network.follow_seal(&self.common.counters)?;
-        if let Some(wait) = resumed.filter(|wait| !self.probes.has(wait.cookie) && !self.dials.has(wait.cookie)) {
+        if let Some(wait) = resumed.filter(|wait| !self.is_dialling(wait.cookie)) {
             return Ok(self.timed.wait_on(&self.events, call, wait, tasks)?.into());
         }
         // A closed host socket has to be taken back first, wherever it is to connect.
@@ -234,6 +248,7 @@ impl Connector {
     fn follow_plan(&mut self, attempt: Attempt<'_>, network: &mut Network) -> Result<Step, Stop> {
         let (call, connect) = (attempt.call, attempt.connect);
         let (probe, dial) = (self.probes.take((call.tid, connect.to)), self.dials.take((call.tid, connect.to)));
+        let handshake = self.handshakes.take((call.tid, connect.to));
         let (plan, ruling) = network.plan(connect);
         // What an audit leaves to the bridge is logged there.
         if let Some(ruling) = ruling.filter(|ruling| ruling.refuses() || (plan.source().is_some() && dial.is_none())) {
@@ -254,19 +269,7 @@ impl Connector {
                 let server = self.loopback.insert(loopback).server(Transport::Tcp, connect.to.port());
                 self.switch(attempt, route, Target::Loopback(server), network)
             }
-            Plan::Remote(route, node) => match self.probes.ask(&self.events, &attempt, route, &node, probe)? {
-                Probing::Dial => {
-                    let client = (route.source, connect.bound_port).into();
-                    self.switch(
-                        attempt,
-                        route,
-                        Target::Node(FirstHop::new(&node, ticket::Purpose::Connect, client)),
-                        network,
-                    )
-                }
-                Probing::Wait(reply) => Ok(reply.into()),
-                Probing::Refuse(errno, reason) => Err(Stop::Refuse(errno, reason)),
-            },
+            Plan::Remote(route, node) => self.dial_node(attempt, (route, &node), (probe, handshake), network),
             Plan::Pair { source, local, neighbour } => {
                 self.label_sockets_for(call)?;
                 let inspected = inspect(call, attempt.task, &attempt.socket, &*network.defaults(attempt.ipv6)?)?;
@@ -277,6 +280,46 @@ impl Connector {
             Plan::Divert(_, route) => Ok(attempt.divert(network, route)),
             Plan::Bridge(reason) => Err(reason.into()),
             Plan::Refuse(errno, reason) => Err(Stop::Refuse(errno, reason)),
+        }
+    }
+
+    /// Whether a call that is parked for this socket has not been switched yet.
+    fn is_dialling(&self, cookie: u64) -> bool {
+        self.probes.has(cookie) || self.dials.has(cookie) || self.handshakes.has(cookie)
+    }
+
+    /// The probe and the handshake are those that an earlier try of the call has begun.
+    fn dial_node(
+        &mut self,
+        attempt: Attempt<'_>,
+        (route, node): (Route, &NodeRoute),
+        (probe, handshake): (Option<Probe>, Option<Handshake>),
+        network: &mut Network,
+    ) -> Result<Step, Stop> {
+        let probing = if handshake.is_some() {
+            Probing::Dial
+        } else {
+            self.probes.ask(&self.events, &attempt, route, node, probe)?
+        };
+        match probing {
+            Probing::Dial => {}
+            Probing::Tunnel => return Err(Reason::Tunnel.into()),
+            Probing::Wait(reply) => return Ok(reply.into()),
+            Probing::Refuse(errno, reason) => return Err(Stop::Refuse(errno, reason)),
+        }
+        let Some(process) = node.tls() else {
+            let first_hop =
+                FirstHop::new(node, ticket::Purpose::Connect, (route.source, attempt.connect.bound_port).into());
+            return self.switch(attempt, route, Target::Node(first_hop), network);
+        };
+        if handshake.is_none() {
+            attempt.check_switchable(network)?;
+        }
+        let handshake =
+            handshake.or_else(|| Handshake::begin(&attempt, route, node, process).ok()).ok_or(Reason::Tunnel)?;
+        match self.handshakes.advance(&self.events, handshake)? {
+            Ok(socket) => self.switch(attempt, route, Target::Encrypted(socket, node.node), network),
+            Err(reply) => Ok(reply.into()),
         }
     }
 
@@ -291,11 +334,10 @@ impl Connector {
         let subject = enforcement.sending_from(network.view().owner(), route.source).ok_or(Reason::Unreadable)?;
         self.label_sockets_for(call)?;
         if earlier.is_none() {
-            // The server must not see a connection that the program then cannot get.
-            inspect(call, attempt.task, &attempt.socket, &*network.defaults(attempt.ipv6)?)?;
+            attempt.check_switchable(network)?;
         }
         match self.dials.advance(&self.events, &attempt, subject, earlier)? {
-            Dialling::Open(socket, proxy) => self.switch(attempt, route, Target::Tunnel(socket, proxy), network),
+            Dialling::Open(socket, proxy) => self.switch(attempt, route, Target::Proxy(socket, proxy), network),
             Dialling::Wait(reply) => Ok(reply.into()),
             Dialling::Relay => Ok(attempt.divert(network, None)),
             Dialling::Refused(why) => {

@@ -72,7 +72,7 @@ impl Dials {
         subject: Subject<'_>,
         earlier: Option<Dial>,
     ) -> io::Result<Dialling> {
-        let is_patient = !attempt.socket.nonblocking()? && attempt.socket.write_timeout()?.is_none();
+        let is_patient = attempt.is_patient()?;
         let new = || (self.0.len() < MAX_DIALS).then(|| begin(attempt, subject, is_patient))?;
         let Some(mut dial) = earlier.or_else(new) else { return Ok(Dialling::Relay) };
         let (advanced, now) = (dial.tunnel.advance(&dial.socket), Instant::now());

@@ -20,7 +20,7 @@ use crate::supervisor::events::Events;
 
 /// How long a call waits to hear whether a port is open, before it dials anyway: one that is not meant to block for
 /// long, and any other.
-const TIMEOUT: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(2)];
+pub(super) const TIMEOUT: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(2)];
 const MAX_PROBES: usize = 256;
 /// A node that has just died gives an error after 15 s, rather than two minutes.
 const SYN_RETRIES: i32 = 3;
@@ -81,6 +81,7 @@ pub(crate) struct Probe {
 /// What comes of asking a node about a port.
 pub(crate) enum Probing {
     Dial,
+    Tunnel,
     Wait(Reply),
     /// The call fails with this `errno`.
     Refuse(i32, Reason),
@@ -134,6 +135,7 @@ impl Probes {
         Ok(match heard {
             Some(ProbeReply::Open) => Probing::Dial,
             Some(ProbeReply::Closed) => Probing::Refuse(attempt.refusal(route)?, Reason::NoListener),
+            Some(ProbeReply::Unswitched) => Probing::Tunnel,
             Some(ProbeReply::NoContainer) => Probing::Refuse(libc::EHOSTUNREACH, Reason::NoContainer),
             None => Probing::Refuse(libc::EHOSTUNREACH, Reason::NoNode),
         })
@@ -146,7 +148,7 @@ fn send_probe(attempt: &Attempt<'_>, first_hop: &FirstHop, route: Route) -> io::
         tcp::bind_to_interface(&socket, route.interface)?;
     }
     first_hop.start(&socket, first_hop.node.is_ipv6(), &Settings::default())?;
-    let patient = !attempt.socket.nonblocking()? && attempt.socket.write_timeout()?.is_none();
-    let (asker, deadline) = ((attempt.call.tid, attempt.connect.to), Instant::now() + TIMEOUT[usize::from(patient)]);
+    let asker = (attempt.call.tid, attempt.connect.to);
+    let deadline = Instant::now() + TIMEOUT[usize::from(attempt.is_patient()?)];
     Ok(Probe { asker, cookie: tcp::cookie(&socket)?, socket, deadline })
 }

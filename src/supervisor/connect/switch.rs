@@ -55,7 +55,9 @@ pub(super) enum Target {
     Node(FirstHop),
     Loopback(SocketAddr),
     /// This one is connected already, through the proxy at this address.
-    Tunnel(Socket, SocketAddr),
+    Proxy(Socket, SocketAddr),
+    /// So is this one, to the node at this address.
+    Encrypted(Socket, SocketAddr),
 }
 
 /// One switch that has been decided on.
@@ -89,13 +91,14 @@ impl Switch {
             Target::Itself => (to, None, PathKind::Host, Outcome::SwitchedOut),
             Target::Node(first_hop) => (first_hop.node(), Some(first_hop), PathKind::Remote(to), Outcome::RemoteOut),
             &Target::Loopback(server) => (server, None, PathKind::HostPort(to), Outcome::SwitchedOut),
-            &Target::Tunnel(_, proxy) => (proxy, None, PathKind::Proxy(to), Outcome::Proxied),
+            &Target::Encrypted(_, node) => (node, None, PathKind::Remote(to), Outcome::RemoteOut),
+            &Target::Proxy(_, proxy) => (proxy, None, PathKind::Proxy(to), Outcome::Proxied),
         };
         let (bound, as_ipv4) = (bound_address.is_some(), !ipv6 && target.is_ipv6());
         let label = Label { bound, as_ipv4, ..Label::new((route.source, bound_port).into(), false, kind) };
         let (settings, blocking) = (&settings, descriptor.is_blocking());
         let host = HostSocket { labels, route, guard, label, settings, first_hop, to, target, ipv6, blocking };
-        if let Target::Tunnel(socket, _) = &self.target {
+        if let Target::Proxy(socket, _) | Target::Encrypted(socket, _) = &self.target {
             labels.write(socket, label)?;
             common.started.keep(call, to, socket.try_clone()?);
         }

@@ -5,7 +5,7 @@ mod schedule;
 
 use std::collections::HashSet;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Shutdown, SocketAddr};
 use std::time::Instant;
 
 use bypassd_core::nftables::policy::DNS_PORT;
@@ -53,8 +53,8 @@ fn check(network: &mut Network, found: &SwitchedSocket, new_marks: bool) -> io::
         let needs_pin = !found.paired && (pinned.is_some() || !network.view().is_sealed());
         way_out = if needs_pin { interface_for(network, connection, pinned, new_marks)? } else { None };
         if (needs_pin && way_out.is_none()) || is_forbidden(network, found, connection)? {
-            // The program sees a reset. If that fails, the socket has closed by itself.
-            drop(tcp::disconnect(&found.socket));
+            // The program sees a reset, or an end where the kernel's TLS allows none. Or it has closed by itself.
+            drop(tcp::disconnect(&found.socket).or_else(|_| found.socket.shutdown(Shutdown::Both)));
             open = None;
         }
     }

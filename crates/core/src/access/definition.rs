@@ -16,9 +16,9 @@ pub fn store(policy: &Policy, options: &mut Stored) -> Result<(), String> {
             "under accept=direct no client is looked at; use a network without it for allow_from and deny_from".into(),
         );
     }
-    let intercepts = has("proxy", None) || has("inspect", None);
+    let is_guarded = ["proxy", "inspect", "encrypt"].iter().any(|name| has(name, None));
     options.retain(|name, _| !Policy::is_option(name));
     options.extend(policy.stored(|_| true));
-    options.insert(FORMAT.into(), format_for(!policy.is_empty() || intercepts));
+    options.insert(FORMAT.into(), format_for(!policy.is_empty() || is_guarded));
     Ok(())
 }

@@ -73,6 +73,11 @@ fn split(bytes: &[u8]) -> Option<([IpAddr; 2], Payload<'_>)> {
     })
 }
 
+/// Its source and its destination, as they are.
+pub fn addresses(bytes: &[u8]) -> Option<[IpAddr; 2]> {
+    split(bytes).map(|(ends, _)| ends)
+}
+
 /// Whether the packet opens a connection: a TCP SYN, or a datagram that is as long as QUIC's first and has its header.
 pub fn opens_connection(bytes: &[u8]) -> bool {
     match split(bytes).and_then(|(_, payload)| payload).map(|(protocol, rest)| (i32::from(protocol), rest)) {

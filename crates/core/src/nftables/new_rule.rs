@@ -237,6 +237,17 @@ impl NewRule {
         self.push("notrack", Body::default())
     }
 
+    /// `snat to ip saddr`, or `ip6`. No later chain then translates the connection.
+    pub(super) fn keep_source(self, ipv6: bool) -> Self {
+        let (kind, family, offset, length) = match ipv6 {
+            true => (libc::ETH_P_IPV6, libc::NFPROTO_IPV6, 8, 16),
+            false => (libc::ETH_P_IP, libc::NFPROTO_IPV4, 12, 4),
+        };
+        let nat = Body::default().number(NAT_TYPE, libc::NFT_NAT_SNAT as u32).number(NAT_FAMILY, family as u32);
+        let loaded = self.ether_type(true, kind).payload(libc::NFT_PAYLOAD_NETWORK_HEADER, offset, length);
+        loaded.push("nat", nat.number(NAT_ADDRESS, REGISTER))
+    }
+
     /// `dnat to ADDRESS[:PORT]`
     pub(super) fn translate_to(self, address: IpAddr, port: Option<u16>) -> Self {
         let family = if address.is_ipv4() { libc::NFPROTO_IPV4 } else { libc::NFPROTO_IPV6 };

@@ -37,3 +37,14 @@ pub fn catch_all(addresses: [IpAddr; 2], port: u16) -> NewTable {
     let hook = ("nat", NF_INET_PRE_ROUTING, NF_IP_PRI_NAT_DST);
     NewTable::named("monitor").chain("prerouting", hook, addresses.map(of_family).into())
 }
+
+/// Joins the tunnel's device to its network's bridge and to nothing else, and keeps netavark from masquerading.
+pub fn tunnel(device: &str, bridge: &str) -> NewTable {
+    let at = |inward| NewRule::default().interface(inward, device);
+    let joined = [true, false].map(|inward| [at(inward).interface(!inward, bridge).accept(), at(inward).discard()]);
+    let unchanged = [false, true].map(|ipv6| at(false).keep_source(ipv6));
+    NewTable::named(&format!("tunnel_{bridge}"))
+        .chain("input", ("filter", libc::NF_INET_LOCAL_IN, NF_IP_PRI_RAW), vec![at(true).discard()])
+        .chain("forward", ("filter", libc::NF_INET_FORWARD, NF_IP_PRI_RAW), joined.concat())
+        .chain("postrouting", ("nat", libc::NF_INET_POST_ROUTING, libc::NF_IP_PRI_NAT_SRC - 1), unchanged.into())
+}

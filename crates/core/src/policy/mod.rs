@@ -9,7 +9,7 @@ mod socket_options;
 mod verdict;
 
 pub use cure::{CURES, cure};
-pub use options::{Accept, Local, Log, Mode, Options, Pin, bare};
+pub use options::{Accept, Local, Log, Mode, Options, Pin, bare, yes_or_no};
 pub(crate) use options::{Loopback, words};
 pub use plan::{Connect, Lookups, Plan, plan_connect, plan_proxied, remote_network, stays_inside};
 pub use reason::{Reason, STARTING, Unsealed, Unsupervised};

@@ -108,6 +108,8 @@ pub struct Options {
     pub inspect_trust: Option<String>,
     /// The name of the container that inspected plain text has to cross.
     pub inspect_through: Option<String>,
+    /// Switched connections between hosts get TLS.
+    pub encrypt: bool,
 }
 
 /// A wrong option or value, in words that name it and the choices.
@@ -224,6 +226,19 @@ fn parse_interface(name: &str) -> Result<Option<String>, BadOption> {
     Ok((!name.is_empty()).then(|| name.to_owned()))
 }
 
+/// The ways in which people write yes and no.
+pub fn yes_or_no(text: &str) -> Option<bool> {
+    match bare(text).to_ascii_lowercase().as_str() {
+        "true" | "t" | "1" | "yes" | "on" => Some(true),
+        "false" | "f" | "0" | "no" | "off" => Some(false),
+        _ => None,
+    }
+}
+
+fn parse_switch(name: &str, text: &str) -> Result<bool, BadOption> {
+    yes_or_no(text).ok_or_else(|| BadOption(format!("{name} {text:?} is not one of on, off")))
+}
+
 fn parse_inspect(text: &str) -> Result<String, BadOption> {
     let rules = parse_rules(text).map(|rule| rule.map(|rule: Rule| rule.to_string()));
     let rules = rules.collect::<Result<Vec<_>, _>>().map_err(|(_, why)| BadOption(format!("inspect: {why}")))?;
@@ -244,7 +259,7 @@ fn parse_container_name(name: &str) -> Result<String, BadOption> {
 }
 
 impl Options {
-    pub const NAMES: [&str; 16] = [
+    pub const NAMES: [&str; 17] = [
         "mode",
         "exclude",
         "outbound_interface",
@@ -261,6 +276,7 @@ impl Options {
         "inspect",
         "inspect_trust",
         "inspect_through",
+        "encrypt",
     ];
 
     /// Sets one option. Returns `false` if the name is not one of [`Self::NAMES`].
@@ -279,6 +295,7 @@ impl Options {
             "consul" => self.consul = Some(value.to_owned()).filter(|url| !url.is_empty()),
             "cluster_subnet" => self.cluster_subnet = parse_cluster_subnet(value)?,
             "advertise" => self.advertise = parse_advertise(value)?,
+            "encrypt" => self.encrypt = parse_switch(name, value)?,
             "proxy" => self.proxy = Some(Proxy::parse(value).map_err(BadOption)?.0),
             "inspect" => self.inspect = Some(parse_inspect(value)?),
             "inspect_trust" => self.inspect_trust = Some(value.to_owned()).filter(|path| !path.is_empty()),
@@ -326,6 +343,7 @@ impl Options {
             "host_ports" => self.host_ports.iter().map(u16::to_string).collect::<Vec<_>>().join(","),
             "local" => self.local.name().to_owned(),
             "consul" => self.consul.clone().unwrap_or_default(),
+            "encrypt" => self.encrypt.then_some("on")?.into(),
             "proxy" => self.proxy.as_ref()?.to_string(),
             "inspect" => self.inspect.clone()?,
             "inspect_trust" => self.inspect_trust.clone()?,

@@ -72,6 +72,7 @@ reasons! {
         Unsealed "unsealed" "under a policy only sealed sockets are switched, and this container's are pinned",
         Proxy "proxy" "it has to go through the network's proxy",
         Inspect "inspect" "it is for a server whose connections the network inspects",
+        Tunnel "tunnel" "one of the two containers cannot take a switched connection now, so it takes the tunnel",
     }
 }
 

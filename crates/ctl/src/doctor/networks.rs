@@ -22,6 +22,13 @@ pub(crate) fn checks(status: &Status) -> Vec<(&'static str, Checked)> {
     clusters
         .chain(policies.map(|network| ("policy", policy(network))))
         .chain(status.networks.iter().flat_map(super::interception::checks))
+        .chain(
+            status
+                .networks
+                .iter()
+                .any(|network| network.options.contains_key("encrypt"))
+                .then(|| ("tls", kernel_tls())),
+        )
         .chain(status.networks.iter().any(asks).then(|| ("sockmap", helper())))
         .collect()
 }
@@ -48,7 +55,9 @@ fn secret(Network { name, id, .. }: &Network) -> Checked {
         return Ok(format!("{name}: no container can read the cluster's secret where this host reaches Consul"));
     }
     Err(warning(
-        format!("{name}: any container can read the cluster's secret from Consul, and then pose as a node"),
+        format!(
+            "{name}: any container can read the cluster's secret from Consul, and if it can write there too, join as a node"
+        ),
         format!(
             "turn on Consul's ACLs with default_policy = \"deny\", create the network with CONSUL_HTTP_TOKEN, and put \
              a new secret into the key bypassd/{name}/secret"
@@ -84,6 +93,12 @@ fn node(network: &Network, status: &Status) -> Checked {
             "run `bypassctl doctor` on each that `bypassctl nodes` lists as dead, or `bypassctl nodes remove NODE`",
         )),
     }
+}
+
+fn kernel_tls() -> Checked {
+    let cure = "as root, run `modprobe tls`, and name it in /etc/modules-load.d";
+    let slow = || warning("encrypted connections take a relay, since the kernel's TLS is not loaded", cure);
+    std::path::Path::new("/proc/net/tls_stat").exists().then(|| "the kernel's TLS is loaded".into()).ok_or_else(slow)
 }
 
 fn helper() -> Checked {

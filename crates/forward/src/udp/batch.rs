@@ -10,7 +10,7 @@ const MAX_SEGMENT: usize = 1472;
 const MAX_RUN: usize = 48 << 10;
 
 /// Sends the datagrams in order. `send` gets one, or several of which only the last may be shorter than the first.
-pub(crate) fn send_all<K>(mut datagrams: &[(K, &[u8])], mut send: impl FnMut(&[IoSlice<'_>]) -> io::Result<()>) {
+pub fn send_all<K>(mut datagrams: &[(K, &[u8])], mut send: impl FnMut(&[IoSlice<'_>]) -> io::Result<()>) {
     while let Some((_, first)) = datagrams.first() {
         let size = first.len();
         let most = if (1..=MAX_SEGMENT).contains(&size) { MAX_SEGMENTS.min(MAX_RUN / size) } else { 1 };

@@ -1,6 +1,6 @@
 //! Forwards UDP ports, on a thread of its own so that bulk TCP does not delay datagrams.
 
-mod batch;
+pub(crate) mod batch;
 mod flows;
 #[cfg(test)]
 mod tests;

@@ -70,6 +70,8 @@ pub struct Join {
     /// The parts of those ranges that the user has asked for with `--subnet`.
     pub subnets: Vec<IpNet>,
     pub advertise: Option<SocketAddr>,
+    #[serde(default)]
+    pub encrypt: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

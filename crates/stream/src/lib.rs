@@ -1,8 +1,11 @@
 //! Moving bytes between two streams, with no buffer held while they are idle.
 
+pub mod server;
+
 use std::future::poll_fn;
 use std::io::{self, ErrorKind, IoSlice};
 use std::net::Shutdown;
+use std::os::fd::OwnedFd;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -11,7 +14,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bypassd_sys::tcp;
-use socket2::SockRef;
+use socket2::{SockRef, Socket, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf, split};
 use tokio::net::TcpStream;
 
@@ -19,16 +22,24 @@ const BATCH: usize = 64 << 10;
 /// How long the last bytes of a peer that has gone get to reach the other.
 const LINGER: Duration = Duration::from_secs(2);
 
+/// Keepalives find a peer that has gone without a word, as a container does with its interface.
+pub fn adopt(socket: OwnedFd) -> io::Result<Arc<TcpStream>> {
+    let (socket, second) = (Socket::from(socket), Duration::from_secs(1));
+    socket.set_nonblocking(true).and_then(|()| socket.set_tcp_nodelay(true))?;
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(60 * second).with_interval(20 * second))?;
+    TcpStream::from_std(socket.into()).map(Arc::new)
+}
+
 /// A socket that is read in large pieces. rustls alone would read 4 KiB at a time.
-pub(crate) struct Tcp {
-    pub(crate) socket: Arc<TcpStream>,
+pub struct Tcp {
+    pub socket: Arc<TcpStream>,
     unread: Vec<u8>,
     at: usize,
 }
 
 impl Tcp {
     /// `unread` comes before the socket's own bytes.
-    pub(crate) fn new(socket: &Arc<TcpStream>, unread: Vec<u8>) -> Self {
+    pub fn new(socket: &Arc<TcpStream>, unread: Vec<u8>) -> Self {
         Self { socket: Arc::clone(socket), unread, at: 0 }
     }
 }
@@ -86,12 +97,12 @@ impl AsyncWrite for Tcp {
     }
 }
 
-pub(crate) trait Duplex: AsyncRead + AsyncWrite + Unpin + Send {}
+pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Send {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Duplex for T {}
 
 /// A stream of plain text, and the socket below it.
-pub(crate) struct End(pub(crate) Box<dyn Duplex>, pub(crate) Arc<TcpStream>);
+pub struct End(pub Box<dyn Duplex>, pub Arc<TcpStream>);
 
 impl From<Tcp> for End {
     fn from(tcp: Tcp) -> Self {
@@ -148,7 +159,7 @@ async fn pump(
 
 /// Relays until both directions have ended, or resets both sockets. `observe` gets 0 with the client's bytes and 1 with
 /// the server's, and no bytes at the end of either.
-pub(crate) async fn relay(
+pub async fn relay(
     [End(client, near), End(server, far)]: [End; 2],
     cut: &[AtomicBool; 2],
     observe: impl Fn(usize, &[u8]),
