@@ -162,7 +162,7 @@
     <property name="Subnets" type="as" access="read"/>
     <!-- The way between its containers that is in effect: "bridge", "pair" or "sockmap". -->
     <property name="Local" type="s" access="read"/>
-    <!-- A clause for people, if that is not the way that was asked for. -->
+    <!-- A clause for people, if that is not the way that was asked for, or its tunnel does not work. -->
     <property name="Notice" type="s" access="read"/>
     <!-- The rest is false, empty or 0 unless ConfiguredMode is "multinode". -->
     <property name="Joined" type="b" access="read"/>

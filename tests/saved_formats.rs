@@ -78,6 +78,9 @@ fn a_membership_of_a_cluster() {
     let Membership { access, subnets, secrets, run, .. } = Membership::parse(sample.as_bytes()).unwrap();
     assert_eq!((&*access.address.to_string(), access.token()), ("https://consul.example:8501", Some("sample-token")));
     assert_eq!((&*subnets[0].to_string(), &*secrets[0].0, run), ("10.200.7.0/24", "sample-secret", 3));
+    // It has no keys of its own. It gets new ones, which count once Consul has them.
+    let [one, other] = [(); 2].map(|()| Membership::parse(sample.as_bytes()).unwrap());
+    assert!(one.seed != other.seed && !one.keys_known && !one.encrypt);
     assert!(Membership::parse(br#"{"version": 999}"#).unwrap_err().contains("format 999"));
 }
 

@@ -40,6 +40,8 @@ pub struct Cluster {
     pub problem: Option<String>,
     pub endpoints: u32,
     pub revision: u64,
+    #[serde(default)]
+    pub tunnel_problem: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -253,6 +255,6 @@ pub struct SharedName {
 pub struct ListedEndpoints {
     #[serde(flatten)]
     pub found: Endpoints,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub shared_names: Vec<SharedName>,
 }

@@ -53,12 +53,12 @@ pub struct Membership {
     pub(crate) generation: Option<Id>,
     /// What this node's own keys come from. A file of the first release gets one when it is read.
     #[serde(default = "random_secret")]
-    pub(crate) seed: Secret,
+    pub seed: Secret,
     /// Consul has had the public ones. Until then, other nodes go by the cluster's secret.
     #[serde(default)]
-    pub(crate) keys_known: bool,
+    pub keys_known: bool,
     #[serde(default)]
-    pub(crate) encrypt: bool,
+    pub encrypt: bool,
 }
 
 pub(crate) fn random_secret() -> Secret {

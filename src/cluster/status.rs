@@ -18,6 +18,7 @@ pub(crate) struct Report {
     pub(crate) consul_reachable: bool,
     /// What is wrong at the moment, and what to do. It never contains a token.
     pub(crate) error: Option<String>,
+    pub(crate) tunnel_error: Option<String>,
     /// This node is the first.
     pub(crate) nodes: Vec<Arc<Peer>>,
     /// The live nodes whose port does not answer. This one is among them while other nodes say so.

@@ -12,7 +12,6 @@ use bypassd_tunnel::protocol::{ARGUMENT, Config, Order, Peer};
 use tokio::io::unix::AsyncFd;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
-use tracing::warn;
 
 use super::member::Member;
 use crate::shared::process;
@@ -110,12 +109,9 @@ pub(crate) async fn refresh(member: &Member) -> io::Result<Option<Arc<AsyncFd<Ch
 }
 
 pub(crate) async fn run(member: Arc<Member>) {
-    let mut has_failed = false;
     loop {
         let refreshed = refresh(&member).await;
-        if let (false, Err(error)) = (std::mem::replace(&mut has_failed, refreshed.is_err()), &refreshed) {
-            warn!("network {}: its tunnel does not work: {error}", member.network);
-        }
+        member.state().set_tunnel_error(refreshed.as_ref().err().map(io::Error::to_string));
         let ended = async {
             match refreshed {
                 Ok(Some(channel)) => drop(channel.readable().await),

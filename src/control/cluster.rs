@@ -20,10 +20,12 @@ pub(crate) fn describe(status: &mut Status, reports: &Reports, revision: u64) {
             Some(report) => {
                 // Consul's address is not among the options if it came from CONSUL_HTTP_ADDR.
                 network.options.insert("consul".into(), report.consul.clone());
+                network.notice = report.tunnel_error.as_ref().map(|why| format!("its tunnel does not work: {why}"));
                 Cluster {
                     joined: report.joined,
                     consul_reachable: report.consul_reachable,
                     problem: report.error.clone(),
+                    tunnel_problem: report.tunnel_error.clone(),
                     endpoints: report.live_nodes().map(|peer| peer.endpoints as u32).sum(),
                     revision,
                 }

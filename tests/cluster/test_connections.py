@@ -294,7 +294,8 @@ def visits(address, ports):
 
 def test_a_node_has_one_port_however_much_it_runs(mesh, client, server):
     node, ports = server.host, range(9000, 9100)
-    only = [mesh.node_port(node)]
+    # One for TCP, and one for UDP.
+    only = [mesh.node_port(node)] * 2
     assert settles(only, host_ports, node) == only
     for box in mesh.container(node), mesh.container(node):
         box.serve(listening_on_many, ports)

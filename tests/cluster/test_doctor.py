@@ -2,6 +2,7 @@
 
 from cluster.consul import Consul
 from cluster.mesh import PORT, Mesh, await_reach, settles
+from cluster.programs import ask_datagram, noting_datagrams
 from cluster.test_credentials import token_by_the_manual
 from harness.control import ctl, diagnosis, refusal, shown
 from harness.net import FAR
@@ -62,3 +63,15 @@ def test_only_a_dead_node_is_removed(consul, nodes):
         assert settles(None, shown, other, "nodes", gone.name) is None
         assert len(consul.api(f"kv/bypassd/{mesh.name}/nodes/?keys")) == 2
         assert sum(mesh.name in node["Node"] for node in consul.api("catalog/nodes")) == 2
+
+
+def test_a_tunnel_whose_port_is_taken_is_named_until_that_is_free(consul, nodes):
+    here, there = nodes[:2]
+    mesh = Mesh(consul).of(here, there)
+    with here.user.serve(noting_datagrams, port := mesh.node_port(here)):
+        client, server = mesh.container(here), mesh.container(there)
+        server.serve(noting_datagrams, PORT)
+        assert f"cannot open UDP port {port}" in diagnosis(here)["tunnel"]
+        assert "its tunnel does not work" in here.user.out("bypassctl", "status")
+        assert not client(ask_datagram, server.address, PORT, "early")
+    assert settles(True, client, ask_datagram, server.address, PORT, "late") and "tunnel" not in diagnosis(here)

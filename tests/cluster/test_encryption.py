@@ -24,12 +24,17 @@ def has_kernel_tls(host):
     return host.root(os.path.exists, "/proc/net/tls_stat")
 
 
-@pytest.fixture(scope="module")
-def mesh(consul, nodes):
-    # With the module on two hosts, each way meets the other too.
+@pytest.fixture(scope="module", autouse=True)
+def kernel_tls(nodes):
+    """In a lane, two of the three hosts load the module, so that each way meets the other too."""
     for host in nodes[:2]:
         if host.testbed.kernel:
             host.root.run("modprobe", "tls")
+            assert has_kernel_tls(host)
+
+
+@pytest.fixture(scope="module")
+def mesh(consul, nodes):
     return Mesh(consul, ipv6=True).of(*nodes, encrypt="on")
 
 

@@ -126,10 +126,12 @@ def test_explain_names_the_node(mesh, host, client, server):
 
 def test_a_lower_mode_disconnects_a_host_from_the_others_until_it_is_raised(mesh, host, client, server):
     defer(ctl, host, "set-mode", mesh.name, "multinode")
-    for target in [mesh.name], ["--container", client.name]:
+    # A container's limit only ends its switching, as its annotation does.
+    for target, result, way in ([mesh.name], "EHOSTUNREACH", None), (["--container", client.name], "ok", "tunnel"):
         ctl(host, "set-mode", *target, "full")
-        assert client(connecting, server.address, PORT) == "EHOSTUNREACH"
-        assert ctl(host, "explain", client.name, f"{server.address}:{PORT}")["reason"] == "mode"
+        assert eventually(result, client, connecting, server.address, PORT) == result
+        found = ctl(host, "explain", client.name, f"{server.address}:{PORT}")
+        assert (found["reason"], found["way"]) == ("mode", way)
         assert ctl(host, "set-mode", *target, "multinode") == {"notices": []}
         assert reaches(client, server)
     defer(ctl, server.host, "set-mode", mesh.name, "multinode")

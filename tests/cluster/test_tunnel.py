@@ -156,11 +156,11 @@ def test_it_runs_without_the_daemons_and_is_started_again_if_it_dies(client, ser
 def test_a_name_on_two_nodes_is_reported(mesh, nodes):
     boxes = [mesh.container(host, "--network-alias=shared") for host in nodes[:2]]
     want = [{"network": mesh.name, "name": "shared", "nodes": ["a", "b"]}]
-    assert settles(want, lambda: ctl(nodes[2], "endpoints")["shared_names"]) == want
+    assert settles(want, lambda: ctl(nodes[2], "endpoints").get("shared_names")) == want
     assert "the name shared leads to containers of several nodes: a, b" in nodes[2].user.out("bypassctl", "endpoints")
     assert settles(True, lambda: "a container of node b has the name shared too" in nodes[0].journal())
     boxes[1].remove()
-    assert settles([], lambda: ctl(nodes[2], "endpoints")["shared_names"]) == []
+    assert settles(None, lambda: ctl(nodes[2], "endpoints").get("shared_names")) is None
 
 
 def test_a_consul_of_containers_survives_the_loss_of_a_node_and_of_the_networks_consul(consul, nodes):

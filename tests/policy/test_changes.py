@@ -85,7 +85,7 @@ def test_a_change_outlives_a_reboot(fresh_host):
 
 
 def test_a_file_is_taken_as_it_was_saved_and_a_bad_one_changes_nothing(host):
-    temporary_file(host, "/home/dev/my rules", "\ufeff# Ours\r\n\r\nPyPI.org.  # first\r\nhttps://Bücher.example/a\r\n")
+    temporary_file(host, "/home/dev/my rules", "\ufeff# Ours\r\n\r\nPyPI.org.  # first\rhttps://Bücher.example/a\r\n")
     network = host.network("-oallow=@~/my rules")
     before = ctl(host, "policy", network)
     assert [rule["rule"] for rule in before["rules"]] == ["pypi.org", "xn--bcher-kva.example:443"]

@@ -17,7 +17,8 @@ use crate::podman::runtime_paths;
 pub(super) fn proxy_url(typed: &str) -> Result<String> {
     let text = rule_files::path_of(typed).map_or(Ok(typed.into()), |path| rule_files::read_text(&path));
     let text = text.map_err(|why| anyhow!("proxy: {why}"))?;
-    let lines: Vec<_> = text.lines().map(bare).filter(|line| !line.is_empty() && !line.starts_with('#')).collect();
+    let lines: Vec<_> =
+        text.split(['\r', '\n']).map(bare).filter(|line| !line.is_empty() && !line.starts_with('#')).collect();
     let [url] = lines[..] else { bail!("proxy takes one URL, such as socks5://127.0.0.1:1080, or a file with one") };
     Proxy::parse(url).map(|_| url.into()).map_err(Error::msg)
 }

@@ -41,6 +41,7 @@ pub(crate) struct State {
     /// How the latest session with Consul has started or failed. `None` before the first.
     session: Option<Result<()>>,
     catalog_error: Option<Error>,
+    tunnel_error: Option<String>,
     port: Option<NodePort>,
     port_config: SharedConfig,
     handles: Handles,
@@ -85,6 +86,7 @@ impl State {
             reach: Reach::default(),
             session: None,
             catalog_error: None,
+            tunnel_error: None,
             port: None,
             port_config: SharedConfig::default(),
             membership,
@@ -143,6 +145,16 @@ impl State {
     pub(crate) fn note_keys_known(&mut self) {
         if !self.membership.keys_known {
             self.update(|membership| membership.keys_known = true);
+        }
+    }
+
+    pub(crate) fn set_tunnel_error(&mut self, error: Option<String>) {
+        if self.tunnel_error != error {
+            error
+                .as_ref()
+                .inspect(|error| warn!("network {}: its tunnel does not work: {error}", self.membership.network));
+            self.tunnel_error = error;
+            self.publish();
         }
     }
 
@@ -331,6 +343,7 @@ impl State {
             consul: membership.access.address.to_string(),
             consul_reachable: conflict || self.has_session(),
             error: error.or(self.catalog_error.as_ref()).map(Error::to_string),
+            tunnel_error: self.tunnel_error.clone(),
             nodes: [&self.own].into_iter().chain(peers).cloned().collect(),
             unreachable: self.reach.unreachable(membership.id),
         };

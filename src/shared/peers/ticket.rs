@@ -217,6 +217,7 @@ mod tests {
     use proptest::sample::select;
 
     use super::*;
+    use crate::shared::peers::node::tests::node;
 
     fn tickets() -> impl Strategy<Value = Ticket> {
         let address = || any::<(IpAddr, u16)>().prop_map(|(ip, port)| SocketAddr::new(ip.to_canonical(), port));
@@ -236,6 +237,18 @@ mod tests {
     }
 
     proptest! {
+        #[test]
+        fn the_clusters_secret_does_not_speak_for_a_node_with_keys(ticket in tickets()) {
+            let signer = |seed| Signer::new(Id(1), 1, Vec::new()).with_keys(vec![Key::new("secret")], Some(PrivateKeys::new(seed)), None);
+            let record = |seed| Node { keys: Some(PrivateKeys::new(seed).public), ..node(1) };
+            let (receiver, forged) = (signer("receiver"), ticket.sign(&Key::new("secret")));
+            let signed_by = |seed| signer(seed).sign(&record("receiver"), |_, _| ticket);
+            let verified = [forged, signed_by("third"), signed_by("sender")].map(|bytes| receiver.verify(&bytes, &record("sender")));
+            prop_assert_eq!(verified, [None, None, Some(ticket)]);
+            // A node of the first release has nothing better.
+            prop_assert_eq!(receiver.verify(&forged, &node(1)), Some(ticket));
+        }
+
         #[test]
         fn a_ticket_verifies_with_its_own_key_alone(ticket in tickets()) {
             let keys = ["old", "new"].map(Key::new);

@@ -179,7 +179,7 @@ impl Rule {
 
 /// The rules of a list or a file, where `#` starts a comment. An error comes with its line's number.
 pub fn parse_rules(text: &str) -> impl Iterator<Item = Result<Rule, (usize, String)>> {
-    text.lines().zip(1..).flat_map(|(line, number)| {
+    text.lines().flat_map(|line| line.split('\r')).zip(1..).flat_map(|(line, number)| {
         let parse =
             move |word: &str| word.parse().map_err(|why| (number, format!("rule {:?}: {why}", format!("{word:.80}"))));
         words(line.split('#').next().unwrap_or_default()).map(parse)

@@ -1,4 +1,4 @@
-//! The `doctor` checks that only some networks need: Consul, the node port and the root helper for `local=sockmap`.
+//! The `doctor` checks that only some networks need: Consul, the node port, the tunnel and the root helper for `local=sockmap`.
 
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
@@ -15,20 +15,16 @@ use crate::{client, cluster};
 pub(crate) fn checks(status: &Status) -> Vec<(&'static str, Checked)> {
     let clusters = status.networks.iter().filter(|network| network.cluster.is_some());
     let clusters = clusters.flat_map(|network| {
-        [("consul", consul(network)), ("secret", secret(network)), ("node", node(network, status))]
+        let always = [("consul", consul(network)), ("secret", secret(network)), ("node", node(network, status))];
+        always.into_iter().chain(tunnel(network).map(|found| ("tunnel", found)))
     });
+    let encrypts = |network: &Network| network.options.contains_key("encrypt");
     let asks = |network: &Network| network.options.get("local").is_some_and(|way| way == Local::Sockmap.name());
     let policies = status.networks.iter().filter(|network| network.options.contains_key("policy"));
     clusters
         .chain(policies.map(|network| ("policy", policy(network))))
         .chain(status.networks.iter().flat_map(super::interception::checks))
-        .chain(
-            status
-                .networks
-                .iter()
-                .any(|network| network.options.contains_key("encrypt"))
-                .then(|| ("tls", kernel_tls())),
-        )
+        .chain(status.networks.iter().any(encrypts).then(|| ("tls", kernel_tls())))
         .chain(status.networks.iter().any(asks).then(|| ("sockmap", helper())))
         .collect()
 }
@@ -47,6 +43,12 @@ fn policy(Network { name, options, policy_problem, .. }: &Network) -> Checked {
     let Some(problem) = policy_problem else { return Ok(format!("{name}: policy={}", options["policy"])) };
     let (cause, cure) = problem.rsplit_once("; ").unwrap_or((problem, READ_LOG));
     Err(fault(format!("{name}: {cause}"), cure))
+}
+
+fn tunnel(Network { name, cluster, .. }: &Network) -> Option<Checked> {
+    let problem = cluster.as_ref()?.tunnel_problem.as_ref()?;
+    let (cause, cure) = problem.rsplit_once("; ").unwrap_or((problem, READ_LOG));
+    Some(Err(fault(format!("{name}: only switched TCP reaches other hosts: {cause}"), cure)))
 }
 
 fn secret(Network { name, id, .. }: &Network) -> Checked {
