@@ -68,11 +68,13 @@ def join_by_vxlan(hosts: Sequence[Host]) -> None:
 @cache
 def join_by_wireguard(*hosts: Host) -> None:
     """Each host gets the last address of its bridge's subnet, which netavark masquerades its containers as."""
-    keys = [host.root.sh("umask 077; wg genkey | tee /run/wg.key | wg pubkey") for host in hosts]
+    start = "podman run --detach --name=wg --network=host --cap-add=NET_ADMIN --device=/dev/net/tun apps"
+    for host in hosts:
+        host.root.sh(f"{start} wireguard-go --foreground wg0")
+    keys = [host.root.sh("podman exec wg sh -c 'umask 077; wg genkey | tee /key | wg pubkey'") for host in hosts]
     for own, other in (0, 1), (1, 0):
         peer = f"peer {keys[other]} endpoint {hosts[other].ip}:51820 allowed-ips 10.92.{other}.0/24"
-        hosts[own].root.sh(f"""systemd-run --collect wireguard-go --foreground wg0
-            until wg set wg0 listen-port 51820 private-key /run/wg.key {peer}; do sleep 0.1; done
+        hosts[own].root.sh(f"""until podman exec wg wg set wg0 listen-port 51820 private-key /key {peer}; do :; done
             ip address add 10.92.{own}.254/32 dev wg0; ip link set wg0 up; ip route add 10.92.{other}.0/24 dev wg0""")
 
 

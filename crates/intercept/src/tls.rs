@@ -113,6 +113,8 @@ impl Opener {
             _ => distrusted(),
         };
         let client = TlsAcceptor::from(Arc::new(config)).accept(client).await.map_err(explain)?;
+        // No ticket follows the client's last message. Under Nagle's algorithm its request would wait 40 ms for the ACK.
+        let _ = bypassd_sys::tcp::set(&*near, nix::libc::IPPROTO_TCP, nix::libc::TCP_QUICKACK, &1_i32.to_ne_bytes());
         Ok([End(Box::new(client), near), End(Box::new(server), far)])
     }
 }
