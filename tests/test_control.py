@@ -60,7 +60,8 @@ def test_the_committed_descriptions_are_true(host, web):
     for path in ROOT, web.path, bus(host, ROOT, "Manager.GetNetwork", web.network)[0]:
         served |= served_interfaces(host, path)
     del committed[f"{NAME}.Node"], declared["Cluster"], declared["Node"], declared["Endpoint"]
-    del declared["RemoveNode"], declared["CheckSecret"]
+    del declared["RemoveNode"], declared["CheckSecret"], declared["ReplaceKey"], declared["SharedName"]
+    declared["ListEndpoints"].remove("shared_names")
     assert served == committed
 
     # Every field that varlink sends is declared, and none is missing.

@@ -249,9 +249,13 @@ impl Clusters {
     fn sync_containers(&self, member: &Member) {
         let registry = self.registry.lock();
         let (host_seals, mut site) = (registry.supervisors().seal().problem().is_none(), None);
+        let lacks_routes = std::mem::take(&mut member.state().lacks_routes);
         let found = registry.namespaces().filter_map(|namespace| {
             let (record, [own_netns, _]) = (namespace.record(), &**namespace.netns_fds()?);
             let attachment = record.attachments.iter().find(|found| found.network.id == member.network_id)?;
+            if lacks_routes && let Err(error) = tunnel::add_routes(own_netns, attachment) {
+                warn!("only switched TCP of {} reaches other hosts until it is restarted: {error}", record.name);
+            }
             if attachment.network.options.mode == Mode::Multinode {
                 site = Some(Site { bridge: attachment.network.bridge.clone(), podman: namespace.podman_netns()? });
             }

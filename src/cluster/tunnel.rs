@@ -6,7 +6,11 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use bypassd_core::record::Attachment;
 use bypassd_ipc::protocol::Channel;
+use bypassd_sys::netlink::Netlink;
+use bypassd_sys::netns::NetNs;
+use bypassd_sys::routes::cluster::lead_to_gateway;
 use bypassd_sys::{lock, reactor};
 use bypassd_tunnel::protocol::{ARGUMENT, Config, Order, Peer};
 use tokio::io::unix::AsyncFd;
@@ -50,6 +54,12 @@ impl Tunnel {
     pub(crate) fn rest(&self) {
         let _ = Channel::connect(&self.socket).and_then(|channel| channel.send(&Order::Rest, &[]));
     }
+}
+
+/// For a container that has been running since the first release. The plugin does this for all others.
+pub(crate) fn add_routes(netns: &OwnedFd, attachment: &Attachment) -> io::Result<()> {
+    let mut routes = NetNs::new(netns.try_clone()?)?.enter(|| Netlink::open(libc::NETLINK_ROUTE))?;
+    lead_to_gateway(&mut routes, attachment)
 }
 
 /// A node that is down stays a peer, since its tunnel may well run without its daemon.

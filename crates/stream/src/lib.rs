@@ -118,7 +118,11 @@ async fn read_batch(from: &mut (impl AsyncRead + Unpin)) -> (Vec<u8>, Option<io:
         while batch.len() < BATCH {
             match pin!(from.read_buf(&mut batch)).poll(cx) {
                 Poll::Ready(Ok(1..)) => {}
-                Poll::Ready(end) => return Poll::Ready((batch, Some(end.map(drop)))),
+                Poll::Ready(end) => {
+                    // TLS reports an alert at once, and still holds what came just before it.
+                    while end.is_err() && matches!(pin!(from.read_buf(&mut batch)).poll(cx), Poll::Ready(Ok(1..))) {}
+                    return Poll::Ready((batch, Some(end.map(drop))));
+                }
                 Poll::Pending if batch.is_empty() => return Poll::Pending,
                 Poll::Pending => break,
             }

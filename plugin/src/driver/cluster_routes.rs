@@ -1,21 +1,15 @@
-//! The routes for a cluster's subnet. A container's lead to its gateway. Behind those and behind the tunnel's, `unreachable`
-//! ones keep packets from leaving the host any other way.
+//! Adds and deletes the routes for a cluster's subnet, in a container's namespace and in Podman's.
 
 use std::fs::File;
 use std::io;
 use std::path::Path;
 
-use bypassd_core::lease::TUNNEL_MTU;
 use bypassd_core::record::Attachment;
-use bypassd_sys::netlink::{Netlink, encode};
-use bypassd_sys::routes::route_to;
+use bypassd_sys::netlink::Netlink;
+use bypassd_sys::routes::cluster;
 use ipnet::IpNet;
-use netlink_packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteMetric, RouteProtocol, RouteType};
 use nix::libc;
 use nix::sched::{CloneFlags, setns};
-
-/// High, so that the bridge's own route wins on a node that has leased the whole range.
-const METRIC: u32 = 4096;
 
 /// Opens a socket in the container's namespace, or else in the plugin's own, which is Podman's.
 pub(super) fn open<T: Send + 'static>(container: Option<&Path>, open: fn() -> io::Result<T>) -> io::Result<T> {
@@ -27,37 +21,19 @@ pub(super) fn open<T: Send + 'static>(container: Option<&Path>, open: fn() -> io
     entered.join().map_err(|_| io::Error::other("the thread in the namespace has failed"))?
 }
 
-fn route(range: IpNet, kind: RouteType, metric: u32) -> RouteMessage {
-    let mut route = route_to(range.network());
-    (route.header.destination_prefix_length, route.header.table) = (range.prefix_len(), RouteHeader::RT_TABLE_MAIN);
-    (route.header.protocol, route.header.kind) = (RouteProtocol::Static, kind);
-    route.attributes.push(RouteAttribute::Priority(metric));
-    route
+fn routes(container: Option<&Path>) -> io::Result<Netlink> {
+    open(container, || Netlink::open(libc::NETLINK_ROUTE))
 }
 
-/// These go with the container's interface. With the tunnel's MTU, no first datagram is lost to finding that out.
-pub(crate) fn lead_to_gateway(Attachment { network, gateways, .. }: &Attachment, container: &Path) -> io::Result<()> {
-    let mtu = network.options.mtu.unwrap_or(u16::MAX).min(TUNNEL_MTU).into();
-    for &range in &network.options.cluster_subnet {
-        let (mut route, gateway) =
-            (route(range, RouteType::Unicast, METRIC - 1), gateways.iter().find(|&one| range.contains(one)));
-        route.attributes.push(RouteAttribute::Gateway((*gateway.ok_or(io::ErrorKind::NetworkUnreachable)?).into()));
-        route.attributes.push(RouteAttribute::Metrics(vec![RouteMetric::Mtu(mtu)]));
-        open(Some(container), || Netlink::open(libc::NETLINK_ROUTE))?.set(libc::RTM_NEWROUTE, &encode(&route))?;
+pub(crate) fn lead_to_gateway(attachment: &Attachment, container: &Path) -> io::Result<()> {
+    match attachment.network.options.cluster_subnet.is_empty() {
+        true => Ok(()),
+        false => cluster::lead_to_gateway(&mut routes(Some(container))?, attachment),
     }
-    Ok(())
 }
 
-/// `kind` is `RTM_NEWROUTE` or `RTM_DELROUTE`. A route that is there already, or gone already, is no error.
 fn change(container: Option<&Path>, kind: u16, ranges: &[IpNet]) -> io::Result<()> {
-    for &range in ranges {
-        let route = route(range, RouteType::Unreachable, METRIC);
-        match open(container, || Netlink::open(libc::NETLINK_ROUTE))?.set(kind, &encode(&route)) {
-            Err(error) if !matches!(error.raw_os_error(), Some(libc::EEXIST | libc::ESRCH)) => return Err(error),
-            _ => {}
-        }
-    }
-    Ok(())
+    ranges.iter().try_for_each(|&range| cluster::change_unreachable(&mut routes(container)?, kind, range))
 }
 
 /// Adds the routes to the container's namespace, and also to Podman's, in case the container deletes its own.

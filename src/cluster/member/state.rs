@@ -42,6 +42,8 @@ pub(crate) struct State {
     session: Option<Result<()>>,
     catalog_error: Option<Error>,
     tunnel_error: Option<String>,
+    /// The first release has saved the membership, and its containers have not been given routes to the tunnel yet.
+    pub(crate) lacks_routes: bool,
     port: Option<NodePort>,
     port_config: SharedConfig,
     handles: Handles,
@@ -87,6 +89,7 @@ impl State {
             session: None,
             catalog_error: None,
             tunnel_error: None,
+            lacks_routes: !membership.keys_known,
             port: None,
             port_config: SharedConfig::default(),
             membership,

@@ -5,6 +5,7 @@
 //! the fixed header, whose layout cannot change, and the few attributes that we need.
 
 mod change;
+pub mod cluster;
 
 use std::io;
 use std::net::IpAddr;
