@@ -20,6 +20,11 @@ use crate::secrets::Secrets;
 
 const MAX_CACHED: usize = 1024;
 
+/// rcgen's default is P-384, which makes a handshake several times as slow.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 fn named(common_name: &str) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
@@ -33,7 +38,7 @@ pub(crate) fn generate(network_id: &str) -> io::Result<(String, String)> {
     (params.not_before, params.not_after) = (now - Duration::days(2), now + Duration::days(20 * 365));
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-    let made = KeyPair::generate().and_then(|key| Ok((params.self_signed(&key)?.pem(), key.serialize_pem())));
+    let made = new_key().and_then(|key| Ok((params.self_signed(&key)?.pem(), key.serialize_pem())));
     made.map_err(io::Error::other)
 }
 
@@ -75,7 +80,7 @@ impl Authority {
     pub(crate) fn new(secrets: &Secrets) -> io::Result<Self> {
         let issuer =
             KeyPair::from_pem(&secrets.key).and_then(|key| Issuer::from_ca_cert_pem(&secrets.certificate, key));
-        let key = KeyPair::generate().map_err(io::Error::other)?;
+        let key = new_key().map_err(io::Error::other)?;
         let signer =
             any_supported_type(&PrivateKeyDer::Pkcs8(key.serialized_der().into())).map_err(io::Error::other)?;
         Ok(Self { issuer: issuer.map_err(io::Error::other)?, key: (key, signer), made: Mutex::default() })

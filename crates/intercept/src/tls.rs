@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use bypassd_core::record::Network;
 use bypassd_stream::{End, Tcp};
 use tokio_rustls::rustls::client::{ResolvesClientCert, Resumption};
-use tokio_rustls::rustls::crypto::ring;
+use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_rustls::rustls::server::NoServerSessionStorage;
 use tokio_rustls::rustls::sign::{CertifiedKey, SingleCertAndKey};
@@ -67,8 +67,11 @@ pub(crate) struct Opener {
 impl Opener {
     pub(crate) fn new(network: &Network) -> Result<Self, String> {
         let authority = Secrets::load(&network.id).and_then(|secrets| Authority::new(&secrets));
+        // rustls would start with P-384, which is by far the slowest.
+        let kx_groups = vec![ring::kx_group::X25519, ring::kx_group::SECP256R1, ring::kx_group::SECP384R1];
         #[allow(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc is a far larger build")]
-        let (provider, unusable) = (Arc::new(ring::default_provider()), |error: Error| error.to_string());
+        let provider = Arc::new(CryptoProvider { kx_groups, ..ring::default_provider() });
+        let unusable = |error: Error| error.to_string();
         Ok(Self {
             authority: authority.map_err(|error| format!("the network's authority: {error}"))?,
             verifier: Verifier::new(network.options.inspect_trust.as_deref(), &provider)?.into(),

@@ -107,7 +107,7 @@ impl ClientCertVerifier for Nodes {
 fn provider(for_kernel: bool) -> Arc<CryptoProvider> {
     let cipher_suites = [TLS13_AES_128_GCM_SHA256, TLS13_CHACHA20_POLY1305_SHA256][usize::from(for_kernel)..].into();
     #[allow(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc is a far larger build")]
-    Arc::new(CryptoProvider { cipher_suites, ..ring::default_provider() })
+    Arc::new(CryptoProvider { cipher_suites, kx_groups: vec![ring::kx_group::X25519], ..ring::default_provider() })
 }
 
 pub(crate) struct Identity {

@@ -8,6 +8,8 @@ use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::thread::sleep;
+use std::time::Duration;
 
 use bypassd_core::policy::{Hop, by_address};
 use bypassd_core::ports::Transport;
@@ -20,6 +22,8 @@ use bypassd_sys::spares::Spares;
 use ipnet::IpNet;
 use netlink_packet_route::link::InfoKind;
 use socket2::Socket;
+
+const ADDRESS_WAIT_MS: u32 = 250;
 
 /// The priorities of a rule for certain destinations, and of one for all that have no route.
 const BEFORE_ALL: u32 = 1;
@@ -116,7 +120,13 @@ impl Inside {
 
     /// Makes sure that the address is the container's.
     pub(super) fn provide(&mut self, address: IpAddr) -> io::Result<()> {
-        if address == stand_in::CONTAINER { self.routes.add_to_loopback(address) } else { Ok(()) }
+        if address == stand_in::CONTAINER {
+            self.routes.add_to_loopback(address)?;
+            // A kernel worker adds its route a little later, and a datagram that came sooner would be lost.
+            let is_missing = |_: &u32| !matches!(self.routes.lookup(address, Query::default()), Hop::Local);
+            (0..ADDRESS_WAIT_MS).take_while(is_missing).for_each(|_| sleep(Duration::from_millis(1)));
+        }
+        Ok(())
     }
 
     /// Whether a client with this address could be taken for the container itself, or for a neighbour.
