@@ -45,7 +45,10 @@ define FILES
 644  $(GENERATED)/bypassctl-unpublish.1   @DATADIR@/man/man1/bypassctl-unpublish.1
 644  $(GENERATED)/bypassctl-log.1         @DATADIR@/man/man1/bypassctl-log.1
 644  $(GENERATED)/bypassctl-policy.1      @DATADIR@/man/man1/bypassctl-policy.1
+644  $(GENERATED)/bypassctl-nodes-rekey.1 @DATADIR@/man/man1/bypassctl-nodes-rekey.1
 644  $(GENERATED)/bypassctl-nodes-remove.1 @DATADIR@/man/man1/bypassctl-nodes-remove.1
+644  $(GENERATED)/bypassctl-ca.1 @DATADIR@/man/man1/bypassctl-ca.1
+644  $(GENERATED)/bypassctl-capture.1 @DATADIR@/man/man1/bypassctl-capture.1
 644  $(GENERATED)/bypassctl-nodes.1       @DATADIR@/man/man1/bypassctl-nodes.1
 644  $(GENERATED)/bypassctl-endpoints.1   @DATADIR@/man/man1/bypassctl-endpoints.1
 644  $(GENERATED)/bypassctl-monitor.1     @DATADIR@/man/man1/bypassctl-monitor.1
