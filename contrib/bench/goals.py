@@ -78,7 +78,7 @@ def speed_goals() -> Iterator[Goal]:
             {loads.UPLOAD: 2.0, loads.DOWNLOAD: 2.0, **dict.fromkeys(loads.DATAGRAM_LOADS, 1.0)},
         ),
         (DATAGRAMS, BYPASSD, PASTA, dict.fromkeys(loads.DATAGRAM_LOADS, 1.0)),
-        (ACROSS, BYPASSD, HOST, {**dict.fromkeys(HOST_SPEED, 0.95), **rates(0.38, 0.38)}),
+        (ACROSS, BYPASSD, HOST, {**dict.fromkeys(HOST_SPEED, SAME_SPEED), loads.ROUND_TRIPS: 0.9, **rates(0.38, 0.38)}),
     ]:
         for figure, bound in bounds.items():
             yield Goal(comparison.title, figure, column.name, baseline.name, "≥", bound)
